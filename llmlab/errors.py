@@ -1,0 +1,82 @@
+"""The errors that a user can cause. Each says what to do next."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class LlmlabError(Exception):
+    """Base of every error that llmlab raises for bad input."""
+
+
+class CheckpointError(LlmlabError):
+    """A checkpoint is missing, damaged, changed on disk or not one that llmlab implements."""
+
+
+class OutOfMemoryError(LlmlabError):
+    """Something does not fit on a device."""
+
+
+class UnsupportedError(LlmlabError):
+    """A device or a chosen kernel cannot run what the settings ask. `op` names the op, if any."""
+
+    def __init__(self, message: str, op: str | None = None) -> None:
+        super().__init__(message)
+        self.op = op
+
+
+class UnknownNameError(LlmlabError, KeyError):
+    """A name that does not exist. It is a `KeyError` so that `in` and `.get` work on mappings."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message in quotes
+
+
+class KernelError(LlmlabError):
+    """A kernel raised, changed its input, or returned the wrong shape, dtype or device.
+
+    `shapes` are those of its tensor arguments. Under `llmlab.trace`, `trace` holds everything
+    recorded before the failing call; otherwise it is `None`.
+    """
+
+    site: str
+    op: str
+    backend: str
+    shapes: tuple[tuple[int, ...], ...]
+    trace: Any = None
+
+
+class NonFiniteError(LlmlabError):
+    """Generation met logits that are NaN or infinite.
+
+    `text` and `token_ids` are what had been generated in the failing `row`, and `trace_call` is
+    the code that repeats the run under a trace.
+    """
+
+    step: int
+    row: int
+    seed: int | None
+    text: str
+    token_ids: list[int]
+    trace_call: str
+
+
+def unknown(kind: str, name: object, known: Iterable[str], advice: str = "") -> UnknownNameError:
+    """The error for a misspelt name, with the nearest known one."""
+    names = list(known)
+    parts = [f"Unknown {kind} {name!r}."]
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    if nearest:
+        parts.append(f"Did you mean {by_lower_case[nearest[0]]!r}?")
+    parts.append(advice or f"Choose from: {', '.join(names)}.")
+    return UnknownNameError(" ".join(parts))
+
+
+def whole_number(name: str, value: object, minimum: int, maximum: int = 2**63 - 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    index = getattr(value, "__index__", None)
+    if isinstance(value, bool) or index is None or not minimum <= index() <= maximum:
+        limit = f"of at least {minimum}" if maximum == 2**63 - 1 else f"from {minimum} to {maximum}"
+        raise LlmlabError(f"{name} must be a whole number {limit}, not {value!r}.")
+    return int(index())

@@ -1,0 +1,54 @@
+"""What all pictures share. Importing it loads matplotlib, so do that only when drawing."""
+
+import io
+import textwrap
+from functools import cache
+
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
+SKY, RED, YELLOW = "#56B4E9", "#D55E00", "#F0E442"
+INK, GREY = "#222222", "#666666"
+
+
+class Picture(Figure):
+    """A figure that a notebook displays by itself, and that pyplot does not hold on to."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
+def new_picture(width: float, height: float, title: str, subtitle: str) -> Picture:
+    """An empty figure under its headings. `height`, in inches, is that of the part below them."""
+    blocks = [
+        (textwrap.wrap(printable(title), int(width * 9)), 12, "bold", INK),
+        (textwrap.wrap(printable(subtitle), int(width * 12.5)), 9.5, "normal", GREY),
+    ]
+    heights = [len(lines) * size / 72 * 1.25 + 0.07 for lines, size, _, _ in blocks]
+    total = height + sum(heights) + 0.12
+    figure = Picture(figsize=(width, total), dpi=110, facecolor="white")
+    figure.set_layout_engine("constrained", rect=(0.005, 0.005, 0.99, height / total))
+    top = total - 0.12
+    for (lines, size, weight, colour), used in zip(blocks, heights, strict=True):
+        style = {"fontsize": size, "fontweight": weight, "color": colour, "va": "top"}
+        figure.text(0.012, top / total, "\n".join(lines), style, parse_math=False)
+        top -= used
+    return figure
+
+
+def printable(text: str) -> str:
+    """`text`, with an escape for each character that the font cannot draw."""
+    glyphs = _glyphs(font_manager.findfont(font_manager.FontProperties()))
+    return "".join(
+        c if c.isprintable() and ord(c) in glyphs else c.encode("unicode_escape").decode()
+        for c in text
+    )
+
+
+@cache
+def _glyphs(font_file: str) -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_file).get_charmap())

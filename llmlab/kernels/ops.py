@@ -1,0 +1,66 @@
+"""The signature of each op. `eager` defines what it computes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from llmlab.errors import unknown
+
+# Which inner results of attention stay in float32: neither, both, or the one named.
+Upcast = bool | Literal["qk", "scores"]
+
+
+class Tap(Protocol):
+    """How an unfused attention kernel shows its inner results."""
+
+    def __call__(self, stage: str, value: Tensor) -> Tensor:
+        """Report `"qk"`, `"scores"` or `"pattern"`. Go on with the tensor that comes back."""
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Run the block's chosen softmax kernel, and report the result as `"pattern"`."""
+
+
+@dataclass(frozen=True)
+class Op:
+    arguments: tuple[str, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)  # each with its default
+    activations: int = 1  # how many of the leading arguments are activations
+
+
+OPS: Mapping[str, Op] = {
+    "linear": Op(("x", "weight", "bias")),
+    "rms_norm": Op(("x", "weight", "eps"), {"offset": 0.0, "cast_first": True}),
+    "layer_norm": Op(("x", "weight", "bias", "eps")),
+    "rope": Op(("x", "cos", "sin"), {"interleaved": False}),
+    "attention": Op(
+        ("q", "k", "v"),
+        {
+            "scale": None,
+            "padding": None,
+            "window": None,
+            "slopes": None,
+            "softcap": None,
+            "upcast": False,
+            "tap": None,
+        },
+        activations=3,
+    ),
+    "softmax": Op(("x",)),
+    "activation": Op(("x", "gate"), {"kind": "silu"}, activations=2),
+    "add": Op(("a", "b"), activations=2),
+    "copy": Op(("src", "dst")),
+}
+
+
+def check_op(op: object) -> str:
+    if not isinstance(op, str) or op not in OPS:
+        raise unknown("op", op, OPS)
+    return op
+
+
+def output_shape(op: str, args: Sequence[Any]) -> tuple[int, ...]:
+    if op == "linear":
+        return (*args[0].shape[:-1], args[1].shape[0])
+    return tuple(args[0].shape)

@@ -1,0 +1,162 @@
+"""Which kernels exist, and which of them can run a given op. The only global state in llmlab."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from llmlab.dtypes import dtype_name, parse_dtype
+from llmlab.errors import LlmlabError, unknown
+from llmlab.kernels.ops import OPS, check_op
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+AUTO = "auto"
+_FASTEST_FIRST = ("sdpa", "eager")
+# The last four are kept free, so that adding them never takes a name away from a user.
+_RESERVED = (AUTO, *_FASTEST_FIRST, "numba", "cupy", "triton", "liger")
+_DEVICE_TYPES = ("cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    backend: str
+    fn: Callable[..., Any]
+    options: frozenset[str]
+    devices: tuple[str, ...] | None = None
+    dtypes: tuple[torch.dtype, ...] | None = None
+
+    @property
+    def fused(self) -> bool:
+        return "tap" not in self.options
+
+    def refusal(self, device_type: str, dtype: torch.dtype, needs: Collection[str]) -> str | None:
+        """Why this kernel cannot serve such a call, or `None` if it can."""
+        if self.devices is not None and device_type not in self.devices:
+            return f"runs only on {', '.join(self.devices)}"
+        if self.dtypes is not None and dtype not in self.dtypes:
+            return f"runs only in {', '.join(map(dtype_name, self.dtypes))}"
+        missing = sorted(set(needs) - self.options)
+        return f"lacks the option {', '.join(missing)}" if missing else None
+
+
+_kernels: dict[tuple[str, str], Kernel] = {}
+_revision = 0
+
+
+def revision() -> int:
+    """Goes up at every registration, so that live models know to bind their kernels again."""
+    return _revision
+
+
+def register(
+    op: str,
+    backend: str,
+    *,
+    devices: str | Iterable[str] | None = None,
+    dtypes: str | torch.dtype | Iterable[str | torch.dtype] | None = None,
+) -> Callable[[F], F]:
+    """Make a function available to `model.use_kernels` as `backend`'s kernel for `op`.
+
+        @llmlab.kernels.register("rms_norm", "mine")
+        def f(x, weight, eps): ...
+
+    The function names the op's options that it supports, or takes `**options`. `devices` (types
+    such as `"cuda"`) and `dtypes` limit where it can be chosen. Registering a name again replaces
+    the kernel, also in models that already use it.
+    """
+    check_op(op)
+    if not isinstance(backend, str) or not backend.strip():
+        raise LlmlabError(f"A backend's name must be a non-empty string, not {backend!r}.")
+    if backend in _RESERVED:
+        raise LlmlabError(f"The backend name {backend!r} is llmlab's own. Choose another.")
+    device_types = None if devices is None else _several(devices)
+    for device_type in device_types or ():
+        if device_type not in _DEVICE_TYPES:
+            raise unknown("device type", device_type, _DEVICE_TYPES)
+    parsed = None if dtypes is None else tuple(map(parse_dtype, _several(dtypes)))
+    return lambda fn: _add(op, backend, fn, device_types, parsed)
+
+
+def built_in(op: str, backend: str) -> Callable[[F], F]:
+    return lambda fn: _add(op, backend, fn, None, None)
+
+
+def backends(op: str | None = None) -> list[str]:
+    """The backends that have a kernel for `op`, or for any op."""
+    if op is not None:
+        check_op(op)
+    return list(dict.fromkeys(backend for has, backend in _kernels if op in (None, has)))
+
+
+def get(op: str, backend: str = "eager") -> Callable[..., Any]:
+    """A kernel's function, to call or wrap: `get("rms_norm")(x, weight, 1e-6)`."""
+    return find(op, backend).fn
+
+
+def find(op: str, backend: str) -> Kernel:
+    if check_op(op) not in ops_of(backend):
+        raise LlmlabError(
+            f"The backend {backend!r} has no {op} kernel, only {', '.join(ops_of(backend))}. "
+            f"For {op}, choose from: {', '.join(backends(op))}."
+        )
+    return _kernels[op, backend]
+
+
+def ops_of(backend: object) -> list[str]:
+    if backend == AUTO:
+        return list(OPS)
+    ops = [op for op, name in _kernels if name == backend]
+    if not ops:
+        raise unknown("backend", backend, [AUTO, *backends()])
+    return ops
+
+
+def candidates(op: str, choice: str) -> list[Kernel]:
+    """The kernels to try for a choice, in order. An explicit choice has no fallback."""
+    if choice != AUTO:
+        return [find(op, choice)]
+    return [_kernels[op, name] for name in _FASTEST_FIRST if (op, name) in _kernels]
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, str | torch.dtype) else tuple(value)
+
+
+def _add(
+    op: str,
+    backend: str,
+    fn: F,
+    devices: tuple[str, ...] | None,
+    dtypes: tuple[torch.dtype, ...] | None,
+) -> F:
+    global _revision
+    _kernels[op, backend] = Kernel(op, backend, fn, _options_of(op, fn), devices, dtypes)
+    _revision += 1
+    return fn
+
+
+def _options_of(op: str, fn: Callable[..., Any]) -> frozenset[str]:
+    """The options that `fn` supports, after checking that it can be called as `op`."""
+    if not callable(fn):
+        raise LlmlabError(f"A kernel must be a function, not {fn!r}.")
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # a function written in C, such as torch.add
+        return frozenset()
+    known = OPS[op].options
+    options = {name for name in known if name in signature.parameters}
+    if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        options |= set(known) - {"tap"}  # naming `tap` is what marks a kernel as unfused
+    try:
+        signature.bind(*OPS[op].arguments, **dict.fromkeys(options))
+    except TypeError as error:
+        offered = f", and may name the options {', '.join(known)}" if known else ""
+        raise LlmlabError(
+            f"A {op} kernel takes ({', '.join(OPS[op].arguments)}){offered}. "
+            f"This one takes {signature}: {error}."
+        ) from None
+    return frozenset(options)

@@ -1,0 +1,35 @@
+"""Byte counts as people write and read them."""
+
+import math
+import numbers
+import re
+
+from llmlab.errors import LlmlabError
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
+
+
+def size_unit(n_bytes: float) -> tuple[int, str]:
+    """The largest binary unit that is no more than `n_bytes`: its bytes and its name."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if abs(n_bytes) >= 2**power:
+            return 2**power, unit
+    return 1, "B"
+
+
+def format_size(n_bytes: float) -> str:
+    """`1536` as `"1.50 KiB"`."""
+    scale, unit = size_unit(n_bytes)
+    return f"{n_bytes / scale:,.{2 if scale > 1 else 0}f} {unit}"
+
+
+def parse_size(size: object) -> int:
+    """Bytes from a number, `"16GiB"` (powers of 1,024) or `"16 GB"` (powers of 1,000)."""
+    if isinstance(size, numbers.Real) and not isinstance(size, bool):
+        if 0 <= float(size) < math.inf:
+            return int(float(size))
+    elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        return int(float(number) * (1024 if binary else 1000) ** power)
+    raise LlmlabError(f'{size!r} is not a size. Give a number of bytes, or a text such as "16GiB".')

@@ -1,0 +1,99 @@
+"""Where a unit's weights rest, and where it computes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from llmlab.errors import LlmlabError, unknown
+from llmlab.placement.memory import HOST, Memory
+from llmlab.placement.simulated import SimulatedDevice
+
+_ADVICE = (
+    'A device is "cpu", "disk", "cuda:N", "mps", "cpu->cuda:N", "disk->cuda:N" or an '
+    "llmlab.SimulatedDevice."
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    home: Memory | None  # where the weights rest; None is the checkpoint's own files
+    compute: Memory
+
+    @property
+    def name(self) -> str:
+        return self._spell(self.compute.name)
+
+    @property
+    def label(self) -> str:
+        """The name to show, which says so if the device is simulated."""
+        return self._spell(self.compute.label)
+
+    @property
+    def simulated(self) -> bool:
+        return isinstance(self.compute, SimulatedDevice)
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the weights are fetched anew for every pass."""
+        return self.home != self.compute
+
+    def _spell(self, compute: str) -> str:
+        if not self.streamed:
+            return compute
+        home = self.home.name if self.home else "disk"
+        return home if self.compute == HOST else f"{home}->{compute}"
+
+
+CPU = Device(HOST, HOST)
+DISK = Device(None, HOST)
+
+
+def parse_device(device: object, simulated: Iterable[SimulatedDevice] = ()) -> Device:
+    """A device from what a user typed. The devices in `simulated` may be given by name.
+
+    It need not be present on this machine. A pair `("disk", t4)` means the same as `"disk->t4"`.
+    """
+    known = {each.name: each for each in simulated}
+    if isinstance(device, Device):
+        return device
+    if isinstance(device, str) and "->" in device:
+        device = tuple(device.split("->", 1))
+    if isinstance(device, tuple) and len(device) == 2:
+        home, compute = (parse_device(part, known.values()) for part in device)
+        if home not in (CPU, DISK) or compute.streamed:
+            raise LlmlabError(f"Weights can be streamed only from the CPU or disk. {_ADVICE}")
+        if compute.compute.name == "mps":
+            raise LlmlabError(
+                'mps shares the CPU\'s memory and takes no stream. Use "mps" or "disk".'
+            )
+        return Device(home.home, compute.compute)
+    if isinstance(device, SimulatedDevice):
+        return Device(device, device)
+    if not isinstance(device, str | torch.device):
+        raise LlmlabError(f"{device!r} is not a device. {_ADVICE}")
+
+    name = str(device).strip()
+    if name in known:
+        return Device(known[name], known[name])
+    if name.lower() == "disk":
+        return DISK
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,2}))?|(cpu|mps)(?::0)?", name.lower()):
+        memory = Memory(match[2] or f"cuda:{int(match[1] or 0)}")
+        return Device(memory, memory)
+    raise unknown("device", name, ["cpu", "disk", "cuda:0", "mps", *known], _ADVICE)
+
+
+def simulated_among(devices: Iterable[Device]) -> list[SimulatedDevice]:
+    """The simulated devices, one for each name: the first given."""
+    found: dict[str, SimulatedDevice] = {}
+    for memory in (device.compute for device in devices):
+        if isinstance(memory, SimulatedDevice):
+            first = found.setdefault(memory.name, memory)
+            if repr(first) != repr(memory):
+                raise LlmlabError(
+                    f"{first!r} and {memory!r} have the same name. Rename one, or move all of the "
+                    "old one's units in the same call."
+                )
+    return list(found.values())

@@ -1,0 +1,56 @@
+"""Which device each unit is on."""
+
+import html
+from collections.abc import Iterable, Mapping
+
+from llmlab.errors import LlmlabError
+from llmlab.placement.devices import Device, parse_device, simulated_among
+from llmlab.placement.simulated import SimulatedDevice
+from llmlab.placement.units import UnitMap, assign, runs
+
+
+class Placement(UnitMap[str]):
+    """A read-only mapping of unit to device name: `model.placement[7] == "disk"`."""
+
+    def __init__(self, devices: Iterable[Device], prefer: Iterable[SimulatedDevice] = ()) -> None:
+        """Simulated devices that are alike become one: the one in `prefer`, else the first."""
+        ordered = list(devices)
+        preferred = {repr(each): each for each in prefer}
+        self._simulated = [preferred.get(repr(each), each) for each in simulated_among(ordered)]
+        self._devices = UnitMap(parse_device(device.name, self._simulated) for device in ordered)
+        super().__init__(device.name for device in ordered)
+
+    def _updated(self, spec: object) -> "Placement":
+        """This after `spec`: a device, a placement, or a mapping of selector to device."""
+        if isinstance(spec, Placement):
+            if len(spec) != len(self):
+                raise LlmlabError(
+                    f"This placement is for {len(spec) - 2} blocks, and the model has "
+                    f"{len(self) - 2}. Make one for this model."
+                )
+            return spec
+        by_selector = spec if isinstance(spec, Mapping) else {"*": spec}
+        parts = [p for v in by_selector.values() for p in (v if isinstance(v, tuple) else [v])]
+        given = [part for part in parts if isinstance(part, SimulatedDevice)]
+        known = [*self._simulated, *given]
+        changes = assign(by_selector, len(self) - 2, lambda device: parse_device(device, known))
+        return Placement({**self._devices, **changes}.values(), prefer=given)
+
+    def _labels(self) -> list[tuple[str, str]]:
+        return runs({unit: device.label for unit, device in self._devices.items()})
+
+    def _words(self) -> str:
+        parts = [
+            f"{'all' if units == '*' else units} on {label}" for units, label in self._labels()
+        ]
+        return f"Units: {'; '.join(parts)}"
+
+    def __repr__(self) -> str:
+        return repr(dict(self._labels()))
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f"<tr><th>{units}</th><td>{html.escape(label)}</td></tr>"
+            for units, label in self._labels()
+        )
+        return f"<table><tr><th>units</th><th>device</th></tr>{rows}</table>"

@@ -1,0 +1,122 @@
+"""The planner's result, and the memory that it plans for."""
+
+import html
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from llmlab.errors import LlmlabError
+from llmlab.placement.devices import DISK, parse_device, simulated_among
+from llmlab.placement.memory import HOST, Memory, memory_label
+from llmlab.placement.placement import Placement
+from llmlab.placement.planner import Budgets, Usage
+from llmlab.placement.simulated import SimulatedDevice
+from llmlab.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_SPARE = 0.1  # of free memory, left for fragmentation, library workspaces and other programs
+_PARTS = ["weights", "cache", "working", "total", "budget"]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """A placement and what it takes on each device. `model.place` and `llmlab.load` accept it."""
+
+    name: str
+    placement: Placement
+    dtype: str
+    context: int
+    batch: int
+    _used: Mapping[Memory | None, Usage] = field(compare=False)
+    _budgets: Budgets = field(compare=False)
+
+    @property
+    def usage(self) -> "pd.DataFrame":
+        """Bytes by device. The disk's budget, if none was given, is what it holds."""
+        return usage_table(self._used, self._budgets)
+
+    def plot(self) -> "Figure":
+        """A bar for each device: weights, cache and working memory against its budget."""
+        from llmlab.placement.memory_plot import memory_plot
+
+        title = f"Plan for {self._title()}"
+        return memory_plot(self._used, self._budgets, title, self.placement._words())
+
+    def _title(self) -> str:
+        return f"{self.name} in {self.dtype}, {self.batch} × {self.context:,} tokens"
+
+    def _readable(self) -> "pd.DataFrame":
+        table = self.usage[_PARTS].map(format_size)
+        table.index = [memory_label(memory) for memory in {**self._budgets, **self._used}]
+        return table
+
+    def __repr__(self) -> str:
+        return f"Plan for {self._title()}\n{self.placement}\n{self._readable().to_string()}"
+
+    def _repr_html_(self) -> str:
+        return (
+            f"<b>Plan for {html.escape(self._title())}</b>"
+            f"{self.placement._repr_html_()}{self._readable().to_html()}"
+        )
+
+
+def usage_table(used: Mapping[Memory | None, Usage], budgets: Budgets) -> "pd.DataFrame":
+    import pandas as pd
+
+    memories = list({**budgets, **used})
+    rows = [
+        (u.weights, u.cache, u.working, u.total, budgets.get(memory, u.total))
+        for memory in memories
+        for u in [used.get(memory, Usage())]
+    ]
+    names = [memory.name if memory else "disk" for memory in memories]
+    table = pd.DataFrame(rows, columns=_PARTS, index=pd.Index(names, name="device"))
+    simulated = [isinstance(memory, SimulatedDevice) for memory in memories]
+    return table.assign(simulated=simulated) if any(simulated) else table
+
+
+def parse_budgets(memory: object) -> Budgets:
+    """From a mapping of device to size, or a list of simulated devices."""
+    if isinstance(memory, SimulatedDevice):
+        memory = [memory]
+    if isinstance(memory, list | tuple) and all(isinstance(m, SimulatedDevice) for m in memory):
+        memory = {device: device.memory for device in memory}
+    if not isinstance(memory, Mapping):
+        raise LlmlabError(
+            f'memory must map devices to sizes, as in {{"cuda:0": "16GiB"}}, not be {memory!r}.'
+        )
+    budgets: dict[Memory | None, int] = {}
+    devices = [parse_device(key) for key in memory]
+    simulated_among(devices)
+    for index, (device, size) in enumerate(zip(devices, memory.values(), strict=True)):
+        if device.streamed and device != DISK:
+            raise LlmlabError(f"{device.name} is two memories. Give each its own size.")
+        if device.name in (other.name for other in devices[:index]):
+            raise LlmlabError(f"memory names {device.label} twice. Give it one size.")
+        budgets[device.home] = budget = parse_size(size)
+        if isinstance(device.home, SimulatedDevice) and budget > device.home.memory:
+            raise LlmlabError(
+                f"{device.label} has {format_size(device.home.memory)}, so it cannot be given a "
+                f"budget of {format_size(budget)}."
+            )
+    if not budgets.keys() - {None}:
+        raise LlmlabError('memory needs a device that computes, such as {"cpu": "16GiB"}.')
+    return budgets
+
+
+def machine_budgets(held: Counter[Memory]) -> Budgets:
+    """What is free here on each GPU and then in RAM, counting what the model holds as free."""
+    memories = [Memory(f"cuda:{index}") for index in range(torch.cuda.device_count())]
+    free = {memory: memory.available() + held[memory] for memory in (*memories, HOST)}
+    if torch.backends.mps.is_available():  # it takes its share out of the same RAM
+        mps = Memory("mps")
+        ram = free[HOST] + held[mps]
+        share = min(mps.available() + held[mps], ram * 3 // 4)
+        free = {mps: share, HOST: ram - share}
+    return {memory: int(n_bytes * (1 - _SPARE)) for memory, n_bytes in free.items()}

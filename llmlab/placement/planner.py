@@ -1,0 +1,128 @@
+"""Fits units into memories. It is handed byte counts, and knows nothing of models."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from llmlab.errors import OutOfMemoryError
+from llmlab.placement.devices import DISK, Device
+from llmlab.placement.memory import HOST, Memory, memory_label
+from llmlab.sizes import format_size
+
+Budgets = Mapping[Memory | None, int]  # None is the disk
+
+
+@dataclass(frozen=True)
+class Need:
+    """What one unit takes, in bytes."""
+
+    weights: int
+    cache: int
+    working: int
+    streamed: int  # the weights that a pass fetches if they rest elsewhere
+    largest: int  # of those, the most that the CPU handles at once
+    tied: int = 0  # the part of `weights` that it shares with the first unit, given one memory
+
+
+@dataclass
+class Usage:
+    weights: int = 0
+    cache: int = 0
+    working: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working
+
+
+def usage(needs: Sequence[Need], devices: Sequence[Device]) -> dict[Memory | None, Usage]:
+    """What each memory holds when the first `len(devices)` units are on those devices."""
+    used: dict[Memory | None, Usage] = defaultdict(Usage)
+    uploads: dict[Memory, list[int]] = defaultdict(list)
+    staging = 0
+    for need, device in zip(needs, devices, strict=False):
+        used[device.home].weights += need.weights - need.tied * (device.home == devices[0].home)
+        compute = used[device.compute]
+        compute.cache += need.cache
+        compute.working = max(compute.working, need.working)
+        if device.streamed:
+            staging = max(staging, need.largest if device.compute == HOST else need.streamed)
+            if device.compute != HOST:
+                uploads[device.compute].append(need.streamed)
+    for memory, sizes in uploads.items():  # the unit that runs, and the next as it arrives
+        used[memory].working += max(a + b for a, b in pairwise([0, *sizes]))
+    if staging:
+        used[HOST].working += staging
+    return dict(used)
+
+
+def fit(needs: Sequence[Need], budgets: Budgets, *, balance: bool = False) -> list[Device]:
+    """A device for each unit: the memories in the order given, then the disk."""
+    accelerators: Budgets = {m: budget for m, budget in budgets.items() if m not in (None, HOST)}
+    if balance and len(_fill(needs, accelerators)) == len(needs):
+        low, high = 0.0, 1.0  # the smallest share of every budget that still holds the model
+        for _ in range(30):
+            share = (low + high) / 2
+            fits = len(_fill(needs, accelerators, share)) == len(needs)
+            low, high = (low, share) if fits else (share, high)
+        return _fill(needs, accelerators, high)
+
+    devices = _fill(needs, budgets)
+    if len(devices) == len(needs):
+        return devices
+    if HOST not in budgets:
+        raise _no_room(needs, budgets, devices)
+
+    # Units on disk compute on the CPU, so it gives up weights until their caches fit as well.
+    attempts = []
+    for on_host in range(sum(device.home == HOST for device in devices), -1, -1):
+        devices = _fill(needs, budgets, most_on_host=on_host)
+        devices += [DISK] * (len(needs) - len(devices))
+        used = usage(needs, devices)
+        over = {m: used[m].total - budgets[m] for m in budgets.keys() & used.keys()}
+        if max(over.values()) <= 0:
+            return devices
+        attempts.append((sum(max(0, n) for n in over.values()), on_host, over, used))
+    _, _, over, used = min(attempts)
+    problems = [
+        f"{memory_label(m)} is {format_size(n)} short: it would need "
+        f"{format_size(used[m].weights)} of weights, {format_size(used[m].cache)} of cache and "
+        f"{format_size(used[m].working)} of working memory, and has {format_size(budgets[m])}"
+        for m, n in over.items()
+        if n > 0
+    ]
+    raise OutOfMemoryError(
+        f"The model does not fit, even with weights on disk. {'; '.join(problems)}. Give more "
+        "memory, a shorter context, a smaller batch or a smaller dtype."
+    )
+
+
+def _fill(
+    needs: Sequence[Need], budgets: Budgets, share: float = 1.0, most_on_host: int | None = None
+) -> list[Device]:
+    """Devices for as many of the leading units as the memories hold."""
+    devices: list[Device] = []
+    for memory, budget in budgets.items():
+        if memory is None:
+            continue
+        held, first = Usage(), len(devices)
+        for need in needs[first:][: most_on_host if memory == HOST else None]:
+            held.weights += need.weights - need.tied * (first == 0)
+            held.cache += need.cache
+            held.working = max(held.working, need.working)
+            if held.total > budget * share:
+                break
+            devices.append(Device(memory, memory))
+    return devices
+
+
+def _no_room(needs: Sequence[Need], budgets: Budgets, placed: list[Device]) -> OutOfMemoryError:
+    last = [memory for memory in budgets if memory is not None][-1]
+    devices = placed + [Device(last, last)] * (len(needs) - len(placed))
+    short = usage(needs, devices)[last].total - budgets[last]
+    return OutOfMemoryError(
+        f"The model does not fit: {len(needs) - len(placed)} of its {len(needs)} units are left "
+        f"over, and {last.label} is {format_size(short)} short of holding them. Give more memory, "
+        'or add "cpu", which also lets weights spill to disk.'
+    )

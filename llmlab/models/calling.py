@@ -1,0 +1,80 @@
+"""Calls a kernel, and holds it to its op's contract."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import KernelError
+from llmlab.kernels.ops import output_shape
+from llmlab.kernels.registry import Kernel
+from llmlab.placement.memory import Memory, is_out_of_memory
+
+
+class PassThrough(BaseException):
+    """Carries an error that is not the kernel's, such as a hook's, out through the kernel."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def call_kernel(
+    kernel: Kernel, site: str, memory: Memory, args: tuple[Any, ...], options: Mapping[str, Any]
+) -> Tensor:
+    inputs = args[:1] if kernel.op == "copy" else [a for a in args if isinstance(a, Tensor)]
+    versions = [_version(tensor) for tensor in inputs]
+    if kernel.op != "copy" and not all(map(memory.holds, inputs)):
+        raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
+
+    passing = None
+    try:
+        out = kernel.fn(*args, **{k: v for k, v in options.items() if k in kernel.options})
+    except PassThrough as carrier:
+        passing = [carrier.error]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise kernel_error(kernel, site, args, f"raised {type(error).__name__}: {error}") from error
+    if passing:
+        raise passing.pop()
+
+    if versions != [_version(tensor) for tensor in inputs]:
+        raise kernel_error(kernel, site, args, "changed one of its inputs in place")
+    if kernel.op == "copy":
+        out = args[1]
+    like = args[1] if kernel.op == "copy" else args[0]
+    problem = mismatch(out, output_shape(kernel.op, args), like.dtype, like.device)
+    if problem:
+        raise kernel_error(kernel, site, args, f"returned {problem}")
+    return memory.claim(out)
+
+
+def mismatch(
+    out: object, shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device
+) -> str | None:
+    if not isinstance(out, Tensor):
+        return f"{type(out).__name__}, not a tensor"
+    if out.shape != shape:
+        return f"the shape {list(out.shape)}, not {list(shape)}"
+    if dtype is not None and out.dtype != dtype:
+        return f"the dtype {out.dtype}, not {dtype}"
+    if out.device != device:
+        return f"a tensor on the device {out.device}, not {device}"
+    return None
+
+
+def kernel_error(kernel: Kernel, site: str, args: tuple[Any, ...], problem: str) -> KernelError:
+    shapes = tuple(tuple(arg.shape) for arg in args if isinstance(arg, Tensor))
+    error = KernelError(
+        f"At {site}, the {kernel.op} kernel {kernel.backend!r} {problem.rstrip('.')}. Its inputs "
+        f"had the shapes {', '.join(str(list(shape)) for shape in shapes)}. Fix it and register it "
+        f'again, or call model.use_kernels("auto", op="{kernel.op}").'
+    )
+    error.site, error.op, error.backend, error.shapes = site, kernel.op, kernel.backend, shapes
+    return error
+
+
+def _version(tensor: Tensor) -> int:
+    """PyTorch counts the in-place writes to each tensor, except those made for inference only."""
+    return 0 if tensor.is_inference() else tensor._version

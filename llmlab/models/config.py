@@ -1,0 +1,129 @@
+"""Reads `config.json` strictly: every value is checked, and every error names its key."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmlab.dtypes import parse_dtype
+from llmlab.errors import CheckpointError, LlmlabError
+
+_REQUIRED: Any = object()
+_LARGEST_SIZE = 2**31
+MOST_BLOCKS = 4096
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+}
+
+
+def parse_json(
+    data: bytes | str, source: object, failure: type[LlmlabError] = CheckpointError
+) -> dict[str, Any]:
+    """A JSON object. Bytes may be in any Unicode encoding, with or without a byte order mark."""
+    try:
+        value = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)
+    except (ValueError, RecursionError) as error:
+        raise failure(f"{source} is not valid JSON: {error}. Restore the file.") from None
+    if not isinstance(value, dict):
+        raise failure(f"{source} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_json(path.read_bytes(), path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+class Config:
+    """One JSON object. Where several keys are given, they are spellings of the same option."""
+
+    def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
+        self.values, self._source, self._prefix = values, source, prefix
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        value = json.dumps(self.values.get(key))
+        return CheckpointError(f"{self._source}: {self._prefix}{key} = {value:.200} {problem}.")
+
+    def size(self, *keys: str, default: Any = _REQUIRED, most: int = _LARGEST_SIZE) -> int:
+        key, value = self._find(keys, default)
+        if key and (type(value) is not int or not 0 < value <= most):
+            raise self.error(key, f"must be a whole number from 1 to {most:,}")
+        return int(value)
+
+    def number(self, *keys: str, default: float) -> float:
+        key, value = self._find(keys, default)
+        if key and (type(value) not in (int, float) or not 0 <= value < math.inf):
+            raise self.error(key, "must be a number, and not negative")
+        return float(value)
+
+    def flag(self, key: str, *, default: bool) -> bool:
+        """Absent means `default`; null means false, as it does in transformers."""
+        value = self.values.get(key, default)
+        if value not in (True, False, None):
+            raise self.error(key, "must be true or false")
+        return bool(value)
+
+    def choice(self, key: str, known: Mapping[str, str], *, default: str) -> str:
+        _, value = self._find((key,), default)
+        if not isinstance(value, str) or value not in known:
+            raise self.error(key, f"is not implemented. llmlab has: {', '.join(known)}")
+        return known[value]
+
+    def activation(self, key: str, *, default: str) -> str:
+        return self.choice(key, _ACTIVATIONS, default=default)
+
+    def dtype(self, asked: object) -> torch.dtype:
+        """The dtype that was asked for; for `"auto"` the config's, else float32."""
+        if asked != "auto":
+            return parse_dtype(asked)
+        key = "dtype" if self.values.get("dtype") is not None else "torch_dtype"
+        try:
+            return parse_dtype(self.values.get(key) or "float32")
+        except LlmlabError:
+            raise self.error(
+                key, 'is not one to run in. Pass one, such as dtype="float32"'
+            ) from None
+
+    def section(self, key: str) -> "Config":
+        _, value = self._find((key,), {})
+        if not isinstance(value, dict):
+            raise self.error(key, "must be an object")
+        return Config(value, self._source, f"{self._prefix}{key}.")
+
+    def only(self, key: str, *implemented: object) -> None:
+        """Refuse an option that changes the mathematics, unless it is absent, null or as given."""
+        if self.values.get(key) not in (None, *implemented):
+            raise self.error(
+                key,
+                "changes the model's mathematics and is not implemented, so it cannot be loaded",
+            )
+
+    def quotient(self, whole: int, parts: int, what: str) -> int:
+        if whole % parts:
+            raise CheckpointError(f"{self._source}: {what} ({whole} is no multiple of {parts}).")
+        return whole // parts
+
+    def _find(self, keys: tuple[str, ...], default: Any) -> tuple[str | None, Any]:
+        present = [key for key in keys if self.values.get(key) is not None]
+        if not present:
+            if default is _REQUIRED:
+                raise CheckpointError(f"{self._source} has no {self._prefix}{keys[0]}. Add it.")
+            return None, default
+        for other in present[1:]:
+            if self.values[other] != self.values[present[0]]:
+                raise self.error(other, f"contradicts {present[0]}. Remove one of them")
+        return present[0], self.values[present[0]]

@@ -1,0 +1,82 @@
+"""The one forward pass. `sites.py` lists the same steps as a graph."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from llmlab.models.cache import BlockCache
+from llmlab.models.dispatch import Pass, UnitPass
+from llmlab.placement.units import Unit
+
+
+def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
+    """Logits `[batch, tokens, vocab]`."""
+    x = embed(run.enter("embed"))
+    for index in range(run.spec.n_blocks):
+        x = block(run.enter(index), x, caches.get(index))
+    return head(run.enter("head"), x)
+
+
+def embed(p: UnitPass) -> Tensor:
+    x = p.lookup("embed", p.batch.ids)
+    if p.spec.learned_positions:
+        x = p.op("embed_sum", x, p.lookup("pos_embed", p.batch.positions))
+    return norm(p, "embed_ln", x) if p.spec.embed_norm else x
+
+
+def block(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
+    spec = p.spec
+    x = p.show("resid_pre", p.receive(x))
+    normed = norm(p, "ln1", x)
+    attn_out = attention(p, normed, cache)
+    if not spec.parallel:
+        x = p.op("resid_mid", attn_out, normed if spec.residual_from_norm else x)
+    if not spec.shared_norm:
+        normed = norm(p, "ln2", x)
+    out = mlp(p, normed)
+    if spec.parallel:
+        out = p.op("branches", out, attn_out)
+    return p.op("resid_post", out, normed if spec.residual_from_norm else x)
+
+
+def head(p: UnitPass, x: Tensor) -> Tensor:
+    return linear(p, "logits", norm(p, "ln_final", p.receive(x)))
+
+
+def attention(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
+    q, k, v = (project(p, site, x) for site in ("attn.q", "attn.k", "attn.v"))
+    if p.spec.rotary:
+        cos, sin = p.rotary_tables()
+        q = p.op("attn.rot_q", q, cos, sin)
+        k = p.op("attn.rot_k", k, cos, sin)
+    padding = p.padding()
+    if padding is not None:  # whatever happens at a pad token must not reach a real one
+        pads = padding[:, None, -x.shape[1] :, None]
+        k, v = p.own(k.masked_fill(pads, 0)), p.own(v.masked_fill(pads, 0))
+    if cache is not None:
+        k, v = cache.extend(k, v, p.memory)
+    z = p.attend(q, k, v, padding)  # [batch, heads, tokens, d_head]
+    return linear(p, "attn_out", p.own(z.transpose(1, 2).flatten(2)))
+
+
+def project(p: UnitPass, site: str, x: Tensor) -> Tensor:
+    out = linear(p, site, x)  # [batch, heads, tokens, d_head]
+    clip = p.spec.clip_qkv
+    return p.show(f"{site}_clipped", p.own(out.clamp(-clip, clip))) if clip else out
+
+
+def mlp(p: UnitPass, x: Tensor) -> Tensor:
+    pre = linear(p, "mlp.pre", x)
+    gate = linear(p, "mlp.pre_linear", x) if p.spec.gated else None
+    return linear(p, "mlp_out", p.op("mlp.post", pre, gate))
+
+
+def linear(p: UnitPass, site: str, x: Tensor) -> Tensor:
+    return p.op(site, x, p.weight(f"{site}.weight"), p.weight(f"{site}.bias"))
+
+
+def norm(p: UnitPass, site: str, x: Tensor) -> Tensor:
+    weight = p.weight(f"{site}.weight")
+    if p.spec.norm == "rms_norm":
+        return p.op(site, x, weight, p.spec.eps)
+    return p.op(site, x, weight, p.weight(f"{site}.bias"), p.spec.eps)

@@ -1,0 +1,204 @@
+"""Runs the decoder's steps: each through its kernel, then past the observer and the hooks."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from llmlab.errors import UnsupportedError
+from llmlab.models import positions
+from llmlab.models.calling import PassThrough, call_kernel, kernel_error, mismatch
+from llmlab.models.events import Batch, Call, Observer
+from llmlab.models.feed import WeightFeed
+from llmlab.models.hooks import HookFn, run_hooks
+from llmlab.models.program import Program, UnitProgram
+from llmlab.models.spec import Spec
+from llmlab.placement.units import Unit
+
+T = TypeVar("T")
+_STAGES = ("qk", "scores", "pattern")
+
+
+@dataclass
+class Pass:
+    """One pass over the model, under the settings and hooks that held when it began."""
+
+    spec: Spec
+    program: Program
+    batch: Batch
+    feed: WeightFeed
+    hooks: Mapping[str, list[HookFn]]
+    named: frozenset[str]  # sites that someone asked for by name, and so must occur
+    observer: Observer | None
+    tables: dict[Any, Any] = field(default_factory=dict)  # made once for each device and dtype
+
+    def enter(self, unit: Unit) -> "UnitPass":
+        self.feed.enter(self.program.units[unit])
+        return UnitPass(self, self.program.units[unit])
+
+
+class UnitPass:
+    """What the decoder works with inside one unit. Sites go by their local names."""
+
+    def __init__(self, whole: Pass, unit: UnitProgram) -> None:
+        self._pass, self._unit = whole, unit
+        self.spec, self.batch, self.memory = whole.spec, whole.batch, unit.device.compute
+        self.own = self.memory.claim
+        self._started = 0.0
+
+    def weight(self, role: str) -> Tensor | None:
+        return self._pass.feed.get(self._unit, role)
+
+    def lookup(self, site: str, ids: Tensor) -> Tensor:
+        rows = self._pass.feed.rows(self._unit, f"{site}.weight", ids)
+        self._start_clock()
+        return self._emit(site, rows, "eager", (ids,))
+
+    def show(self, site: str, x: Tensor) -> Tensor:
+        """A site that no kernel computes."""
+        self._start_clock()
+        return self._emit(site, x, None)
+
+    def receive(self, x: Tensor) -> Tensor:
+        """The one place where activations change device or dtype."""
+        if "transfer" not in self._unit.sites:
+            return x
+        # Zeroed, so that what a faulty copy leaves unwritten is the same every time.
+        return self.op("transfer", x, self.memory.empty(tuple(x.shape), self._unit.dtype).zero_())
+
+    def op(self, site: str, *args: Any) -> Tensor:
+        info = self._unit.sites[site]
+        binding = self._unit.bindings[str(info.op)]
+        self._start_clock()
+        out = call_kernel(
+            binding.kernel, info.part_of or info.name, self.memory, args, binding.options
+        )
+        if info.axes == "heads" and info.op == "linear":
+            out = out.unflatten(-1, (info.heads, -1)).transpose(1, 2)
+        return self._emit(site, out, binding.kernel.backend, args, binding.options)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
+        binding, name = self._unit.bindings["attention"], self._unit.sites["attn.z"].name
+        kernel, args = binding.kernel, (q, k, v)
+        if padding is not None and "padding" not in kernel.options:
+            raise UnsupportedError(
+                f"The attention kernel {kernel.backend!r} lacks the option padding, which prompts "
+                "of different lengths need. Add it, or run the prompts one at a time.",
+                "attention",
+            )
+        options = {**binding.options, "padding": padding, "slopes": self._slopes()}
+        tap = _Tap(self, args, options)
+        self._start_clock()
+        z = call_kernel(kernel, name, self.memory, args, {**options, "tap": tap})
+        for stage in _STAGES:
+            site = self._unit.sites[f"attn.{stage}"].name
+            if stage not in tap.stages and site in self._pass.named:
+                raise kernel_error(kernel, site, args, f"takes tap, but did not report {stage!r}")
+        return self._emit("attn.z", z, kernel.backend, args, options, tap.stages)
+
+    def rotary_tables(self) -> tuple[Tensor, ...]:
+        rotary, dtype = self.spec.rotary, self._unit.dtype
+        assert rotary is not None
+
+        def make() -> tuple[Tensor, ...]:
+            tables = positions.rotary_tables(rotary, self.batch.positions)
+            return tuple(self.memory.take(table, dtype) for table in tables)
+
+        return self._table(("rotary", dtype), make)
+
+    def padding(self) -> Tensor | None:
+        padding = self.batch.padding
+        return (
+            None if padding is None else self._table("padding", lambda: self.memory.take(padding))
+        )
+
+    def _slopes(self) -> Tensor | None:
+        alibi = self.spec.alibi
+        if alibi is None:
+            return None
+        scale = self.spec.attention_scale(int(self._unit.unit)) if alibi.before_scale else 1.0
+        return self._table(
+            ("slopes", scale),
+            lambda: self.memory.take(
+                positions.alibi_slopes(self.spec.n_heads, alibi.bias_max) * scale
+            ),
+        )
+
+    def _table(self, key: object, make: Callable[[], T]) -> T:
+        tables = self._pass.tables
+        if (self.memory, key) not in tables:
+            tables[self.memory, key] = make()
+        table: T = tables[self.memory, key]
+        return table
+
+    def _start_clock(self) -> None:
+        if self._pass.observer is not None:
+            self._started = time.perf_counter()
+
+    def _emit(
+        self,
+        local: str,
+        value: Tensor,
+        backend: str | None,
+        args: tuple[Any, ...] = (),
+        options: Mapping[str, Any] | None = None,
+        stages: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        site, observer = self._unit.sites[local], self._pass.observer
+        hooks = self._pass.hooks.get(site.name, ())
+        if observer is None:
+            return run_hooks(hooks, value, site.name, self.memory) if hooks else value
+        self.memory.synchronize()
+        seconds = time.perf_counter() - self._started
+        call = Call(site, self._unit, backend, value, seconds, args, options or {}, stages or {})
+        observer.computed(call, bool(hooks))
+        if hooks:
+            value = run_hooks(hooks, value, site.name, self.memory)
+            observer.replaced(call, value)
+        self._start_clock()
+        return value
+
+
+class _Tap:
+    """The `tap` of one attention call."""
+
+    def __init__(self, unit: UnitPass, args: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        self._p, self._args, self._options = unit, args, options
+        self.stages: dict[str, Tensor] = {}
+
+    def __call__(self, stage: str, value: Tensor) -> Tensor:
+        q, k, _ = self._args
+        stage = stage.removeprefix("attn.")
+        if stage not in _STAGES or any(s in self.stages for s in _STAGES[_STAGES.index(stage) :]):
+            raise ValueError(
+                f"tap takes {', '.join(_STAGES)}, once each and in order; got {stage!r}"
+            )
+        if problem := mismatch(value, (*q.shape[:3], k.shape[2]), None, q.device):
+            raise ValueError(f"for {stage!r}, tap got {problem}")
+        backend = self._p._unit.bindings["attention"].kernel.backend
+        return self._report(
+            stage,
+            lambda: self._p._emit(
+                f"attn.{stage}", self._p.own(value), backend, self._args, self._options, self.stages
+            ),
+        )
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        p = self._p
+        kernel, name = p._unit.bindings["softmax"].kernel, p._unit.sites["attn.pattern"].name
+
+        def run() -> Tensor:
+            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {})
+            stages = {"scores": scores, **self.stages}
+            return p._emit("attn.pattern", out, kernel.backend, self._args, self._options, stages)
+
+        return self._report("pattern", run)
+
+    def _report(self, stage: str, run: Callable[[], Tensor]) -> Tensor:
+        try:
+            self.stages[stage] = run()
+        except Exception as error:
+            raise PassThrough(error) from None
+        return self.stages[stage]

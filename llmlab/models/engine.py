@@ -1,0 +1,209 @@
+"""A live model's state. Passes and changes take one lock, so a change lands between two passes."""
+
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError
+from llmlab.kernels import registry
+from llmlab.models import decoder
+from llmlab.models.cache import BlockCache
+from llmlab.models.dispatch import Pass
+from llmlab.models.events import Batch, Observer
+from llmlab.models.feed import WeightFeed
+from llmlab.models.hooks import Hook, Selection, hooks_by_site
+from llmlab.models.migration import migrate
+from llmlab.models.program import Program, UnitProgram
+from llmlab.models.residency import Residency
+from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
+from llmlab.models.store import WeightStore
+from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement.units import Unit, selector_for
+from llmlab.sizes import format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Move:
+    """The units that changed device, the bytes of their weights and caches, and the time taken."""
+
+    units: list[Unit]
+    bytes: int
+    seconds: float
+
+    def __repr__(self) -> str:
+        if not self.units:
+            return "Nothing moved"
+        return (
+            f"Moved {selector_for(self.units)}: {format_size(self.bytes)} in {self.seconds:.2f} s"
+        )
+
+
+class Engine:
+    def __init__(self, spec: Spec, store: WeightStore, settings: Settings) -> None:
+        self.spec, self.store = spec, store
+        self.hooks: list[Hook] = []
+        self.residency = Residency(store)
+        self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._lock = threading.RLock()
+        self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
+        self._program = Program(spec, settings)
+        self._passes = 0  # more than one when a hook runs the model
+        with self.locked():
+            keys = self.residency.keys(self._program)
+            self.residency.check_room(keys, Counter())
+            try:
+                self.residency.settle(keys)
+            except BaseException:
+                self.residency.tensors.clear()  # a notebook holds on to the traceback
+                raise
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        # Tensors made in inference mode could not be written to later, outside it.
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            yield
+
+    @property
+    def settings(self) -> Settings:
+        return self._program.settings
+
+    @property
+    def program(self) -> Program:
+        if self._program.revision != registry.revision():
+            with self._lock:
+                self._program = Program(self.spec, self.settings)
+        return self._program
+
+    def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
+        """A run's caches. They follow their blocks for as long as the run keeps them."""
+        caches: dict[Unit, BlockCache] = {b: BlockCache(limit) for b in range(self.spec.n_blocks)}
+        with self._lock:
+            self._caches.update({cache: block for block, cache in caches.items()})
+        return caches
+
+    def cache_bytes(self) -> Counter[Unit]:
+        total: Counter[Unit] = Counter()
+        with self._lock:
+            for cache, block in list(self._caches.items()):
+                total[block] += cache.nbytes
+        return total
+
+    def weight_bytes(self, units: Iterable[UnitProgram]) -> dict[Unit, int]:
+        """A tensor that several of the units share counts for the first."""
+        seen: set[object] = set()
+        sizes = {}
+        for unit in units:
+            own = {(p, unit.device.home, unit.dtype) for p in self.store.params[unit.unit].values()}
+            sizes[unit.unit] = sum(p.numel * dtype.itemsize for p, _, dtype in own - seen)
+            seen |= own
+        return sizes
+
+    def held(self) -> Counter[Memory]:
+        """The bytes of weights in each memory."""
+        total: Counter[Memory] = Counter()
+        for key in self.residency.tensors:
+            total[key.memory] += key.nbytes
+        return total
+
+    def forward(
+        self,
+        batch: Batch,
+        caches: Mapping[Unit, BlockCache],
+        observer: Observer | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        """One pass. `selection` holds the sites that the observer counts on."""
+        with self.locked():
+            program, hooks = self.program, list(self.hooks)
+            by_site = hooks_by_site(hooks, program)
+            selections = [hook.selection for hook in hooks] + ([selection] if selection else [])
+            named = frozenset(name for each in selections for name in each.named)
+            if program.reads_disk:
+                self.store.verify()
+            if not self.residency.settled:  # after a failure that could not be fully undone
+                self.residency.settle(self.residency.keys(program))
+            if observer is not None:
+                observer.begin(program, batch)
+            feed = WeightFeed(program, self.store, dict(self.residency.tensors), observer)
+            self._passes += 1
+            try:
+                run = Pass(self.spec, program, batch, feed, by_site, named, observer)
+                return decoder.forward(run, caches)
+            except KernelError:
+                self._discard_altered_weights()
+                raise
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise OutOfMemoryError(
+                    f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
+                    f"let `llmlab.plan` leave room for it. PyTorch said: {error}"
+                ) from error
+            finally:
+                self._passes -= 1
+                feed.close()
+
+    def change(self, update: Callable[[Settings], Settings]) -> Move:
+        """Go to the settings that `update` makes of the current ones, all or nothing."""
+        with self.locked():
+            start, old = time.perf_counter(), self._program
+            new = Program(self.spec, update(old.settings))
+            for hook in self.hooks:
+                try:
+                    hook.selection.require(new)
+                except LlmlabError as error:
+                    raise LlmlabError(
+                        f"A hook needs a site that this change would take away. Leave the hook's "
+                        f"`with` block first. After the change: {error}"
+                    ) from None
+            moved = [unit for unit in new.units if new.units[unit].device != old.units[unit].device]
+            n_bytes = sum(self.weight_bytes(new.units[unit] for unit in moved).values())
+            n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
+            # A hook's change takes effect at the next pass, and the caches follow then.
+            caches = {} if self._passes else dict(self._caches)
+            try:
+                migrate(self.residency, old, new, caches)
+                self._program = new
+            finally:  # an interrupt can come between those two lines
+                self.residency.settled = self.residency.settled and self._program is new
+            move = Move(moved, n_bytes, time.perf_counter() - start)
+        self._notify()
+        return move
+
+    def set_weight(self, name: str, tensor: Tensor | None) -> None:
+        """Overlay a checkpoint tensor, or with `None` go back to the checkpoint's."""
+        with self.locked():
+            if tensor is None:
+                self.store.verify()
+            before = self.store.overlay
+            overlay = {other: t for other, t in before.items() if other != name}
+            keys = self.residency.keys(self._program)
+            stale = [key for key in keys if key.param.name == name]
+            try:
+                self.store.overlay = overlay if tensor is None else {**overlay, name: tensor}
+                self.residency.drop(stale)
+                self.residency.settle(keys)
+            except BaseException:
+                self.store.overlay = before
+                self.residency.drop(stale)  # the next pass reads them again
+                raise
+        self._notify()
+
+    def _discard_altered_weights(self) -> None:
+        """A kernel may have written to a weight. The next pass reads such a weight again."""
+        self.store.unmap()
+        self.residency.drop(self.residency.altered())
+
+    def _notify(self) -> None:
+        self.listeners = [listener for listener in self.listeners if listener() is not None]
+        for listener in self.listeners:
+            if (method := listener()) is not None:
+                method()

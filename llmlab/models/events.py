@@ -1,0 +1,51 @@
+"""What a pass tells whoever listens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from llmlab.models.program import Program, UnitProgram
+from llmlab.models.sites import Site
+from llmlab.placement.units import Unit
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The input of one pass, on the CPU."""
+
+    step: int
+    past: int  # tokens before this pass
+    ids: Tensor  # [batch, tokens]
+    positions: Tensor  # [batch, tokens]
+    padding: Tensor | None  # [batch, past + tokens], True before a row's first token
+    idle: Tensor | None  # [batch, tokens], True at padding and after a row's last token
+
+
+@dataclass(frozen=True)
+class Call:
+    """How a site got its value. Its tensors are valid only while the observer is being called."""
+
+    site: Site
+    unit: UnitProgram
+    backend: str | None
+    output: Tensor
+    seconds: float
+    args: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    stages: Mapping[str, Tensor] = field(default_factory=dict)  # attention's inner sites so far
+
+
+class Observer(Protocol):
+    def begin(self, program: Program, batch: Batch) -> None:
+        """A pass starts."""
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        """Streamed weights were read from disk, and copied to the device that computes."""
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        """A site has its value. If `hooked`, hooks run next, and then `replaced` is called."""
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        """The hooks are done, and the pass goes on with `value`."""

@@ -1,0 +1,31 @@
+"""Each family translates its `config.json` into a `Spec` and names its tensors in a `Layout`."""
+
+from collections.abc import Callable
+
+from llmlab.models.config import Config
+from llmlab.models.families import bloom, falcon, gpt2, gpt_bigcode, gpt_neox, gptj, llama, mpt
+from llmlab.models.layout import Layout
+from llmlab.models.spec import Spec
+
+FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
+    "llama": llama.describe,
+    "gpt2": gpt2.describe,
+    "gpt_bigcode": gpt_bigcode.describe,
+    "gptj": gptj.describe,
+    "gpt_neox": gpt_neox.describe,
+    "falcon": falcon.describe,
+    "bloom": bloom.describe,
+    "mpt": mpt.describe,
+}
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    model_type = config.values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise config.error("model_type", f"is not implemented. llmlab has: {', '.join(FAMILIES)}")
+    config.only("quantization_config")
+    config.only("add_cross_attention", False)
+    config.only("is_causal", True)
+    spec, layout = FAMILIES[model_type](config)
+    config.quotient(spec.n_heads, spec.n_kv_heads, "the KV heads must divide the attention heads")
+    return spec, layout

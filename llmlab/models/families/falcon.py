@@ -1,0 +1,46 @@
+"""Falcon: 7B (multi-query), 40B (grouped), Falcon2 (grouped, one norm) and RW (ALiBi)."""
+
+from llmlab.models.config import Config
+from llmlab.models.families import bloom, common
+from llmlab.models.layout import LINEARS, NORMS, Layout
+from llmlab.models.spec import Alibi, Spec
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    config.only("apply_residual_connection_post_layernorm", False)
+    sizes = common.sizes(config)
+    parallel = config.flag("parallel_attn", default=True)
+    if config.flag("new_decoder_architecture", default=False):
+        if not parallel:
+            raise config.error("parallel_attn", "is not implemented with new_decoder_architecture")
+        n_kv_heads = config.size("num_kv_heads", "n_head_kv", default=sizes["n_heads"])
+        two_norms = config.size("num_ln_in_parallel_attn", default=2, most=2) == 2
+        norms = {"ln1": "ln_attn", "ln2": "ln_mlp"} if two_norms else {"ln1": "input_layernorm"}
+    else:
+        config.only("num_ln_in_parallel_attn", 1)
+        # Under multi_query the saved num_kv_heads is the head count, and means nothing.
+        n_kv_heads = 1 if config.flag("multi_query", default=True) else sizes["n_heads"]
+        norms = {"ln1": "input_layernorm"} if parallel else bloom.NORM_NAMES
+
+    alibi = config.flag("alibi", default=False)
+    spec = Spec(
+        **sizes,
+        n_kv_heads=n_kv_heads,
+        d_mlp=config.size("ffn_hidden_size", default=4 * sizes["d_model"]),
+        context=config.size("max_position_embeddings", default=2048),
+        tied=config.flag("tie_word_embeddings", default=True),
+        eps=config.number("layer_norm_epsilon", default=1e-5),
+        activation=config.activation("activation", default="gelu"),
+        parallel=parallel,
+        shared_norm="ln2" not in norms,
+        rotary=None if alibi else common.rotary(config, sizes["d_head"]),
+        alibi=Alibi(before_scale=True) if alibi else None,
+    )
+    return spec, Layout(
+        prefix="transformer.",
+        block="h.{}.",
+        outer={"embed": "word_embeddings", "ln_final": "ln_f"},
+        inner=norms | bloom.LINEAR_NAMES,
+        biased=(NORMS | LINEARS) if config.flag("bias", default=False) else NORMS,
+        qkv_groups=n_kv_heads,
+    )

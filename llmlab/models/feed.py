@@ -1,0 +1,116 @@
+"""Hands each unit its weights during one pass, wherever they rest."""
+
+import mmap
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from llmlab.models.events import Observer
+from llmlab.models.layout import Param
+from llmlab.models.program import Program, UnitProgram
+from llmlab.models.residency import Key
+from llmlab.models.store import WeightStore
+from llmlab.placement.memory import HOST
+
+_TABLES = ("embed.weight", "pos_embed.weight")  # only the rows in use are ever fetched
+
+_Upload = tuple[dict[str, Tensor], float, float]  # by role; seconds reading; seconds copying
+
+
+class WeightFeed:
+    """A unit that streams to an accelerator is uploaded whole, while the unit before it runs."""
+
+    def __init__(
+        self,
+        program: Program,
+        store: WeightStore,
+        resident: Mapping[Key, Tensor],
+        observer: Observer | None,
+    ) -> None:
+        self._store, self._resident, self._observer = store, resident, observer
+        self._queue = [
+            unit
+            for unit in program.units.values()
+            if unit.device.streamed and unit.device.compute != HOST
+        ]
+        self._worker = ThreadPoolExecutor(1, "llmlab-prefetch") if self._queue else None
+        self._next: Future[_Upload] | None = None
+        self._uploaded: dict[str, Tensor] = {}
+        self._prefetch()
+
+    def enter(self, unit: UnitProgram) -> None:
+        self._uploaded = {}
+        if self._next is not None and self._queue[0] is unit:
+            self._uploaded, read_seconds, copy_seconds = self._next.result()
+            for tensor in self._uploaded.values():
+                if tensor.is_cuda:  # it was allocated on the upload's stream
+                    tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            self._report(unit, read_seconds, copy_seconds)
+            self._queue.pop(0)
+            self._prefetch()
+
+    def get(self, unit: UnitProgram, role: str) -> Tensor | None:
+        param = self._store.params[unit.unit].get(role)
+        if param is None or self._uploaded:
+            return self._uploaded.get(role)
+        if unit.device.home is not None:
+            return self._resident[Key(param, unit.device.home, unit.dtype)]
+        start = time.perf_counter()
+        weight = self._store.borrow(param, unit.dtype)
+        if self._observer is not None:  # fault the pages in now, so that it counts as reading
+            weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
+            self._report(unit, time.perf_counter() - start, 0.0)
+        return weight
+
+    def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
+        param, home = self._store.params[unit.unit][role], unit.device.home
+        if home is None:
+            start = time.perf_counter()
+            rows = self._store.rows(param, ids).to(unit.dtype)
+            self._report(unit, time.perf_counter() - start, 0.0)
+        else:
+            table = self._resident[Key(param, home, unit.dtype)]
+            rows = table[ids.to(table.device)]
+        return unit.device.compute.claim(rows.to(unit.device.compute.torch_device))
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.shutdown()
+        self._next, self._uploaded, self._resident = None, {}, {}
+
+    def _report(self, unit: UnitProgram, read_seconds: float, copy_seconds: float) -> None:
+        if self._observer is not None:
+            self._observer.fetched(unit.unit, read_seconds, copy_seconds)
+
+    def _prefetch(self) -> None:
+        self._next = None
+        if self._worker is not None and self._queue:
+            self._next = self._worker.submit(self._upload, self._queue[0])
+
+    def _upload(self, unit: UnitProgram) -> _Upload:
+        memory, weights, reading = unit.device.compute, {}, 0.0
+        start = time.perf_counter()
+        with memory.side_stream():
+            for role, param in self._store.params[unit.unit].items():
+                if role not in _TABLES:
+                    before = time.perf_counter()
+                    staged = self._stage(unit, param)
+                    reading += time.perf_counter() - before if unit.device.home is None else 0.0
+                    weights[role] = memory.empty(param.shape, unit.dtype)
+                    weights[role].copy_(staged, non_blocking=weights[role].is_cuda)
+        return weights, reading, time.perf_counter() - start - reading
+
+    def _stage(self, unit: UnitProgram, param: Param) -> Tensor:
+        """The weight in RAM. CUDA can copy in the background only from a pinned buffer."""
+        pinned = unit.device.compute.torch_device.type == "cuda"
+        if unit.device.home is None:
+            view = self._store.view(param)
+        else:
+            view = self._resident[Key(param, unit.device.home, unit.dtype)]
+            if not pinned:
+                return view
+        buffer = torch.empty(view.shape, dtype=unit.dtype, pin_memory=pinned)
+        return buffer.copy_(view).view(param.shape)

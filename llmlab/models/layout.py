@@ -1,0 +1,114 @@
+"""How the decoder's parameters are laid out in a family's checkpoint."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from llmlab.models.spec import Spec
+from llmlab.placement.units import Unit
+
+QKV = ("attn.q", "attn.k", "attn.v")
+LINEARS = frozenset({*QKV, "attn_out", "mlp.pre", "mlp.pre_linear", "mlp_out"})
+NORMS = frozenset({"embed_ln", "ln1", "ln2", "ln_final"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A family's tensor names. `outer` and `inner` map a site to the module that computes it."""
+
+    prefix: str  # before every name but the head's; some checkpoints leave it out
+    block: str  # with {} for the index
+    outer: Mapping[str, str]
+    inner: Mapping[str, str]  # "qkv" stands for a fused projection
+    head: str = "lm_head"
+    biased: Collection[str] = ()  # the sites whose module has a bias
+    qkv_groups: int = 1  # a fused projection is this many runs of (queries, keys, values)
+    transposed: bool = False  # block matrices are stored [in, out]
+    junk: Collection[str] = ()  # buffers in a block that older files carry
+
+
+@dataclass(frozen=True)
+class Param:
+    """A tensor as the decoder reads it: all or part of one in the checkpoint."""
+
+    name: str
+    stored_shape: tuple[int, ...]
+    transposed: bool = False
+    part: tuple[int, int, int] | None = None  # groups, then the start and size within each group
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored_shape[::-1] if self.transposed else self.stored_shape
+        return shape if self.part is None else (self.part[0] * self.part[2], *shape[1:])
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def view(self, stored: Tensor) -> Tensor:
+        """This parameter's values, without a copy. A part keeps a leading axis of groups."""
+        tensor = stored.T if self.transposed else stored
+        if self.part is None:
+            return tensor
+        groups, start, size = self.part
+        return torch.unflatten(tensor, 0, (groups, -1))[:, start : start + size]
+
+    def stored_index(self, index: tuple[int, ...]) -> tuple[int, ...]:
+        """Where an element of this parameter is in the checkpoint's tensor."""
+        if self.part is not None:
+            groups, start, size = self.part
+            group, row = divmod(index[0], size)
+            per_group = self.stored_shape[-1 if self.transposed else 0] // groups
+            index = (group * per_group + start + row, *index[1:])
+        return index[::-1] if self.transposed else index
+
+
+Params = dict[Unit, dict[str, Param]]  # by unit, then by role: "attn.q.weight", "ln1.bias"
+
+
+def parameters(spec: Spec, layout: Layout) -> Params:
+    """Every parameter of the model. A tied head is the same `Param` as the embedding."""
+    d, q, kv = spec.d_model, spec.n_heads * spec.d_head, spec.n_kv_heads * spec.d_head
+    shapes: dict[str, tuple[int, ...]] = {
+        **dict.fromkeys(NORMS, (d,)),
+        **dict.fromkeys(("embed", "logits"), (spec.vocab_size, d)),
+        **dict.fromkeys(("attn.k", "attn.v"), (kv, d)),
+        **dict.fromkeys(("mlp.pre", "mlp.pre_linear"), (spec.d_mlp, d)),
+        "pos_embed": (spec.context or 0, d),
+        "attn.q": (q, d),
+        "qkv": (q + 2 * kv, d),
+        "attn_out": (d, q),
+        "mlp_out": (d, spec.d_mlp),
+    }
+
+    def module(site: str, name: str) -> dict[str, Param]:
+        shape = shapes[site]
+        flip = layout.transposed and (site in LINEARS or site == "qkv")
+        found = {"weight": Param(f"{name}.weight", shape[::-1] if flip else shape, flip)}
+        if ("attn.q" if site == "qkv" else site) in layout.biased:
+            found["bias"] = Param(f"{name}.bias", shape[:1])
+        if site != "qkv":
+            return {f"{site}.{kind}": param for kind, param in found.items()}
+        n = layout.qkv_groups
+        parts = ((n, 0, q // n), (n, q // n, kv // n), (n, (q + kv) // n, kv // n))
+        return {
+            f"{each}.{kind}": replace(param, part=part)
+            for each, part in zip(QKV, parts, strict=True)
+            for kind, param in found.items()
+        }
+
+    params: Params = {"embed": {}}
+    head: dict[str, Param] = {}
+    for site, name in layout.outer.items():
+        (head if site == "ln_final" else params["embed"]).update(module(site, layout.prefix + name))
+    for block in range(spec.n_blocks):
+        params[block] = {}
+        for site, name in layout.inner.items():
+            params[block] |= module(site, layout.prefix + layout.block.format(block) + name)
+    params["head"] = head | module("logits", layout.head)
+    if spec.tied:
+        params["head"]["logits.weight"] = params["embed"]["embed.weight"]
+    return params

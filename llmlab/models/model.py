@@ -1,0 +1,206 @@
+"""The model that users hold."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import LlmlabError
+from llmlab.kernels import registry
+from llmlab.models.engine import Engine, Move
+from llmlab.models.generation import Generation, Run, Token
+from llmlab.models.hooks import Hook, HookFn
+from llmlab.models.planning import place
+from llmlab.models.program import ops_of_unit
+from llmlab.models.prompts import PromptLike
+from llmlab.models.sampling import Sampling
+from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
+from llmlab.models.tables import kernel_table
+from llmlab.models.tokenizer import Tokenizer
+from llmlab.models.weights import Weights
+from llmlab.placement.placement import Placement
+from llmlab.placement.simulated import simulated_home
+from llmlab.placement.units import Selector, select
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Model:
+    """A decoder whose devices, dtypes, kernels and weights can change while it is loaded.
+
+    `llmlab.load` and `llmlab.tiny` make one. `name` is what it was loaded as, `path` is the
+    checkpoint's folder, and `tokenizer` (with `encode` and `decode`) is `None` if it has none.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+    ) -> None:
+        self.name, self.path, self.tokenizer = name, path, tokenizer
+        self._engine, self._eos_ids = engine, eos_ids
+
+    def __call__(self, prompt: PromptLike) -> Tensor:
+        """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""
+        logits = self._run(prompt, 0, Sampling()).forward()
+        return logits.clone() if simulated_home(logits) else logits
+
+    def generate(
+        self,
+        prompt: PromptLike,
+        *,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_at_eos: bool = True,
+    ) -> Generation | list[Generation]:
+        """Continue a prompt: `model.generate("Once upon").text`. A batch gives a list.
+
+        A temperature of 0 is greedy. Non-finite logits raise `NonFiniteError`.
+        """
+        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
+        run = self._run(prompt, max_new_tokens, sampling)
+        for _ in run.tokens():
+            pass
+        generations = run.generations()
+        return generations if len(generations) > 1 else generations[0]
+
+    def stream(
+        self,
+        prompt: PromptLike,
+        *,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_at_eos: bool = True,
+    ) -> Iterator[Token]:
+        """`generate`, a token at a time. Settings may change between two; the cache is kept.
+
+        for token in model.stream("Once upon"):
+            print(token.text, end="")
+        """
+        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
+        return self._run(prompt, max_new_tokens, sampling).tokens()
+
+    def hook(self, sites: str | Sequence[str], fn: HookFn) -> AbstractContextManager[None]:
+        """Call `fn(tensor, site)` at each matching site. It may return a replacement.
+
+        with model.hook("blocks.*.resid_post", lambda x, site: print(site, x.abs().max())):
+            model("Hello")
+        """
+        return _attached(self._engine.hooks, Hook(sites, fn, self._engine.program))
+
+    @property
+    def sites(self) -> list[str]:
+        """The names that `hook` and `keep` take under the current settings, in execution order."""
+        return [site.name for site in self._engine.program.sites.values() if site.exposed]
+
+    @property
+    def weights(self) -> Weights:
+        """Gets and sets tensors by checkpoint name."""
+        return Weights(self._engine)
+
+    @property
+    def settings(self) -> Settings:
+        return self._engine.settings
+
+    @property
+    def placement(self) -> Placement:
+        return self.settings.placement
+
+    @property
+    def kernels(self) -> "pd.DataFrame":
+        """The backend that runs each op in each unit. It is blank where the op does not run."""
+        return kernel_table(self._engine.program)
+
+    def apply(self, settings: Settings) -> None:
+        """Set placement, dtypes and kernels at once. If that fails, nothing has changed."""
+        if not isinstance(settings, Settings):
+            raise LlmlabError(
+                f"apply takes Settings, not {settings!r:.80}. Get them from model.settings or "
+                "llmlab.Settings.from_json."
+            )
+        devices = settings.placement._devices.values()
+        self._engine.change(
+            lambda now: replace(settings, placement=Placement(devices, now.placement._simulated))
+        )
+
+    def place(self, spec: object) -> Move:
+        """Move units: `model.place({"0-5": "cuda:0", "6-": "disk"})`. Units not named stay put.
+
+        `spec` is a device, `"auto"`, a plan, or a mapping of selector to device.
+        """
+        engine = self._engine
+        return engine.change(
+            lambda now: place(now, spec, engine.spec, engine.store.params, engine.held())
+        )
+
+    def cast(self, dtype: str | torch.dtype, blocks: Selector = "*") -> None:
+        """Set the dtype of units' weights, cache and activations: `model.cast("float32", "6-")`.
+
+        Weights are read again from the checkpoint, so going back up loses nothing.
+        """
+        self._engine.change(lambda now: now.with_dtype(dtype, blocks))
+
+    def use_kernels(self, backend: str, *, op: str | None = None, blocks: Selector = "*") -> None:
+        """Choose kernels: `model.use_kernels("sdpa", op="attention", blocks="5-")`.
+
+        Without `op`, it is every op that the backend has. `"auto"` restores the automatic choice.
+        """
+        spec = self._engine.spec
+        self._engine.change(lambda now: choose_kernels(now, spec, backend, op, blocks))
+        if backend != registry.AUTO and (
+            op == "softmax" or registry.ops_of(backend) == ["softmax"]
+        ):
+            units = self._engine.program.units
+            if not any("softmax" in units[u].bindings for u in select(blocks, spec.n_blocks)):
+                warnings.warn(
+                    "This softmax kernel will not run while attention is fused. Call "
+                    'model.use_kernels("eager", op="attention").',
+                    stacklevel=2,
+                )
+
+    def __repr__(self) -> str:
+        spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
+        return f"<{self.name}: {spec.family}, {spec.n_blocks} blocks, {dtypes}, {self.placement}>"
+
+    def _run(self, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
+        return Run(self._engine, self.tokenizer, self._eos_ids, prompt, max_new_tokens, sampling)
+
+
+def choose_kernels(
+    settings: Settings, spec: Spec, backend: str, op: str | None, blocks: Selector
+) -> Settings:
+    """`with_kernels`, but a choice that could never take effect is an error."""
+    chosen = settings.with_kernels(backend, op=op, blocks=blocks)
+    ops = [op] if op else registry.ops_of(backend)
+    has = set().union(*(ops_of_unit(spec, unit) for unit in select(blocks, spec.n_blocks)))
+    if (has or op) and not has.intersection(ops):
+        raise LlmlabError(
+            f"The units {blocks!r} of this model have no {' or '.join(ops)} op, so {backend!r} "
+            "would never run. model.kernels shows the ops of each unit."
+        )
+    return chosen
+
+
+@contextmanager
+def _attached(hooks: list[Hook], hook: Hook) -> Iterator[None]:
+    hooks.append(hook)
+    try:
+        yield
+    finally:
+        hooks.remove(hook)

@@ -1,0 +1,64 @@
+"""How many bytes each unit takes, from the spec alone."""
+
+import torch
+
+from llmlab.dtypes import DTYPES
+from llmlab.models.layout import Params
+from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
+from llmlab.placement.planner import Need
+from llmlab.placement.units import Unit
+
+_WIDE = 4  # bytes in a float32, which is what kernels' temporaries are
+_FUSED_QUERIES = 256  # how many share one explicit mask under sdpa
+
+
+def unit_needs(
+    spec: Spec, params: Params, settings: Settings, context: int, batch: int, *, fused: bool
+) -> list[Need]:
+    """The needs of a pass over `batch` prompts of `context` tokens, with a cache of that size."""
+    embedding = params["embed"]["embed.weight"]
+    needs = []
+    for unit, name in settings.dtypes.items():
+        dtype = DTYPES[name]
+        sizes = {param: param.numel * dtype.itemsize for param in params[unit].values()}
+        fetched = [n for param, n in sizes.items() if unit != "embed" or len(param.shape) == 1]
+        shares = unit == "head" and name == settings.dtypes["embed"]
+        cache = 2 * batch * context * spec.n_kv_heads * spec.d_head * dtype.itemsize
+        needs.append(
+            Need(
+                weights=sum(sizes.values()),
+                cache=cache if isinstance(unit, int) else 0,
+                working=_working(spec, unit, dtype, context, batch, fused),
+                streamed=sum(fetched),
+                largest=max(fetched, default=0),
+                tied=sizes.get(embedding, 0) if shares else 0,
+            )
+        )
+    return needs
+
+
+def _working(
+    spec: Spec, unit: Unit, dtype: torch.dtype, context: int, batch: int, fused: bool
+) -> int:
+    """An upper bound on the activations that are alive at once inside a unit."""
+    size, tokens = dtype.itemsize, batch * context
+    # The unit's input before and after its transfer, a norm's output and its wide temporaries,
+    # two sublayer outputs, and this pass's rotary tables and padding mask.
+    stream = tokens * (spec.d_model * (5 * size + 2 * _WIDE) + spec.d_head * 2 * _WIDE + 1)
+    if unit == "embed":
+        return stream
+    if unit == "head":
+        return stream + tokens * spec.vocab_size * size
+
+    # Queries, keys and values before and after rotation, z twice, and a cache as it doubles.
+    heads = tokens * spec.d_head * (4 * spec.n_heads + 6 * spec.n_kv_heads) * size
+    if fused:
+        masks = batch * min(context, _FUSED_QUERIES) * context * _WIDE
+        scores = masks * (3 * spec.n_heads if spec.alibi else 3)
+    else:  # qk, scores and pattern, and the softmax's wide input and output
+        inner = _WIDE if spec.upcast else size
+        per_cell = 3 * inner + (2 * _WIDE if inner < _WIDE or spec.alibi else 0)
+        scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
+    mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
+    return stream + max(heads + scores, mlp)

@@ -1,0 +1,81 @@
+"""`llmlab.plan`, and the `"auto"` placement that is built on it."""
+
+import os
+import warnings
+from collections import Counter
+
+import torch
+
+from llmlab.dtypes import dtype_name
+from llmlab.errors import whole_number
+from llmlab.kernels import registry
+from llmlab.models import families
+from llmlab.models.layout import Params, parameters
+from llmlab.models.needs import unit_needs
+from llmlab.models.settings import Settings, default_settings
+from llmlab.models.source import open_source
+from llmlab.models.spec import Spec
+from llmlab.placement import planner
+from llmlab.placement.memory import Memory
+from llmlab.placement.placement import Placement
+from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
+from llmlab.placement.units import selector_for
+
+_CONTEXT = 2048
+
+
+def plan(
+    source: str | os.PathLike[str],
+    *,
+    memory: object,
+    dtype: str | torch.dtype = "auto",
+    context: int = _CONTEXT,
+    batch: int = 1,
+    balance: bool = False,
+    attention: str = "eager",
+    revision: str | None = None,
+) -> Plan:
+    """A placement that fits `memory`, from `config.json` alone.
+
+        plan = llmlab.plan(source, memory={"cuda:0": "16GiB", "cpu": "32GiB"}, context=4096)
+        model = llmlab.load(source, placement=plan)
+
+    Devices fill in the order given, and what is left stays on disk. With `balance`, GPUs that hold
+    the whole model fill to the same share instead. `context` counts prompt and new tokens, up to
+    the model's own limit. Working memory is counted for the `attention` backend; `eager` needs the
+    most, so its plan survives any swap.
+    """
+    budgets = parse_budgets(memory)
+    context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
+    fused = registry.candidates("attention", attention)[0].fused
+    files = open_source(source, revision)
+    config = files.config()
+    spec, layout = families.describe(config)
+    chosen, context = config.dtype(dtype), min(context, spec.context or context)
+    settings = default_settings(spec.n_blocks, chosen)
+    needs = unit_needs(spec, parameters(spec, layout), settings, context, batch, fused=fused)
+    devices = planner.fit(needs, budgets, balance=balance)
+    used = planner.usage(needs, devices)
+    return Plan(files.name, Placement(devices), dtype_name(chosen), context, batch, used, budgets)
+
+
+def place(
+    settings: Settings, where: object, spec: Spec, params: Params, held: Counter[Memory]
+) -> Settings:
+    """The settings after `model.place(where)`. `held` is what the model takes up now."""
+    if isinstance(where, Plan):
+        return settings.with_placement(where.placement)
+    if not isinstance(where, str) or where != "auto":
+        return settings.with_placement(where)
+
+    choices = {settings.kernels["attention"][block] for block in range(spec.n_blocks)}
+    fused = all(registry.candidates("attention", choice)[0].fused for choice in choices)
+    context = min(_CONTEXT, spec.context or _CONTEXT)
+    needs = unit_needs(spec, params, settings, context, 1, fused=fused)
+    placement = Placement(planner.fit(needs, machine_budgets(held)))
+    if on_disk := [unit for unit, device in placement.items() if device == "disk"]:
+        warnings.warn(
+            f"The model does not fit in the free memory, so {selector_for(on_disk)} stay on disk.",
+            stacklevel=3,
+        )
+    return settings.with_placement(placement)

@@ -1,0 +1,65 @@
+"""Picks the next token, in float32 on the CPU, without touching PyTorch's global generator."""
+
+import math
+import numbers
+import secrets
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import LlmlabError, whole_number
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop_at_eos: bool = True
+
+    def checked(self) -> "Sampling":
+        """The same as plain numbers, with a seed drawn if sampling needs one."""
+        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
+            raise LlmlabError(f"temperature must be 0 (greedy) or more, not {self.temperature!r}.")
+        if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
+            raise LlmlabError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        seed = None if self.seed is None else whole_number("seed", self.seed, 0)
+        if seed is None and self.temperature:
+            seed = secrets.randbelow(2**31)
+        return Sampling(
+            float(self.temperature),
+            None if self.top_k is None else whole_number("top_k", self.top_k, 1),
+            None if self.top_p is None else float(self.top_p),
+            seed,
+            bool(self.stop_at_eos),
+        )
+
+    def row_seeds(self, rows: list[list[int]]) -> list[int | None]:
+        """Each prompt samples as it would alone. Repeats of one prompt count up from the seed."""
+        seen: Counter[tuple[int, ...]] = Counter()
+        seeds: list[int | None] = []
+        for row in map(tuple, rows):
+            seeds.append(None if self.seed is None else self.seed + seen[row])
+            seen[row] += 1
+        return seeds
+
+    def pick(self, logits: Tensor, generator: torch.Generator) -> int:
+        """One token from finite float32 logits `[vocab]`."""
+        if self.temperature == 0:
+            return int(logits.argmax())
+        # With the largest at zero, no temperature can overflow.
+        scaled = (logits - logits.max()) / max(self.temperature, torch.finfo(torch.float32).tiny)
+        ids = torch.arange(len(scaled))
+        if self.top_k is not None or self.top_p is not None:
+            scaled, ids = scaled.topk(min(self.top_k or len(scaled), len(scaled)))
+        probabilities = scaled.softmax(-1)
+        if self.top_p is not None and self.top_p < 1:
+            probabilities[1:][probabilities.cumsum(-1)[:-1] >= self.top_p] = 0
+        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

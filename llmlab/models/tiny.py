@@ -1,0 +1,118 @@
+"""Small random checkpoints in each family's published layout."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+from llmlab.errors import unknown, whole_number
+from llmlab.models import families
+from llmlab.models.config import Config
+from llmlab.models.layout import NORMS, parameters
+from llmlab.models.load import load
+from llmlab.models.model import Model
+
+_EOS = 256  # after the 256 bytes
+_SHARED = {"vocab_size": _EOS + 1, "bos_token_id": _EOS, "eos_token_id": _EOS, "dtype": "float32"}
+_LLAMA = {
+    "hidden_size": 96,
+    "num_attention_heads": 6,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 2048,
+}
+_GPT2 = {"n_embd": 96, "n_head": 6, "n_layer": 4, "n_positions": 2048}
+_FALCON = {"model_type": "falcon", **_LLAMA}
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "llama": {"model_type": "llama", **_LLAMA, "intermediate_size": 136, "num_key_value_heads": 2},
+    "llama_mha": {"model_type": "llama", **_LLAMA, "intermediate_size": 136},
+    "gpt2": {"model_type": "gpt2", **_GPT2},
+    "gpt_bigcode": {"model_type": "gpt_bigcode", **_GPT2, "multi_query": True},
+    "gptj": {"model_type": "gptj", **_GPT2, "rotary_dim": 8},
+    "gpt_neox": {"model_type": "gpt_neox", **_LLAMA, "intermediate_size": 136, "rotary_pct": 0.25},
+    "falcon": _FALCON,
+    "falcon_40b": {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon_rw": {
+        **_FALCON,
+        "alibi": True,
+        "bias": True,
+        "multi_query": False,
+        "parallel_attn": False,
+    },
+    "bloom": {"model_type": "bloom", "hidden_size": 96, "n_head": 6, "n_layer": 4},
+    "mpt": {
+        "model_type": "mpt",
+        "d_model": 96,
+        "n_heads": 6,
+        "n_layers": 4,
+        "max_seq_len": 2048,
+        "no_bias": True,
+        "attn_config": {"alibi": True},
+    },
+}
+_ALIASES = {
+    "llama_gqa": "llama",
+    "starcoder": "gpt_bigcode",
+    "gpt_j": "gptj",
+    "falcon_7b": "falcon",
+}
+
+
+def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
+    """A random model of four blocks with a byte tokenizer. It needs no download.
+
+        model = llmlab.tiny("falcon_40b", dtype="float16")
+
+    Its checkpoint is in `model.path`, a temporary folder that is removed when Python exits.
+    """
+    name = str(family).lower().replace("-", "_")
+    name = _ALIASES.get(name, name)
+    if name not in CONFIGS:
+        raise unknown("family", family, CONFIGS)
+    seed = whole_number("seed", seed, 0)
+    folder = Path(tempfile.mkdtemp(prefix=f"llmlab-{name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    write_checkpoint(folder, CONFIGS[name], seed)
+    model = load(folder, **load_options)
+    model.name = f"tiny {name}"
+    return model
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> None:
+    config = _SHARED | config
+    spec, layout = families.describe(Config(config, "the tiny config"))
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for unit in parameters(spec, layout).values():
+        for role, param in unit.items():
+            if param.name not in tensors:
+                noise = torch.randn(param.stored_shape, generator=generator, dtype=torch.float32)
+                site, kind = role.rsplit(".", 1)
+                if kind == "bias":
+                    tensors[param.name] = 0.1 * noise
+                elif site in NORMS:
+                    tensors[param.name] = 1 + 0.2 * noise
+                else:
+                    tensors[param.name] = noise * param.shape[1] ** -0.5
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _byte_tokenizer().save(str(folder / "tokenizer.json"))
+
+
+def _byte_tokenizer() -> tokenizers.Tokenizer:
+    """A token's id is its byte."""
+    # The byte-level alphabet spells a printable byte as itself, and the others from U+0100 on.
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    vocabulary = {chr(b) if chr(b) in alphabet else next(stand_ins): b for b in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer

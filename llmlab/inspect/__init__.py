@@ -1,0 +1,1 @@
+"""Traces, onsets and their pictures: plain data, no widgets."""

@@ -1,0 +1,86 @@
+"""The place where values go wrong."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+
+Kind = Literal["nan", "+inf", "-inf", "changed"]
+Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel"]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Onset:
+    """An op that made finite inputs non-finite, or a transfer that changed a value.
+
+    `token` indexes the token axis of the trace, padding included. Sites with heads give `head`,
+    the others `channel`. `count` is the number of values affected, and `value` the true value
+    behind an overflow. It prints as one sentence.
+    """
+
+    step: int
+    block: int | None
+    site: str
+    op: str | None
+    backend: str | None
+    device: str
+    dtype: str
+    kind: Kind
+    row: int
+    token: int
+    head: int | None
+    channel: int | None
+    count: int
+    absorbed: bool
+    cause: Cause
+    value: float | None
+    _sentence: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")
+
+
+class Cell(NamedTuple):
+    """An index into `[batch, heads or 1, tokens, width]`, with `token` counted within the pass."""
+
+    row: int
+    head: int
+    token: int
+    column: int
+
+
+def first_cell(mask: Tensor) -> Cell:
+    """The earliest token; at that token the lowest row, then head, then column."""
+    token = int(mask.any(3).any(1).any(0).nonzero()[0])
+    row, head, column = mask[:, :, token].nonzero()[0].tolist()
+    return Cell(row, head, token, column)
+
+
+def kind_of(value: float) -> Kind:
+    return "nan" if math.isnan(value) else "+inf" if value > 0 else "-inf"
+
+
+def spell(value: float) -> str:
+    """A value for a sentence."""
+    if math.isfinite(value):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "NaN" if math.isnan(value) else kind_of(value)
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def exceeds(value: float, dtype: torch.dtype) -> str:
+    """`about 69,400 exceeds float16's 65,504`."""
+    largest = torch.finfo(dtype).max
+    limit = f"{dtype_name(dtype)}'s {spell(largest)}" + (" in magnitude" if value < 0 else "")
+    if abs(value) <= largest:
+        return f"about {spell(value)} is within rounding error of {limit}"
+    rounded = float(f"{value:.3g}")
+    return f"about {spell(rounded if abs(rounded) > largest else value)} exceeds {limit}"

@@ -1,0 +1,197 @@
+"""Finds onsets, and follows each through the graph of sites to see whether it is absorbed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.inspect.causes import Finding, explain
+from llmlab.inspect.onset import Cell, Kind, Onset, exceeds, first_cell, kind_of, quote, spell
+from llmlab.inspect.stats import Cells
+from llmlab.models.events import Batch, Call
+from llmlab.models.program import Program
+from llmlab.models.sites import Site
+from llmlab.models.store import WeightStore
+
+Taint = frozenset[int]  # the onsets, by index, that a site's non-finite values come from
+_CLEAN: Taint = frozenset()
+
+
+class Tracker:
+    def __init__(
+        self,
+        store: WeightStore,
+        token_text: Callable[[int], str],
+        largest_so_far: Callable[[str], float],
+    ) -> None:
+        self.onsets: list[Onset] = []
+        self.spoiled = False  # a non-finite value has left its sublayer
+        self._store, self._token_text, self._largest_so_far = store, token_text, largest_so_far
+        self._taints: dict[str, Taint] = {}
+        self._earlier: dict[str, Taint] = {}  # from earlier passes, which live on in the cache
+        self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self._sites, self._batch = program.sites, batch
+        for name, taint in self._taints.items():
+            if taint:
+                self._earlier[name] = self._earlier.get(name, _CLEAN) | taint
+        self._taints = {}
+
+    def computed(self, call: Call, cells: Cells, finite: bool) -> None:
+        """Judge what an op produced."""
+        site = call.site
+        if site.local != "attn.scores":
+            self._spared = None
+        taint = _CLEAN if finite else self._inherited(site)
+        if site.op == "copy" and not taint:
+            taint = self._check_transfer(call, cells)
+        if not finite and not taint and (bad := self._fresh(cells)).any():
+            cell = first_cell(bad)
+            finding = self._cache_overflow(call) or explain(call, cell, bad, self._store)
+            taint = self._add(call, cells, bad, cell, finding)
+        self._settle(call, cells, finite, taint)
+
+    def replaced(self, call: Call, cells: Cells, finite: bool) -> None:
+        """Judge what the hooks made of it."""
+        taint = _CLEAN if finite else self._taints[call.site.name]
+        if not finite and not taint and (bad := self._fresh(cells)).any():
+            finding = Finding("hook", "a hook put it there")
+            taint = self._add(call, cells, bad, first_cell(bad), finding)
+        self._settle(call, cells, finite, taint)
+
+    def passed_on(self, site: Site) -> None:
+        """The site's value is final."""
+        inside_sublayer = site.local.startswith(("attn.", "mlp.", "ln"))
+        for index in _CLEAN if inside_sublayer else self._taints[site.name]:
+            if self.onsets[index].absorbed:
+                self.onsets[index] = replace(self.onsets[index], absorbed=False)
+            self.spoiled = True
+
+    def _inherited(self, site: Site) -> Taint:
+        taint = _CLEAN
+        for name in site.reads:
+            source = self._sites[name]
+            taint |= self._taints[name] if name in self._taints else self._inherited(source)
+            if site.op == "attention" and _is_cached(source):
+                taint |= self._earlier.get(name, _CLEAN)
+        return taint
+
+    def _fresh(self, cells: Cells) -> Tensor:
+        bad = ~cells.values.isfinite()
+        return bad if self._spared is None else bad & ~(self._spared & cells.values.isneginf())
+
+    def _settle(self, call: Call, cells: Cells, finite: bool, taint: Taint) -> None:
+        if not finite and _feeds_softmax(call.site) and not _fatal_scores(cells).any():
+            taint, self._spared = _CLEAN, cells.values.isneginf()
+        self._taints[call.site.name] = taint
+
+    def _check_transfer(self, call: Call, cells: Cells) -> Taint:
+        """Compare with a cast done on the CPU, which no device's copy has touched."""
+        source, got = call.args[0].cpu()[:, None], cells.values.cpu()
+        expected = source.to(got.dtype)
+        if cells.counted is not None:
+            expected = expected.masked_fill(~cells.counted.cpu(), 0)
+        changed = (got != expected) & ~(got.isnan() & expected.isnan())
+        overflowed = ~expected.isfinite() & ~changed
+        if not changed.any() or overflowed.any():  # `explain` reports an overflow
+            return _CLEAN
+        cell = first_cell(changed)
+        words = (
+            f"the transfer changed {int(changed.sum()):,} of {changed.numel():,} values, the first "
+            f"from {spell(float(source[cell]))} to {spell(float(got[cell]))}"
+        )
+        taint = self._add(call, cells, changed, cell, Finding("transfer", words), "changed")
+        self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
+        return _CLEAN if got.isfinite().all() else taint
+
+    def _cache_overflow(self, call: Call) -> Finding | None:
+        """A cast between two passes can overflow what is in the cache, and no site sees that."""
+        if call.site.op != "attention":
+            return None
+        sites = call.unit.sites
+        for name, cached, source in (
+            ("keys", call.args[1], sites["attn.qk"].reads[1]),
+            ("values", call.args[2], sites["attn.z"].reads[1]),
+        ):
+            if not cached[:, :, : self._batch.past].isfinite().all():
+                value = self._largest_so_far(self._sites[source].part_of or source)
+                if value > torch.finfo(cached.dtype).max:
+                    words = f"when the cached {name} were cast, {exceeds(value, cached.dtype)}"
+                    return Finding("overflow", words, value)
+        return None
+
+    def _add(
+        self,
+        call: Call,
+        cells: Cells,
+        bad: Tensor,
+        cell: Cell,
+        finding: Finding,
+        kind: Kind | None = None,
+    ) -> Taint:
+        site, batch, value = call.site, self._batch, float(cells.values[cell])
+        shown = self._sites[site.part_of or site.name]
+        what = "Changed values" if kind else spell(value)
+        where = self._where(site, cell)
+        actor = "" if finding.cause == "hook" or not call.backend else f"{call.backend} "
+        sentence = (
+            f"{what} at {shown.name}, step {batch.step}, {where}, "
+            f"{actor}on {call.unit.device.label}: {finding.words}"
+        )
+        if _feeds_softmax(site) and (fatal := _fatal_scores(cells)).any():
+            worst = first_cell(fatal)
+            if worst[:3] != cell[:3]:
+                sentence += (
+                    f"; the softmax absorbs that one, but not the "
+                    f"{spell(float(cells.values[worst]))} at {self._where(site, worst)}"
+                )
+        onset = Onset(
+            step=batch.step,
+            block=shown.block,
+            site=shown.name,
+            op=site.op,
+            backend=call.backend,
+            device=call.unit.device.name,
+            dtype=dtype_name(cells.values.dtype),
+            kind=kind or kind_of(value),
+            row=cell.row,
+            token=batch.past + cell.token,
+            head=None if site.axes == "channels" else cell.head,
+            channel=cell.column if site.axes == "channels" else None,
+            count=int(bad.sum()),
+            absorbed=True,  # until it is seen to leave its sublayer
+            cause=finding.cause,
+            value=finding.value,
+            _sentence=sentence,
+        )
+        self.onsets.append(onset)
+        return frozenset({len(self.onsets) - 1})
+
+    def _where(self, site: Site, cell: Cell) -> str:
+        batch = self._batch
+        text = self._token_text(int(batch.ids[cell.row, cell.token]))
+        return (
+            (f"row {cell.row}, " if len(batch.ids) > 1 else "")
+            + f"token {batch.past + cell.token}"
+            + (f" {quote(text)}" if text else "")
+            + (f", channel {cell.column}" if site.axes == "channels" else f", head {cell.head}")
+        )
+
+
+def _is_cached(site: Site) -> bool:
+    return site.local.startswith(("attn.k", "attn.v", "attn.rot_k"))
+
+
+def _feeds_softmax(site: Site) -> bool:
+    return site.local in ("attn.qk", "attn.scores")
+
+
+def _fatal_scores(cells: Cells) -> Tensor:
+    """The non-finite scores that a softmax cannot absorb: all but -inf beside a finite score."""
+    assert cells.counted is not None
+    finite = cells.values.isfinite()
+    row_has_finite = (finite & cells.counted).any(-1, keepdim=True)
+    return ~finite & ~(cells.values.isneginf() & row_has_finite)

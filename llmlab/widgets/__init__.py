@@ -1,0 +1,1 @@
+"""Notebook views over models and traces."""

@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Rented GPU containers often have no other user, and Jupyter will not start as root unasked.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: lab test quick lint format
 
 lab: .venv/.installed
-	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(LAB_FLAGS)
+	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
 
 test: lint
 	$(BIN)/python -m pytest
@@ -17,7 +19,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .

@@ -14,6 +14,7 @@ from llmlab.errors import (
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import trace
+from llmlab.models.conversions import from_device_map, to_device_map, to_llama_cpp
 from llmlab.models.generation import Generation
 from llmlab.models.load import load
 from llmlab.models.model import Model
@@ -44,10 +45,13 @@ __all__ = [
     "SimulatedDevice",
     "Trace",
     "UnsupportedError",
+    "from_device_map",
     "kernels",
     "load",
     "plan",
     "tiny",
+    "to_device_map",
+    "to_llama_cpp",
     "trace",
 ]
 

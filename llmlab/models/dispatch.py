@@ -92,7 +92,7 @@ class UnitPass:
         tap = _Tap(self, args, options)
         self._start_clock()
         z = call_kernel(kernel, name, self.memory, args, {**options, "tap": tap})
-        for stage in _STAGES:
+        for stage in () if kernel.fused else _STAGES:
             site = self._unit.sites[f"attn.{stage}"].name
             if stage not in tap.stages and site in self._pass.named:
                 raise kernel_error(kernel, site, args, f"takes tap, but did not report {stage!r}")

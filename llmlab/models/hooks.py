@@ -68,7 +68,7 @@ def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -
                 f"{_describe(value)}."
             )
         home = simulated_home(result)
-        if home is not None and not memory.holds(result):
+        if home not in (None, memory.label):
             raise LlmlabError(
                 f"The hook at {site} returned a tensor that is on {home}, and was not transferred "
                 f"to {memory.label}. Return a clone of it."

@@ -112,3 +112,13 @@ def parameters(spec: Spec, layout: Layout) -> Params:
     if spec.tied:
         params["head"]["logits.weight"] = params["embed"]["embed.weight"]
     return params
+
+
+def module_paths(spec: Spec, layout: Layout) -> dict[Unit, list[str]]:
+    """The modules of each unit in transformers' model."""
+    outer = {site: layout.prefix + name for site, name in layout.outer.items()}
+    final_norm = outer.pop("ln_final")
+    paths: dict[Unit, list[str]] = {"embed": list(outer.values())}
+    for block in range(spec.n_blocks):
+        paths[block] = [layout.prefix + layout.block.format(block).rstrip(".")]
+    return paths | {"head": [final_norm, "lm_head"]}

@@ -10,7 +10,7 @@ from llmlab.errors import LlmlabError
 from llmlab.models import checkpoint, families
 from llmlab.models.config import Config, read_json
 from llmlab.models.engine import Engine
-from llmlab.models.layout import parameters
+from llmlab.models.layout import module_paths, parameters
 from llmlab.models.model import Model, choose_kernels
 from llmlab.models.planning import place
 from llmlab.models.program import Program
@@ -18,6 +18,7 @@ from llmlab.models.settings import default_settings
 from llmlab.models.source import Source, open_source
 from llmlab.models.store import WeightStore
 from llmlab.models.tokenizer import Tokenizer
+from llmlab.placement.plan import Plan
 
 
 def load(
@@ -32,8 +33,9 @@ def load(
 
         model = llmlab.load("EleutherAI/pythia-160m", dtype="float16", kernels="eager")
 
-    `dtype="auto"` is the config's, else float32. `placement` is whatever `model.place` takes; units
-    that it does not name go on the CPU. `kernels` is a backend, or a mapping of op to backend.
+    `dtype="auto"` is the plan's or the config's, else float32. `placement` is whatever
+    `model.place` takes; units that it does not name go on the CPU. `kernels` is a backend, or a
+    mapping of op to backend.
     """
     files = open_source(source, revision)
     config = files.config()
@@ -41,6 +43,8 @@ def load(
 
     if not isinstance(kernels, str | Mapping):
         raise LlmlabError(f"kernels is a backend or a mapping of op to backend, not {kernels!r}.")
+    if isinstance(placement, Plan) and dtype == "auto":
+        dtype = placement.dtype
     settings = default_settings(spec.n_blocks, config.dtype(dtype))
     for op, backend in [(None, kernels)] if isinstance(kernels, str) else kernels.items():
         settings = choose_kernels(settings, spec, backend, op, "*")
@@ -57,7 +61,7 @@ def load(
     tokenizer = Tokenizer(tokenizer_file) if tokenizer_file else None
     eos_ids = _eos_ids(files, config)
     engine = Engine(spec, WeightStore(tensors, params), settings)
-    return Model(files.name, files.folder, engine, tokenizer, eos_ids)
+    return Model(files.name, files.folder, engine, tokenizer, eos_ids, module_paths(spec, layout))
 
 
 def _eos_ids(files: Source, config: Config) -> frozenset[int]:

@@ -1,7 +1,7 @@
 """The model that users hold."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights import Weights
 from llmlab.placement.placement import Placement
 from llmlab.placement.simulated import simulated_home
-from llmlab.placement.units import Selector, select
+from llmlab.placement.units import Selector, Unit, select
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,9 +46,10 @@ class Model:
         engine: Engine,
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
+        modules: Mapping[Unit, list[str]],
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
-        self._engine, self._eos_ids = engine, eos_ids
+        self._engine, self._eos_ids, self._modules = engine, eos_ids, modules
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""

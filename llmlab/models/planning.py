@@ -6,11 +6,11 @@ from collections import Counter
 
 import torch
 
-from llmlab.dtypes import dtype_name
-from llmlab.errors import whole_number
+from llmlab.dtypes import DTYPES, dtype_name
+from llmlab.errors import LlmlabError, whole_number
 from llmlab.kernels import registry
 from llmlab.models import families
-from llmlab.models.layout import Params, parameters
+from llmlab.models.layout import Params, module_paths, parameters
 from llmlab.models.needs import unit_needs
 from llmlab.models.settings import Settings, default_settings
 from llmlab.models.source import open_source
@@ -55,8 +55,10 @@ def plan(
     settings = default_settings(spec.n_blocks, chosen)
     needs = unit_needs(spec, parameters(spec, layout), settings, context, batch, fused=fused)
     devices = planner.fit(needs, budgets, balance=balance)
-    used = planner.usage(needs, devices)
-    return Plan(files.name, Placement(devices), dtype_name(chosen), context, batch, used, budgets)
+    used, modules = planner.usage(needs, devices), module_paths(spec, layout)
+    return Plan(
+        files.name, Placement(devices), dtype_name(chosen), context, batch, used, budgets, modules
+    )
 
 
 def place(
@@ -64,6 +66,16 @@ def place(
 ) -> Settings:
     """The settings after `model.place(where)`. `held` is what the model takes up now."""
     if isinstance(where, Plan):
+        larger = {
+            name
+            for name in settings.dtypes.values()
+            if DTYPES[name].itemsize > DTYPES[where.dtype].itemsize
+        }
+        if larger:
+            raise LlmlabError(
+                f"This plan was made for {where.dtype}, and the model is in {larger.pop()}, which "
+                "takes more room. Cast it first, or pass plan.placement to place it regardless."
+            )
         return settings.with_placement(where.placement)
     if not isinstance(where, str) or where != "auto":
         return settings.with_placement(where)

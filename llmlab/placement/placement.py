@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from llmlab.errors import LlmlabError
 from llmlab.placement.devices import Device, parse_device, simulated_among
+from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import UnitMap, assign, runs
 
@@ -35,6 +36,13 @@ class Placement(UnitMap[str]):
         known = [*self._simulated, *given]
         changes = assign(by_selector, len(self) - 2, lambda device: parse_device(device, known))
         return Placement({**self._devices, **changes}.values(), prefer=given)
+
+    def _gpu_numbers(self) -> dict[Memory, int]:
+        """Each accelerator's index for other tools. Simulated ones follow the real ones."""
+        memories = dict.fromkeys(d.compute for d in self._devices.values() if d.compute != HOST)
+        numbers = {m: m.torch_device.index or 0 for m in memories if m not in self._simulated}
+        first = max(numbers.values(), default=-1) + 1
+        return numbers | {device: index for index, device in enumerate(self._simulated, first)}
 
     def _labels(self) -> list[tuple[str, str]]:
         return runs({unit: device.label for unit, device in self._devices.items()})

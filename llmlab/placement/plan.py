@@ -14,6 +14,7 @@ from llmlab.placement.memory import HOST, Memory, memory_label
 from llmlab.placement.placement import Placement
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
+from llmlab.placement.units import Unit
 from llmlab.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Plan:
     batch: int
     _used: Mapping[Memory | None, Usage] = field(compare=False)
     _budgets: Budgets = field(compare=False)
+    _modules: Mapping[Unit, list[str]] = field(compare=False)
 
     @property
     def usage(self) -> "pd.DataFrame":

@@ -67,7 +67,7 @@ class SimulatedDevice(Memory):
             raise LlmlabError(f'A simulated device needs a plain name such as "t4", not {name!r}.')
         if re.fullmatch(r"(cpu|cuda|mps|disk|auto)(:\d+)?", name.lower()):
             raise LlmlabError(f'{name!r} names a real device. Call it "sim0" or "t4" instead.')
-        items = [lacks] if isinstance(lacks, str | torch.dtype) else lacks
+        items = [lacks] if isinstance(lacks, str) or not isinstance(lacks, Iterable) else lacks
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "memory", parse_size(memory))
         object.__setattr__(self, "lacks", tuple(sorted(set(map(_parse_lack, items)))))

@@ -1,0 +1,106 @@
+"""Placements to and from the forms that accelerate and llama.cpp take."""
+
+import os
+from collections.abc import Mapping
+
+from llmlab.errors import LlmlabError, unknown
+from llmlab.models import families
+from llmlab.models.layout import module_paths
+from llmlab.models.model import Model
+from llmlab.models.source import open_source
+from llmlab.placement.devices import Device, parse_device
+from llmlab.placement.llama_cpp import llama_cpp_flags
+from llmlab.placement.memory import HOST
+from llmlab.placement.placement import Placement
+from llmlab.placement.plan import Plan
+from llmlab.placement.units import describe_unit
+
+_TABLE_MODULES = ("rotary_emb", "drop", "emb_dropout")  # in a device_map, but without weights
+
+
+def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
+    """A model's or plan's placement, for transformers' `from_pretrained(device_map=...)`.
+
+    Weights rest where they do here. accelerate runs whatever rests on the CPU or disk on the first
+    GPU of the map, if it has one. Simulated devices become the GPUs after the real ones.
+    """
+    placement = _checked(placed).placement
+    numbers = placement._gpu_numbers()
+    whole = [d.compute for d in placement._devices.values() if not d.streamed and d.home != HOST]
+    device_map: dict[str, int | str] = {}
+    for unit, device in placement._devices.items():
+        if device.streamed and device.compute not in (HOST, *whole[:1]):
+            raise LlmlabError(
+                f"A device_map cannot express {device.label}: accelerate streams weights only to "
+                "the first GPU that holds some unit whole."
+            )
+        home = device.home
+        where = (
+            "disk" if home is None else home.name if home.name in ("cpu", "mps") else numbers[home]
+        )
+        device_map |= dict.fromkeys(placed._modules[unit], where)
+    return device_map
+
+
+def from_device_map(
+    device_map: Mapping[str, object], source: Model | str | os.PathLike[str]
+) -> Placement:
+    """An accelerate `device_map` that keeps each block whole, as a placement for `source`.
+
+    model.place(llmlab.from_device_map(hf_model.hf_device_map, model))
+    """
+    if not isinstance(device_map, Mapping) or not all(isinstance(key, str) for key in device_map):
+        raise LlmlabError(f"A device_map maps module names to devices; this is {device_map!r:.80}.")
+    if isinstance(source, Model):
+        modules = source._modules
+    else:
+        modules = module_paths(*families.describe(open_source(source).config()))
+    given = {
+        "lm_head" if key == "embed_out" else key: _device(value)  # GPT-NeoX in transformers 4
+        for key, value in device_map.items()
+        if key.rpartition(".")[2] not in _TABLE_MODULES
+    }
+    paths = [path for unit_paths in modules.values() for path in unit_paths]
+    for key in given:
+        if not any(_within(path, key) or _within(key, path) for path in paths):
+            raise unknown("module", key, paths, "Is this device_map for another model?")
+
+    devices = []
+    for unit, unit_paths in modules.items():
+        found: set[Device] = set()
+        for path in unit_paths:
+            above = [key for key in given if _within(path, key)]
+            below = [key for key in given if _within(key, path)]
+            if not above and not below:
+                raise LlmlabError(f"The device_map has no device for {path}. Add it.")
+            found.update(given[key] for key in [*sorted(above, key=len)[-1:], *below])
+        if len(found) > 1:
+            raise LlmlabError(
+                f"The device_map splits {describe_unit(unit)} ({', '.join(unit_paths)}) over "
+                f"{' and '.join(sorted(device.name for device in found))}. Put it on one device."
+            )
+        devices.append(found.pop())
+    return Placement(devices)
+
+
+def to_llama_cpp(placed: Model | Plan, *, exact: bool = True) -> list[str]:
+    """A model's or plan's placement as llama.cpp arguments: `["-ngl", "21", "-ts", "10,11"]`.
+
+    llama.cpp always puts the first blocks on the CPU. With `exact=False` any placement converts, to
+    flags that give each device as many layers as it has here.
+    """
+    return llama_cpp_flags(_checked(placed).placement, exact=exact)
+
+
+def _checked(placed: Model | Plan) -> Model | Plan:
+    if not isinstance(placed, Model | Plan):
+        raise LlmlabError(f"Give the model or the plan itself, not a {type(placed).__name__}.")
+    return placed
+
+
+def _device(value: object) -> Device:
+    return parse_device(f"cuda:{value}" if str(value).isdecimal() else value)
+
+
+def _within(path: str, module: str) -> bool:
+    return module in ("", path) or path.startswith(module + ".")

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import llmlab
+from llmlab.kernels import registry
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU, and there is none here"))
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    """Kernels that a test registers are gone after it."""
+    monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
+
+
+@pytest.fixture
+def model():
+    return llmlab.tiny("llama", placement="cpu", kernels="eager")
+
+
+@pytest.fixture
+def half():
+    return llmlab.tiny("llama", placement="cpu", kernels="eager", dtype="float16")

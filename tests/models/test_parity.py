@@ -1,0 +1,169 @@
+"""Every layout against transformers, on checkpoints that transformers made and saved."""
+
+import pytest
+import torch
+import transformers
+
+import llmlab
+from tests.support import (
+    BANANA,
+    GPT2,
+    LAYOUTS,
+    PYTHIA,
+    SMOLLM,
+    assert_logits_match,
+    load,
+    random_ids,
+    tiny,
+)
+
+SIZES = {"hidden_size": 60, "num_attention_heads": 6, "num_hidden_layers": 3}
+LLAMA = {**SIZES, "intermediate_size": 77}
+GPT = {"n_embd": 60, "n_head": 6, "n_layer": 3, "n_positions": 64}
+MPT = {"d_model": 60, "n_heads": 6, "n_layers": 3}
+RW = {**SIZES, "multi_query": False, "parallel_attn": False, "bias": True}
+GROUPED = {**SIZES, "new_decoder_architecture": True, "num_kv_heads": 2}
+CASES = {
+    "llama-mha": ("llama", LLAMA),
+    "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
+    "llama-options": (
+        "llama",
+        {
+            **LLAMA,
+            "num_key_value_heads": 1,
+            "head_dim": 14,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+            "rms_norm_eps": 0.01,
+            "hidden_act": "gelu",
+        },
+    ),
+    "gpt2": ("gpt2", GPT),
+    "gpt2-options": (
+        "gpt2",
+        {
+            **GPT,
+            "n_inner": 77,
+            "scale_attn_by_inverse_layer_idx": True,
+            "reorder_and_upcast_attn": True,
+            "activation_function": "relu",
+            "tie_word_embeddings": False,
+        },
+    ),
+    "gpt2-unscaled": ("gpt2", {**GPT, "scale_attn_weights": False}),
+    "bigcode-mqa": ("gpt_bigcode", GPT),
+    "bigcode-mha": ("gpt_bigcode", {**GPT, "multi_query": False}),
+    "gptj": ("gptj", {**GPT, "rotary_dim": 6}),
+    "neox": ("gpt_neox", {**LLAMA, "rotary_pct": 0.4, "rotary_emb_base": 300}),
+    "neox-sequential": (
+        "gpt_neox",
+        {**LLAMA, "rotary_pct": 1.0, "use_parallel_residual": False, "attention_bias": False},
+    ),
+    "falcon-7b": ("falcon", SIZES),
+    "falcon-40b": ("falcon", GROUPED),
+    "falcon2": ("falcon", {**GROUPED, "num_ln_in_parallel_attn": 1, "rope_theta": 500042.0}),
+    "falcon-rw": ("falcon", {**RW, "alibi": True}),  # six heads' slopes are exact in bfloat16
+    "falcon-rw-rotary": ("falcon", {**RW, "ffn_hidden_size": 77}),
+    "bloom": ("bloom", {"hidden_size": 60, "n_head": 12, "n_layer": 3}),
+    "bloom-post-norm": (
+        "bloom",
+        {
+            "hidden_size": 60,
+            "n_head": 5,
+            "n_layer": 3,
+            "apply_residual_connection_post_layernorm": True,
+        },
+    ),
+    "mpt": ("mpt", MPT),
+    "mpt-options": ("mpt", {**MPT, "attn_config": {"clip_qkv": 0.8, "softmax_scale": 0.5}}),
+}
+
+
+def reference(source, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype, attn_implementation="eager"
+    ).requires_grad_(False)
+
+
+def check_against(oracle, model, ids, n_new):
+    sequence = ids
+    expected = oracle(ids).logits
+    for _ in range(n_new):  # recomputed each time, so that no cache is part of the oracle
+        sequence = torch.cat([sequence, oracle(sequence).logits[:, -1:].argmax(-1)], dim=1)
+    for backend in ("eager", "sdpa"):
+        model.use_kernels(backend)
+        assert model.kernels.loc[0, "attention"] == backend
+        assert_logits_match(model(ids), expected)
+        generated = model.generate(ids[:1], max_new_tokens=n_new, stop_at_eos=False)
+        assert generated.token_ids == sequence[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tiny_models_match_transformers(case, tmp_path):
+    model_type, options = CASES[case]
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=101, bos_token_id=1, eos_token_id=2, **options
+    )
+    torch.manual_seed(0)
+    made = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, parameter in made.named_parameters():
+        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        parameter.normal_(1.0 if is_norm else 0.0, 0.15)
+    made.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    check_against(reference(tmp_path), load(tmp_path), random_ids(2, 23, 101), 8)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tiny_writes_the_published_layout(layout):
+    model = tiny(layout)
+    oracle, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model.path, output_loading_info=True
+    )
+    assert not any(report.values())
+    ids = random_ids(1, 17)
+    assert_logits_match(model(ids), oracle(ids).logits.detach())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_eager_overflows_where_transformers_does(layout):
+    """q·k is 100,000 in block 0: too much for float16 until it is scaled."""
+    model = tiny(layout, kernels="eager", dtype="float16")
+    ids = random_ids(1, 1)
+    largest = llmlab.trace(model, ids).by_token("blocks.0.attn.qk").absmax.item()
+    norm = next(n for n in model.weights if ".0." in n and ("ln_" in n or "norm" in n))
+    factor = (100_000 / largest) ** 0.5
+    oracle = reference(model.path, torch.float16)
+    for name in {norm, norm.replace("weight", "bias")} & set(model.weights):
+        model.weights[name] = model.weights[name] * factor
+        oracle.get_parameter(name).copy_(model.weights[name])
+    survives = layout in ("gptj", "bloom")
+    assert bool(oracle(ids).logits.isfinite().all()) == survives
+    assert bool(model(ids).isfinite().all()) == survives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, PYTHIA])
+def test_published_weights_match_transformers(name):
+    model = load(name, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    for text in (BANANA, " naïve 香蕉 🍌\n\nno.12345"):
+        assert model.tokenizer.encode(text) == tokenizer(text).input_ids
+    ids = torch.tensor([model.tokenizer.encode(BANANA)])
+    check_against(reference(name), model, ids, 8)
+    assert_logits_match(model(["Hello", BANANA])[1:], model(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, PYTHIA])
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_disk_equals_cpu_on_misaligned_files(name, dtype):
+    model = load(name, dtype=dtype)
+
+    def logits():
+        return llmlab.trace(model, BANANA, max_new_tokens=3, keep="logits")["logits"]
+
+    expected = logits()
+    model.place("disk")
+    assert torch.equal(logits(), expected)

@@ -1,0 +1,67 @@
+import json
+from contextlib import contextmanager
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import llmlab
+from llmlab.models.tiny import CONFIGS
+
+LAYOUTS = list(CONFIGS)
+DTYPES = ["float32", "float16", "bfloat16"]
+BANANA = "This is a description of what a banana is:"
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-160m"
+
+
+def tiny(family="llama", **options):
+    """On the CPU even where there is a GPU."""
+    return llmlab.tiny(family, **{"placement": "cpu", **options})
+
+
+def load(source, **options):
+    return llmlab.load(source, **{"placement": "cpu", **options})
+
+
+def random_ids(batch, tokens, vocab=256, seed=0):
+    return torch.randint(vocab, (batch, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+def assert_logits_match(actual, expected):
+    assert actual.shape == expected.shape
+    tolerance = max(1e-4, 1e-5 * expected.abs().max().item())
+    assert (actual - expected).abs().max().item() <= tolerance
+
+
+def edit_weight(model, name, index, value):
+    weight = model.weights[name]
+    weight[index] = value
+    model.weights[name] = weight
+
+
+def plant(index, value):
+    """A hook that returns its tensor with one place changed."""
+
+    def hook(x, site):
+        x = x.clone()
+        x[index] = value
+        return x
+
+    return hook
+
+
+@contextmanager
+def editing_config(folder):
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    yield config
+    path.write_text(json.dumps(config))
+
+
+@contextmanager
+def editing_tensors(folder):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path)

@@ -1,0 +1,46 @@
+"""Every notebook runs in a real kernel, and shows what its text promises."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+USE_THE_LAB = """
+assert lab.trace.onset.site == "blocks.5.attn.qk"
+lab._controls.kernel.value = "sdpa"
+lab._controls.blocks.value = "6-"
+lab._controls.device.value = "disk"
+lab._save_button.click()
+assert model.placement[7] == "disk" and lab.trace.onsets == []
+assert "banana" in lab.trace.text
+assert open("llmlab.png", "rb").read(4) == b"\\x89PNG"
+"""
+# A last cell to add, the words that the outputs must contain, and the number of pictures.
+EXPECTED = {
+    "01-find-the-nan.ipynb": (
+        USE_THE_LAB,
+        ['+inf at blocks.5.attn.qk, step 0, token 9 ":", head 6', "69,400", "All finite"],
+        1,
+    ),
+    "02-split-across-devices.ipynb": (
+        "assert 0 < left.peak <= left.memory",
+        ["-ngl", "too much", "Moved 0-3", "Changed values at blocks.10.transfer"],
+        3,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
+def test_notebook(name, tmp_path):
+    last_cell, words, n_pictures = EXPECTED[name]
+    notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    assert [phrase for phrase in words if phrase not in text] == []
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == n_pictures

@@ -55,6 +55,8 @@ class Plan:
 
     def _readable(self) -> "pd.DataFrame":
         table = self.usage[_PARTS].map(format_size)
+        if None in self._used and None not in self._budgets:
+            table.loc["disk", "budget"] = "no limit"
         table.index = [memory_label(memory) for memory in {**self._budgets, **self._used}]
         return table
 

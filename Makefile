@@ -4,7 +4,15 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Rented GPU containers often have no other user, and Jupyter will not start as root unasked.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: lab test quick lint format
+# The CuPy extra that matches the NVIDIA driver, if there is one.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]*Version: *\([0-9]*\).*/\1/p')
+CUPY := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda,$(if $(filter 10 11,$(DRIVER)),,cuda13)))
+# On Linux, the tests compile and run the GPU kernels even without a GPU.
+COMMA := ,
+PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
+GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
+
+.PHONY: lab test quick test-gpu lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
@@ -14,6 +22,11 @@ test: lint
 
 quick: lint
 	$(BIN)/python -m pytest -m "not slow"
+
+# Installs nothing, and needs neither the network nor Jupyter.
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or torch.backends.mps.is_available() or sys.exit("PyTorch finds no GPU here.")'
+	$(GPU_PYTHON) -m pytest -m gpu tests/kernels/test_gpu.py tests/placement/test_gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -30,9 +43,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) ".$(if $(CUPY),[$(CUPY)])"
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev$(PROOFS)]"
 	touch .venv/.installed $@

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import llmlab
 from llmlab.kernels import registry
+
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):

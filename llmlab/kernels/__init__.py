@@ -1,6 +1,11 @@
-"""The ops that a model is made of, and the backends that implement them."""
+"""The ops that a model is made of, the backends that implement them, and their check."""
 
-from llmlab.kernels import eager, sdpa
+# Importing a backend registers it. None of them imports its library until it is used.
+from llmlab.kernels import eager, liger, sdpa  # noqa: F401
+from llmlab.kernels.conformance.checking import check
+from llmlab.kernels.conformance.report import Report
+from llmlab.kernels.cupy import backend as _cupy  # noqa: F401
 from llmlab.kernels.registry import backends, get, register
+from llmlab.kernels.triton import backend as _triton  # noqa: F401
 
-__all__ = ["backends", "eager", "get", "register", "sdpa"]
+__all__ = ["Report", "backends", "check", "eager", "get", "register"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from llmlab.errors import unknown
@@ -64,3 +65,18 @@ def output_shape(op: str, args: Sequence[Any]) -> tuple[int, ...]:
     if op == "linear":
         return (*args[0].shape[:-1], args[1].shape[0])
     return tuple(args[0].shape)
+
+
+def mismatch(
+    out: object, shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device
+) -> str | None:
+    """How a kernel's result is not what was expected, if it is not."""
+    if not isinstance(out, Tensor):
+        return f"{type(out).__name__}, not a tensor"
+    if out.shape != shape:
+        return f"the shape {list(out.shape)}, not {list(shape)}"
+    if dtype is not None and out.dtype != dtype:
+        return f"the dtype {out.dtype}, not {dtype}"
+    if out.device != device:
+        return f"a tensor on the device {out.device}, not {device}"
+    return None

@@ -12,15 +12,17 @@ from llmlab.errors import LlmlabError, unknown
 from llmlab.kernels.ops import OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
+Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
 
 AUTO = "auto"
-_FASTEST_FIRST = ("sdpa", "eager")
-# The last four are kept free, so that adding them never takes a name away from a user.
-_RESERVED = (AUTO, *_FASTEST_FIRST, "numba", "cupy", "triton", "liger")
+_FASTEST_FIRST = ("cupy", "sdpa", "triton", "eager")
+GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
+_OURS = ("eager", "sdpa", "cupy", "triton", "liger")
+_RESERVED = (AUTO, *_OURS, "numba")  # the last is kept free for a fused CPU backend
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     op: str
     backend: str
@@ -28,14 +30,19 @@ class Kernel:
     options: frozenset[str]
     devices: tuple[str, ...] | None = None
     dtypes: tuple[torch.dtype, ...] | None = None
+    unavailable: Unavailable | None = None
 
     @property
     def fused(self) -> bool:
         return "tap" not in self.options
 
-    def refusal(self, device_type: str, dtype: torch.dtype, needs: Collection[str]) -> str | None:
+    def refusal(
+        self, device: torch.device, dtype: torch.dtype, needs: Collection[str]
+    ) -> str | None:
         """Why this kernel cannot serve such a call, or `None` if it can."""
-        if self.devices is not None and device_type not in self.devices:
+        if self.unavailable is not None and (reason := self.unavailable(device, dtype)):
+            return reason
+        if self.devices is not None and device.type not in self.devices:
             return f"runs only on {', '.join(self.devices)}"
         if self.dtypes is not None and dtype not in self.dtypes:
             return f"runs only in {', '.join(map(dtype_name, self.dtypes))}"
@@ -78,18 +85,19 @@ def register(
         if device_type not in _DEVICE_TYPES:
             raise unknown("device type", device_type, _DEVICE_TYPES)
     parsed = None if dtypes is None else tuple(map(parse_dtype, _several(dtypes)))
-    return lambda fn: _add(op, backend, fn, device_types, parsed)
+    return lambda fn: _add(op, backend, fn, devices=device_types, dtypes=parsed)
 
 
-def built_in(op: str, backend: str) -> Callable[[F], F]:
-    return lambda fn: _add(op, backend, fn, None, None)
+def built_in(op: str, backend: str, unavailable: Unavailable | None = None) -> Callable[[F], F]:
+    return lambda fn: _add(op, backend, fn, unavailable=unavailable)
 
 
 def backends(op: str | None = None) -> list[str]:
     """The backends that have a kernel for `op`, or for any op."""
     if op is not None:
         check_op(op)
-    return list(dict.fromkeys(backend for has, backend in _kernels if op in (None, has)))
+    names = dict.fromkeys(backend for has, backend in _kernels if op in (None, has))
+    return sorted(names, key=lambda name: _OURS.index(name) if name in _OURS else len(_OURS))
 
 
 def get(op: str, backend: str = "eager") -> Callable[..., Any]:
@@ -109,7 +117,7 @@ def find(op: str, backend: str) -> Kernel:
 def ops_of(backend: object) -> list[str]:
     if backend == AUTO:
         return list(OPS)
-    ops = [op for op, name in _kernels if name == backend]
+    ops = [op for op in OPS if isinstance(backend, str) and (op, backend) in _kernels]
     if not ops:
         raise unknown("backend", backend, [AUTO, *backends()])
     return ops
@@ -126,15 +134,9 @@ def _several(value: Any) -> tuple[Any, ...]:
     return (value,) if isinstance(value, str | torch.dtype) else tuple(value)
 
 
-def _add(
-    op: str,
-    backend: str,
-    fn: F,
-    devices: tuple[str, ...] | None,
-    dtypes: tuple[torch.dtype, ...] | None,
-) -> F:
+def _add(op: str, backend: str, fn: F, **limits: Any) -> F:
     global _revision
-    _kernels[op, backend] = Kernel(op, backend, fn, _options_of(op, fn), devices, dtypes)
+    _kernels[op, backend] = Kernel(op, backend, fn, _options_of(op, fn), **limits)
     _revision += 1
     return fn
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from llmlab.errors import KernelError
-from llmlab.kernels.ops import output_shape
+from llmlab.kernels.ops import mismatch, output_shape
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, is_out_of_memory
 
@@ -48,20 +47,6 @@ def call_kernel(
     if problem:
         raise kernel_error(kernel, site, args, f"returned {problem}")
     return memory.claim(out)
-
-
-def mismatch(
-    out: object, shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device
-) -> str | None:
-    if not isinstance(out, Tensor):
-        return f"{type(out).__name__}, not a tensor"
-    if out.shape != shape:
-        return f"the shape {list(out.shape)}, not {list(shape)}"
-    if dtype is not None and out.dtype != dtype:
-        return f"the dtype {out.dtype}, not {dtype}"
-    if out.device != device:
-        return f"a tensor on the device {out.device}, not {device}"
-    return None
 
 
 def kernel_error(kernel: Kernel, site: str, args: tuple[Any, ...], problem: str) -> KernelError:

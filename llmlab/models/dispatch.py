@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from llmlab.errors import UnsupportedError
+from llmlab.kernels.ops import mismatch
 from llmlab.models import positions
-from llmlab.models.calling import PassThrough, call_kernel, kernel_error, mismatch
+from llmlab.models.calling import PassThrough, call_kernel, kernel_error
 from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import HookFn, run_hooks

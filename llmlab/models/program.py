@@ -12,6 +12,7 @@ import torch
 from llmlab.dtypes import DTYPES, dtype_name
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
+from llmlab.kernels.conformance.checking import distrust
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.models.settings import Settings
@@ -105,7 +106,7 @@ def _bind(
         options["scale"] = spec.attention_scale(int(unit))
     passed_over: list[str] = []
     for kernel in registry.candidates(op, choice):
-        refusal = kernel.refusal(device.compute.torch_device.type, dtype, needed)
+        refusal = _refusal(kernel, choice, device.compute.torch_device, dtype, needed)
         if refusal is None:
             return Binding(kernel, options, tuple(passed_over))
         passed_over.append(f"{kernel.backend} {refusal}")
@@ -115,6 +116,16 @@ def _bind(
         f'use_kernels("auto", op="{op}", blocks="{unit}").',
         op,
     )
+
+
+def _refusal(
+    kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Mapping[str, Any]
+) -> str | None:
+    if choice != registry.AUTO or kernel.backend not in registry.GPU_BACKENDS:
+        return kernel.refusal(device, dtype, needed)
+    if device.type != "cuda":
+        return "needs a CUDA GPU"
+    return kernel.refusal(device, dtype, needed) or distrust(kernel, device, dtype)
 
 
 def _needed_options(spec: Spec, unit: Unit, op: str, dtype: torch.dtype) -> dict[str, Any]:

@@ -24,7 +24,11 @@ def kernel_table(program: Program) -> "pd.DataFrame":
 
 
 def _notes(unit: UnitProgram) -> str:
-    notes = [f"{op}: {why}" for op, binding in unit.bindings.items() for why in binding.passed_over]
+    ops_by_reason: dict[str, list[str]] = {}
+    for op, binding in unit.bindings.items():
+        for reason in binding.passed_over:
+            ops_by_reason.setdefault(reason, []).append(op)
+    notes = [f"{reason} ({', '.join(ops)})" for reason, ops in ops_by_reason.items()]
     if "attention" in unit.bindings and "softmax" not in unit.bindings:
         notes.append("softmax is fused into attention")
     return "; ".join(notes)

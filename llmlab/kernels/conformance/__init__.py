@@ -1,0 +1,1 @@
+"""The check that any kernel must pass."""

@@ -1,0 +1,121 @@
+"""Runs one case through one kernel."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.kernels import eager
+from llmlab.kernels.conformance.accuracy import judge
+from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
+from llmlab.kernels.conformance.cases import Case
+from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
+from llmlab.kernels.ops import OPS, mismatch, output_shape
+from llmlab.kernels.registry import Kernel
+
+Outcome = Literal["passed", "failed", "not supported", "not run"]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """One case in one dtype. `error` is the worst row's, and `detail` says what is wrong."""
+
+    op: str
+    dtype: str
+    case: str
+    shape: tuple[int, ...]
+    outcome: Outcome
+    detail: str = ""
+    error: float | None = None
+    seconds: float | None = None
+
+    def __repr__(self) -> str:
+        words = f'{self.op} in {self.dtype}, case "{self.case}" {list(self.shape)}: {self.outcome}'
+        return f"{words}: {self.detail}" if self.detail else words
+
+
+class _Fault(Exception):
+    pass
+
+
+class _PlainTap:
+    def __call__(self, stage: str, value: Tensor) -> Tensor:
+        return value
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        return eager.softmax(scores)
+
+
+def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> Result:
+    about = case.op, dtype_name(dtype), case.name, case.shape
+    if refusal := kernel.refusal(device, dtype, case.options):
+        return Result(*about, "not supported", f"{kernel.backend} {refusal}")
+    args, options = make_inputs(case, dtype)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            out, _ = _call(kernel, case, args, options, device)
+            error, problem = judge(case.op, args, options, out)
+            if problem:
+                return Result(*about, "failed", problem, error)
+            again, seconds = _call(kernel, case, args, options, device)
+        if not _same_bits(out, again):
+            raise _Fault("a second call on the same inputs gave other bits")
+    except NoRoomError as reason:
+        return Result(*about, "not run", str(reason))
+    except NotImplementedError as reason:
+        return Result(*about, "not supported", f"{kernel.backend} raised {reason!r}")
+    except _Fault as fault:
+        return Result(*about, "failed", str(fault))
+    return Result(*about, "passed", "", error, seconds)
+
+
+def _call(
+    kernel: Kernel, case: Case, args: list[Any], options: dict[str, Any], device: torch.device
+) -> tuple[Tensor, float]:
+    """The output on the CPU, and the seconds taken. It is called as a model would call it."""
+    placed = place_inputs(case, args, device)
+    given = [placed[index].tensor if index in placed else arg for index, arg in enumerate(args)]
+    chosen = {
+        name: value.to(device, copy=True) if isinstance(value, Tensor) else value
+        for name, value in {**options, "tap": _PlainTap()}.items()
+        if name in kernel.options
+    }
+    start = time.perf_counter()
+    try:
+        with GuardedAllocations() as allocations:
+            out = kernel.fn(*given, **chosen)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+    except NotImplementedError:
+        raise
+    except Exception as error:
+        raise _Fault(f"it raised {type(error).__name__}: {error}") from error
+    seconds = time.perf_counter() - start
+
+    like = given[1 if case.op == "copy" else 0]
+    out = like if case.op == "copy" else out
+    if problem := mismatch(out, output_shape(case.op, args), like.dtype, like.device):
+        raise _Fault(f"it returned {problem}")
+    for index, guarded in placed.items():
+        name = OPS[case.op].arguments[index]
+        if not guarded.intact():
+            raise _Fault(f"it wrote outside {name}")
+        if name != "dst" and not _same_bits(guarded.tensor, args[index]):
+            raise _Fault(f"it changed its input {name}")
+    for name, value in chosen.items():
+        if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):
+            raise _Fault(f"it changed its option {name}")
+    for guarded in allocations.made:
+        if not guarded.intact():
+            raise _Fault(
+                f"it wrote outside a tensor of shape {list(guarded.tensor.shape)} that it made"
+            )
+    return out.detach().to("cpu", copy=True), seconds
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    bits = torch.int16 if a.itemsize == 2 else torch.int32
+    return torch.equal(a.cpu().view(bits), b.cpu().view(bits))

@@ -1,0 +1,1 @@
+"""Our CUDA C++ kernels, which CuPy compiles and launches."""

@@ -1,0 +1,57 @@
+"""Where Triton kernels can run: on a GPU, or on the CPU in Triton's interpreter."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from llmlab.kernels.requirements import import_problem
+
+_HOW = "set TRITON_INTERPRET=1 before Python starts"
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        missing = import_problem("triton", "triton", look_only=True)
+        return f"runs only on a CUDA GPU, or slowly on the CPU if you {_HOW}" + (
+            f", and {missing}" if missing else ""
+        )
+    if problem := import_problem("triton", "triton"):
+        return problem
+    import triton
+
+    if interpreting() and isinstance(triton.language.sum, triton.JITFunction):
+        return f"was imported before its interpreter was turned on; {_HOW}"
+    return None
+
+
+def capability(device: torch.device) -> int:
+    """80 for sm_80. The interpreter takes that one's tiles."""
+    if interpreting():
+        return 80
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def lacks_bfloat16(device: torch.device) -> bool:
+    """The interpreter does bfloat16 arithmetic on the raw bits; before sm_80 GPUs have none."""
+    return interpreting() or capability(device) < 80
+
+
+@contextmanager
+def launching_on(device: torch.device) -> Iterator[None]:
+    """Triton launches on torch's current device and stream."""
+    if not interpreting():
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+        return
+    with np.errstate(all="ignore"), warnings.catch_warnings():  # NumPy would remark on each NaN
+        warnings.filterwarnings("ignore", "All-NaN")
+        yield

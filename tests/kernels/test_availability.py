@@ -1,0 +1,57 @@
+import sys
+
+import pytest
+import torch
+
+from llmlab import UnsupportedError
+from llmlab.kernels import registry
+from llmlab.kernels.conformance import checking
+from llmlab.models import program
+from tests.support import tiny
+
+
+@pytest.mark.parametrize(
+    ("backend", "module", "words"),
+    [
+        ("cupy", "cupy", r'only on an NVIDIA GPU, and needs cupy.*pip install "\.\[cuda'),
+        ("triton", "triton", r'TRITON_INTERPRET=1.*needs triton.*pip install "\.\[triton\]'),
+        ("liger", "liger_kernel", r'pip install "\.\[liger\]'),
+    ],
+)
+def test_a_backend_that_cannot_run_says_why_and_how_to_get_it(
+    model, monkeypatch, backend, module, words
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    before = model.settings
+    with pytest.raises(UnsupportedError, match=words):
+        model.use_kernels(backend)
+    assert model.settings == before
+
+
+def test_the_table_says_why_gpu_kernels_were_passed_over():
+    assert "cupy needs a CUDA GPU (rms_norm, rope, activation, add)" in tiny().kernels.notes[0]
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_a_gpu_kernel_once_and_falls_back_with_a_warning(monkeypatch, recwarn, faulty):
+    """The binder is told that the device is a GPU, and the check then runs on the CPU."""
+    calls, run_case, refusal = [], checking.run_case, program._refusal
+    cpu, gpu = torch.device("cpu"), torch.device("cuda:0")
+    monkeypatch.setattr(
+        checking, "run_case", lambda k, case, dtype, _: run_case(k, case, dtype, cpu)
+    )
+    monkeypatch.setattr(
+        program,
+        "_refusal",
+        lambda k, choice, d, *rest: refusal(k, choice, gpu if k.op == "add" else d, *rest),
+    )
+    registry.built_in("add", "cupy")(lambda a, b: calls.append(1) or (a - b if faulty else a + b))
+
+    model = tiny()
+    checked = len(calls)
+    model.place({"1": "disk"})
+    assert len(calls) == checked > 0
+    assert set(model.kernels["add"]) == {"", "eager" if faulty else "cupy"}
+    assert ("cupy failed its check on cuda:0" in model.kernels.notes[0]) == faulty
+    assert ["values are wrong" in str(warning.message) for warning in recwarn] == [True] * faulty

@@ -1,0 +1,99 @@
+"""Our Triton kernels and Liger's: in Triton's interpreter, and compiled for absent GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llmlab import kernels
+from llmlab.kernels import liger
+from llmlab.kernels.triton import runtime
+from tests.kernels.whole_model import assert_model_matches_eager
+from tests.support import LAYOUTS
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only"),
+]
+interpreted = pytest.mark.skipif(
+    not runtime.interpreting(), reason="there is a GPU, so the gpu tests run these kernels on it"
+)
+
+
+@pytest.mark.parametrize(("arch", "shared_kib"), [(75, 64), (80, 163), (86, 99), (90, 227)])
+def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("triton_compile.py")
+    compiled = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
+    assert len(compiled) == 15
+    assert all(size > 0 and shared <= shared_kib * 1024 for size, shared in compiled)
+
+
+@interpreted
+def test_conformance():
+    report = kernels.check("triton")
+    assert {result.outcome for result in report.results} == {"passed"}, report
+
+
+@interpreted
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_whole_models(layout):
+    assert_model_matches_eager(layout, "triton", "float16" if layout == "llama" else "float32")
+
+
+@interpreted
+def test_softmax_under_eager_attention(model):
+    expected = model("hello")
+    model.use_kernels("triton", op="softmax")
+    assert model.kernels.softmax[0] == "triton"
+    assert (model("hello") - expected).abs().max() < 1e-4
+
+
+@interpreted
+def test_auto_never_takes_the_interpreter(model):
+    model.use_kernels("auto")
+    model.use_kernels("eager", op="attention")
+    assert model.kernels.softmax[0] == "eager"
+
+
+@interpreted
+def test_ligers_rotary_runs_in_the_plain_interpreter():
+    matrix = kernels.check("liger", dtype="float16").matrix["float16"]
+    assert matrix.to_dict() == {
+        "rms_norm": "not supported",
+        "rope": "15 passed, 10 not supported",
+        "activation": "not supported",
+    }
+
+
+@pytest.fixture
+def fuller_interpreter(monkeypatch):
+    """Adds the two things that Liger uses and the interpreter lacks."""
+    import triton.language as tl
+    from liger_kernel.ops import rms_norm
+    from triton.runtime import interpreter
+
+    convert = interpreter._implicit_cvt
+
+    def floats_too(arg):
+        if not isinstance(arg, float):
+            return convert(arg)
+        return tl.tensor(interpreter.TensorHandle(np.float32([arg]), tl.float32), tl.float32)
+
+    monkeypatch.setattr(interpreter, "_implicit_cvt", floats_too)
+    monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))  # libdevice's is for GPUs only
+    monkeypatch.setattr(liger, "INTERPRETED", {"rope", "rms_norm", "activation"})
+
+
+@interpreted
+@pytest.mark.usefixtures("fuller_interpreter")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_liger(dtype):
+    report = kernels.check("liger", dtype=dtype)
+    assert report.passed, report
+    assert all("lacks the option" in r.detail for r in report.results if r.outcome != "passed")
+    assert_model_matches_eager("llama", "liger", dtype)

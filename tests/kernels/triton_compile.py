@@ -1,0 +1,49 @@
+"""Compiles what the backend would launch, for a GPU that is not here. Run as a script."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from llmlab.kernels.triton import backend, kernels, runtime
+
+
+def main(arch):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    runtime.capability = lambda device: arch
+    compiled = []
+
+    class CompileOnly:
+        def __init__(self, function):
+            self.function = function
+
+        def __getitem__(self, grid):
+            return lambda *a, **k: compiled.append(self.function.warmup(*a, grid=grid, **k))
+
+    kernels.softmax, kernels.attention = map(CompileOnly, (kernels.softmax, kernels.attention))
+    padding = torch.zeros(1, 512, dtype=torch.bool)
+    options = {"padding": padding, "window": 9, "slopes": torch.ones(4), "softcap": 30.0}
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for width in (77, 20_000):
+            backend.softmax(torch.zeros(3, width, dtype=dtype))
+        for queries, dim, chosen in (
+            (512, 128, {}),
+            (1, 80, options),
+            (512, 256, {"padding": padding}),
+        ):
+            keys = torch.zeros(1, 2, 512, dim, dtype=dtype)
+            backend.attention(torch.zeros(1, 4, queries, dim, dtype=dtype), keys, keys, **chosen)
+    print(json.dumps([[len(each.asm["cubin"]), each.metadata.shared] for each in compiled]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -36,15 +36,14 @@ def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
     value = float(true[cell.column])
     if not math.isfinite(value):
         return Finding("undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is")
-    if not replay(call, cell, exact=False).output[cell.column].isfinite():
+    is_definition = call.backend == "eager" and call.output.device.type == "cpu"
+    if is_definition or not replay(call, cell, exact=False).output[cell.column].isfinite():
         # The op's own definition fails too, so the backend is not to blame.
         if abs(value) > torch.finfo(dtype).max / 2:
             return Finding("overflow", exceeds(value, dtype), value)
         words = f"the true value is {spell(value)}, but a step on the way to it is out of range"
         return Finding("overflow", words, value)
-    return Finding(
-        "kernel", f"the {call.site.op} kernel is at fault, since the true value is {spell(value)}"
-    )
+    return Finding("kernel", f"this kernel is at fault, since the true value is {spell(value)}")
 
 
 def _subject(call: Call) -> str:
@@ -84,6 +83,9 @@ def _weights(call: Call, cell: Cell, store: WeightStore) -> Finding | None:
         stored = float(store.read(param.name)[index])
     except CheckpointError:  # the file has changed, so it can no longer say
         return Finding("weights", words)
+    if torch.tensor(stored, dtype=torch.float64, device="cpu").to(call.unit.dtype).isfinite():
+        advice = "so a kernel has written over it. Load the model again"
+        return Finding("weights", f"{words} in memory but {spell(stored)} as stored, {advice}")
     if math.isfinite(stored):
         return Finding("weights", f"{words}, because {exceeds(stored, call.unit.dtype)}", stored)
     return Finding("weights", words)

@@ -41,7 +41,9 @@ def join(site: Site, parts: list[Tensor]) -> Tensor:
         return parts[0]
     shape = (*parts[0].shape[:-2], sum(part.shape[-2] for part in parts), parts[-1].shape[-1])
     dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-    joined = torch.full(shape, -torch.inf if site.local == "attn.scores" else 0.0, dtype=dtype)
+    joined = parts[0].new_full(
+        shape, -torch.inf if site.local == "attn.scores" else 0.0, dtype=dtype
+    )
     start = 0
     for part in parts:
         joined[..., start : start + part.shape[-2], : part.shape[-1]] = part

@@ -14,6 +14,7 @@ from llmlab.kernels.ops import OPS
 from llmlab.models.events import Call
 
 _Fetch = Callable[[Tensor], Tensor]
+_SELECT_OR_WIDEN = ("eager", "sdpa", "triton")  # a masked half-precision product cannot hurt these
 
 
 @dataclass
@@ -83,12 +84,25 @@ def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Repla
         found[name] = torch.nn.functional.pad(
             found[name].masked_fill(~seen, 0), (0, k.shape[2] - end)
         )
+
+    def holder(stage: str) -> torch.dtype:
+        return at_least_float32(q.dtype) if options["upcast"] in (True, stage) else q.dtype
+
     result = Replay(found[target])
     order = list(found)
     for name, words in (("qk", "the product of q and k"), ("scores", "the scaled score")):
         if name not in stages and order.index(name) < order.index(target):
-            dtype = at_least_float32(q.dtype) if options["upcast"] in (True, name) else q.dtype
-            result.intermediates.append((words, found[name], dtype))
+            result.intermediates.append((words, found[name], holder(name)))
+
+    query = at_token(q)[0, cell.head, 0]
+    every_key = fetch(k[cell.row, cell.head // (q.shape[1] // k.shape[1])])
+    masked = torch.nn.functional.pad(~seen, (0, k.shape[2] - end), value=True)
+    if "qk" not in stages:  # whether a partial sum overflows depends on the order of its terms
+        terms = (every_key[~masked] * query).abs().sum(-1)
+        result.intermediates.append(("the terms of q·k, added as magnitudes", terms, torch.float32))
+    if target != "qk" and call.backend not in _SELECT_OR_WIDEN:
+        words = "the product of q and a masked key, which this kernel lets through its mask"
+        result.intermediates.append((words, (every_key[masked] * query).sum(-1), holder("qk")))
     return result
 
 

@@ -1,6 +1,7 @@
 """Per-token statistics of one site's value. Masked cells and idle tokens do not count."""
 
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import numpy.typing as npt
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels import masks
-from llmlab.models.events import Batch, Call
+from llmlab.models.events import CHUNK, Batch, Call
 
 # A measurement is one array, [6, batch, tokens], with these rows. FINITE counts cells.
 Measurement = npt.NDArray[np.float32]
@@ -57,6 +58,17 @@ def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
 
 
 def measure(cells: Cells) -> Measurement:
+    """A few tokens at a time, so that the float32 temporaries stay small."""
+    values, counted = cells.values, cells.counted
+    step = max(1, CHUNK * values.shape[2] // values.numel())
+    if step >= values.shape[2]:
+        return _measure(cells)
+    counts = repeat(None) if counted is None else counted.split(step, 2)
+    parts = map(Cells, values.split(step, 2), counts)
+    return np.concatenate([_measure(part) for part in parts], axis=-1)
+
+
+def _measure(cells: Cells) -> Measurement:
     x, over = cells.values.float(), (1, 3)
     out = torch.zeros((6, x.shape[0], x.shape[2]), dtype=torch.float32, device=x.device)
     if cells.counted is None:

@@ -48,7 +48,7 @@ class Tracker:
         taint = _CLEAN if finite else self._inherited(site)
         if site.op == "copy" and not taint:
             taint = self._check_transfer(call, cells)
-        if not finite and not taint and (bad := self._fresh(cells)).any():
+        elif not finite and not taint and (bad := self._fresh(cells)).any():
             cell = first_cell(bad)
             finding = self._cache_overflow(call) or explain(call, cell, bad, self._store)
             taint = self._add(call, cells, bad, cell, finding)
@@ -95,17 +95,21 @@ class Tracker:
         if cells.counted is not None:
             expected = expected.masked_fill(~cells.counted.cpu(), 0)
         changed = (got != expected) & ~(got.isnan() & expected.isnan())
-        overflowed = ~expected.isfinite() & ~changed
-        if not changed.any() or overflowed.any():  # `explain` reports an overflow
-            return _CLEAN
-        cell = first_cell(changed)
-        words = (
-            f"the transfer changed {int(changed.sum()):,} of {changed.numel():,} values, the first "
-            f"from {spell(float(source[cell]))} to {spell(float(got[cell]))}"
-        )
-        taint = self._add(call, cells, changed, cell, Finding("transfer", words), "changed")
-        self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
-        return _CLEAN if got.isfinite().all() else taint
+        overflowed, taint = ~expected.isfinite() & ~changed, _CLEAN
+        if changed.any():
+            cell = first_cell(changed)
+            words = (
+                f"the transfer changed {int(changed.sum()):,} of {changed.numel():,} values, the "
+                f"first from {spell(float(source[cell]))} to {spell(float(got[cell]))}"
+            )
+            added = self._add(call, cells, changed, cell, Finding("transfer", words), "changed")
+            self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
+            taint = _CLEAN if got[changed].isfinite().all() else added
+        if overflowed.any():
+            cell = first_cell(overflowed)
+            finding = explain(call, cell, overflowed, self._store)
+            taint |= self._add(call, cells, overflowed, cell, finding)
+        return taint
 
     def _cache_overflow(self, call: Call) -> Finding | None:
         """A cast between two passes can overflow what is in the cache, and no site sees that."""

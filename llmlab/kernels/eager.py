@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
-_TILE = 2**20  # weights widened at a time: few enough to stay in the CPU's cache
+TILE = 2**20  # weights widened at a time: few enough to stay in the CPU's cache
 
 
 def _product_dtype(x: Tensor) -> torch.dtype:
@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)
     wide = x.to(dtype)
     out = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    rows = max(1, _TILE // weight.shape[1])
+    rows = max(1, TILE // weight.shape[1])
     for start in range(0, weight.shape[0], rows):
         tile = slice(start, start + rows)
         tile_bias = None if bias is None else bias[tile].to(dtype)

@@ -80,3 +80,8 @@ def mismatch(
     if out.device != device:
         return f"a tensor on the device {out.device}, not {device}"
     return None
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    bits = torch.int16 if a.itemsize == 2 else torch.int32
+    return torch.equal(a.view(bits), b.view(bits))

@@ -36,6 +36,10 @@ class Kernel:
     def fused(self) -> bool:
         return "tap" not in self.options
 
+    @property
+    def ours(self) -> bool:
+        return self.backend in _OURS
+
     def refusal(
         self, device: torch.device, dtype: torch.dtype, needs: Collection[str]
     ) -> str | None:
@@ -131,7 +135,7 @@ def candidates(op: str, choice: str) -> list[Kernel]:
 
 
 def _several(value: Any) -> tuple[Any, ...]:
-    return (value,) if isinstance(value, str | torch.dtype) else tuple(value)
+    return (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
 
 
 def _add(op: str, backend: str, fn: F, **limits: Any) -> F:

@@ -8,7 +8,7 @@ from llmlab.kernels import masks
 from llmlab.kernels.ops import Upcast
 from llmlab.kernels.registry import built_in
 
-_CHUNK = 256  # queries that share one explicit mask
+CHUNK = 256  # queries that share one explicit mask
 
 
 @built_in("attention", "sdpa")
@@ -31,22 +31,28 @@ def attention(
 
     n_queries, past = q.shape[2], k.shape[2] - q.shape[2]
     fused, grouped = functional.scaled_dot_product_attention, q.shape[1] != k.shape[1]
-    if padding is None and window is None and slopes is None and (past == 0 or n_queries == 1):
+    plain = padding is None and window is None and slopes is None
+    if plain and (n_queries == 1 or (past == 0 and (not grouped or _fuses_shared_heads(q)))):
         out = fused(q, k, v, is_causal=n_queries > 1, scale=scale, enable_gqa=grouped)
         return _restore_nan(out, q, k)
 
     out = torch.empty_like(q)
-    for start in range(0, n_queries, _CHUNK):
-        queries = q[:, :, start : start + _CHUNK]
+    for start in range(0, n_queries, CHUNK):
+        queries = q[:, :, start : start + CHUNK]
         end = past + start + queries.shape[2]
         distance = masks.distances(queries.shape[2], end, q.device)
         mask = masks.visible(distance, None if padding is None else padding[:, :end], window)
         if slopes is not None:
             mask = torch.where(mask, masks.alibi_bias(distance, slopes).to(q.dtype), -torch.inf)
-        out[:, :, start : start + _CHUNK] = fused(
+        out[:, :, start : start + CHUNK] = fused(
             queries, k[:, :, :end], v[:, :, :end], mask, scale=scale, enable_gqa=grouped
         )
     return _restore_nan(out, q, k)
+
+
+def _fuses_shared_heads(q: Tensor) -> bool:
+    """On CUDA only the flash kernel does. The other path would hold all the scores at once."""
+    return not q.is_cuda or (q.itemsize == 2 and torch.cuda.get_device_capability(q.device)[0] >= 8)
 
 
 def _restore_nan(out: Tensor, q: Tensor, k: Tensor) -> Tensor:

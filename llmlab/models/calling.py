@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from llmlab.errors import KernelError
-from llmlab.kernels.ops import mismatch, output_shape
+from llmlab.kernels.ops import mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, is_out_of_memory
 
@@ -19,10 +19,19 @@ class PassThrough(BaseException):
 
 
 def call_kernel(
-    kernel: Kernel, site: str, memory: Memory, args: tuple[Any, ...], options: Mapping[str, Any]
+    kernel: Kernel,
+    site: str,
+    memory: Memory,
+    args: tuple[Any, ...],
+    options: Mapping[str, Any],
+    *,
+    watched: bool = False,
 ) -> Tensor:
+    """If `watched`, a user's kernel is also checked for writes that go around PyTorch."""
     inputs = args[:1] if kernel.op == "copy" else [a for a in args if isinstance(a, Tensor)]
     versions = [_version(tensor) for tensor in inputs]
+    # All but weight matrices, which would cost more to copy than to multiply.
+    saved = [(t, t.clone()) for t in inputs if watched and not kernel.ours and t.ndim != 2]
     if kernel.op != "copy" and not all(map(memory.holds, inputs)):
         raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
 
@@ -38,6 +47,9 @@ def call_kernel(
     if passing:
         raise passing.pop()
 
+    for tensor, before in saved:
+        if not same_bits(tensor, before):
+            tensor.copy_(before)  # which also counts as a write
     if versions != [_version(tensor) for tensor in inputs]:
         raise kernel_error(kernel, site, args, "changed one of its inputs in place")
     if kernel.op == "copy":

@@ -20,6 +20,8 @@ _INDEX = "model.safetensors.index.json"
 def open_files(source: Source) -> dict[str, TensorFile]:
     """The file that holds each tensor, by name."""
     path = source.weights_file or source.find(_SINGLE) or source.find(_INDEX)
+    if path is None and source.unreachable:
+        raise _not_downloaded(source, "The weights")
     if path is None:
         others = sorted(
             f for f in source.listing() if f.endswith((".safetensors", ".bin", ".gguf"))
@@ -41,6 +43,8 @@ def open_files(source: Source) -> dict[str, TensorFile]:
         if PurePath(shard).is_absolute() or ".." in PurePath(shard).parts:
             raise CheckpointError(f"{path} points outside its folder, to {shard}. Restore it.")
         shard_path = source.find(shard)
+        if shard_path is None and source.unreachable:
+            raise _not_downloaded(source, f"The tensors in {shard}")
         if shard_path is None:
             raise CheckpointError(f"{path} lists the shard {shard}, which is missing. Download it.")
         file = TensorFile(shard_path)
@@ -94,6 +98,13 @@ def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str
             "belongs to these weights."
         )
     return params
+
+
+def _not_downloaded(source: Source, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{what} of {source.name} have not been downloaded, and the hub cannot be reached. Check "
+        "the connection and HF_HUB_OFFLINE."
+    )
 
 
 def _same(files: Mapping[str, TensorFile], a: str, b: str) -> bool:

@@ -47,7 +47,7 @@ class UnitPass:
         self._pass, self._unit = whole, unit
         self.spec, self.batch, self.memory = whole.spec, whole.batch, unit.device.compute
         self.own = self.memory.claim
-        self._started = 0.0
+        self._started, self._watched = 0.0, whole.observer is not None
 
     def weight(self, role: str) -> Tensor | None:
         return self._pass.feed.get(self._unit, role)
@@ -74,7 +74,12 @@ class UnitPass:
         binding = self._unit.bindings[str(info.op)]
         self._start_clock()
         out = call_kernel(
-            binding.kernel, info.part_of or info.name, self.memory, args, binding.options
+            binding.kernel,
+            info.part_of or info.name,
+            self.memory,
+            args,
+            binding.options,
+            watched=self._watched,
         )
         if info.axes == "heads" and info.op == "linear":
             out = out.unflatten(-1, (info.heads, -1)).transpose(1, 2)
@@ -92,7 +97,9 @@ class UnitPass:
         options = {**binding.options, "padding": padding, "slopes": self._slopes()}
         tap = _Tap(self, args, options)
         self._start_clock()
-        z = call_kernel(kernel, name, self.memory, args, {**options, "tap": tap})
+        z = call_kernel(
+            kernel, name, self.memory, args, {**options, "tap": tap}, watched=self._watched
+        )
         for stage in () if kernel.fused else _STAGES:
             site = self._unit.sites[f"attn.{stage}"].name
             if stage not in tap.stages and site in self._pass.named:
@@ -135,7 +142,7 @@ class UnitPass:
         return table
 
     def _start_clock(self) -> None:
-        if self._pass.observer is not None:
+        if self._watched:
             self._started = time.perf_counter()
 
     def _emit(
@@ -189,11 +196,17 @@ class _Tap:
     def softmax(self, scores: Tensor) -> Tensor:
         p = self._p
         kernel, name = p._unit.bindings["softmax"].kernel, p._unit.sites["attn.pattern"].name
+        if "scores" not in self.stages:
+            scores = self("scores", scores)
 
         def run() -> Tensor:
-            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {})
-            stages = {"scores": scores, **self.stages}
-            return p._emit("attn.pattern", out, kernel.backend, self._args, self._options, stages)
+            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {}, watched=p._watched)
+            backend, stages = kernel.backend, {**self.stages, "scores": scores}
+            altered = p._watched and scores is not self.stages["scores"]
+            if altered and not scores.amax(-1).isfinite().all():
+                # The attention kernel spoiled them after it reported them, so it answers for this.
+                backend, stages = p._unit.bindings["attention"].kernel.backend, self.stages
+            return p._emit("attn.pattern", out, backend, self._args, self._options, stages)
 
         return self._report("pattern", run)
 

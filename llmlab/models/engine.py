@@ -5,13 +5,13 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError
+from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.kernels import registry
 from llmlab.models import decoder
 from llmlab.models.cache import BlockCache
@@ -68,7 +68,10 @@ class Engine:
     @contextmanager
     def locked(self) -> Iterator[None]:
         # Tensors made in inference mode could not be written to later, outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            for kind in ("cpu", "cuda", "mps"):  # the settings alone decide the dtypes
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
     @property
@@ -133,15 +136,16 @@ class Engine:
             if observer is not None:
                 observer.begin(program, batch)
             feed = WeightFeed(program, self.store, dict(self.residency.tensors), observer)
+            run = Pass(self.spec, program, batch, feed, by_site, named, observer)
             self._passes += 1
             try:
-                run = Pass(self.spec, program, batch, feed, by_site, named, observer)
                 return decoder.forward(run, caches)
-            except KernelError:
+            except BaseException as error:
                 self._discard_altered_weights()
-                raise
-            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
+                    raise
+                error.__traceback__ = None  # a notebook would keep it, and every activation in it
+                if isinstance(error, OutOfMemoryError):
                     raise
                 raise OutOfMemoryError(
                     f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
@@ -149,6 +153,7 @@ class Engine:
                 ) from error
             finally:
                 self._passes -= 1
+                run.tables.clear()
                 feed.close()
 
     def change(self, update: Callable[[Settings], Settings]) -> Move:

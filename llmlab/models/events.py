@@ -10,6 +10,8 @@ from llmlab.models.program import Program, UnitProgram
 from llmlab.models.sites import Site
 from llmlab.placement.units import Unit
 
+CHUNK = 2**20  # an observer works on this many values at a time; plans leave room for that
+
 
 @dataclass(frozen=True)
 class Batch:

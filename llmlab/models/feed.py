@@ -1,5 +1,6 @@
 """Hands each unit its weights during one pass, wherever they rest."""
 
+import copy
 import mmap
 import time
 from collections.abc import Mapping
@@ -30,7 +31,8 @@ class WeightFeed:
         resident: Mapping[Key, Tensor],
         observer: Observer | None,
     ) -> None:
-        self._store, self._resident, self._observer = store, resident, observer
+        self._store = copy.copy(store)  # a weight that a hook sets is for the next pass
+        self._resident, self._observer = resident, observer
         self._queue = [
             unit
             for unit in program.units.values()
@@ -112,5 +114,5 @@ class WeightFeed:
             view = self._resident[Key(param, unit.device.home, unit.dtype)]
             if not pinned:
                 return view
-        buffer = torch.empty(view.shape, dtype=unit.dtype, pin_memory=pinned)
+        buffer = torch.empty(view.shape, dtype=unit.dtype, device="cpu", pin_memory=pinned)
         return buffer.copy_(view).view(param.shape)

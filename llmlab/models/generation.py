@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from llmlab.models.events import Batch, Observer
 from llmlab.models.hooks import Selection
 from llmlab.models.prompts import PromptLike, read_prompt
 from llmlab.models.sampling import Sampling
+from llmlab.models.settings import Settings
 from llmlab.models.tokenizer import TextStream, Tokenizer
 
 
@@ -60,8 +62,9 @@ class Run:
         self.prompt = read_prompt(prompt, engine.spec, tokenizer, self.max_new_tokens)
         self.step = -1  # of the latest pass
         self._engine, self._given = engine, prompt
+        self._settings: list[Settings] = []  # at each step
         self._eos_ids = eos_ids if self.sampling.stop_at_eos else frozenset()
-        self._pads = torch.tensor(self.prompt.pads)[:, None]
+        self._pads = torch.tensor(self.prompt.pads, device="cpu")[:, None]
         self._rows = [
             _Row(seed, TextStream(tokenizer, ids), torch.Generator().manual_seed(seed or 0))
             for ids, seed in zip(
@@ -87,14 +90,15 @@ class Run:
     ) -> Tensor:
         """The next pass: over the prompt first, and then over each row's latest token."""
         self.step += 1
+        self._settings.append(self._engine.settings)
         if self.step == 0:
             past, ids = 0, self.prompt.padded()
         else:
             past = self.prompt.length + self.step - 1
-            ids = torch.tensor([row.token_ids[-1:] for row in self._rows])
-        columns = torch.arange(past + ids.shape[1])
+            ids = self._pads.new_tensor([row.token_ids[-1:] for row in self._rows])
+        columns = torch.arange(past + ids.shape[1], device="cpu")
         padding = columns < self._pads
-        idle = padding[:, past:] | torch.tensor([[row.done] for row in self._rows])
+        idle = padding[:, past:] | padding.new_tensor([[row.done] for row in self._rows])
         positions = (columns[past:] - self._pads).clamp(min=0)
         batch = Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
         return self._engine.forward(batch, self.caches, observer, selection)
@@ -140,10 +144,18 @@ class Run:
             if value != defaults[name]
         )
         so_far = self.generations()[index]
+        changed = [
+            step for step, (a, b) in enumerate(pairwise(self._settings), 1) if a is not b and a != b
+        ]
         error = NonFiniteError(
             f"The logits are not finite at step {self.step}"
             + (f" in row {index}" if len(self._rows) > 1 else "")
             + (f", after the text {so_far.text!r}" if so_far.text else "")
+            + (
+                f". The settings changed at the steps {changed}, which a new trace will not repeat"
+                if changed
+                else ""
+            )
             + ". To find where that starts, run: "
             + f"llmlab.trace(model, {prompt if len(prompt) < 400 else 'prompt'}, {options})"
         )

@@ -1,6 +1,8 @@
 """Users' functions that read or replace the value at a site."""
 
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from torch import Tensor
@@ -43,10 +45,21 @@ class Selection:
 
 
 class Hook:
-    def __init__(self, sites: object, fn: HookFn, program: Program) -> None:
-        if not callable(fn):
-            raise LlmlabError(f"A hook must be a function of (tensor, site), not {fn!r}.")
-        self.selection, self.fn = Selection(sites, program), fn
+    """It is in `attached` for the length of a `with` block."""
+
+    def __init__(self, sites: object, fn: HookFn, program: Program, attached: list["Hook"]) -> None:
+        try:
+            with suppress(ValueError):  # a function written in C may have no signature
+                inspect.signature(fn).bind("tensor", "site")
+        except TypeError:
+            raise LlmlabError(f"A hook must be a function of (tensor, site), not {fn!r}.") from None
+        self.selection, self.fn, self._attached = Selection(sites, program), fn, attached
+
+    def __enter__(self) -> None:
+        self._attached.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._attached.remove(self)
 
 
 def hooks_by_site(hooks: Iterable[Hook], program: Program) -> dict[str, list[HookFn]]:

@@ -1,6 +1,7 @@
 """`llmlab.load`."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -58,6 +59,12 @@ def load(
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
     tokenizer_file = files.find("tokenizer.json")
+    if tokenizer_file is None and files.unreachable:
+        warnings.warn(
+            f"The hub cannot be reached, and no tokenizer of {files.name} has been downloaded. The "
+            "model takes only ids, and may miss end-of-text ids from generation_config.json.",
+            stacklevel=2,
+        )
     tokenizer = Tokenizer(tokenizer_file) if tokenizer_file else None
     eos_ids = _eos_ids(files, config)
     engine = Engine(spec, WeightStore(tensors, params), settings)

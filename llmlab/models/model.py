@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,7 +103,7 @@ class Model:
         with model.hook("blocks.*.resid_post", lambda x, site: print(site, x.abs().max())):
             model("Hello")
         """
-        return _attached(self._engine.hooks, Hook(sites, fn, self._engine.program))
+        return Hook(sites, fn, self._engine.program, self._engine.hooks)
 
     @property
     def sites(self) -> list[str]:
@@ -196,12 +196,3 @@ def choose_kernels(
             "would never run. model.kernels shows the ops of each unit."
         )
     return chosen
-
-
-@contextmanager
-def _attached(hooks: list[Hook], hook: Hook) -> Iterator[None]:
-    hooks.append(hook)
-    try:
-        yield
-    finally:
-        hooks.remove(hook)

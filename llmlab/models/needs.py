@@ -3,6 +3,9 @@
 import torch
 
 from llmlab.dtypes import DTYPES
+from llmlab.kernels.eager import TILE
+from llmlab.kernels.sdpa import CHUNK as _FUSED_QUERIES
+from llmlab.models.events import CHUNK
 from llmlab.models.layout import Params
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
@@ -10,7 +13,6 @@ from llmlab.placement.planner import Need
 from llmlab.placement.units import Unit
 
 _WIDE = 4  # bytes in a float32, which is what kernels' temporaries are
-_FUSED_QUERIES = 256  # how many share one explicit mask under sdpa
 
 
 def unit_needs(
@@ -29,7 +31,8 @@ def unit_needs(
             Need(
                 weights=sum(sizes.values()),
                 cache=cache if isinstance(unit, int) else 0,
-                working=_working(spec, unit, dtype, context, batch, fused),
+                working=_working(spec, unit, dtype, context, batch, fused)
+                + _scratch(spec, unit, context, batch, fused),
                 streamed=sum(fetched),
                 largest=max(fetched, default=0),
                 tied=sizes.get(embedding, 0) if shares else 0,
@@ -49,16 +52,31 @@ def _working(
     if unit == "embed":
         return stream
     if unit == "head":
-        return stream + tokens * spec.vocab_size * size
+        return stream + tokens * spec.vocab_size * size * (
+            2 if batch > 1 else 1
+        )  # and a masked copy
 
     # Queries, keys and values before and after rotation, z twice, and a cache as it doubles.
     heads = tokens * spec.d_head * (4 * spec.n_heads + 6 * spec.n_kv_heads) * size
-    if fused:
+    if fused:  # a bias, or PyTorch's unfused path for shared KV heads, has a matrix for each head
+        by_head = spec.alibi or spec.n_kv_heads < spec.n_heads
         masks = batch * min(context, _FUSED_QUERIES) * context * _WIDE
-        scores = masks * (3 * spec.n_heads if spec.alibi else 3)
+        scores = masks * (3 * spec.n_heads if by_head else 3)
     else:  # qk, scores and pattern, and the softmax's wide input and output
         inner = _WIDE if spec.upcast else size
         per_cell = 3 * inner + (2 * _WIDE if inner < _WIDE or spec.alibi else 0)
         scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
     mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
     return stream + max(heads + scores, mlp)
+
+
+def _scratch(spec: Spec, unit: Unit, context: int, batch: int, fused: bool) -> int:
+    """The larger of a trace's temporaries and those of a matrix product that widens in tiles."""
+    tokens = batch * context
+    width = {"embed": spec.d_model, "head": spec.vocab_size}.get(str(unit), spec.d_mlp)
+    scores = spec.n_heads * context if isinstance(unit, int) and not fused else 0
+    per_token = batch * max(width, scores)
+    statistics = 4 * min(context * per_token, max(CHUNK, per_token))
+    rows = min(width, max(1, TILE // spec.d_model))
+    tiles = 0 if unit == "embed" else rows * (spec.d_model + tokens) + tokens * spec.d_mlp
+    return _WIDE * max(statistics, tiles)

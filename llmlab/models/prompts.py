@@ -26,7 +26,8 @@ class Prompt:
         return [length - len(row) for row in self.rows]
 
     def padded(self) -> Tensor:
-        return torch.tensor([[0] * n + row for n, row in zip(self.pads, self.rows, strict=True)])
+        rows = [[0] * n + row for n, row in zip(self.pads, self.rows, strict=True)]
+        return torch.tensor(rows, device="cpu")
 
 
 def read_prompt(

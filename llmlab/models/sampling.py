@@ -52,7 +52,7 @@ class Sampling:
             return int(logits.argmax())
         # With the largest at zero, no temperature can overflow.
         scaled = (logits - logits.max()) / max(self.temperature, torch.finfo(torch.float32).tiny)
-        ids = torch.arange(len(scaled))
+        ids = torch.arange(len(scaled), device="cpu")
         if self.top_k is not None or self.top_p is not None:
             scaled, ids = scaled.topk(min(self.top_k or len(scaled), len(scaled)))
         probabilities = scaled.softmax(-1)

@@ -19,6 +19,7 @@ class Source:
     def __init__(self, name: str, folder: Path, weights_file: Path | None = None) -> None:
         self.name, self.folder = name, folder
         self.weights_file = weights_file  # set if the user named one
+        self.unreachable = False  # if so, `listing` has only what was downloaded before
 
     def config(self) -> Config:
         path = self.find(CONFIG)
@@ -53,7 +54,7 @@ class HubSource(Source):
             try:
                 self._remote = set(hub.list_repo_files(self.name, revision=self._commit))
             except Exception:  # offline; the HTTP client's errors differ between hub versions
-                self._remote = set()  # so what is in the cache is all there is
+                self._remote, self.unreachable = set(), True
         return self._remote | super().listing()
 
     def find(self, file: str) -> Path | None:

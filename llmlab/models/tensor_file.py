@@ -71,7 +71,7 @@ class TensorFile:
     def read(self, name: str) -> Tensor:
         """A tensor in memory of its own."""
         entry = self.entries[name]
-        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         self.verify()
         with self.path.open("rb") as file:
             file.seek(entry.start)

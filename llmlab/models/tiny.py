@@ -78,7 +78,8 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
     seed = whole_number("seed", seed, 0)
     folder = Path(tempfile.mkdtemp(prefix=f"llmlab-{name}-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    write_checkpoint(folder, CONFIGS[name], seed)
+    with torch.device("cpu"):
+        write_checkpoint(folder, CONFIGS[name], seed)
     model = load(folder, **load_options)
     model.name = f"tiny {name}"
     return model

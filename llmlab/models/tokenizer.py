@@ -8,7 +8,6 @@ import tokenizers
 from llmlab.errors import CheckpointError, LlmlabError
 
 _INCOMPLETE = "\ufffd"  # what a decoder gives for part of a character
-_CONTEXT = 8
 
 
 class Tokenizer:
@@ -40,7 +39,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = list(prompt[-_CONTEXT:])  # some decoders drop a leading space without it
+        self._context = list(prompt)  # some decoders drop a leading space without it
         self._pending: list[int] = []
 
     def push(self, token_id: int) -> str:

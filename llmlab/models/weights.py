@@ -35,7 +35,7 @@ class Weights(MutableMapping[str, Tensor]):
         if tensor.shape != shape:
             raise LlmlabError(f"{name} has the shape {list(shape)}, not {list(tensor.shape)}.")
         with torch.inference_mode(False):
-            self._engine.set_weight(name, HOST.take(tensor.detach()))
+            self._engine.set_weight(name, HOST.take(tensor.detach().to_dense()))
 
     def __delitem__(self, name: str) -> None:
         if self._known(name) not in self._store.overlay:

@@ -289,3 +289,31 @@ def test_a_clamp_absorbs_an_infinity(tmp_path):
     model = llmlab.load(tmp_path, placement="cpu")
     with model.hook("blocks.1.attn.v", plant((0, 0, 1, 0), INF)):
         assert [onset.absorbed for onset in llmlab.trace(model, "hello").onsets] == [True]
+
+
+def test_an_overflow_and_a_corruption_in_one_transfer_are_both_found(model):
+    kernels.register("copy", "faulty")(lambda src, dst: dst.copy_(src)[:, :2].zero_())
+    model.cast("float16", "2-")
+    model.use_kernels("faulty", blocks=2)
+    with model.hook("blocks.1.resid_post", plant((0, 4, 5), 1e5)):
+        onsets = llmlab.trace(model, "hello").onsets
+    assert [(o.cause, o.token) for o in onsets] == [("transfer", 0), ("overflow", 4)]
+
+
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_partial_sum_past_float32_is_not_the_kernels_fault(backend, dtype):
+    model = tiny(dtype=dtype, kernels=backend)
+    for x in "qk":
+        model.weights[f"model.layers.1.self_attn.{x}_proj.weight"] *= 1e19
+    assert verdict(model, "hello there").cause == "overflow"
+
+
+def test_a_weight_overwritten_in_memory_is_not_blamed_on_the_checkpoint(model):
+    @kernels.register("linear", "scribbler")
+    def scribbler(x, weight, bias):
+        weight.numpy()[0, 0] = NAN
+        return eager.linear(x, weight, bias)
+
+    model.use_kernels("scribbler", blocks="head")
+    assert "a kernel has written over it" in str(verdict(model))

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 
 import llmlab
 from llmlab import LlmlabError, OutOfMemoryError
@@ -170,3 +171,13 @@ def test_memory_is_flat_over_200_traces_without_the_cycle_collector(model):
         assert gc.collect() == 0
     finally:
         gc.enable()
+
+
+def test_measuring_in_chunks_gives_the_same_statistics(model, monkeypatch):
+    def table():
+        with model.hook("blocks.3.attn.v", plant((1, 0, 5, 0), torch.inf)):
+            return llmlab.trace(model, ["abc", "a longer one"]).stats.drop(columns="seconds")
+
+    whole = table()
+    monkeypatch.setattr("llmlab.inspect.stats.CHUNK", 500)
+    assert_frame_equal(table(), whole, rtol=1e-6)

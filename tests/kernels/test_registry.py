@@ -110,6 +110,8 @@ def test_choosing_a_softmax_under_fused_attention_warns():
         (lambda x, weight, eps: None, "not a tensor"),
         (lambda x, weight, eps: x.mul_(2), "in place"),
         (lambda x, weight, eps: x * weight.zero_(), "in place"),
+        (lambda x, weight, eps: x.numpy().fill(0) or x * 2, "in place"),
+        (lambda x, weight, eps: weight.numpy().fill(0) or x * 2, "in place"),
     ],
 )
 def test_a_broken_kernel_gives_a_kernel_error(fault, words, device):
@@ -161,3 +163,17 @@ def test_a_tap_that_stays_silent_is_an_error_only_for_who_asks(model):
 def test_bad_registration(op, backend, fn, words):
     with pytest.raises(LlmlabError, match=words):
         kernels.register(op, backend)(fn)
+
+
+def test_a_weight_that_an_interrupted_kernel_changed_is_read_again(model):
+    @kernels.register("rms_norm", "mine")
+    def interrupted(x, weight, eps):
+        weight.add_(1)
+        raise KeyboardInterrupt
+
+    expected = model("hi")
+    model.use_kernels("mine")
+    with pytest.raises(KeyboardInterrupt):
+        model("hi")
+    model.use_kernels("eager")
+    assert torch.equal(model("hi"), expected)

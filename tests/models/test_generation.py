@@ -222,3 +222,40 @@ def test_a_stream_crosses_into_and_out_of_inference_mode(model):
     assert [t.token_id for t in (first, *stream)] == model.generate(
         "hi", max_new_tokens=3
     ).token_ids
+
+
+@pytest.mark.parametrize("ambient", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
+@pytest.mark.parametrize("layout", ["llama", "bloom"])
+def test_torchs_ambient_modes_change_nothing(layout, ambient):
+    def run():
+        model = tiny(layout, placement={"embed,1": "disk"}, kernels="eager")
+        return llmlab.trace(model, PROMPTS, max_new_tokens=2, temperature=1, seed=0, keep="logits")[
+            "logits"
+        ]
+
+    expected = run()
+    with ambient():
+        logits = run()
+    assert torch.equal(logits, expected)
+
+
+def test_a_failure_after_a_change_says_that_a_trace_will_not_repeat_it(model):
+    stream = model.stream("hi")
+    next(stream)
+    model.cast("float16")
+    with (
+        model.hook("logits", lambda x, site: x / 0),
+        pytest.raises(NonFiniteError, match=r"changed at the steps \[1\]"),
+    ):
+        next(stream)
+
+
+def test_a_leading_space_survives_a_prompt_that_ends_in_fallback_bytes(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    inner, d = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])), tokenizers.decoders
+    inner.decoder = d.Sequence([d.Replace("▁", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1)])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    assert (
+        TextStream(Tokenizer(tmp_path / "tokenizer.json"), list("香蕉蕉".encode())).push(256)
+        == " a"
+    )

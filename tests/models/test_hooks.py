@@ -113,3 +113,26 @@ def test_a_change_cannot_hide_a_site_that_a_hook_names(model):
         model.use_kernels("sdpa", blocks="1-")
         model("hi")
     assert seen == ["blocks.0.attn.qk"]
+
+
+def test_a_hook_can_be_entered_again_and_must_take_two_arguments(model):
+    seen = []
+    hook = model.hook("embed", lambda x, site: seen.append(site))
+    for _ in range(2):
+        with hook:
+            model("hi")
+    assert seen == ["embed"] * 2
+    for wrong in (lambda x: x, 3):
+        with pytest.raises(LlmlabError, match="function of"):
+            model.hook("embed", wrong)
+
+
+@pytest.mark.parametrize("device", ["cpu", "disk"])
+def test_a_weight_that_a_hook_sets_is_for_the_next_pass(device):
+    model = tiny(placement=device)
+    expected = model("hi")
+    with model.hook(
+        "embed", lambda x, site: model.weights.update({"model.norm.weight": torch.zeros(96)})
+    ):
+        assert torch.equal(model("hi"), expected)
+    assert not model("hi").any()

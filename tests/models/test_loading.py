@@ -230,3 +230,19 @@ def test_tiny_is_seeded_and_leaves_the_global_generator_alone():
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(LlmlabError, match="Did you mean 'gpt_neox'"):
         tiny("gptneox")
+
+
+def test_a_partial_download_is_not_mistaken_for_the_whole_repository(model, monkeypatch):
+    def unreachable(*args, **options):
+        raise ConnectionError
+
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *a, **k: model.path / "config.json"
+    )
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", unreachable)
+    (model.path / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match="no tokenizer"):
+        load("some/model")
+    (model.path / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="have not been downloaded"):
+        load("some/model")

@@ -16,8 +16,10 @@ def test_it_runs_out_of_memory_and_recovers(model, t4):
     model.place(t4)
     used = t4.used
     assert used == sum(weight.nbytes for weight in model.weights.values())
-    with pytest.raises(llmlab.OutOfMemoryError, match=r"t4 \(simulated\) is out of memory"):
+    with pytest.raises(llmlab.OutOfMemoryError, match=r"t4 \(simulated\) is out of memory") as held:
         model.generate("x" * 1000)
+    assert held.value.__traceback__  # as a notebook holds it
+    assert t4.used == used
     assert model.generate("hi", max_new_tokens=2).token_ids
     assert t4.used == used
     assert t4.peak <= t4.memory

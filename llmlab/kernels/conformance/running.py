@@ -13,7 +13,7 @@ from llmlab.kernels.conformance.accuracy import judge
 from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
 from llmlab.kernels.conformance.cases import Case
 from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
-from llmlab.kernels.ops import OPS, mismatch, output_shape
+from llmlab.kernels.ops import OPS, mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
 
 Outcome = Literal["passed", "failed", "not supported", "not run"]
@@ -53,15 +53,16 @@ def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.devic
     about = case.op, dtype_name(dtype), case.name, case.shape
     if refusal := kernel.refusal(device, dtype, case.options):
         return Result(*about, "not supported", f"{kernel.backend} {refusal}")
-    args, options = make_inputs(case, dtype)
     try:
         with torch.inference_mode(False), torch.no_grad():
+            with torch.device("cpu"):  # whatever the default device is
+                args, options = make_inputs(case, dtype)
             out, _ = _call(kernel, case, args, options, device)
             error, problem = judge(case.op, args, options, out)
             if problem:
                 return Result(*about, "failed", problem, error)
             again, seconds = _call(kernel, case, args, options, device)
-        if not _same_bits(out, again):
+        if not same_bits(out, again):
             raise _Fault("a second call on the same inputs gave other bits")
     except NoRoomError as reason:
         return Result(*about, "not run", str(reason))
@@ -103,7 +104,7 @@ def _call(
         name = OPS[case.op].arguments[index]
         if not guarded.intact():
             raise _Fault(f"it wrote outside {name}")
-        if name != "dst" and not _same_bits(guarded.tensor, args[index]):
+        if name != "dst" and not same_bits(guarded.tensor.cpu(), args[index]):
             raise _Fault(f"it changed its input {name}")
     for name, value in chosen.items():
         if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):
@@ -114,8 +115,3 @@ def _call(
                 f"it wrote outside a tensor of shape {list(guarded.tensor.shape)} that it made"
             )
     return out.detach().to("cpu", copy=True), seconds
-
-
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    bits = torch.int16 if a.itemsize == 2 else torch.int32
-    return torch.equal(a.cpu().view(bits), b.cpu().view(bits))

@@ -30,6 +30,11 @@ EXPECTED = {
         ["-ngl", "too much", "Moved 0-3", "Changed values at blocks.10.transfer"],
         3,
     ),
+    "03-swap-a-kernel.ipynb": (
+        'assert model.kernels.loc[12, "rms_norm"] == "mine"',
+        ["mine on cpu: failed", "one huge channel", "mine on cpu: passed", "largest change"],
+        0,
+    ),
 }
 
 

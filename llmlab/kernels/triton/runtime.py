@@ -11,6 +11,7 @@ import torch
 from llmlab.kernels.requirements import import_problem
 
 _HOW = "set TRITON_INTERPRET=1 before Python starts"
+_NEW_NUMPY = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 
 
 def interpreting() -> bool:
@@ -29,6 +30,8 @@ def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
     if interpreting() and isinstance(triton.language.sum, triton.JITFunction):
         return f"was imported before its interpreter was turned on; {_HOW}"
+    if interpreting() and triton.__version__.startswith("3.6.") and _NEW_NUMPY:
+        return "needs Triton 3.7 or later, or NumPy before 2.4, for the interpreter to run loops"
     return None
 
 

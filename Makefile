@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Two processes of one thread each. The tests of threading set their own number.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # Rented GPU containers often have no other user, and Jupyter will not start as root unasked.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
@@ -12,16 +14,21 @@ COMMA := ,
 PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: lab test quick test-gpu lint format
+.PHONY: lab test quick bench test-gpu lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
 
 test: lint
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 quick: lint
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
+
+# llama-cpp-python compiles for this machine, which takes some minutes the first time.
+bench: | $(BIN)/pip
+	$(INSTALL) ".[bench]"
+	$(BIN)/python benchmarks/speed.py
 
 # Installs nothing, and needs neither the network nor Jupyter.
 test-gpu:

@@ -2,31 +2,20 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from timing import medians
 
 import llmlab
 from llmlab.models.tiny import CONFIGS, write_checkpoint
 from llmlab.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, NEW_TOKENS, ROUNDS = "This is a description of what a banana is:", 32, 5
-
-
-def medians(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Interleaved, after one round that warms the page cache."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS + 1):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+PROMPT, NEW_TOKENS = "This is a description of what a banana is:", 32
 
 
 def generation(dtype: str, offload_folder: str) -> None:

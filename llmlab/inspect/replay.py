@@ -14,7 +14,12 @@ from llmlab.kernels.ops import OPS
 from llmlab.models.events import Call
 
 _Fetch = Callable[[Tensor], Tensor]
-_SELECT_OR_WIDEN = ("eager", "sdpa", "triton")  # a masked half-precision product cannot hurt these
+_SELECT_OR_WIDEN = (
+    "eager",
+    "sdpa",
+    "numba",
+    "triton",
+)  # a masked half-precision product cannot hurt these
 
 
 @dataclass

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels import masks
+from llmlab.kernels.numba import instructions, machine
 from llmlab.models.events import CHUNK, Batch, Call
 
 # A measurement is one array, [6, batch, tokens], with these rows. FINITE counts cells.
@@ -43,13 +44,14 @@ class Cells:
     counted: Tensor | None  # broadcasts to `values`; None is everywhere
 
 
-def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
+def cells_of(value: Tensor, call: Call, batch: Batch, *, wait: bool = True) -> Cells:
     values = value.detach() if value.ndim == 4 else value.detach()[:, None]
-    counted = None if batch.idle is None else ~batch.idle.to(value.device)[:, None, :, None]
+    idle = None if batch.idle is None else batch.idle.to(value.device, non_blocking=True)
+    counted = None if idle is None else ~idle[:, None, :, None]
     if call.site.axes == "scores":
         distance = masks.distances(value.shape[2], value.shape[3], value.device)
         seen = masks.visible(distance, call.options["padding"], call.options["window"])
-        if call.site.local != "attn.qk" and not values.max() < torch.inf:
+        if call.site.local != "attn.qk" and not (wait and values.max() < torch.inf):
             # Past the mask, NaN or +inf in a masked cell is no longer harmless.
             row_is_finite = (values.isfinite() | ~seen).all(-1, keepdim=True)
             seen = seen | (row_is_finite & ~(values < torch.inf))
@@ -58,17 +60,35 @@ def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
 
 
 def measure(cells: Cells) -> Measurement:
-    """A few tokens at a time, so that the float32 temporaries stay small."""
+    return queue_measure(cells).cpu().numpy()
+
+
+def measure_natively(value: Tensor, idle: Tensor | None) -> Measurement:
+    """In a single pass, with the `numba` backend's code. For sites without a mask."""
+    values = value if value.ndim == 4 else value[:, None]
+    out = values.new_empty((6, values.shape[0], values.shape[2]), dtype=torch.float32)
+    measurement = machine.run(instructions.measure(values, out), value.dtype).numpy()
+    if idle is not None:
+        measurement[:, idle.numpy()] = 0
+    return measurement
+
+
+def queue_measure(cells: Cells, *, wait: bool = True) -> Tensor:
+    """A measurement on the values' device. Without `wait`, no value is read on the way.
+
+    It takes a few tokens at a time, so that the float32 temporaries stay small.
+    """
     values, counted = cells.values, cells.counted
     step = max(1, CHUNK * values.shape[2] // values.numel())
     if step >= values.shape[2]:
-        return _measure(cells)
+        return _measure(cells, wait)
     counts = repeat(None) if counted is None else counted.split(step, 2)
-    parts = map(Cells, values.split(step, 2), counts)
-    return np.concatenate([_measure(part) for part in parts], axis=-1)
+    return torch.cat(
+        [_measure(part, wait) for part in map(Cells, values.split(step, 2), counts)], -1
+    )
 
 
-def _measure(cells: Cells) -> Measurement:
+def _measure(cells: Cells, wait: bool) -> Tensor:
     x, over = cells.values.float(), (1, 3)
     out = torch.zeros((6, x.shape[0], x.shape[2]), dtype=torch.float32, device=x.device)
     if cells.counted is None:
@@ -76,7 +96,7 @@ def _measure(cells: Cells) -> Measurement:
     else:
         out[FINITE] = cells.counted.expand_as(x).sum(over)
     absmax = x.abs().amax(over, keepdim=True)
-    if not absmax.max() < torch.inf:
+    if not (wait and absmax.max() < torch.inf):
         out[NAN:] = torch.stack([bad.sum(over) for bad in (x.isnan(), x.isposinf(), x.isneginf())])
         out[FINITE] -= out[NAN:].sum(0)
         x = x.nan_to_num(0.0, 0.0, 0.0)
@@ -85,11 +105,11 @@ def _measure(cells: Cells) -> Measurement:
     scale = absmax.clamp(min=torch.finfo(torch.float32).tiny)
     mean_square = (x / scale).square_().sum(over) / out[FINITE].clamp(min=1)
     out[ABSMAX], out[RMS] = absmax[:, 0, :, 0], scale[:, 0, :, 0] * mean_square.sqrt()
-    return out.cpu().numpy()
+    return out
 
 
 def is_finite(measurement: Measurement) -> bool:
-    return not measurement[NAN:].any()
+    return not np.count_nonzero(measurement[NAN:])
 
 
 def summarise(measurement: Measurement) -> tuple[float, float, int, int]:

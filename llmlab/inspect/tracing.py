@@ -54,6 +54,7 @@ def trace(
             while _advance(run, recorder, selection):
                 pass
         except KernelError as error:
+            recorder.flush()
             error.trace = _result(model, run, recorder, complete=False)
             raise
         return _result(model, run, recorder, complete=True)

@@ -62,6 +62,10 @@ class Tracker:
             taint = self._add(call, cells, bad, first_cell(bad), finding)
         self._settle(call, cells, finite, taint)
 
+    def all_finite(self, last: Site) -> None:
+        """A whole unit, which ends at `last`, was finite."""
+        self._taints[last.name] = _CLEAN
+
     def passed_on(self, site: Site) -> None:
         """The site's value is final."""
         inside_sublayer = site.local.startswith(("attn.", "mlp.", "ln"))

@@ -5,6 +5,7 @@ from llmlab.kernels import eager, liger, sdpa  # noqa: F401
 from llmlab.kernels.conformance.checking import check
 from llmlab.kernels.conformance.report import Report
 from llmlab.kernels.cupy import backend as _cupy  # noqa: F401
+from llmlab.kernels.numba import backend as _numba  # noqa: F401
 from llmlab.kernels.registry import backends, get, register
 from llmlab.kernels.triton import backend as _triton  # noqa: F401
 

@@ -15,10 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
 
 AUTO = "auto"
-_FASTEST_FIRST = ("cupy", "sdpa", "triton", "eager")
+_FASTEST_FIRST = ("numba", "cupy", "sdpa", "triton", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
-_OURS = ("eager", "sdpa", "cupy", "triton", "liger")
-_RESERVED = (AUTO, *_OURS, "numba")  # the last is kept free for a fused CPU backend
+_OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
+_RESERVED = (AUTO, *_OURS)
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
 

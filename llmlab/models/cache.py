@@ -27,19 +27,25 @@ class BlockCache:
     def extend(self, k: Tensor, v: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """Add this pass's keys and values, and return all so far."""
         start, end = self.length, self.length + k.shape[2]
-        self.move(memory, k.dtype)
-        if self.buffer is None or end > self.buffer.shape[3]:
-            capacity = min(self.limit, max(_FIRST_CAPACITY, 2 * end))
-            grown = memory.empty((2, *k.shape[:2], capacity, k.shape[3]), k.dtype)
-            if self.buffer is not None:
-                grown[:, :, :, :start] = self.buffer[:, :, :, :start]
-            self.buffer = grown
-        self.buffer[0, :, :, start:end] = k
-        self.buffer[1, :, :, start:end] = v
+        buffer = self.reserve(k.shape, k.dtype, memory)
+        buffer[0, :, :, start:end] = k
+        buffer[1, :, :, start:end] = v
         self.length = end
         if start == 0:  # so that a prompt's bits do not depend on how many tokens will follow
             return k, v
-        return self.buffer[0, :, :, :end], self.buffer[1, :, :, :end]
+        return buffer[0, :, :, :end], buffer[1, :, :, :end]
+
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype, memory: Memory) -> Tensor:
+        """The buffer, with room after `length` for keys of this shape."""
+        start, end = self.length, self.length + shape[2]
+        self.move(memory, dtype)
+        if self.buffer is None or end > self.buffer.shape[3]:
+            capacity = min(self.limit, max(_FIRST_CAPACITY, 2 * end))
+            grown = memory.empty((2, *shape[:2], capacity, shape[3]), dtype)
+            if self.buffer is not None:
+                grown[:, :, :, :start] = self.buffer[:, :, :, :start]
+            self.buffer = grown
+        return self.buffer
 
     def move(self, memory: Memory, dtype: torch.dtype | None = None) -> None:
         """Follow the block to its device and dtype."""

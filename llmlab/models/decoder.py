@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from llmlab.models import tape
 from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass, UnitPass
 from llmlab.placement.units import Unit
@@ -25,8 +26,14 @@ def embed(p: UnitPass) -> Tensor:
 
 
 def block(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
+    x = p.receive(x)
+    replayed = tape.replay(sublayers, p, x, cache)
+    return sublayers(p, x, cache) if replayed is None else replayed
+
+
+def sublayers(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
     spec = p.spec
-    x = p.show("resid_pre", p.receive(x))
+    x = p.show("resid_pre", x)
     normed = norm(p, "ln1", x)
     attn_out = attention(p, normed, cache)
     if not spec.parallel:
@@ -50,8 +57,8 @@ def attention(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
         q = p.op("attn.rot_q", q, cos, sin)
         k = p.op("attn.rot_k", k, cos, sin)
     padding = p.padding()
-    if padding is not None:  # whatever happens at a pad token must not reach a real one
-        pads = padding[:, None, -x.shape[1] :, None]
+    if padding is not None and not p.batch.past:  # nothing at a pad token may reach a real one
+        pads = padding[:, None, :, None]
         k, v = p.own(k.masked_fill(pads, 0)), p.own(v.masked_fill(pads, 0))
     if cache is not None:
         k, v = cache.extend(k, v, p.memory)

@@ -1,8 +1,8 @@
 """Runs the decoder's steps: each through its kernel, then past the observer and the hooks."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import HookFn, run_hooks
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.spec import Spec
+from llmlab.placement.memory import Moment
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
@@ -33,7 +34,12 @@ class Pass:
     hooks: Mapping[str, list[HookFn]]
     named: frozenset[str]  # sites that someone asked for by name, and so must occur
     observer: Observer | None
+    tapes: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
     tables: dict[Any, Any] = field(default_factory=dict)  # made once for each device and dtype
+
+    @cached_property
+    def hooked_units(self) -> set[Unit]:
+        return {self.program.sites[name].unit for name in self.hooks}
 
     def enter(self, unit: Unit) -> "UnitPass":
         self.feed.enter(self.program.units[unit])
@@ -44,16 +50,17 @@ class UnitPass:
     """What the decoder works with inside one unit. Sites go by their local names."""
 
     def __init__(self, whole: Pass, unit: UnitProgram) -> None:
-        self._pass, self._unit = whole, unit
+        self.whole, self.unit = whole, unit
         self.spec, self.batch, self.memory = whole.spec, whole.batch, unit.device.compute
         self.own = self.memory.claim
-        self._started, self._watched = 0.0, whole.observer is not None
+        self._started: Moment = 0.0
+        self._watched = whole.observer is not None
 
     def weight(self, role: str) -> Tensor | None:
-        return self._pass.feed.get(self._unit, role)
+        return self.whole.feed.get(self.unit, role)
 
     def lookup(self, site: str, ids: Tensor) -> Tensor:
-        rows = self._pass.feed.rows(self._unit, f"{site}.weight", ids)
+        rows = self.whole.feed.rows(self.unit, f"{site}.weight", ids)
         self._start_clock()
         return self._emit(site, rows, "eager", (ids,))
 
@@ -64,14 +71,14 @@ class UnitPass:
 
     def receive(self, x: Tensor) -> Tensor:
         """The one place where activations change device or dtype."""
-        if "transfer" not in self._unit.sites:
+        if "transfer" not in self.unit.sites:
             return x
         # Zeroed, so that what a faulty copy leaves unwritten is the same every time.
-        return self.op("transfer", x, self.memory.empty(tuple(x.shape), self._unit.dtype).zero_())
+        return self.op("transfer", x, self.memory.empty(tuple(x.shape), self.unit.dtype).zero_())
 
     def op(self, site: str, *args: Any) -> Tensor:
-        info = self._unit.sites[site]
-        binding = self._unit.bindings[str(info.op)]
+        info = self.unit.sites[site]
+        binding = self.unit.bindings[str(info.op)]
         self._start_clock()
         out = call_kernel(
             binding.kernel,
@@ -81,12 +88,10 @@ class UnitPass:
             binding.options,
             watched=self._watched,
         )
-        if info.axes == "heads" and info.op == "linear":
-            out = out.unflatten(-1, (info.heads, -1)).transpose(1, 2)
-        return self._emit(site, out, binding.kernel.backend, args, binding.options)
+        return self._emit(site, info.shaped(out), binding.kernel.backend, args, binding.options)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
-        binding, name = self._unit.bindings["attention"], self._unit.sites["attn.z"].name
+        binding, name = self.unit.bindings["attention"], self.unit.sites["attn.z"].name
         kernel, args = binding.kernel, (q, k, v)
         if padding is not None and "padding" not in kernel.options:
             raise UnsupportedError(
@@ -94,20 +99,20 @@ class UnitPass:
                 "of different lengths need. Add it, or run the prompts one at a time.",
                 "attention",
             )
-        options = {**binding.options, "padding": padding, "slopes": self._slopes()}
+        options = {**binding.options, "padding": padding, "slopes": self.slopes()}
         tap = _Tap(self, args, options)
         self._start_clock()
         z = call_kernel(
             kernel, name, self.memory, args, {**options, "tap": tap}, watched=self._watched
         )
         for stage in () if kernel.fused else _STAGES:
-            site = self._unit.sites[f"attn.{stage}"].name
-            if stage not in tap.stages and site in self._pass.named:
+            site = self.unit.sites[f"attn.{stage}"].name
+            if stage not in tap.stages and site in self.whole.named:
                 raise kernel_error(kernel, site, args, f"takes tap, but did not report {stage!r}")
         return self._emit("attn.z", z, kernel.backend, args, options, tap.stages)
 
     def rotary_tables(self) -> tuple[Tensor, ...]:
-        rotary, dtype = self.spec.rotary, self._unit.dtype
+        rotary, dtype = self.spec.rotary, self.unit.dtype
         assert rotary is not None
 
         def make() -> tuple[Tensor, ...]:
@@ -122,11 +127,11 @@ class UnitPass:
             None if padding is None else self._table("padding", lambda: self.memory.take(padding))
         )
 
-    def _slopes(self) -> Tensor | None:
+    def slopes(self) -> Tensor | None:
         alibi = self.spec.alibi
         if alibi is None:
             return None
-        scale = self.spec.attention_scale(int(self._unit.unit)) if alibi.before_scale else 1.0
+        scale = self.spec.attention_scale(int(self.unit.unit)) if alibi.before_scale else 1.0
         return self._table(
             ("slopes", scale),
             lambda: self.memory.take(
@@ -135,7 +140,7 @@ class UnitPass:
         )
 
     def _table(self, key: object, make: Callable[[], T]) -> T:
-        tables = self._pass.tables
+        tables = self.whole.tables
         if (self.memory, key) not in tables:
             tables[self.memory, key] = make()
         table: T = tables[self.memory, key]
@@ -143,7 +148,7 @@ class UnitPass:
 
     def _start_clock(self) -> None:
         if self._watched:
-            self._started = time.perf_counter()
+            self._started = self.memory.now()
 
     def _emit(
         self,
@@ -154,13 +159,12 @@ class UnitPass:
         options: Mapping[str, Any] | None = None,
         stages: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        site, observer = self._unit.sites[local], self._pass.observer
-        hooks = self._pass.hooks.get(site.name, ())
+        site, observer = self.unit.sites[local], self.whole.observer
+        hooks = self.whole.hooks.get(site.name, ())
         if observer is None:
             return run_hooks(hooks, value, site.name, self.memory) if hooks else value
-        self.memory.synchronize()
-        seconds = time.perf_counter() - self._started
-        call = Call(site, self._unit, backend, value, seconds, args, options or {}, stages or {})
+        span = self._started, self.memory.now()
+        call = Call(site, self.unit, backend, value, span, args, options or {}, dict(stages or {}))
         observer.computed(call, bool(hooks))
         if hooks:
             value = run_hooks(hooks, value, site.name, self.memory)
@@ -185,7 +189,7 @@ class _Tap:
             )
         if problem := mismatch(value, (*q.shape[:3], k.shape[2]), None, q.device):
             raise ValueError(f"for {stage!r}, tap got {problem}")
-        backend = self._p._unit.bindings["attention"].kernel.backend
+        backend = self._p.unit.bindings["attention"].kernel.backend
         return self._report(
             stage,
             lambda: self._p._emit(
@@ -195,7 +199,7 @@ class _Tap:
 
     def softmax(self, scores: Tensor) -> Tensor:
         p = self._p
-        kernel, name = p._unit.bindings["softmax"].kernel, p._unit.sites["attn.pattern"].name
+        kernel, name = p.unit.bindings["softmax"].kernel, p.unit.sites["attn.pattern"].name
         if "scores" not in self.stages:
             scores = self("scores", scores)
 
@@ -205,7 +209,7 @@ class _Tap:
             altered = p._watched and scores is not self.stages["scores"]
             if altered and not scores.amax(-1).isfinite().all():
                 # The attention kernel spoiled them after it reported them, so it answers for this.
-                backend, stages = p._unit.bindings["attention"].kernel.backend, self.stages
+                backend, stages = p.unit.bindings["attention"].kernel.backend, self.stages
             return p._emit("attn.pattern", out, backend, self._args, self._options, stages)
 
         return self._report("pattern", run)

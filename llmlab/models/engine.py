@@ -55,6 +55,7 @@ class Engine:
         self._lock = threading.RLock()
         self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
         self._program = Program(spec, settings)
+        self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
         self._passes = 0  # more than one when a hook runs the model
         with self.locked():
             keys = self.residency.keys(self._program)
@@ -82,7 +83,7 @@ class Engine:
     def program(self) -> Program:
         if self._program.revision != registry.revision():
             with self._lock:
-                self._program = Program(self.spec, self.settings)
+                self._program, self._tapes = Program(self.spec, self.settings), {}
         return self._program
 
     def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
@@ -136,7 +137,8 @@ class Engine:
             if observer is not None:
                 observer.begin(program, batch)
             feed = WeightFeed(program, self.store, dict(self.residency.tensors), observer)
-            run = Pass(self.spec, program, batch, feed, by_site, named, observer)
+            tapes = self._tapes if observer is None or hasattr(observer, "summarised") else None
+            run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
             self._passes += 1
             try:
                 return decoder.forward(run, caches)
@@ -172,6 +174,7 @@ class Engine:
             moved = [unit for unit in new.units if new.units[unit].device != old.units[unit].device]
             n_bytes = sum(self.weight_bytes(new.units[unit] for unit in moved).values())
             n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
+            self._tapes = {}
             # A hook's change takes effect at the next pass, and the caches follow then.
             caches = {} if self._passes else dict(self._caches)
             try:
@@ -188,7 +191,7 @@ class Engine:
         with self.locked():
             if tensor is None:
                 self.store.verify()
-            before = self.store.overlay
+            before, self._tapes = self.store.overlay, {}
             overlay = {other: t for other, t in before.items() if other != name}
             keys = self.residency.keys(self._program)
             stale = [key for key in keys if key.param.name == name]
@@ -204,6 +207,7 @@ class Engine:
 
     def _discard_altered_weights(self) -> None:
         """A kernel may have written to a weight. The next pass reads such a weight again."""
+        self._tapes = {}
         self.store.unmap()
         self.residency.drop(self.residency.altered())
 

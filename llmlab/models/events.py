@@ -1,13 +1,16 @@
 """What a pass tells whoever listens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 from torch import Tensor
 
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.sites import Site
+from llmlab.placement.memory import Moment, seconds_between
 from llmlab.placement.units import Unit
 
 CHUNK = 2**20  # an observer works on this many values at a time; plans leave room for that
@@ -27,16 +30,30 @@ class Batch:
 
 @dataclass(frozen=True)
 class Call:
-    """How a site got its value. Its tensors are valid only while the observer is being called."""
+    """How a site got its value. Its tensors are valid until a hook runs or its unit ends."""
 
     site: Site
     unit: UnitProgram
     backend: str | None
     output: Tensor
-    seconds: float
+    span: tuple[Moment, Moment]
     args: tuple[Any, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     stages: Mapping[str, Tensor] = field(default_factory=dict)  # attention's inner sites so far
+
+    @property
+    def seconds(self) -> float:
+        return seconds_between(*self.span)
+
+
+class Summary(NamedTuple):
+    """A block that ran in one native call, which measured its sites as it went."""
+
+    unit: UnitProgram
+    sites: Sequence[Site]
+    values: Sequence[Tensor]  # the next step writes over them
+    measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
+    seconds: Sequence[float]
 
 
 class Observer(Protocol):
@@ -51,3 +68,10 @@ class Observer(Protocol):
 
     def replaced(self, call: Call, value: Tensor) -> None:
         """The hooks are done, and the pass goes on with `value`."""
+
+
+class Summariser(Observer, Protocol):
+    """An observer that does not need to see every call."""
+
+    def summarised(self, summary: Summary) -> bool:
+        """False has the block run again, op by op."""

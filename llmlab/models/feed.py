@@ -5,6 +5,7 @@ import mmap
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from llmlab.models.layout import Param
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.residency import Key
 from llmlab.models.store import WeightStore
+from llmlab.placement.devices import CPU, DISK
 from llmlab.placement.memory import HOST
 
 _TABLES = ("embed.weight", "pos_embed.weight")  # only the rows in use are ever fetched
@@ -66,6 +68,19 @@ class WeightFeed:
             weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
             self._report(unit, time.perf_counter() - start, 0.0)
         return weight
+
+    def stays_put(self, unit: UnitProgram) -> bool:
+        """Whether the unit's weights are in host memory, at the same addresses in every pass."""
+        if unit.device != DISK:
+            return unit.device == CPU
+        borrow = partial(self._store.borrow, dtype=unit.dtype)
+        pairs = ((borrow(param), borrow(param)) for param in self._store.params[unit.unit].values())
+        return all(first.data_ptr() == second.data_ptr() for first, second in pairs)
+
+    def touch(self, unit: UnitProgram) -> None:
+        """Read a unit's weights from disk now, so that the observer learns how long that takes."""
+        for role in self._store.params[unit.unit] if unit.device.home is None else ():
+            self.get(unit, role)
 
     def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
         param, home = self._store.params[unit.unit][role], unit.device.home

@@ -67,7 +67,8 @@ def _working(
         per_cell = 3 * inner + (2 * _WIDE if inner < _WIDE or spec.alibi else 0)
         scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
     mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
-    return stream + max(heads + scores, mlp)
+    # A trace on a GPU holds all of a block's results, so as to wait for the device only once.
+    return stream + 3 * tokens * spec.d_model * size + heads + scores + mlp
 
 
 def _scratch(spec: Spec, unit: Unit, context: int, batch: int, fused: bool) -> int:

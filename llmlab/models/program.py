@@ -35,7 +35,7 @@ class UnitProgram:
     device: Device
     dtype: torch.dtype
     bindings: Mapping[str, Binding]  # by op, for the ops that it runs
-    sites: Mapping[str, Site]  # by local name
+    sites: dict[str, Site]  # by local name
 
 
 class Program:

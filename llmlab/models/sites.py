@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from torch import Tensor
+
 from llmlab.errors import LlmlabError, unknown
 from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit, selector_for
@@ -34,6 +36,12 @@ class Site:
     @property
     def block(self) -> int | None:
         return self.unit if isinstance(self.unit, int) else None
+
+    def shaped(self, out: Tensor) -> Tensor:
+        """Its op's output, split into heads where the op does not know of them."""
+        if self.axes == "heads" and self.op == "linear":
+            return out.reshape(*out.shape[:-1], self.heads, -1).transpose(1, 2)
+        return out
 
     @property
     def exposed(self) -> bool:

@@ -1,5 +1,6 @@
 """A place where tensors live, and how much room it has."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +71,15 @@ class Memory:
         """A contiguous copy of `tensor` that lives here."""
         return self.empty(tuple(tensor.shape), dtype or tensor.dtype).copy_(tensor)
 
+    def now(self) -> "Moment":
+        """When the work queued so far will be done. On CUDA, nothing waits to find out."""
+        if self.torch_device.type != "cuda":
+            self.synchronize()
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.torch_device))
+        return event
+
     def synchronize(self) -> None:
         """Wait for the work that this thread has queued on the device."""
         if self.torch_device.type == "cuda":
@@ -89,6 +99,16 @@ class Memory:
 
 
 HOST = Memory("cpu")
+Moment = float | torch.cuda.Event
+
+
+def seconds_between(start: Moment, end: Moment) -> float:
+    if isinstance(start, float) and isinstance(end, float):
+        return end - start
+    assert isinstance(start, torch.cuda.Event)
+    assert isinstance(end, torch.cuda.Event)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 def memory_label(memory: Memory | None) -> str:

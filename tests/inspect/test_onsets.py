@@ -21,7 +21,7 @@ def fill(value):
     return lambda x, site: torch.full_like(x, value)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_healthy_padded_run_raises_no_alarm(layout, dtype, backend):
@@ -47,7 +47,7 @@ def test_an_overflow_in_a_masked_cell_is_no_onset(half):
     assert run.onsets == []
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 def test_nan_at_a_pad_token_is_no_onset_and_reaches_nothing(backend):
     model = tiny(kernels=backend, placement={"1": "disk"})
     expected = model.generate(["a", "longer"], max_new_tokens=3)
@@ -167,7 +167,7 @@ def test_a_large_finite_pattern_from_a_hook_is_an_overflow_not_a_kernel_fault(ha
     assert (onset.site, onset.cause, onset.value) == ("blocks.1.attn.z", "overflow", 100_000)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_nan_in_any_weight_is_found_by_name_and_index(layout, backend):
     model = tiny(layout, kernels=backend, placement="disk" if backend == "sdpa" else "cpu")
@@ -300,7 +300,7 @@ def test_an_overflow_and_a_corruption_in_one_transfer_are_both_found(model):
     assert [(o.cause, o.token) for o in onsets] == [("transfer", 0), ("overflow", 4)]
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_partial_sum_past_float32_is_not_the_kernels_fault(backend, dtype):
     model = tiny(dtype=dtype, kernels=backend)

@@ -10,7 +10,7 @@ from llmlab import LlmlabError, OutOfMemoryError
 from tests.support import DTYPES, LAYOUTS, plant, random_ids, tiny
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_traced_equals_untraced_bit_for_bit(layout, dtype, backend):

@@ -30,7 +30,8 @@ def test_a_backend_that_cannot_run_says_why_and_how_to_get_it(
 
 
 def test_the_table_says_why_gpu_kernels_were_passed_over():
-    assert "cupy needs a CUDA GPU (rms_norm, rope, activation, add)" in tiny().kernels.notes[0]
+    notes = tiny(kernels={"attention": "eager"}).kernels.notes[0]
+    assert notes == "cupy needs a CUDA GPU (softmax); triton needs a CUDA GPU (softmax)"
 
 
 @pytest.mark.parametrize("faulty", [False, True])

@@ -19,7 +19,7 @@ def test_a_kernel_runs_where_it_was_chosen_and_is_replaced_live(model):
     model.use_kernels("auto")
     assert "mine" not in model.kernels.to_numpy()
     model.use_kernels("mine", blocks="1,head")
-    assert model.kernels["rms_norm"].tolist() == ["", "eager", "mine", "eager", "eager", "mine"]
+    assert model.kernels["rms_norm"].tolist() == ["", "numba", "mine", "numba", "numba", "mine"]
     assert_logits_match(model("hi"), expected)
 
     @kernels.register("rms_norm", "mine")
@@ -42,7 +42,8 @@ def test_every_op_can_be_swapped(op):
 
     family = "gptj" if op != "rms_norm" else "llama"
     expected = tiny(family, kernels="eager")(["hi", "there"])
-    model = tiny(family, kernels={"attention": "eager", op: "spy"}, placement={"2": "disk"})
+    model = tiny(family, kernels="eager", placement={"2": "disk"})
+    model.use_kernels("spy")
     assert torch.equal(model(["hi", "there"]), expected)
     stats = llmlab.trace(model, "hi").stats
     assert calls
@@ -75,10 +76,10 @@ def test_an_explicit_choice_blocks_a_cast_that_it_could_not_follow(model):
 
 
 def test_auto_records_why_it_passed_a_backend_over():
-    kernels.registry.built_in("attention", "sdpa")(lambda q, k, v, scale: q)
+    kernels.registry.built_in("attention", "numba")(lambda q, k, v, scale: q)
     table = tiny("bloom").kernels
-    assert table.loc[0, "attention"] == "eager"
-    assert "sdpa lacks the option slopes" in table.loc[0, "notes"]
+    assert table.loc[0, "attention"] == "sdpa"
+    assert "numba lacks the option slopes" in table.loc[0, "notes"]
 
 
 def test_a_replacement_that_no_longer_fits_stops_the_pass_until_it_is_unchosen():

@@ -34,7 +34,7 @@ class Formula:
 
 
 def check(folder, ids, expected):
-    for backend in ("eager", "sdpa"):
+    for backend in ("eager", "sdpa", "numba"):
         assert_logits_match(load(folder, kernels=backend)(ids[None])[0], expected.float())
 
 

@@ -24,7 +24,7 @@ def forcing(*rows):
     return hook
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 class TestEveryLayout:
     def test_cached_equals_recomputed(self, layout, backend):
@@ -57,7 +57,7 @@ def test_the_cache_grows_by_doubling_and_keeps_its_contents():
     assert_logits_match(logits[:, -1], model(ids)[:, -1])
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 def test_unused_cache_slots_are_never_read(backend):
     model = tiny(kernels=backend)
     expected = model.generate(PROMPTS, max_new_tokens=8, stop_at_eos=False)

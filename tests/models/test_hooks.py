@@ -6,7 +6,7 @@ from llmlab import LlmlabError
 from tests.support import LAYOUTS, tiny
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sites_are_listed_in_execution_order(layout, backend):
     model, seen = tiny(layout, kernels=backend, placement={"1": "disk", "head": "disk"}), []

@@ -91,7 +91,7 @@ def check_against(oracle, model, ids, n_new):
     expected = oracle(ids).logits
     for _ in range(n_new):  # recomputed each time, so that no cache is part of the oracle
         sequence = torch.cat([sequence, oracle(sequence).logits[:, -1:].argmax(-1)], dim=1)
-    for backend in ("eager", "sdpa"):
+    for backend in ("eager", "sdpa", "numba"):
         model.use_kernels(backend)
         assert model.kernels.loc[0, "attention"] == backend
         assert_logits_match(model(ids), expected)

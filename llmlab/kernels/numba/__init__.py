@@ -1,0 +1,1 @@
+"""Fused CPU kernels: a small machine, compiled by Numba, that runs lists of instructions."""

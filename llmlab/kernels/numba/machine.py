@@ -1,0 +1,78 @@
+"""Runs instructions on PyTorch's own OpenMP threads, so that no second pool fights them."""
+
+import ctypes
+import struct
+import time
+from functools import cache
+from typing import Any
+
+import torch
+
+from llmlab.dtypes import DTYPES
+from llmlab.kernels.numba.instructions import Instruction
+from llmlab.kernels.requirements import import_problem
+
+# The 64-bit words before the instructions. If TIMES is an address, each instruction's start time
+# goes there, as seconds and nanoseconds.
+THREAD, THREADS, BARRIER, CLOCK, CLOCK_ID, COUNT, TIMES, HEADER = range(8)
+_SYMBOLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "clock_gettime")
+_WORTH_SHARING = 2**14  # elements; less is done sooner than a second thread wakes
+
+
+@cache
+def _runtime() -> tuple[Any, bytes] | None:
+    """The function that starts a team of threads, and the header's first words."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)  # its dependencies are searched too
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _SYMBOLS]
+        start = library["GOMP_parallel"]
+    except (OSError, AttributeError):
+        return None
+    start.restype = None
+    start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    return start, struct.pack("5q", *addresses, time.CLOCK_MONOTONIC)
+
+
+@cache
+def _missing() -> str | None:
+    if _runtime() is None:
+        return "needs a PyTorch whose OpenMP has the GNU interface, as on Linux"
+    return import_problem("numba", None)
+
+
+def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
+    return _missing() if device.type == "cpu" else "runs only on the CPU"
+
+
+@cache
+def _worker(dtype: torch.dtype) -> Any:
+    if dtype not in DTYPES.values():
+        raise ValueError(f"numba has no kernels for {dtype}")
+    from llmlab.kernels.numba.worker import compile_worker
+
+    return compile_worker(dtype)
+
+
+def header(count: int) -> bytes:
+    runtime = _runtime()
+    if runtime is None:
+        raise RuntimeError(f"numba {_missing()}")
+    return runtime[1] + struct.pack("2q", count, 0)
+
+
+def start(program: bytes | int, dtype: torch.dtype, threads: int) -> None:
+    """Run a header and its instructions, given as bytes or by address. It lets go of the GIL."""
+    runtime = _runtime()
+    assert runtime is not None
+    runtime[0](_worker(dtype).address, program, threads, 0)
+
+
+def run(instruction: Instruction, dtype: torch.dtype) -> torch.Tensor:
+    """One instruction. Gives its output."""
+    n0, n1, n2, width = instruction.shape
+    work = n0 * n1 * n2 * width * max(1, instruction.ints[0])
+    threads = torch.get_num_threads() if work >= _WORTH_SHARING else 1
+    start(header(1) + instruction.packed(), dtype, threads)
+    out = instruction.operands[0][0]
+    assert out is not None
+    return out

@@ -1,0 +1,60 @@
+"""What every thread runs: a loop over the instructions, with a barrier after each."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numba import carray, cfunc, types
+
+from llmlab.kernels.numba import instructions as w
+from llmlab.kernels.numba import machine, products, rowwise
+from llmlab.kernels.numba import vectors as v
+
+_LIKE = {torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat16: np.int16(0)}
+
+
+@v.inline
+def _note_time(header: Any, index: int) -> None:
+    if header[machine.TIMES]:
+        v.call_c(
+            header[machine.CLOCK], header[machine.CLOCK_ID], header[machine.TIMES] + 16 * index
+        )
+
+
+@v.kernel
+def _execute(like: v.Like, address: int) -> None:
+    header = carray(v.at(address), machine.HEADER, np.int64)
+    thread = np.int64(v.call_c(header[machine.THREAD], 0, 0))
+    threads, count = np.int64(v.call_c(header[machine.THREADS], 0, 0)), header[machine.COUNT]
+    for index in range(count):
+        words = v.at(address + 8 * (machine.HEADER + index * w.WORDS))
+        op, reals = carray(words, w.WORDS, np.int64), carray(words, w.WORDS, np.float64)
+        if thread == 0:
+            _note_time(header, index)
+        if op[w.CODE] == w.MEASURE:  # they come last, and nothing waits for one
+            rowwise.measure(like, op, (thread + index) % threads, threads)
+            continue
+        if op[w.CODE] == w.LINEAR:
+            products.linear(like, op, thread, threads)
+        elif op[w.CODE] == w.ATTENTION:
+            products.attention(like, op, reals, thread, threads)
+        else:
+            rowwise.by_row(like, op, reals, thread, threads)
+        if index + 1 < count:
+            v.call_c(header[machine.BARRIER], 0, 0)
+
+
+def compile_worker(dtype: torch.dtype) -> Any:
+    """Compiled at first use on a machine, and from Numba's cache on disk after that."""
+    like = _LIKE[dtype]
+    # Numba notices changes to this file only. But it keys its cache on a closure's values too.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    digest = int.from_bytes(hashlib.sha256(sources).digest()[:7])
+
+    def worker(address: int) -> None:
+        if digest:
+            _execute(like, address)
+
+    return cfunc(types.void(types.int64), cache=True, error_model="numpy")(worker)

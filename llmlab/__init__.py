@@ -11,9 +11,22 @@ from llmlab.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from llmlab.inspect.audit import Audit, audit
+from llmlab.inspect.comparing.compare import compare
+from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.files.calls import Replayed, replay
+from llmlab.inspect.files.traces import load_trace
+from llmlab.inspect.headroom import headroom
 from llmlab.inspect.onset import Onset
+from llmlab.inspect.repairing.repair import repair
+from llmlab.inspect.repairing.result import Repair
+from llmlab.inspect.survey import survey
+from llmlab.inspect.survey_table import Survey
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import trace
+from llmlab.inspect.watching.result import Watch
+from llmlab.inspect.watching.watch import watch
 from llmlab.models.conversions import from_device_map, to_device_map, to_llama_cpp
 from llmlab.models.generation import Generation
 from llmlab.models.load import load
@@ -30,7 +43,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Audit",
     "CheckpointError",
+    "Comparison",
+    "Fault",
     "Generation",
     "KernelError",
     "Lab",
@@ -41,18 +57,30 @@ __all__ = [
     "OutOfMemoryError",
     "Placement",
     "Plan",
+    "Repair",
+    "Replayed",
     "Settings",
     "SimulatedDevice",
+    "Survey",
     "Trace",
     "UnsupportedError",
+    "Watch",
+    "audit",
+    "compare",
     "from_device_map",
+    "headroom",
     "kernels",
     "load",
+    "load_trace",
     "plan",
+    "repair",
+    "replay",
+    "survey",
     "tiny",
     "to_device_map",
     "to_llama_cpp",
     "trace",
+    "watch",
 ]
 
 

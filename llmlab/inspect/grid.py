@@ -10,6 +10,7 @@ from llmlab.inspect import stats
 from llmlab.inspect.record import StepRecord
 from llmlab.placement.units import Unit
 
+MOST_COLUMNS = 160
 KINDS = ("nan", "+inf", "-inf")  # a cell's kind is 1 + its place here, or 0 if it is finite
 
 
@@ -39,7 +40,17 @@ def grid_of(steps: Sequence[StepRecord], row: int, most_columns: int) -> Grid:
             kinds[cells] = np.where(
                 kinds[cells] > 0, kinds[cells], (bad.argmax(0) + 1) * bad.any(0)
             )
+    return pooled(units, absmax, kinds, most_columns)
 
+
+def pooled(
+    units: list[Unit],
+    absmax: npt.NDArray[np.float32],
+    kinds: npt.NDArray[np.int8],
+    most_columns: int = MOST_COLUMNS,
+) -> Grid:
+    """From a column for each token to at most `most_columns`, each the worst of its tokens."""
+    n_tokens = absmax.shape[1]
     stride = -(-n_tokens // most_columns)
     edges = np.arange(0, n_tokens, stride)
     finite = len(KINDS) + 1  # so that the minimum prefers NaN, then an infinity

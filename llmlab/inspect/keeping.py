@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
+from llmlab.kernels.ops import Upcast
 from llmlab.models.program import Program
 from llmlab.models.sites import Site
 from llmlab.placement.memory import HOST
@@ -30,9 +31,13 @@ def _bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
     unit = program.units[site.unit]
     if site.axes != "scores":
         return batch * site.heads * tokens * site.width * unit.dtype.itemsize
-    upcast = unit.bindings["attention"].options["upcast"]
-    wide = upcast in (True, "qk" if site.local == "attn.qk" else "scores")
+    wide = is_upcast(site, unit.bindings["attention"].options["upcast"])
     return batch * site.heads * tokens * tokens * (4 if wide else unit.dtype.itemsize)
+
+
+def is_upcast(site: Site, upcast: Upcast) -> bool:
+    """Whether the site is in float32 even in a half-precision block."""
+    return site.axes == "scores" and upcast in (True, "qk" if site.local == "attn.qk" else "scores")
 
 
 def join(site: Site, parts: list[Tensor]) -> Tensor:

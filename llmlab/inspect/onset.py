@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -9,9 +11,11 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
+from llmlab.errors import LlmlabError
+from llmlab.inspect.files.calls import Case
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
-Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel"]
+Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel", "input"]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -40,9 +44,30 @@ class Onset:
     cause: Cause
     value: float | None
     _sentence: str = field(compare=False)
+    _case: Case | None = field(default=None, compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the op, its inputs and its true output as safetensors, for `llmlab.replay`."""
+        if self._case is None:
+            raise LlmlabError(
+                f"The onset at {self.site} has no call to save. Only a kernel's call has one, in a "
+                "trace made in this process, at `trace.onset` and at the first few `trace.onsets`."
+            )
+        self._case.save(path, self.site, self.backend, self._sentence)
 
     def __repr__(self) -> str:
         return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")
+
+
+def verdict_of(onsets: Sequence[Onset]) -> str:
+    """The first onset that is not absorbed, or else what there is to say."""
+    for onset in onsets:
+        if not onset.absorbed:
+            return str(onset)
+    if onsets:
+        first = onsets[0]._sentence
+        return f"The output is finite. Onsets absorbed: {len(onsets)}, the first {first}"
+    return "All finite"
 
 
 class Cell(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import figures
-from llmlab.inspect.grid import KINDS, Grid, grid_of
+from llmlab.inspect.grid import KINDS, MOST_COLUMNS, Grid, grid_of
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.record import StepRecord, UnitBytes
 from llmlab.placement.memory import Memory
@@ -29,8 +30,17 @@ _MARKS = {  # label, marker, the cell's colour
     "-inf": ("−inf", "v", "#EBC4DD"),
 }
 _DEVICE_COLOURS = (figures.BLUE, figures.ORANGE, figures.GREEN, figures.PINK, figures.SKY, "#999")
-_MOST_COLUMNS, _MOST_LABELS = 160, 64
+_MOST_LABELS = 64
 _FLOAT16_MAX = 65504.0
+
+
+class Spot(NamedTuple):
+    """Where to mark an onset."""
+
+    depth: int
+    token: int
+    kind: str
+    site: str
 
 
 def overview(
@@ -41,7 +51,7 @@ def overview(
     verdict: str,
     row: int,
 ) -> Figure:
-    grid = grid_of(steps, row, _MOST_COLUMNS)
+    grid = grid_of(steps, row, MOST_COLUMNS)
     dtypes = dict.fromkeys(dtype for step in steps for dtype in step.settings.dtypes.values())
     attention = dict.fromkeys(
         str(r.backend) for step in steps for r in step.sites.values() if r.site.local == "attn.z"
@@ -49,21 +59,76 @@ def overview(
     title = f"{name}, {' and '.join(dtypes)}"
     title += f", {' and '.join(attention)} attention" if attention else ""
     title += f", row {row}" if len(steps[0].ids) > 1 else ""
+    spot = None
+    if onset is not None and onset.row == row:
+        ends = 0 if "embed" in onset.site else len(grid.units) - 1
+        depth = ends if onset.block is None else onset.block + 1
+        spot = Spot(depth, onset.token, onset.kind, onset.site)
+    devices = [device.label for device in steps[-1].settings.placement._devices.values()]
+    figure, axes = heat_map(
+        title, verdict, grid, "float16" in dtypes, spot, devices, _timeline(steps)
+    )
+    _label_tokens(axes, steps, token_texts, grid, row)
+    return figure
+
+
+def heat_map(
+    title: str,
+    verdict: str,
+    grid: Grid,
+    has_float16: bool,
+    onset: Spot | None,
+    devices: Sequence[str],
+    events: Sequence[tuple[float, str]],
+) -> tuple[Figure, Axes]:
+    """Units × tokens, with each unit's device beside it. The caller labels the tokens."""
     map_height = float(np.clip(0.24 * len(grid.units), 2.4, 7.0))
     figure = figures.new_picture(10, map_height + 1.5, title, verdict)
     strip, axes = figure.subplots(1, 2, sharey=True, width_ratios=[1, 60])
 
-    _draw_magnitudes(figure, axes, grid, "float16" in dtypes)
+    _draw_magnitudes(figure, axes, grid, has_float16)
     legend = _draw_non_finite(axes, grid, map_height)
-    if onset is not None and onset.row == row:
+    if onset is not None:
         legend.insert(0, _draw_onset(axes, grid, onset))
-    legend += _draw_timeline(axes, steps)
-    legend += _draw_devices(strip, steps[-1], grid)
-    _label_tokens(axes, steps, token_texts, grid, row)
+    legend += _draw_events(axes, events)
+    legend += _draw_devices(strip, devices, grid)
     axes.set(xlim=(-0.5, grid.n_tokens - 0.5), ylim=(len(grid.units) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
     figure.legend(handles=legend, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
-    return figure
+    return figure, axes
+
+
+def pooling_note(grid: Grid) -> str:
+    return f" (each column is the worst of {grid.stride})" if grid.stride > 1 else ""
+
+
+def depth_axis(axes: Axes, n_blocks: int) -> None:
+    """Units along x: `embed` at -1, each block at its index, and `head` after them."""
+    every = -(-n_blocks // 20) or 1
+    blocks = range(0 if every == 1 else every, n_blocks - every + 1, every)
+    axes.set_xticks([-1, *blocks, n_blocks], ["embed", *map(str, blocks), "head"])
+    axes.set(xlim=(-1.5, n_blocks + 0.5), xlabel="block")
+    axes.grid(axis="y", color="#EEEEEE")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def callout(axes: Axes, at: tuple[float, float], words: str, left: bool, below: bool) -> None:
+    axes.annotate(
+        figures.printable(words),
+        at,
+        (-48 if left else 48, -24 if below else 24),
+        textcoords="offset points",
+        ha="right" if left else "left",
+        va="center",
+        fontsize=9.5,
+        fontweight="bold",
+        color=figures.INK,
+        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": figures.RED, "lw": 1.5},
+        arrowprops={"arrowstyle": "-", "color": figures.RED, "lw": 2, "shrinkB": 12},
+        zorder=6,
+        parse_math=False,
+    )
 
 
 def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> Figure:
@@ -139,14 +204,10 @@ def _draw_non_finite(axes: Axes, grid: Grid, map_height: float) -> list[Line2D |
     return legend
 
 
-def _draw_onset(axes: Axes, grid: Grid, onset: Onset) -> Line2D:
-    if onset.block is not None:
-        depth = onset.block + 1
-    else:
-        depth = 0 if "embed" in onset.site else len(grid.units) - 1
+def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
     ring = Line2D(
         [onset.token],
-        [depth],
+        [onset.depth],
         linestyle="",
         marker="o",
         markersize=22,
@@ -159,44 +220,38 @@ def _draw_onset(axes: Axes, grid: Grid, onset: Onset) -> Line2D:
         label="onset",
     )
     axes.add_line(ring)
-    side = -1 if onset.token >= grid.n_tokens / 2 else 1
-    axes.annotate(
-        f"{_MARKS[onset.kind][0] if onset.kind in _MARKS else onset.kind} at {onset.site}",
-        (onset.token, depth),
-        (48 * side, -24 if depth < len(grid.units) / 4 else 24),
-        textcoords="offset points",
-        ha="right" if side < 0 else "left",
-        va="center",
-        fontsize=9.5,
-        fontweight="bold",
-        color=figures.INK,
-        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": figures.RED, "lw": 1.5},
-        arrowprops={"arrowstyle": "-", "color": figures.RED, "lw": 2, "shrinkB": 12},
-        zorder=6,
-    )
+    words = f"{_MARKS[onset.kind][0] if onset.kind in _MARKS else onset.kind} at {onset.site}"
+    left, below = onset.token >= grid.n_tokens / 2, onset.depth < len(grid.units) / 4
+    callout(axes, (onset.token, onset.depth), words, left, below)
     key = Line2D([], [])
     key.update_from(ring)
     key.set_markersize(10)
     return key
 
 
-def _draw_timeline(axes: Axes, steps: Sequence[StepRecord]) -> list[Line2D | Patch]:
-    lines: dict[str, Line2D | Patch] = {}
-    outline = [withStroke(linewidth=3, foreground="white")]
+def _timeline(steps: Sequence[StepRecord]) -> list[tuple[float, str]]:
+    events = []
     for index in range(1, len(steps)):
         before, after = steps[index - 1].settings, steps[index].settings
         changed = after is not before and after != before
         if changed or index == 1:
-            label, style = ("settings changed", ":") if changed else ("end of prompt", "--")
-            x = steps[0].ids.shape[1] + index - 1.5
-            lines[label] = axes.axvline(
-                x, color=figures.INK, linestyle=style, lw=1.2, label=label, path_effects=outline
-            )
+            label = "settings changed" if changed else "end of prompt"
+            events.append((steps[0].ids.shape[1] + index - 1.5, label))
+    return events
+
+
+def _draw_events(axes: Axes, events: Sequence[tuple[float, str]]) -> list[Line2D | Patch]:
+    lines: dict[str, Line2D | Patch] = {}
+    outline = [withStroke(linewidth=3, foreground="white")]
+    for x, label in events:
+        style = "--" if label == "end of prompt" else ":"
+        lines[label] = axes.axvline(
+            x, color=figures.INK, linestyle=style, lw=1.2, label=label, path_effects=outline
+        )
     return list(lines.values())
 
 
-def _draw_devices(strip: Axes, step: StepRecord, grid: Grid) -> list[Line2D | Patch]:
-    labels = [device.label for device in step.settings.placement._devices.values()]
+def _draw_devices(strip: Axes, labels: Sequence[str], grid: Grid) -> list[Line2D | Patch]:
     colours = dict(zip(dict.fromkeys(labels), cycle(_DEVICE_COLOURS)))
     top = -0.5
     for label, units in groupby(labels):
@@ -214,8 +269,7 @@ def _label_tokens(
     axes: Axes, steps: Sequence[StepRecord], texts: Mapping[int, str], grid: Grid, row: int
 ) -> None:
     if grid.n_tokens > _MOST_LABELS:
-        pooled = f" (each column is the worst of {grid.stride})" if grid.stride > 1 else ""
-        axes.set_xlabel(f"token{pooled}")
+        axes.set_xlabel(f"token{pooling_note(grid)}")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         return
     labels: list[str] = []

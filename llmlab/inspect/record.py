@@ -42,3 +42,11 @@ class StepRecord:
 class UnitBytes(NamedTuple):
     weights: int  # a shared tensor counts for the first unit that holds it
     cache: int
+
+
+class Origin(NamedTuple):
+    """What someone else needs to repeat a run."""
+
+    prompt: str | list[str] | list[list[int]]
+    checkpoint: dict[str, str | None]
+    versions: dict[str, str]

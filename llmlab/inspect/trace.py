@@ -1,6 +1,7 @@
 """The result of `llmlab.trace`."""
 
 import html
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError, UnknownNameError, unknown, whole_number
 from llmlab.inspect import keeping, stats
-from llmlab.inspect.onset import Onset
-from llmlab.inspect.record import StepRecord, UnitBytes
+from llmlab.inspect.onset import Onset, verdict_of
+from llmlab.inspect.record import Origin, StepRecord, UnitBytes
 from llmlab.models.generation import Generation
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site, canonical, match_sites
@@ -28,13 +29,14 @@ class Trace:
 
     `onset` is the verdict. `text` and `token_ids` are what was generated; for a batch of more than
     one they are lists, with an entry for each row. Step 0 is the pass over the prompt, and step n
-    takes in the n-th new token.
+    takes in the n-th new token. `prompt`, `checkpoint` and `versions` say what was run.
     """
 
     def __init__(
         self,
         *,
         name: str,
+        origin: Origin,
         steps: list[StepRecord],
         sites: Mapping[str, Site],
         onsets: list[Onset],
@@ -45,6 +47,7 @@ class Trace:
         complete: bool,
     ) -> None:
         self.onsets, self.seed = onsets, seed
+        self.prompt, self.checkpoint, self.versions = origin
         self._name, self._steps, self._sites = name, steps, sites
         self._generations, self._token_texts = generations, token_texts
         self._sizes, self._complete = sizes, complete
@@ -151,15 +154,16 @@ class Trace:
             self._name, self._steps, self._token_texts, self.onset, self._verdict(), row
         )
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file for `llmlab.load_trace`, whole or not at all."""
+        from llmlab.inspect.files.traces import save_trace
+
+        save_trace(self, path)
+
     def _verdict(self) -> str:
-        if self.onset is not None:
-            return str(self.onset)
-        if not self._complete:
+        if self.onset is None and not self._complete:
             return "Cut short by a kernel's error, with no onset before it"
-        if self.onsets:
-            first = self.onsets[0]._sentence
-            return f"The output is finite. Onsets absorbed: {len(self.onsets)}, the first {first}"
-        return "All finite"
+        return verdict_of(self.onsets)
 
     def __repr__(self) -> str:
         return f"<Trace of {self._name}: {self._verdict()}; text {self.text!r}>"

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from torch import Tensor, nn
+
 from llmlab.errors import KernelError, LlmlabError, unknown
 from llmlab.inspect import keeping
-from llmlab.inspect.record import UnitBytes
+from llmlab.inspect.files.archive import library_versions
+from llmlab.inspect.record import Origin, UnitBytes
 from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
 from llmlab.models.generation import Run
@@ -33,8 +36,7 @@ def trace(
     It does not raise on NaN: it finishes that pass and stops. `keep` names the sites whose values
     to store, and `sampling` takes `generate`'s options.
     """
-    if not isinstance(model, Model):
-        raise LlmlabError(f"trace takes a model from llmlab.load, not a {type(model).__name__}.")
+    check_model("trace", model)
     options = [field.name for field in fields(Sampling)]
     for name in sampling.keys() - set(options):
         raise unknown("option", name, ["max_new_tokens", "keep", *options])
@@ -54,9 +56,17 @@ def trace(
             while _advance(run, recorder, selection):
                 pass
         except KernelError as error:
-            error.trace = _result(model, run, recorder, complete=False)
+            error.trace = _result(model, prompt, run, recorder, complete=False)
             raise
-        return _result(model, run, recorder, complete=True)
+        return _result(model, prompt, run, recorder, complete=True)
+
+
+def check_model(call: str, model: object) -> None:
+    if not isinstance(model, Model):
+        hint = " For any other module, use llmlab.watch." if isinstance(model, nn.Module) else ""
+        raise LlmlabError(
+            f"{call} takes a model from llmlab.load, not a {type(model).__name__}.{hint}"
+        )
 
 
 def _advance(run: Run, recorder: Recorder, selection: Selection | None) -> bool:
@@ -67,7 +77,9 @@ def _advance(run: Run, recorder: Recorder, selection: Selection | None) -> bool:
     return not run.finished
 
 
-def _result(model: Model, run: Run, recorder: Recorder, *, complete: bool) -> Trace:
+def _result(
+    model: Model, prompt: PromptLike, run: Run, recorder: Recorder, *, complete: bool
+) -> Trace:
     steps, tokenizer = recorder.steps, model.tokenizer
     ids = {token_id for step in steps for token_id in step.ids.flatten().tolist()}
     sites: dict[str, Site] = dict(recorder.program.sites)
@@ -76,6 +88,7 @@ def _result(model: Model, run: Run, recorder: Recorder, *, complete: bool) -> Tr
     weights = model._engine.weight_bytes(recorder.program.units.values())
     return Trace(
         name=model.name,
+        origin=_origin(model, prompt),
         steps=steps,
         sites=sites,
         onsets=recorder.tracker.onsets,
@@ -87,4 +100,18 @@ def _result(model: Model, run: Run, recorder: Recorder, *, complete: bool) -> Tr
             for unit, n in weights.items()
         },
         complete=complete,
+    )
+
+
+def _origin(model: Model, prompt: PromptLike) -> Origin:
+    checkpoint = {
+        "name": model.name,
+        "family": model._engine.spec.family,
+        "revision": model.path.name if model.path.parent.name == "snapshots" else None,  # the hub's
+        "edited": ", ".join(model._engine.store.overlay) or None,
+    }
+    if isinstance(prompt, Tensor):
+        return Origin(prompt.tolist(), checkpoint, library_versions())
+    return Origin(
+        prompt if isinstance(prompt, str) else list(prompt), checkpoint, library_versions()
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.causes import Finding, explain
+from llmlab.inspect.files.calls import Case
 from llmlab.inspect.onset import Cell, Kind, Onset, exceeds, first_cell, kind_of, quote, spell
 from llmlab.inspect.stats import Cells
 from llmlab.models.events import Batch, Call
@@ -17,6 +18,7 @@ from llmlab.models.store import WeightStore
 
 Taint = frozenset[int]  # the onsets, by index, that a site's non-finite values come from
 _CLEAN: Taint = frozenset()
+_MOST_CASES = 4  # onsets that keep a copy of their inputs, besides the verdict
 
 
 class Tracker:
@@ -166,9 +168,19 @@ class Tracker:
             cause=finding.cause,
             value=finding.value,
             _sentence=sentence,
+            _case=None if finding.cause == "hook" else self._case(call),
         )
         self.onsets.append(onset)
         return frozenset({len(self.onsets) - 1})
+
+    def _case(self, call: Call) -> Case | None:
+        """A copy of the call, if its onset is among the first or may yet be the verdict."""
+        if len(self.onsets) >= _MOST_CASES and not all(onset.absorbed for onset in self.onsets):
+            return None
+        for index, onset in enumerate(self.onsets[_MOST_CASES:], _MOST_CASES):
+            if onset._case and (onset.step, onset.block) != (self._batch.step, call.site.block):
+                self.onsets[index] = replace(onset, _case=None)
+        return Case.of(call, self._batch)
 
     def _where(self, site: Site, cell: Cell) -> str:
         batch = self._batch

@@ -85,7 +85,11 @@ class Run:
     def forward(
         self, observer: Observer | None = None, selection: Selection | None = None
     ) -> Tensor:
-        """The next pass: over the prompt first, and then over each row's latest token."""
+        """The next pass."""
+        return self._engine.forward(self.next_batch(), self.caches, observer, selection)
+
+    def next_batch(self) -> Batch:
+        """The prompt first, and then each row's latest token."""
         self.step += 1
         if self.step == 0:
             past, ids = 0, self.prompt.padded()
@@ -96,8 +100,7 @@ class Run:
         padding = columns < self._pads
         idle = padding[:, past:] | torch.tensor([[row.done] for row in self._rows])
         positions = (columns[past:] - self._pads).clamp(min=0)
-        batch = Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
-        return self._engine.forward(batch, self.caches, observer, selection)
+        return Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
 
     def sample(self, logits: Tensor) -> list[Token]:
         """Extend every unfinished row by one token."""

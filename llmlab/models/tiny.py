@@ -71,8 +71,7 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
 
     Its checkpoint is in `model.path`, a temporary folder that is removed when Python exits.
     """
-    name = str(family).lower().replace("-", "_")
-    name = _ALIASES.get(name, name)
+    name = layout_name(family)
     if name not in CONFIGS:
         raise unknown("family", family, CONFIGS)
     seed = whole_number("seed", seed, 0)
@@ -82,6 +81,12 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
     model = load(folder, **load_options)
     model.name = f"tiny {name}"
     return model
+
+
+def layout_name(family: object) -> str:
+    """The key in `CONFIGS` that a family's name stands for, if it stands for one."""
+    name = str(family).lower().replace("-", "_")
+    return _ALIASES.get(name, name)
 
 
 def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> None:

@@ -1,0 +1,41 @@
+"""What `watch` costs on a transformers model: `python benchmarks/watch.py`."""
+
+from functools import partial
+
+import torch
+import transformers
+from placement import MODEL, NEW_TOKENS, PROMPT, medians
+
+import llmlab
+
+
+def main() -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    inputs = tokenizer(PROMPT, return_tensors="pt")
+    long = torch.randint(1000, (1, 512), generator=torch.Generator().manual_seed(0))
+    print(f"{MODEL}, {torch.get_num_threads()} threads")
+    for dtype, attention in (("float32", "sdpa"), ("float32", "eager"), ("bfloat16", "sdpa")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            MODEL, dtype=dtype, attn_implementation=attention
+        )
+        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        jobs = {
+            f"generate {NEW_TOKENS} tokens": partial(model.generate, **inputs, **length),
+            f"a pass over {long.shape[1]} tokens": partial(model, long),
+        }
+        for name, job in jobs.items():
+            with torch.no_grad():
+                seconds = medians({"plain": job, "watched": partial(watched, model, job)})
+            print(
+                f"{dtype}, {attention}, {name}: {seconds['plain']:.2f} s, watched "
+                f"{seconds['watched']:.2f} s, ratio {seconds['watched'] / seconds['plain']:.2f}"
+            )
+
+
+def watched(model: torch.nn.Module, job: partial) -> None:
+    with llmlab.watch(model):
+        job()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`llmlab.compare`: a model beside a reference, on the same tokens."""

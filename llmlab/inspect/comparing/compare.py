@@ -1,0 +1,140 @@
+"""`llmlab.compare`."""
+
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.comparing.comparison import Comparison, Position
+from llmlab.inspect.comparing.examiner import Examiner
+from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
+from llmlab.inspect.divergence import kl_by_token
+from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing import check_model
+from llmlab.inspect.trials import Trials, is_finite
+from llmlab.models.events import Batch
+from llmlab.models.generation import Run
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot
+from llmlab.models.prompts import PromptLike
+from llmlab.models.sampling import Sampling
+from llmlab.models.settings import Settings
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+
+def compare(
+    model: Model,
+    prompt: PromptLike,
+    *,
+    reference: Settings | Model | Trace | str | os.PathLike[str] | None = None,
+    max_new_tokens: int = 0,
+) -> Comparison:
+    """Find the op whose numbers are finite but wrong.
+
+        result = llmlab.compare(model, "Hello", max_new_tokens=8)
+        result.first, result.kl, result.plot()
+
+    The model runs greedily, and the reference is fed the same tokens. By default it is the same
+    checkpoint in float32 with `eager`, read one unit at a time. It may also be `Settings`, another
+    model, a checkpoint, or a trace or its file; a trace supplies the tokens, and gives only the
+    total error at the sites that it kept.
+    """
+    check_model("compare", model)
+    engine, tokenizer = model._engine, model.tokenizer
+
+    def token_text(token_id: int) -> str:
+        return tokenizer.decode([token_id]) if tokenizer else ""
+
+    positions: list[Position] = []
+    wanted: list[Tensor] = []
+    with model._run(prompt, max_new_tokens, Sampling()) as run:
+        limit = run.prompt.length + run.max_new_tokens if run.caches else 0
+        other = open_reference(model, reference, limit)
+        examiner = Examiner(other, token_text)
+        with engine.locked():
+            settings, source = model.settings, Snapshot(engine, live=True)
+            for logits in _passes(model, run, other, examiner):
+                if (theirs := other.logits()) is not None:
+                    wanted.append(HOST.take(theirs))
+                    positions += _positions(examiner.batches[-1], logits, wanted[-1], token_text)
+    if not any(examiner.steps):
+        raise LlmlabError(
+            "The model has none of the sites that this trace kept. Apply the trace's settings, or "
+            'trace again with keep=["*.resid_post", "logits"].'
+        )
+
+    blame = None
+    if isinstance(other, LiveReference):
+        blame = partial(
+            _blame, source, settings, other.source, other.settings, examiner.batches, wanted
+        )
+    kls = [position.kl for position in positions] or [math.nan]
+    dtypes = " and ".join(dict.fromkeys(settings.dtypes.values()))
+    return Comparison(
+        first=examiner.first,
+        kl=math.inf if math.inf in kls else statistics.fmean(kls),
+        top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
+        _title=f"{model.name}, {dtypes}, against {other.name}",
+        _steps=examiner.steps,
+        _shapes=[batch.ids.shape for batch in examiner.batches],
+        _positions=positions,
+        _blame=blame,
+    )
+
+
+def _passes(
+    model: Model, run: Run, other: LiveReference | TraceReference, examiner: Examiner
+) -> Iterator[Tensor]:
+    """The model's logits at each step. It stops after a pass that is not finite."""
+    if isinstance(other, TraceReference):
+        for batch in other.batches(run.next_batch(), run.max_new_tokens):
+            yield model._engine.forward(batch, run.caches, examiner)
+        return
+    while True:
+        yield (logits := run.forward(examiner))
+        if run.finished or not is_finite([logits], examiner.batches[-1:]):
+            return
+        run.sample(logits)
+        if run.finished:
+            return
+
+
+def _positions(
+    batch: Batch, logits: Tensor, wanted: Tensor, token_text: Callable[[int], str]
+) -> list[Position]:
+    kl = kl_by_token(logits, wanted)
+    same = (logits.argmax(-1).cpu() == wanted.argmax(-1)) & kl.isfinite()
+    return [
+        Position(
+            *(batch.step, row, batch.past + token, token_text(token_id)),
+            *(float(kl[row, token]), bool(same[row, token])),
+        )
+        for row, ids in enumerate(batch.ids.tolist())
+        for token, token_id in enumerate(ids)
+        if batch.idle is None or not batch.idle[row, token]
+    ]
+
+
+def _blame(
+    source: Snapshot,
+    settings: Settings,
+    other: Snapshot,
+    theirs: Settings,
+    batches: Sequence[Batch],
+    wanted: Sequence[Tensor],
+) -> tuple[float, dict[Unit, float]]:
+    """The KL as it is, and with each unit in turn taken from the reference."""
+    trials = Trials(source, batches, wanted)
+    before, after = trials.kl(settings), {}
+    for unit in settings.dtypes:
+        mixed = settings.with_dtype(theirs.dtypes[unit], unit)
+        mixed = mixed.with_placement({unit: theirs.placement._devices[unit]})
+        for op, choices in theirs.kernels.items():
+            mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
+        after[unit] = trials.kl(mixed, {unit: other})
+    return before, after

@@ -1,0 +1,180 @@
+"""The observer behind `compare`: it judges every op as the model runs."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.errors import LlmlabError
+from llmlab.inspect import stats
+from llmlab.inspect.comparing.fault import Fault, FaultCause, SiteErrors
+from llmlab.inspect.comparing.references import LiveReference, TraceReference
+from llmlab.inspect.files.calls import Case
+from llmlab.inspect.judging.errors import Errors, judge, total_only
+from llmlab.inspect.judging.opcall import OpCall, Stages, op_call, op_output
+from llmlab.inspect.onset import quote
+from llmlab.inspect.words import percent
+from llmlab.kernels import registry
+from llmlab.kernels.ops import OPS
+from llmlab.models.events import Batch, Call
+from llmlab.models.program import Program
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+_WHY: dict[FaultCause, str] = {
+    "hook": "a hook changed it",
+    "weights": "its weights differ from the reference's",
+    "config": "its tables or options differ from the reference's, so check config.json",
+    "overflow": "it overflows {dtype}, as eager does",
+    "transfer": "the transfer changed it",
+    "kernel": "the {op} kernel is at fault",
+}
+
+
+class Examiner:
+    def __init__(
+        self, reference: LiveReference | TraceReference, token_text: Callable[[int], str]
+    ) -> None:
+        self.steps: list[dict[str, SiteErrors]] = []
+        self.batches: list[Batch] = []
+        self.first: Fault | None = None
+        self._reference, self._token_text = reference, token_text
+        self._before_hooks: Tensor | None = None
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self._program, self._batch = program, batch
+        self._parts: dict[str, SiteErrors] = {}  # sums that have no site, by the site they lead to
+        self.steps.append({})
+        self.batches.append(batch)
+        self._reference.start(batch)
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        pass
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        if hooked:  # a hook may write in place
+            self._before_hooks = HOST.take(call.output)
+        else:
+            self._examine(call, call.output, call.output)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        assert self._before_hooks is not None
+        self._examine(call, self._before_hooks, value)
+        self._before_hooks = None
+
+    def _examine(self, call: Call, computed: Tensor, value: Tensor) -> None:
+        site, reference = call.site, self._reference
+        wanted = reference.value(site)
+        if wanted is not None and wanted.shape != value.shape:
+            raise LlmlabError(
+                f"{site.name} has the shape {list(value.shape)} here and {list(wanted.shape)} in "
+                "the reference. Give a reference with the same architecture."
+            )
+        if isinstance(reference, TraceReference):
+            if wanted is not None:
+                seen = stats.cells_of(value, call, self._batch).counted
+                errors = total_only(value.cpu(), wanted, None if seen is None else seen.cpu())
+                self._record(call, site.op, errors)
+            return
+
+        ours = op_call(call) if site.op else OpCall("", (computed.cpu(),), {}, call.unit.dtype)
+        theirs = reference.restate(ours, site)
+        wanted = None if wanted is None else op_output(ours.op, wanted)
+        errors = self._record(call, ours.op, judge(theirs, op_output(ours.op, value), wanted))
+        if self.first is None and errors.excess.max() > 1:
+            self.first = self._fault(call, ours, theirs, op_output(ours.op, computed), errors)
+
+    def _record(self, call: Call, op: str | None, errors: Errors) -> Errors:
+        site, unit, idle = call.site, call.unit, self._batch.idle
+        if idle is not None:
+            errors = Errors(*(x.masked_fill(idle, torch.nan) for x in errors))
+        shown = self._program.sites[site.part_of or site.name]
+        found = SiteErrors(
+            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
+        )
+        if site.part_of is not None:
+            self._parts[site.part_of] = found
+            return errors
+        part = self._parts.pop(site.name, None)
+        if part is not None and part.errors.excess.max() > errors.excess.max():
+            found = part._replace(
+                errors=errors._replace(own=part.errors.own, limit=part.errors.limit)
+            )
+        self.steps[-1][site.name] = found
+        return errors
+
+    def _fault(
+        self, call: Call, ours: OpCall, theirs: OpCall, computed: Tensor, errors: Errors
+    ) -> Fault:
+        batch, flagged = self._batch, errors.excess > 1
+        token, row = flagged.T.nonzero()[0].tolist()
+        own, limit = float(errors.own[row, token]), float(errors.limit[row, token])
+        cause = _cause(ours, theirs, computed, (row, token), own)
+        site = self._program.sites[call.site.part_of or call.site.name]
+        dtype, count = dtype_name(call.unit.dtype), int(flagged.sum())
+
+        text = self._token_text(int(batch.ids[row, token]))
+        where = f"row {row}, " if len(batch.ids) > 1 else ""
+        where += f"token {batch.past + token}" + (f" {quote(text)}" if text else "")
+        if count > 1:
+            where += f" (and {count - 1} more)"
+        actor = f"{call.backend} " if call.backend and cause != "hook" else ""
+        size = f"off by {percent(own)}, where rounding explains {percent(limit)}"
+        sentence = (
+            f"Wrong at {site.name}, step {batch.step}, {where}, {actor}on "
+            f"{call.unit.device.label}: {size if math.isfinite(own) else 'not finite'}; "
+            + _WHY[cause].format(op=ours.op, dtype=dtype)
+        )
+        return Fault(
+            step=batch.step,
+            block=site.block,
+            site=site.name,
+            op=ours.op or None,
+            backend=call.backend,
+            device=call.unit.device.name,
+            dtype=dtype,
+            row=row,
+            token=batch.past + token,
+            count=count,
+            own=own,
+            limit=limit,
+            cause=cause,
+            _sentence=sentence,
+            _case=None if cause == "hook" else Case.of(call, batch),
+        )
+
+
+def _cause(
+    ours: OpCall, theirs: OpCall, computed: Tensor, at: tuple[int, int], own: float
+) -> FaultCause:
+    """Clears the suspects one by one. `computed` is the kernel's output, before any hook."""
+    if judge(theirs, computed).excess[at] <= 1:
+        return "hook"
+    if ours.op == "embedding":
+        fits = theirs.args[0][at].to(ours.dtype).isfinite().all()
+        return "weights" if fits else "overflow"
+    if judge(ours, computed).excess[at] <= 1:  # right for what it was given
+        if ours.op not in ("linear", "rms_norm", "layer_norm"):
+            return "config"
+        cast = [a.to(ours.dtype) for a in theirs.args[1:] if isinstance(a, Tensor)]
+        if not all(weight.isfinite().all() for weight in cast):
+            return "overflow"
+        return "config" if ours.op != "linear" and ours.args[-1] != theirs.args[-1] else "weights"
+    if not math.isfinite(own) and not _eager_is_finite(ours, at):
+        return "overflow"
+    return "transfer" if ours.op == "copy" else "kernel"
+
+
+def _eager_is_finite(call: OpCall, at: tuple[int, int]) -> bool:
+    row, token = at
+    if call.op == "copy":
+        return bool(call.args[0][at].to(call.dtype).isfinite().all())
+    options = {name: call.options[name] for name in OPS[call.op].options if name in call.options}
+    if call.stage in ("qk", "scores"):  # the softmax could absorb what went wrong
+        stages = Stages()
+        registry.get(call.op)(*call.args, **options, tap=stages)
+        own = judge(call, stages.found[call.stage]).own[at]
+        return bool(own.isfinite())
+    return bool(registry.get(call.op)(*call.args, **options)[row][..., token, :].isfinite().all())

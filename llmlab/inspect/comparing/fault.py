@@ -1,0 +1,58 @@
+"""What a comparison finds at one site."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.files.calls import Case
+from llmlab.inspect.judging.errors import Errors
+from llmlab.models.sites import Site
+
+FaultCause = Literal["hook", "weights", "config", "overflow", "transfer", "kernel"]
+
+
+class SiteErrors(NamedTuple):
+    site: Site
+    op: str
+    backend: str
+    device: str
+    dtype: str
+    errors: Errors
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Fault:
+    """An op whose own error is more than rounding explains. It prints as one sentence.
+
+    `token` is the earliest of the `count` tokens that are wrong in that pass. `own` is its error
+    and `limit` the most that rounding explains, each as a share of the token's true output.
+    """
+
+    step: int
+    block: int | None
+    site: str
+    op: str | None
+    backend: str | None
+    device: str
+    dtype: str
+    row: int
+    token: int
+    count: int
+    own: float
+    limit: float
+    cause: FaultCause
+    _sentence: str = field(compare=False)
+    _case: Case | None = field(compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the op, its inputs and its true output as safetensors, for `llmlab.replay`."""
+        if self._case is None:
+            raise LlmlabError(
+                f"No kernel made the error at {self.site}, so there is no call to save. Its cause "
+                f"is {self.cause!r}: look there."
+            )
+        self._case.save(path, self.site, self.backend, self._sentence)
+
+    def __repr__(self) -> str:
+        return self._sentence

@@ -1,0 +1,178 @@
+"""What a model is compared with: a run that is made beside it, or a trace."""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.files import archive
+from llmlab.inspect.files.traces import load_trace
+from llmlab.inspect.judging.opcall import OpCall
+from llmlab.inspect.trace import Trace
+from llmlab.models import positions
+from llmlab.models.events import Batch, Call
+from llmlab.models.load import load
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot, reference_settings
+from llmlab.models.program import Program
+from llmlab.models.residency import Key
+from llmlab.models.settings import Settings
+from llmlab.models.sites import Site
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+
+class LiveReference:
+    """Runs one unit ahead of the model, and holds only that unit's weights and values."""
+
+    def __init__(self, name: str, source: Snapshot, settings: Settings, limit: int) -> None:
+        self.name, self.source, self.settings = name, source, settings
+        self._program = Program(source.spec, settings)
+        self._caches = source.new_caches(limit) if limit else {}
+        self._unit: Unit | None = None
+        self._x: Tensor | None = None
+        self._values: dict[str, Tensor] = {}
+        self._held: dict[Key, Tensor] = {}
+        self._attention: dict[str, object] = {}  # its options in the current unit
+
+    def start(self, batch: Batch) -> None:
+        self._batch, self._unit, self._x = batch, None, None
+
+    def value(self, site: Site) -> Tensor | None:
+        """`None` where the reference has fused the site away."""
+        if site.unit != self._unit:
+            self._unit, self._held = site.unit, {}
+            self._values = {} if self._x is None else {"transfer": self._x}
+            cache = self._caches.get(site.unit)
+            self._x = self.source.run_unit(
+                self._program, site.unit, self._batch, self._x, cache, self, self._held
+            )
+        return self._values.get(site.local)
+
+    def logits(self) -> Tensor | None:
+        self._values, self._held = {}, {}
+        return self._x
+
+    def restate(self, call: OpCall, site: Site) -> OpCall:
+        """The model's call, with the reference's weights, tables and options."""
+        spec, unit = self.source.spec, self._program.units[site.unit]
+        if call.op == "embedding":
+            return replace(call, args=(self.source.rows(f"{site.local}.weight", call.args[0]),))
+        if call.op == "attention":
+            return replace(call, options=self._attention)
+        options = unit.bindings[call.op].options if call.op in unit.bindings else call.options
+        args = list(call.args)
+        if call.op == "rope":
+            assert spec.rotary is not None
+            args[1:] = positions.rotary_tables(spec.rotary, self._batch.positions)
+        elif call.op in ("linear", "rms_norm", "layer_norm"):
+            args[1] = self._weight(site, "weight")
+            if call.op != "rms_norm":
+                args[2] = self._weight(site, "bias")
+            if call.op != "linear":
+                args[-1] = spec.eps
+        return replace(call, args=tuple(args), options=options)
+
+    def _weight(self, site: Site, kind: str) -> Tensor | None:
+        """In float32, whatever the dtype in which the reference runs."""
+        param = self.source.store.params[site.unit].get(f"{site.local}.{kind}")
+        if param is None:
+            return None
+        key = Key(param, HOST, torch.float32)
+        return self._held[key] if key in self._held else self.source.weight(key)
+
+    # It observes its own run.
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        pass
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        pass
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        self._values[call.site.local] = call.output
+        if call.site.local == "attn.z":
+            self._attention = {
+                name: value.cpu() if isinstance(value, Tensor) else value
+                for name, value in call.options.items()
+            }
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        self._values[call.site.local] = value
+
+
+class TraceReference:
+    """The sites that a trace kept. The model is fed the trace's tokens."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.name, self._steps = f"a trace of {trace._name}", trace._steps
+        if not self._steps[0].kept:
+            raise LlmlabError(
+                "This trace kept no values, so there is nothing to compare with. Trace again with "
+                'keep=["*.resid_post", "logits"].'
+            )
+
+    def batches(self, first: Batch, max_new_tokens: int) -> list[Batch]:
+        if first.ids.shape != self._steps[0].ids.shape or (first.ids != self._steps[0].ids).any():
+            raise LlmlabError(
+                "This trace was made from other tokens. Give its prompt, which is `trace.prompt`, "
+                "to a model with the same tokenizer."
+            )
+        return [first] + [
+            Batch(
+                index,
+                first.ids.shape[1] + index - 1,
+                step.ids,
+                first.positions[:, -1:] + index,
+                None if first.padding is None else functional.pad(first.padding, (0, index)),
+                step.idle,
+            )
+            for index, step in enumerate(self._steps[1 : max(max_new_tokens, 1)], 1)
+        ]
+
+    def start(self, batch: Batch) -> None:
+        self._kept = self._steps[batch.step].kept
+
+    def value(self, site: Site) -> Tensor | None:
+        return self._kept.get(site.name)
+
+    def logits(self) -> Tensor | None:
+        return self._kept.get("logits")
+
+
+def open_reference(model: Model, reference: object, limit: int) -> LiveReference | TraceReference:
+    """`limit` is the most tokens that a cache must hold, or 0 for none."""
+    engine = model._engine
+    plain = reference_settings(engine.spec.n_blocks)
+    if reference is None:
+        return LiveReference("float32 with eager", Snapshot(engine, live=False), plain, limit)
+    if isinstance(reference, Settings):
+        return LiveReference("the given settings", Snapshot(engine, live=False), reference, limit)
+    if isinstance(reference, str | os.PathLike) and archive.is_ours(reference):
+        reference = load_trace(reference)
+    if isinstance(reference, Trace):
+        return TraceReference(reference)
+    if isinstance(reference, str | os.PathLike):
+        other, settings = load(reference, dtype="float32", placement="disk"), plain
+    elif isinstance(reference, Model):
+        other, settings = reference, reference.settings
+    else:
+        raise LlmlabError(
+            f"A {type(reference).__name__} cannot be a reference. Give Settings, a model from "
+            "llmlab.load, a checkpoint's hub id or folder, or a trace."
+        )
+    if _structure(model) != _structure(other):
+        raise LlmlabError(
+            f"{model.name} and {other.name} differ in their blocks, sites or sizes, so their "
+            "values cannot be compared. Give a reference with the same architecture."
+        )
+    return LiveReference(other.name, Snapshot(other._engine, live=True), settings, limit)
+
+
+def _structure(model: Model) -> object:
+    engine = model._engine
+    sites = Program(engine.spec, reference_settings(engine.spec.n_blocks)).sites
+    return sites, engine.spec.rotary and engine.spec.rotary.dims

@@ -1,0 +1,1 @@
+"""Saved traces and saved calls."""

@@ -1,0 +1,77 @@
+"""`llmlab.headroom`."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name, parse_dtype
+from llmlab.errors import LlmlabError
+from llmlab.inspect import keeping, stats
+from llmlab.inspect.tracing import check_model
+from llmlab.inspect.trials import reference_run
+from llmlab.models.events import Batch, Call
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot
+from llmlab.models.program import Program
+from llmlab.models.prompts import PromptLike
+from llmlab.models.sampling import Sampling
+from llmlab.placement.units import Unit
+
+if TYPE_CHECKING:
+    from llmlab.inspect.headroom_table import Headroom
+
+
+def headroom(
+    model: Model,
+    prompt: PromptLike,
+    *,
+    dtype: str | torch.dtype = "float16",
+    max_new_tokens: int = 0,
+) -> "Headroom":
+    """Where `dtype` would overflow, and how close the rest comes, from one float32 run.
+
+        room = llmlab.headroom(model, "Hello")
+        room[room.used > 1], room.plot()
+
+    It is a DataFrame of `site, block, absmax, used`, with the sites that fused attention hides.
+    `used` is a share of the dtype's range, or of float32's where the family keeps a site in it.
+    """
+    from llmlab.inspect.headroom_table import Headroom
+
+    check_model("headroom", model)
+    target, meter = parse_dtype(dtype), _Meter()
+    with model._run(prompt, max_new_tokens, Sampling()) as run, model._engine.locked():
+        reference_run(Snapshot(model._engine, live=True), run, meter)
+
+    rows = []
+    for name, site in meter.program.sites.items():
+        if site.part_of is None:
+            holder = torch.float32 if keeping.is_upcast(site, model._engine.spec.upcast) else target
+            absmax = meter.absmax[name]
+            rows.append((name, site.block, absmax, absmax / torch.finfo(holder).max))
+    return Headroom.of(rows, model.name, dtype_name(target))
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self.absmax: dict[str, float] = {}
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self.program, self._batch = program, batch
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        pass
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        self.replaced(call, call.output)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        name = call.site.part_of or call.site.name
+        absmax = stats.cells_of(value, call, self._batch).values.abs().max()
+        if not absmax.isfinite():
+            raise LlmlabError(
+                f"{name} is not finite even in float32, so there is no headroom to measure. "
+                "llmlab.trace says why, and llmlab.audit checks the weights."
+            )
+        self.absmax[name] = max(self.absmax.get(name, 0.0), float(absmax))

@@ -1,0 +1,52 @@
+"""The picture of `llmlab.headroom`."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from llmlab import figures
+from llmlab.dtypes import DTYPES
+from llmlab.inspect.onset import spell
+from llmlab.inspect.plots import depth_axis
+
+_STYLES = list(
+    zip((figures.BLUE, figures.ORANGE, figures.GREEN, figures.PINK), "os^D", strict=True)
+)
+
+
+def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: str) -> Figure:
+    """`used` is by site, in execution order."""
+    points: dict[str, list[tuple[int, float]]] = {}
+    last = -1
+    for site, share in used.items():
+        match = re.fullmatch(r"blocks\.(\d+)\.(.+)", site)
+        last = int(match[1]) if match else last
+        depth = last if match or last < 0 else last + 1
+        if share > 0:
+            points.setdefault(match[2] if match else site, []).append((depth, share))
+    # The residual stream has three sites in a block, which would draw one line three times.
+    kinds = [kind for kind in points if kind not in ("resid_pre", "resid_mid")]
+    closest = sorted(kinds, key=lambda kind: -max(share for _, share in points[kind]))
+
+    figure = figures.new_picture(10, 4.2, title, verdict)
+    axes = figure.subplots()
+    for kind, (colour, marker) in zip(closest, _STYLES, strict=False):
+        x, y = zip(*points.pop(kind), strict=True)
+        axes.plot(x, y, color=colour, marker=marker, markersize=5, lw=1.5, label=kind, zorder=3)
+    if rest := [point for each in points.values() for point in each]:
+        x, y = zip(*rest, strict=True)
+        axes.plot(x, y, ".", color="#BBBBBB", markersize=5, label="other sites")
+
+    top = max(4.0, 3 * max(used.values()))
+    limit = f"{dtype} overflows above {spell(torch.finfo(DTYPES[dtype]).max)}"
+    axes.axhspan(1, top, color=figures.RED, alpha=0.1, linewidth=0)
+    axes.axhline(1, color=figures.RED, lw=1.5, label=limit)
+    axes.set(yscale="log", ylabel="largest magnitude, as a share of the range")
+    axes.set_ylim(top=top)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    depth_axis(axes, last + 1)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,115 @@
+"""Measures an output against the truth and a reference, one token at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.inspect.judging.attention import align_scores, attention
+from llmlab.inspect.judging.opcall import OpCall
+from llmlab.inspect.judging.rounding import RULES, Precision, Truth
+
+_CELLS = 2**22  # judged at a time, in float64
+
+
+class Errors(NamedTuple):
+    """Each is `[batch, tokens]`: a difference's 2-norm as a share of that token's own.
+
+    `own` is the op against a float64 replay of its inputs, and `limit` the most that rounding
+    explains. `inherited` is that replay against the reference, and `total` the op against the
+    reference. NaN means not known, as at padding or where the inputs were not finite.
+    """
+
+    own: Tensor
+    limit: Tensor
+    inherited: Tensor
+    total: Tensor
+
+    @property
+    def excess(self) -> Tensor:
+        """Above 1 where rounding does not explain the own error."""
+        return (self.own / self.limit).nan_to_num(0.0, torch.inf)
+
+
+def truth(call: OpCall, tokens: slice) -> Truth:
+    precision = Precision.of(call.dtype)
+    found = (attention if call.op == "attention" else RULES[call.op])(call, tokens, precision)
+    return found._replace(slack=found.slack + precision.tiny)
+
+
+def expected(call: OpCall, like: Tensor) -> Tensor:
+    """The float64 result of a call whose output has the shape of `like`."""
+    return torch.cat([truth(call, tokens).value for tokens in _chunks(call, like)], -2)
+
+
+def judge(call: OpCall, output: Tensor, reference: Tensor | None = None) -> Errors:
+    parts = [_judge(call, tokens, output, reference) for tokens in _chunks(call, output)]
+    return Errors(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+
+
+def total_only(output: Tensor, reference: Tensor, counted: Tensor | None) -> Errors:
+    total = _relative(_by_head(output.float()), _by_head(reference.float()), counted)
+    unknown = torch.full_like(total, torch.nan)
+    return Errors(unknown, unknown, unknown, total)
+
+
+def _chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
+    n_tokens = output.shape[-2]
+    width = call.args[1].shape[2] if call.op == "attention" else output.shape[-1]
+    size = max(1, _CELLS // (output.shape[:-2].numel() * width))
+    return (slice(start, start + size) for start in range(0, n_tokens, size))
+
+
+def _judge(call: OpCall, tokens: slice, output: Tensor, reference: Tensor | None) -> Errors:
+    true, got = truth(call, tokens), _by_head(output[..., tokens, :].double())
+    inherited = total = torch.full((len(got), got.shape[2]), torch.nan, dtype=torch.float64)
+    if reference is not None:
+        wanted = _by_head(reference[..., tokens, :].double())
+        visible = true.counted if call.stage in ("qk", "scores") else None
+        inherited = _relative(_by_head(true.value), wanted, visible)
+        total = _relative(got, wanted, visible)
+    if call.stage == "scores":
+        got, true = align_scores(got, true, call)
+
+    value, slack = _by_head(true.value), _by_head(true.slack)
+    if true.counted is not None:
+        got, value, slack = (torch.where(true.counted, x, 0) for x in (got, value, slack))
+    # Where the truth is not finite, the inputs were not, and the op cannot be blamed.
+    sound = (value.abs() + slack).amax(-1, keepdim=True) < torch.inf  # [batch, heads, tokens, 1]
+    if true.counted is not None:
+        sound = sound & true.counted.any(-1, keepdim=True)
+    error = (got - value).abs().nan_to_num(torch.inf, torch.inf)
+    if not sound.all():
+        error, value, slack = (torch.where(sound, x, 0) for x in (error, value, slack))
+
+    # Each head is judged apart, so an ill-conditioned one does not cover for the others, and by
+    # its worst cell too, so the width does not dilute one bad channel.
+    errors, slacks = error.norm(dim=-1), slack.norm(dim=-1)
+    ratios = torch.maximum(errors / slacks, error.amax(-1) / (1.5 * slack.amax(-1)))
+    excess = ratios.nan_to_num(0.0, torch.inf).amax(1)
+    allowed = slacks.norm(dim=1)
+    size = torch.maximum(_norm(value), allowed).clamp(min=1e-300)
+    own = errors.norm(dim=1) / size
+    limit = torch.where(excess.isfinite() & (excess > 0), own / excess, allowed / size)
+    judged = sound.any(1)[..., 0]
+    own, limit = (x.masked_fill(~judged, torch.nan) for x in (own, limit))
+    return Errors(own, limit, inherited, total)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x if x.ndim == 4 else x[:, None]
+
+
+def _norm(x: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(x, dim=(1, 3), dtype=torch.float64)
+    return norm
+
+
+def _relative(got: Tensor, wanted: Tensor, counted: Tensor | None) -> Tensor:
+    """Infinite where only `got` is non-finite, and NaN where `wanted` is."""
+    if counted is not None:
+        got, wanted = torch.where(counted, got, 0), torch.where(counted, wanted, 0)
+    size = _norm(wanted)
+    difference = _norm(got - wanted).nan_to_num(torch.inf, torch.inf)
+    return (difference / size.clamp(min=1e-300)).masked_fill(~size.isfinite(), torch.nan)

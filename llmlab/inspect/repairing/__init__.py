@@ -1,0 +1,1 @@
+"""`llmlab.repair`: the cheapest change of settings that makes a run right."""

@@ -1,0 +1,83 @@
+"""`llmlab.repair`."""
+
+import math
+import numbers
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.audit import audit
+from llmlab.inspect.progress import progress_line
+from llmlab.inspect.repairing.result import Repair
+from llmlab.inspect.repairing.search import Search
+from llmlab.inspect.tracing import check_model
+from llmlab.inspect.trials import Trials, is_finite, reference_run
+from llmlab.inspect.words import spell_kl
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot
+from llmlab.models.prompts import PromptLike
+from llmlab.models.sampling import Sampling
+
+
+def repair(
+    model: Model,
+    prompt: PromptLike,
+    *,
+    max_kl: float = 0.05,
+    max_new_tokens: int = 0,
+    progress: bool = True,
+) -> Repair:
+    """Find a cheap change of kernels and dtypes that makes the run finite and close to float32.
+
+        fix = llmlab.repair(model, "Hello")
+        model.apply(fix.settings)
+
+    Every candidate is run, on the prompt and on the reference's next `max_new_tokens`. No part of
+    the result can be left out. The model stays as it was, also after an interrupt.
+    """
+    check_model("repair", model)
+    if (
+        isinstance(max_kl, bool)
+        or not isinstance(max_kl, numbers.Real)
+        or not 0 <= max_kl < math.inf
+    ):
+        raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
+    engine = model._engine
+    with progress_line("repair", " runs", progress) as tick:
+        with model._run(prompt, max_new_tokens, Sampling()) as run, engine.locked():
+            tick("the reference")
+            batches, wanted = reference_run(Snapshot(engine, live=False), run)
+            if not is_finite(wanted, batches):
+                return _failure(math.inf, _why_not_finite(model))
+            trials = Trials(Snapshot(engine, live=True), batches, wanted)
+            search = Search(engine, trials, float(max_kl), tick)
+        edits = search.run()
+
+    before = search.tried[frozenset()]
+    if edits is None:
+        best = min(search.tried.values())
+        reason = (
+            f"the best of {len(search.tried)} runs was {spell_kl(best)}, and the aim is {max_kl:g}."
+        )
+        if engine.hooks:
+            reason += " A hook is attached, and the reference runs without it."
+        if search.obstacle:
+            reason += f" Some settings were ruled out. {search.obstacle}"
+        return _failure(before, reason)
+    return Repair(
+        settings=search.settings(edits),
+        changes=search.changes(edits),
+        kl=search.tried[edits],
+        kl_before=before,
+        extra_bytes=search.extra_bytes(edits),
+    )
+
+
+def _failure(kl: float, reason: str) -> Repair:
+    return Repair(settings=None, changes=[], kl=kl, kl_before=kl, extra_bytes=0, reason=reason)
+
+
+def _why_not_finite(model: Model) -> str:
+    words = "the run is not finite even in float32 with eager."
+    for problem in audit(model, dtype="float32").problems:
+        if problem.problem != "all zero":
+            return f"{words} The weight {problem}. Restore the checkpoint, or set model.weights."
+    return f"{words} llmlab.trace says where that starts."

@@ -1,0 +1,172 @@
+"""The search behind `repair`. A candidate is a set of edits, each to one unit."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
+from llmlab.inspect.repairing.result import Change
+from llmlab.inspect.trials import Trials
+from llmlab.kernels import registry
+from llmlab.kernels.ops import OPS
+from llmlab.models.engine import Engine
+from llmlab.models.program import Program, ops_of_unit
+from llmlab.models.settings import Settings
+from llmlab.placement.units import Unit, selector_for
+
+_DTYPE = "dtype"
+# Never to float16, which would trade this fault for an overflow on some other prompt.
+_WIDER = {"bfloat16": ("float16",), "float32": ("float16", "bfloat16")}
+
+
+class Edit(NamedTuple):
+    unit: Unit
+    what: str  # an op, or "dtype"
+    value: str
+
+
+Edits = frozenset[Edit]
+
+
+class Search:
+    def __init__(
+        self, engine: Engine, trials: Trials, max_kl: float, tick: Callable[[str], None]
+    ) -> None:
+        self.base = engine.settings
+        self.obstacle: LlmlabError | None = None  # why the latest refused candidate was refused
+        self._engine, self._trials, self._max_kl, self._tick = engine, trials, max_kl, tick
+        self._units = list(self.base.dtypes)
+        self._base_bytes = self._bytes(Program(engine.spec, self.base))
+        self.tried: dict[Edits, float] = {}
+
+    def run(self) -> Edits | None:
+        """The first candidate that works, pruned."""
+        found = next((edits for edits in self._candidates() if self._works(edits)), None)
+        return None if found is None else self._pruned(found)
+
+    def settings(self, edits: Edits) -> Settings:
+        settings = self.base
+        for change in self.changes(edits):
+            if change.dtype:
+                settings = settings.with_dtype(change.dtype, change.blocks)
+            else:
+                backend = str(change.backend)
+                settings = settings.with_kernels(backend, op=change.op, blocks=change.blocks)
+        return settings
+
+    def changes(self, edits: Edits) -> list[Change]:
+        """Kernels come before casts, which the kernel that they replace might refuse."""
+        changes = []
+        for group in reversed(self._groups(edits)):
+            blocks, (_, what, value) = selector_for(edit.unit for edit in group), group[0]
+            if what == _DTYPE:
+                changes.append(Change(blocks=blocks, dtype=value))
+            else:
+                changes.append(Change(blocks=blocks, op=what, backend=value))
+        return changes
+
+    def extra_bytes(self, edits: Edits) -> int:
+        dtypes = self.settings(edits).with_kernels(registry.AUTO)
+        return self._bytes(Program(self._engine.spec, dtypes)) - self._base_bytes
+
+    def _candidates(self) -> Iterator[Edits]:
+        """Cheapest first: no change, one op's kernel, all kernels, then dtypes by their bytes."""
+        yield frozenset()
+        swaps = [self._swaps(backend) for backend in (registry.AUTO, "eager")]
+        for edits in swaps:
+            yield from map(frozenset, self._groups(edits))
+        yield from swaps
+        # Casts are tried on top of sound kernels. Pruning takes back the swaps that do not matter.
+        kernels = min(swaps, key=self._kl)
+        casts = self._casts()
+        yield from (kernels | edits for edits in casts)
+        everything = frozenset(self._cast("float32", self._units))
+        yield from (edits | everything for edits in swaps)
+
+    def _swaps(self, backend: str) -> Edits:
+        """The edits that give every op the kernel that `backend` would."""
+        spec = self._engine.spec
+        now = Program(spec, self.base)
+        try:
+            then = Program(spec, self.base.with_kernels(backend))
+        except UnsupportedError:
+            return frozenset()
+        edits = set()
+        for unit in self._units:
+            ours, theirs = now.units[unit].bindings, then.units[unit].bindings
+            for op in ops_of_unit(spec, unit):
+                # An op that does not run yet may start to: a cast brings a copy.
+                current = ours[op].kernel.backend if op in ours else self.base.kernels[op][unit]
+                wanted = theirs[op].kernel.backend if op in theirs else "eager"
+                if current not in (wanted, registry.AUTO):
+                    edits.add(Edit(unit, op, wanted))
+        return frozenset(edits)
+
+    def _cast(self, dtype: str, units: Iterable[Unit]) -> list[Edit]:
+        return [Edit(u, _DTYPE, dtype) for u in units if self.base.dtypes[u] in _WIDER[dtype]]
+
+    def _casts(self) -> list[Edits]:
+        """Each unit alone, and every unit from it onward."""
+        costs: dict[Edits, tuple[int, int]] = {}
+        for dtype in _WIDER:
+            for index, unit in enumerate(self._units):
+                for units in ([unit], self._units[index:]):
+                    if edits := frozenset(self._cast(dtype, units)):
+                        try:
+                            costs[edits] = self.extra_bytes(edits), len(edits)
+                        except UnsupportedError as error:
+                            self.obstacle = error.with_traceback(None)
+        return sorted(costs, key=costs.__getitem__)
+
+    def _pruned(self, edits: Edits) -> Edits:
+        """Drops whole changes, then halves of them, down to single edits, until none can go."""
+        while True:
+            before = edits
+            pending = self._groups(edits)
+            while pending:
+                part = pending.pop(0)
+                if self._works(edits.difference(part)):
+                    edits = edits.difference(part)
+                elif len(part) > 1:  # the later half first: the head costs the most
+                    pending[:0] = [part[len(part) // 2 :], part[: len(part) // 2]]
+            if edits == before:
+                return edits
+
+    def _groups(self, edits: Edits) -> list[list[Edit]]:
+        """The edits that one call makes, in model order. Casts come first."""
+        order = [_DTYPE, *OPS]
+        groups: dict[tuple[int, str], list[Edit]] = {}
+        for edit in sorted(edits, key=lambda edit: self._units.index(edit.unit)):
+            groups.setdefault((order.index(edit.what), edit.value), []).append(edit)
+        return [groups[key] for key in sorted(groups)]
+
+    def _works(self, edits: Edits) -> bool:
+        return self._kl(edits) <= self._max_kl
+
+    def _kl(self, edits: Edits) -> float:
+        if edits not in self.tried:
+            self._tick("; ".join(map(repr, self.changes(edits))) or "as it is")
+            self.tried[edits] = self._try(self.settings(edits))
+        return self.tried[edits]
+
+    def _try(self, settings: Settings) -> float:
+        """Infinite if the settings cannot be applied, or do not run."""
+        engine = self._engine
+        with engine.locked():
+            try:
+                program = Program(engine.spec, settings)
+                engine.residency.check_room(engine.residency.keys(program), Counter())
+                for hook in engine.hooks:
+                    hook.selection.require(program)
+            except LlmlabError as error:
+                self.obstacle = error.with_traceback(None)
+                return math.inf
+            try:
+                return self._trials.kl(settings)
+            except (KernelError, OutOfMemoryError, UnsupportedError) as error:
+                self.obstacle = LlmlabError(str(error))
+                return math.inf
+
+    def _bytes(self, program: Program) -> int:
+        return sum(key.nbytes for key in self._engine.residency.keys(program))

@@ -1,0 +1,164 @@
+"""`llmlab.survey`."""
+
+import copy
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import product
+from typing import Any
+
+import torch
+
+from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
+from llmlab.errors import KernelError, LlmlabError, UnsupportedError, whole_number
+from llmlab.inspect.comparing.compare import compare
+from llmlab.inspect.progress import progress_line
+from llmlab.inspect.survey_table import Outcome, Survey, SurveyCell
+from llmlab.inspect.tracing import trace
+from llmlab.kernels import registry
+from llmlab.models.engine import Engine
+from llmlab.models.load import load
+from llmlab.models.model import Model
+from llmlab.models.planning import place
+from llmlab.models.program import Program
+from llmlab.models.prompts import PromptLike
+from llmlab.models.settings import default_settings
+from llmlab.models.tiny import CONFIGS, layout_name, tiny
+from llmlab.placement.devices import parse_device
+from llmlab.placement.plan import Plan
+
+_NOT_IMPLEMENTED = re.compile(r"NotImplementedError|not (currently )?implemented")
+
+Kernels = str | Mapping[str, str]
+Source = Model | str | os.PathLike[str]
+
+
+def survey(
+    sources: Source | Iterable[Source] = tuple(CONFIGS),
+    *,
+    dtypes: str | torch.dtype | Iterable[str | torch.dtype] = tuple(DTYPES),
+    kernels: Kernels | Iterable[Kernels] = ("eager", "sdpa"),
+    placements: object = "cpu",
+    prompt: PromptLike = "The capital of France is",
+    max_new_tokens: int = 3,
+    progress: bool = True,
+) -> Survey:
+    """Run every source × dtype × backend × placement, and tabulate what works.
+
+        print(llmlab.survey(["llama", "bloom"], kernels=["eager", "mine"]).to_markdown())
+
+    A source is a family that `llmlab.tiny` knows, a checkpoint or a model. Each of `kernels` and
+    `placements` is what `llmlab.load` takes. A cell that fails does not stop the others.
+    """
+    whole_number("max_new_tokens", max_new_tokens, 0)
+    chosen = _several("sources", sources)
+    columns = list(
+        product(
+            [parse_dtype(dtype) for dtype in _several("dtypes", dtypes)],
+            [(each, _kernels_label(each)) for each in _several("kernels", kernels)],
+            [(each, _placement_label(each)) for each in _several("placements", placements)],
+        )
+    )
+    cells: list[SurveyCell] = []
+    names: Counter[str] = Counter()
+    with progress_line("survey", " cells", progress, len(chosen) * len(columns)) as tick:
+        for source in chosen:
+            name = source.name if isinstance(source, Model) else str(source)
+            names[name] += 1
+            name += f" ({names[name]})" if names[name] > 1 else ""
+            base = _open(source)
+            for dtype, (backends, backend_label), (placement, placement_label) in columns:
+                labels = (name, dtype_name(dtype), backend_label, placement_label)
+                tick(", ".join(labels))
+                outcome = base
+                if isinstance(base, Model):
+                    outcome = _try(base, dtype, backends, placement, prompt, max_new_tokens)
+                assert isinstance(outcome, Outcome)
+                cells.append(SurveyCell(*labels, **outcome._asdict()))
+    return Survey(tuple(cells))
+
+
+def _several(name: str, value: object) -> list[Any]:
+    one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    values = list(value) if isinstance(value, Iterable) and not one else [value]
+    if not values:
+        raise LlmlabError(f"{name} is empty. Give at least one.")
+    return values
+
+
+def _choices(kernels: Kernels) -> list[tuple[str | None, str]]:
+    return list(kernels.items()) if isinstance(kernels, Mapping) else [(None, kernels)]
+
+
+def _kernels_label(kernels: Kernels) -> str:
+    """It refuses a name that does not exist, which would spoil a whole column."""
+    for op, backend in _choices(kernels):
+        default_settings(1, torch.float32).with_kernels(backend, op=op)
+    return ", ".join(f"{op}: {name}" if op else name for op, name in _choices(kernels)) or "auto"
+
+
+def _placement_label(placement: object) -> str:
+    if isinstance(placement, Plan):
+        return repr(placement.placement)
+    if isinstance(placement, Mapping):
+        return ", ".join(f"{units}: {parse_device(d).label}" for units, d in placement.items())
+    return "auto" if placement == "auto" else parse_device(placement).label
+
+
+def _open(source: Source) -> Model | Outcome:
+    """A model that holds no weights, or the outcome of all its cells."""
+    if isinstance(source, Model):
+        return source
+    try:
+        if isinstance(source, str) and layout_name(source) in CONFIGS:
+            return tiny(source, placement="disk")
+        return load(source, placement="disk")
+    except LlmlabError as error:
+        return Outcome("error", detail=str(error))
+
+
+def _try(
+    base: Model,
+    dtype: torch.dtype,
+    kernels: Kernels,
+    placement: object,
+    prompt: PromptLike,
+    max_new_tokens: int,
+) -> Outcome:
+    spec, store = base._engine.spec, copy.copy(base._engine.store)
+    try:
+        settings = default_settings(spec.n_blocks, dtype)
+        for op, backend in _choices(kernels):
+            settings = settings.with_kernels(backend, op=op)
+        settings = place(settings, placement, spec, store.params, Counter())
+        if not _runs_any(Program(spec, settings), kernels):
+            return Outcome("not used", detail="None of this backend's ops runs in this model.")
+        engine = Engine(spec, store, settings)
+        model = Model(base.name, base.path, engine, base.tokenizer, frozenset(), base._modules)
+        onset = trace(model, prompt, max_new_tokens=max_new_tokens).onset
+        if onset is not None and onset.kind != "changed":
+            return Outcome("non-finite", math.inf, onset.op, onset.step, onset.site, str(onset))
+        result = compare(model, prompt, max_new_tokens=max_new_tokens)
+    except UnsupportedError as error:
+        return Outcome("not implemented", op=error.op, detail=str(error))
+    except KernelError as error:
+        missing = _NOT_IMPLEMENTED.search(repr(error.__cause__))
+        status = "not implemented" if missing else "error"
+        return Outcome(status, op=error.op, site=error.site, detail=str(error))
+    except Exception as error:  # whatever a device throws belongs in its cell
+        kind = "" if isinstance(error, LlmlabError) else f"{type(error).__name__}: "
+        return Outcome("error", detail=f"{kind}{error}")
+    if (fault := result.first) is not None:
+        return Outcome("wrong", result.kl, fault.op, fault.step, fault.site, str(fault))
+    if not math.isfinite(result.kl):
+        return Outcome("error", result.kl, detail=result._verdict())
+    return Outcome("ok", result.kl)
+
+
+def _runs_any(program: Program, kernels: Kernels) -> bool:
+    """Otherwise "ok" would vouch for a backend that never ran."""
+    chosen = {backend for _, backend in _choices(kernels)} - {registry.AUTO}
+    bound = {b.kernel.backend for unit in program.units.values() for b in unit.bindings.values()}
+    return not chosen or bool(chosen & bound)

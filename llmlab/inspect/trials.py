@@ -1,0 +1,75 @@
+"""Runs one prompt under many settings, and never runs the same first units twice."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+
+from torch import Tensor
+
+from llmlab.inspect.divergence import counted, mean_kl
+from llmlab.models.events import Batch, Observer
+from llmlab.models.generation import Run
+from llmlab.models.private import Snapshot, reference_settings
+from llmlab.models.program import Program
+from llmlab.models.settings import Settings
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+
+def reference_run(
+    source: Snapshot, run: Run, observer: Observer | None = None
+) -> tuple[list[Batch], list[Tensor]]:
+    """Each pass of `run` and its logits, in float32 with `eager`. It ends at one not finite."""
+    program = Program(source.spec, reference_settings(source.spec.n_blocks))
+    caches = source.new_caches(run.prompt.length + run.max_new_tokens) if run.caches else {}
+    batches, logits = [], []
+    while True:
+        batches.append(run.next_batch())
+        logits.append(source.forward(program, batches[-1], caches, observer))
+        if run.finished or not is_finite(logits[-1:], batches[-1:]):
+            return batches, logits
+        run.sample(logits[-1])
+        if run.finished:
+            return batches, logits
+
+
+def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:
+    return all(counted(x.isfinite().all(-1), b).all() for x, b in zip(values, batches, strict=True))
+
+
+class Trials:
+    def __init__(
+        self, source: Snapshot, batches: Sequence[Batch], reference: Sequence[Tensor]
+    ) -> None:
+        self._source, self._batches, self._reference = source, batches, reference
+        # A unit's outputs, by how it and all the units before it ran. The oldest go first.
+        self._outputs: OrderedDict[Hashable, list[Tensor]] = OrderedDict()
+
+    def kl(self, settings: Settings, others: Mapping[Unit, Snapshot] | None = None) -> float:
+        """The mean KL, which is infinite if the run is not finite. `others` lend their units."""
+        program = Program(self._source.spec, settings)
+        values: list[Tensor] = []
+        prefix: tuple[Hashable, ...] = ()
+        for unit, bound in program.units.items():
+            source = (others or {}).get(unit, self._source)
+            backends = tuple(binding.kernel.backend for binding in bound.bindings.values())
+            prefix += ((id(source), bound.device, bound.dtype, backends),)
+            if prefix in self._outputs:
+                self._outputs.move_to_end(prefix)
+                values = self._outputs[prefix]
+            else:
+                if "transfer" not in bound.sites:  # back to where the unit before left them
+                    values = [bound.device.compute.take(x) for x in values]
+                own = program if source is self._source else Program(source.spec, settings)
+                outputs = source.run_steps(own, unit, self._batches, values)
+                values = [HOST.take(x) for x in outputs]
+                if unit != "head":
+                    self._remember(prefix, values, 2 * len(program.units))
+            if not is_finite(values, self._batches):
+                return math.inf
+        return mean_kl(values, self._reference, self._batches)
+
+    def _remember(self, prefix: Hashable, values: list[Tensor], most: int) -> None:
+        self._outputs[prefix] = values
+        while len(self._outputs) > most:
+            self._outputs.popitem(last=False)

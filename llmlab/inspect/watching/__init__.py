@@ -1,0 +1,1 @@
+"""`llmlab.watch`: onsets and statistics for any `torch.nn.Module`."""

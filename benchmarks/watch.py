@@ -12,15 +12,17 @@ import llmlab
 def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     inputs = tokenizer(PROMPT, return_tensors="pt")
+    padded = tokenizer(["Hi", PROMPT], return_tensors="pt", padding=True, padding_side="left")
     long = torch.randint(1000, (1, 512), generator=torch.Generator().manual_seed(0))
     print(f"{MODEL}, {torch.get_num_threads()} threads")
-    for dtype, attention in (("float32", "sdpa"), ("float32", "eager"), ("bfloat16", "sdpa")):
+    for dtype, attention in (("float32", "sdpa"), ("float16", "eager"), ("bfloat16", "sdpa")):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             MODEL, dtype=dtype, attn_implementation=attention
         )
         length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         jobs = {
             f"generate {NEW_TOKENS} tokens": partial(model.generate, **inputs, **length),
+            "the same, padded": partial(model.generate, **padded, **length),
             f"a pass over {long.shape[1]} tokens": partial(model, long),
         }
         for name, job in jobs.items():

@@ -50,6 +50,7 @@ class Trials:
         program = Program(self._source.spec, settings)
         values: list[Tensor] = []
         prefix: tuple[Hashable, ...] = ()
+        memory = HOST
         for unit, bound in program.units.items():
             source = (others or {}).get(unit, self._source)
             backends = tuple(binding.kernel.backend for binding in bound.bindings.values())
@@ -58,8 +59,7 @@ class Trials:
                 self._outputs.move_to_end(prefix)
                 values = self._outputs[prefix]
             else:
-                if "transfer" not in bound.sites:  # back to where the unit before left them
-                    values = [bound.device.compute.take(x) for x in values]
+                values = [memory.take(x) for x in values]  # where the unit before left them
                 own = program if source is self._source else Program(source.spec, settings)
                 outputs = source.run_steps(own, unit, self._batches, values)
                 values = [HOST.take(x) for x in outputs]
@@ -67,6 +67,7 @@ class Trials:
                     self._remember(prefix, values, 2 * len(program.units))
             if not is_finite(values, self._batches):
                 return math.inf
+            memory = bound.device.compute
         return mean_kl(values, self._reference, self._batches)
 
     def _remember(self, prefix: Hashable, values: list[Tensor], most: int) -> None:

@@ -36,6 +36,7 @@ class Snapshot:
     def __init__(self, engine: Engine, *, live: bool) -> None:
         self.spec, self.store = engine.spec, copy.copy(engine.store)
         self.hooks = list(engine.hooks) if live else []
+        self._on_disk = engine.program.reads_disk
         self._engine = weakref.ref(engine) if live else lambda: None
 
     def weight(self, key: Key) -> Tensor:
@@ -49,7 +50,10 @@ class Snapshot:
     def rows(self, role: str, ids: Tensor) -> Tensor:
         """Rows of an embedding table, as they are stored."""
         self.store.verify()
-        return self.store.rows(self.store.params["embed"][role], ids)
+        rows = self.store.rows(self.store.params["embed"][role], ids)
+        if not self._on_disk:  # only such a model keeps its files mapped
+            self.store.unmap()
+        return rows
 
     def run_unit(
         self,

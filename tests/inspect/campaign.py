@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch.nn import functional
 
 import llmlab
 from llmlab.kernels import eager, masks
@@ -130,9 +129,10 @@ def _direction(kind, row, generator):
     """`row` is one token's output, `[heads or 1, width]`."""
     noise = torch.randn(row.shape, generator=generator, dtype=torch.float64)
     if kind in ("one channel", "one head"):
-        strip = noise.flatten() if kind == "one channel" else noise.view(-1, row.numel() // 6 or 1)
-        keep = functional.one_hot(torch.randint(len(strip), (), generator=generator), len(strip))
-        return (strip * keep.view(-1, *[1] * (strip.ndim - 1))).view(row.shape)
+        width = 1 if kind == "one channel" else 16
+        start = width * int(torch.randint(row.numel() // width, (), generator=generator))
+        cells = torch.arange(row.numel()).view(row.shape)
+        return noise * ((start <= cells) & (cells < start + width))
     return {"scale": row, "noise": noise, "offset": torch.ones_like(row)}.get(kind, row.roll(1, -1))
 
 

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import numpy.typing as npt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from llmlab import figures
 from llmlab.inspect.comparing.comparison import Position, largest
@@ -46,7 +47,8 @@ def by_depth(
     marker = "o" if known.sum() < 60 else ""
     if known.any():
         label = "total error, against the reference"
-        axes.plot(x[known], totals[known], color=figures.BLUE, marker=marker, ms=4, label=label)
+        drawn = known | np.isinf(totals)  # the line breaks where it is infinite
+        axes.plot(x[drawn], totals[drawn], color=figures.BLUE, marker=marker, ms=4, label=label)
     wrong, erred = owns > limits, owns > 0
     if erred.any():
         label = "most that rounding explains"
@@ -56,20 +58,15 @@ def by_depth(
     if wrong.any():
         y = np.minimum(owns[wrong], top)
         axes.plot(x[wrong], y, "D", color=figures.RED, ms=5, label="own error beyond it", zorder=4)
-    if (lost := np.isinf(totals)).any():
-        axes.plot(
-            x[lost], np.full(lost.sum(), top), "x", color=figures.INK, ms=4, label="not finite"
-        )
+    if (lost := np.isinf(totals) | np.isinf(owns)).any():
+        axes.axhspan(top / 1.6, top * 2, color="#E8E8E8", linewidth=0, zorder=0)
+        axes.plot(x[lost], np.full(lost.sum(), top), "x", c=figures.INK, ms=4, label="not finite")
     if first is not None:
         at_first = names.index(first.site)
         spot = (x[at_first], min(owns[at_first], top))
-        callout(
-            axes,
-            spot,
-            f"{first.site}, {first.backend or first.cause}",
-            spot[0] > n_blocks / 2,
-            True,
-        )
+        words = f"{first.site}, {first.backend if first.cause == 'kernel' else first.cause}"
+        # Errors are small before the fault, so there is room on that side.
+        callout(axes, spot, words, left=spot[0] + 1.5 > (n_blocks + 2) * 0.3, below=spot[1] >= top)
     axes.set_ylabel("error at the worst token, as a share of its size")
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: _percent(y)))
     depth_axis(axes, n_blocks)
@@ -100,20 +97,22 @@ def by_position(title: str, verdict: str, positions: Sequence[Position]) -> Figu
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="token", ylabel="KL of the next prediction, in nats")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
     axes.grid(axis="y", color="#EEEEEE")
     axes.spines[["top", "right"]].set_visible(False)
     _finish(figure, axes)
     return figure
 
 
-def _log_scale(axes: Axes, values: np.ndarray) -> float:  # type: ignore[type-arg,unused-ignore]
+def _log_scale(axes: Axes, values: npt.NDArray[np.float64]) -> float:
     """Fits the axis to the values. Gives the height at which to show infinite ones."""
     shown = values[np.isfinite(values) & (values > 0)]
     low, high = (shown.min(), shown.max()) if shown.size else (1e-9, 1e-3)
     low = min(max(low, high * 1e-12), high / 10)
     axes.set_yscale("log")
-    axes.set_ylim(low / 2, high * 6)
-    return float(high * 3)
+    axes.set_ylim(low / 2, high * 10)
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    return float(high * 5)
 
 
 def _percent(share: float) -> str:

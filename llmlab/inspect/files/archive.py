@@ -4,10 +4,10 @@ import json
 import os
 import platform
 import secrets
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,9 @@ _OPENERS = {"llmlab-trace": "llmlab.load_trace", "llmlab-call": "llmlab.replay"}
 
 
 def library_versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    try:
-        return {"llmlab": metadata.version("llmlab"), **found}
-    except metadata.PackageNotFoundError:  # run from a source folder
-        return {"llmlab": "not installed", **found}
+    names = ("llmlab", "torch", "numpy", "safetensors", "tokenizers")  # all imported by now
+    found = {name: str(sys.modules[name].__version__) for name in names}
+    return found | {"python": platform.python_version()}
 
 
 def as_path(path: object) -> Path:

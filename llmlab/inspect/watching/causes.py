@@ -27,7 +27,8 @@ def explain(call: TorchCall, out: Tensor, which: int, index: tuple[int, ...]) ->
     """The cause at `index` of `out`, which is number `which` of the op's float results."""
     got = float(out[index])
     for constant in ops.leaves(call.arguments):
-        if isinstance(constant, float) and not math.isfinite(constant):
+        is_operand = call.name in ops.POINTWISE  # as opposed to a norm's order, say
+        if is_operand and isinstance(constant, float) and not math.isfinite(constant):
             return Finding("undefined", f"{call.name} was given the constant {spell(constant)}")
     if call.name in ops.CASTS and (sources := ops.floats(call.args)):
         source = sources[-1 if call.name in ("copy", "setitem") else 0]

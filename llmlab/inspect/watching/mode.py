@@ -12,7 +12,8 @@ from llmlab.inspect.watching.ops import Role
 from llmlab.inspect.watching.record import Log, Place, Step
 from llmlab.inspect.watching.tracker import Tracker
 
-_IGNORE, _MOVE, _WRITE, _UPDATE = Role.IGNORE, Role.MOVE, Role.WRITE, Role.UPDATE
+# Looking up an enum's member costs as much as the rest of an ignored op.
+_IGNORE, _MOVE, _CAST, _WRITE, _UPDATE = Role.IGNORE, Role.MOVE, Role.CAST, Role.WRITE, Role.UPDATE
 
 
 class OpMode(TorchFunctionMode):
@@ -29,6 +30,7 @@ class OpMode(TorchFunctionMode):
         super().__init__()
         self.step, self.place, self.paused = step, place, False
         self._tracker, self._log, self._roles = tracker, log, roles
+        self._marked = tracker.marks.by_storage
 
     def __torch_function__(
         self,
@@ -41,20 +43,24 @@ class OpMode(TorchFunctionMode):
         if known is None:
             known = self._roles[func] = ops.describe(func)
         name, role = known
-        kwargs = kwargs or {}
         if role is _IGNORE:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
 
-        before = args
-        if role is _UPDATE or kwargs.get("inplace") or "out" in kwargs:
+        kwargs, before = kwargs or {}, args
+        if role is _UPDATE or (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
             before = self._copies(args, kwargs.get("out", args[:1]))
         out = func(*args, **kwargs)
+        source = args[0] if args else None
         if role is _WRITE:
-            self._written(name, args)
-        elif role is _MOVE and not (args and isinstance(args[0], nn.Parameter)):
-            if self._tracker.marks.by_storage:
-                self._moved(args, out)
-        elif before is not args or not args or out is not args[0]:
+            self._written(name, args, kwargs)
+        elif out is source and before is args:
+            pass
+        elif (role is _MOVE or (role is _CAST and _widens(source, out))) and not isinstance(
+            source, nn.Parameter
+        ):
+            if self._marked:
+                self._moved((args, kwargs), out)
+        else:
             self.see(name, func, before, kwargs, out)
         return out
 
@@ -75,43 +81,56 @@ class OpMode(TorchFunctionMode):
                 if not tracker.measure(self.step, self.place, name, x):
                     call = TorchCall(name, func, _detached(args), kwargs)
                     tracker.examine(self.step, self.place, call, x, which)
-            except RuntimeError:  # meta, sparse, nested or under vmap; the verdict says so
+            except (
+                RuntimeError,
+                TypeError,
+            ):  # meta, sparse, nested or under vmap; the verdict says so
                 self._log.unread += 1
 
     def _copies(self, args: tuple[Any, ...], targets: object) -> tuple[Any, ...]:
         """The arguments, with a copy of each that the op is about to overwrite."""
-        marks, kept = self._tracker.marks, list(args)
+        kept = list(args)
         for target in ops.floats(targets):
             for index, arg in enumerate(args):
                 if arg is target:
                     kept[index] = target.detach().clone()
-                    if marks.by_storage:
+                    if self._marked:
                         self._moved(target, kept[index])
         return tuple(kept)
 
     def _moved(self, sources: object, out: object) -> None:
         marks = self._tracker.marks
         try:
-            mark = marks.merged(ops.floats(sources))
-            for x in ops.floats(out):
-                marks.add(x, mark)
+            marked = [x for x in ops.floats(sources) if x.untyped_storage() in self._marked]
+            for x in ops.floats(out) if marked else ():
+                marks.add(x, marks.merged(marked))
         except RuntimeError:  # it has no storage
             self._log.unread += 1
 
-    def _written(self, name: str, args: tuple[Any, ...]) -> None:
+    def _written(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only the part that was written is read, since the rest may be uninitialised."""
-        target, value = (
-            args[0],
-            args[-1] if name == "setitem" else args[1 if name == "copy" else -1],
-        )
+        target, sources = args[0], (args[1:], kwargs)
         if target.dtype not in ops.FLOATS:
             return
-        if name in ("setitem", "copy"):
-            part = target.detach()[args[1]] if name == "setitem" else target
-            self.see(name, None, (value,), {}, part)
-            value = part
-        if self._tracker.marks.by_storage:
-            self._moved(value, target)
+        if name == "setitem":
+            part = target.detach()[args[1]]
+            self.see(name, None, args[2:], {}, part)
+            sources = ((part,), {})
+        elif name == "copy":
+            self.see(name, None, tuple(ops.floats(sources)), {}, target)
+        if self._marked:
+            self._moved(sources, target)
+
+
+def _widens(source: object, out: object) -> bool:
+    """A cast that changes no value, and so needs no measuring."""
+    return (
+        isinstance(source, Tensor)
+        and isinstance(out, Tensor)
+        and source.itemsize == 2
+        and out.itemsize > 2
+        and source.device == out.device
+    )
 
 
 def _detached(args: tuple[Any, ...]) -> tuple[Any, ...]:

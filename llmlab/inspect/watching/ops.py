@@ -1,6 +1,7 @@
 """What `watch` knows about PyTorch's ops, by name."""
 
-from collections.abc import Iterator, Mapping
+import math
+from dataclasses import fields
 from enum import Enum, auto
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_CONTAINERS = (list, tuple, dict)
 
 
 class Role(Enum):
     IGNORE = auto()  # gives a view, no tensor, or memory that nothing has written yet
     MOVE = auto()  # rearranges values
     WRITE = auto()  # puts values into part of its first argument
+    CAST = auto()
     UPDATE = auto()  # computes in place
     COMPUTE = auto()
 
@@ -62,17 +65,29 @@ def describe(func: Any) -> tuple[str, Role]:
         return name, Role.IGNORE
     if name in _WRITES and (in_place or name == "setitem"):
         return name, Role.WRITE
+    if name in CASTS:
+        return name, Role.CAST
     return name, Role.UPDATE if in_place else Role.MOVE if name in _MOVES else Role.COMPUTE
 
 
-def leaves(value: object) -> Iterator[object]:
-    if isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def leaves(value: object) -> list[object]:
+    found, pending = [], [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, _CONTAINERS):
+            pending += reversed(item.values() if isinstance(item, dict) else item)
+        elif hasattr(type(item), "__dataclass_fields__"):
+            pending += [getattr(item, f.name, None) for f in reversed(fields(item))]  # type: ignore[arg-type]
+        else:
+            found.append(item)
+    return found
 
 
 def floats(value: object) -> list[Tensor]:
     """The floating-point tensors in an argument or a result."""
     return [x for x in leaves(value) if isinstance(x, Tensor) and x.dtype in FLOATS and x.numel()]
+
+
+def is_finite(x: Tensor) -> bool:
+    """`x.isfinite().all()` without its temporaries, which are large for logits."""
+    return all(math.isfinite(bound) for bound in x.detach().aminmax())

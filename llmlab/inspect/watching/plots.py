@@ -29,7 +29,9 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
             if values is None:  # with no token axis, it is shown at the step's last token
                 values = np.array([[record.absmax], [record.nan], [record.posinf], [record.neginf]])
             cells, bad = (depth[row], slice(end - values.shape[1], end)), values[1:] > 0
-            absmax[cells] = np.fmax(absmax[cells], values[0])
+            # A norm's squares are harmless in float32, and would drown out everything else.
+            if not record.place.is_norm or record.dtype.itemsize == 2:
+                absmax[cells] = np.fmax(absmax[cells], values[0])
             kinds[cells] = np.where(kinds[cells], kinds[cells], (bad.argmax(0) + 1) * bad.any(0))
             devices[row] = str(record.device)
     grid = pooled(list(units), np.minimum(absmax, 3e38).astype(np.float32), kinds)
@@ -40,7 +42,7 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
         words = f"{onset.site or log.name}, {onset.op}"
         row = rows_of_steps[onset.step][number]
         spot = plots.Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
-    dtypes = dict.fromkeys(dtype_name(r.dtype) for step in log.steps for r in step.ops)
+    dtypes = log.dtypes or dict.fromkeys(dtype_name(r.dtype) for r in log.steps[0].ops)
     title = f"{log.name}, {' and '.join(dtypes)}"
     title += ", worst of the batch" if any(step.batch > 1 for step in log.steps) else ""
     has_tokens = any(step.batch for step in log.steps)

@@ -20,6 +20,7 @@ class Place(NamedTuple):
     block: int | None
     row: str | None  # in the overview; None is before or after the blocks
     is_block: bool
+    is_norm: bool
 
 
 class OpRecord(NamedTuple):
@@ -80,3 +81,4 @@ class Log:
     cells: list[tuple[int, int]] = field(default_factory=list)  # of each onset: op number, token
     unread: int = 0  # outputs that could not be measured
     weights: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    dtypes: list[str] = field(default_factory=list)  # of the weights

@@ -1,8 +1,10 @@
 """Measures each op's output, and finds where non-finite values start."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ from llmlab.inspect.watching.marks import MASK_LEVEL, Mark, Marks
 from llmlab.inspect.watching.record import Log, OpRecord, Place, Step
 
 _OVER_TOKEN = (0, 1, 3)
+_SMALL = 8192
 
 
 class Tracker:
@@ -23,20 +26,24 @@ class Tracker:
 
     def measure(self, step: Step, place: Place, op: str, out: Tensor) -> bool:
         """Record an output that is plainly finite and holds no mask. This is the hot path."""
-        by_token = None
-        if step.tokens > 1 and (grid := step.grid(out)) is not None:
-            lows, highs = grid.amin(_OVER_TOKEN), grid.amax(_OVER_TOKEN)
-            low, high = lows.min().item(), highs.max().item()
-            by_token = torch.zeros((4, step.tokens), dtype=torch.float64).numpy()
-            by_token[0] = torch.maximum(highs, -lows).cpu().double().numpy()
-        else:
-            lows, highs = out.aminmax()
-            low, high = lows.item(), highs.item()
-        if not MASK_LEVEL < low <= high < 1e15:  # beyond that, float32 squares would overflow
-            return False
+        by_token, flat, size = None, None, out.numel()
         wide = out if out.itemsize > 2 else out.float()
-        rms = torch.linalg.vector_norm(wide).item() / math.sqrt(out.numel())
-        absmax = high if high > -low else -low
+        if step.tokens > 1 and (grid := step.grid(wide)) is not None:
+            lows, highs = (
+                x.cpu().numpy() for x in (grid.amin(_OVER_TOKEN), grid.amax(_OVER_TOKEN))
+            )
+            low, high = float(lows.min()), float(highs.max())
+            by_token = np.zeros((4, step.tokens))
+            by_token[0] = np.maximum(highs, -lows)
+        elif size <= _SMALL and out.is_cpu:  # NumPy starts up in half the time
+            flat = wide.numpy().ravel()
+            low, high = flat.item(flat.argmin()), flat.item(flat.argmax())
+        else:
+            low, high = (x.item() for x in wide.aminmax())
+        if not MASK_LEVEL < low <= high < 1e14:  # beyond that, float32 squares would overflow
+            return False
+        norm = torch.linalg.vector_norm(wide).item() if flat is None else math.sqrt(flat.dot(flat))
+        absmax, rms = high if high > -low else -low, norm / math.sqrt(size)
         step.ops.append(OpRecord(place, op, out.device, out.dtype, absmax, rms, 0, 0, 0, by_token))
         return True
 
@@ -46,7 +53,7 @@ class Tracker:
         inherited = self.marks.merged(operands)
         masked = self.marks.masked(call.name, call.arguments, out)
         bad = ~out.isfinite() & ~masked
-        sources = [x for x in operands if not x.isfinite().all()] if bad.any() else []
+        sources = [x for x in operands if not ops.is_finite(x)] if bad.any() else []
         onsets = self.marks.merged(sources).onsets
         masks_only = bool(sources) and not onsets and all(map(self._is_mask, sources))
         if masks_only and call.name in ops.PASS_MASKS:
@@ -72,7 +79,7 @@ class Tracker:
     def admit(self, step: Step, place: Place, inputs: list[Tensor]) -> None:
         """Judge the arguments of an outermost call. After the first, -inf is taken for a mask."""
         for number, x in enumerate(inputs):
-            if self.marks.get(x).onsets or x.isfinite().all():
+            if self.marks.get(x).onsets or ops.is_finite(x):
                 continue
             bad = ~(x < torch.inf) if number else ~x.isfinite()
             if not bad.any() or self.marks.floor(x) == -math.inf:
@@ -92,21 +99,25 @@ class Tracker:
         onsets = self._log.onsets
         for x in outputs:
             waiting = [index for index in self.marks.get(x).onsets if onsets[index].absorbed]
-            if waiting and not x.isfinite().all():
-                for index in waiting:
-                    onsets[index] = replace(onsets[index], absorbed=False)
+            if waiting and not ops.is_finite(x):
+                self.escaped(waiting)
+
+    def escaped(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self._log.onsets[index] = replace(self._log.onsets[index], absorbed=False)
 
     def _record(self, step: Step, place: Place, op: str, out: Tensor, masked: Tensor) -> None:
         x = out.masked_fill(masked, 0).cpu().double()
-        kinds = (x.isnan(), x.isposinf(), x.isneginf())
-        nan, posinf, neginf = (int(kind.sum()) for kind in kinds)
+        kinds = () if ops.is_finite(x) else (x.isnan(), x.isposinf(), x.isneginf())
+        nan, posinf, neginf = [int(kind.sum()) for kind in kinds] or (0, 0, 0)
         x = x.nan_to_num_(0.0, 0.0, 0.0).abs_()
         absmax, count = float(x.max()), x.numel() - int(masked.sum()) - nan - posinf - neginf
         rms = absmax * math.sqrt(float((x / absmax).square_().sum()) / count) if absmax else 0.0
         by_token = None
         if step.tokens > 1 and (grid := step.grid(x)) is not None:
             counts = [g.sum(_OVER_TOKEN) for g in map(step.grid, kinds) if g is not None]
-            by_token = torch.stack([grid.amax(_OVER_TOKEN), *counts]).numpy()
+            by_token = np.zeros((4, step.tokens))
+            by_token[: 1 + len(counts)] = torch.stack([grid.amax(_OVER_TOKEN), *counts]).numpy()
         step.ops.append(
             OpRecord(place, op, out.device, out.dtype, absmax, rms, nan, posinf, neginf, by_token)
         )

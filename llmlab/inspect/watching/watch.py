@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.watching import ops
 from llmlab.inspect.watching.mode import OpMode
@@ -56,6 +57,7 @@ def watch(module: nn.Module) -> Iterator[Watch]:
         if not isinstance(weight, nn.UninitializedParameter):
             sizes[str(weight.device)] += weight.numel() * weight.itemsize
     log.weights = dict(sizes)
+    log.dtypes = list(dict.fromkeys(dtype_name(weight.dtype) for weight in module.parameters()))
 
     watcher = _Watcher(module, log)
     with ExitStack() as stack:
@@ -80,12 +82,15 @@ def _places(module: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     parts = [(path, part, _NUMBERED.match(path)) for path, part in module.named_modules()]
     lists = {match[1] for _, _, match in parts if match}
     for path, part, match in parts:
-        label = path or type(module).__name__
+        kind = type(part).__name__
+        label, is_norm = path or kind, "norm" in kind.lower()
         if match:
-            row = match[2] if len(lists) == 1 else match[1] + match[2]
-            yield part, Place(path, label, int(match[2]), row, path == match[1] + match[2])
+            layer = match[1] + match[2]
+            row = match[2] if len(lists) == 1 else layer
+            yield part, Place(path, label, int(match[2]), row, path == layer, is_norm)
         else:
-            yield part, Place(path, label, None, None if lists else label.split(".")[0], False)
+            top = None if lists else label.split(".")[0]
+            yield part, Place(path, label, None, top, False, is_norm)
 
 
 class _Watcher:
@@ -131,6 +136,7 @@ class _Watcher:
         self, inside: _Forward, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         step, tracker = Step.of(args, kwargs), self._tracker
+        earlier = len(self._log.onsets)
         self._log.steps.append(step)
         mode = OpMode(tracker, self._log, step, place, self._roles)
         with self._reading():
@@ -143,9 +149,11 @@ class _Watcher:
             self._modes.pop(threading.get_ident(), None)
         with self._reading():
             outputs = ops.floats(out)
-            unexplained = [x for x in outputs if not x.isfinite().all() and not tracker.knows(x)]
+            unexplained = [x for x in outputs if not (ops.is_finite(x) or tracker.knows(x))]
             mode.see("forward", None, (), {}, unexplained)
             tracker.passed_on(outputs)
+            if not outputs:  # a class label, say, which cannot show that anything was absorbed
+                tracker.escaped(range(earlier, len(self._log.onsets)))
         return out
 
     def _unnoticed(
@@ -163,7 +171,7 @@ class _Watcher:
             with torch._C.DisableTorchFunction():
                 out = forward(*args, **kwargs)
                 outputs = ops.floats(out)
-                finite = all(x.is_nested or x.isfinite().all() for x in outputs)
+                finite = all(x.is_nested or ops.is_finite(x) for x in outputs)
         finally:
             mode.paused = False
         again = [] if finite else ops.floats(forward(*args, **kwargs))

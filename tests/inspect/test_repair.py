@@ -1,0 +1,178 @@
+"""`repair`, and the checks that go with it: `headroom` and `audit`."""
+
+import math
+
+import pandas as pd
+import pytest
+import torch
+
+import llmlab
+from llmlab.inspect import progress
+from llmlab.kernels import eager
+from tests.inspect.test_compare import use
+from tests.inspect.test_plots import texts
+from tests.support import edit_weight, editing_tensors, tiny
+
+UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.down_proj.weight"
+
+
+def overflow_mlp(model):
+    """Block 1's MLP leaves float16's range inside, and comes back before its output."""
+    model.weights[UP] *= 6e4
+    model.weights[DOWN] /= 6e2
+
+
+def overflow_qk(model):
+    for name in ("q_proj", "k_proj"):
+        model.weights[f"model.layers.2.self_attn.{name}.weight"] *= 100
+
+
+def calls(fix):
+    return [repr(change) for change in fix.changes]
+
+
+def test_a_healthy_model_needs_nothing(half):
+    fix = llmlab.repair(half, "abc")
+    assert (fix.changes, fix.settings, fix.extra_bytes) == ([], half.settings, 0)
+    assert "Nothing to repair" in repr(fix)
+
+
+def test_a_kernel_swap_comes_first_and_its_calls_apply_it(half):
+    overflow_qk(half)
+    before = half.settings
+    fix = llmlab.repair(half, ["hello", "hi"], max_new_tokens=3)
+    assert calls(fix) == ['model.use_kernels("sdpa", op="attention", blocks="2")']
+    assert (fix.kl_before, fix.extra_bytes, half.settings) == (math.inf, 0, before)
+    exec(repr(fix), {"model": half})
+    assert half.settings == fix.settings
+    assert llmlab.trace(half, "hello", max_new_tokens=3).onset is None
+
+
+def test_a_large_residual_needs_every_unit_from_there_on(half):
+    half.weights[DOWN] *= 1e5
+    fix = llmlab.repair(half, "hello")
+    assert calls(fix) == ['model.cast("bfloat16", blocks="1-3,head")']
+    assert fix.extra_bytes == 0
+
+
+def test_a_kernel_and_a_dtype_together_with_nothing_to_spare(half):
+    overflow_mlp(half)
+    use(half, "rope", lambda x, cos, sin: -eager.rope(x, sin, cos).flip(-1) * 3, 0)
+    llmlab.kernels.register("add", "fine")(lambda a, b: b + a)
+    half.use_kernels("fine")
+    base, held = half.settings, half._engine.held().total()
+    fix = llmlab.repair(half, "hello", max_kl=4e-6)
+    assert calls(fix) == [
+        'model.use_kernels("eager", op="rope", blocks="0")',
+        'model.cast("float32", blocks="1")',
+    ]
+    for part in (base.with_dtype("float32", 1), base.with_kernels("eager", op="rope")):
+        half.apply(part)
+        assert llmlab.compare(half, "hello").kl > 4e-6
+    half.apply(fix.settings)
+    assert llmlab.compare(half, "hello").kl == pytest.approx(fix.kl, rel=1e-9)
+    assert half._engine.held().total() - held == fix.extra_bytes > 0
+
+
+def test_a_kernel_that_raises_is_replaced(model):
+    use(model, "activation", lambda x, gate: 1 / 0, 3)
+    fix = llmlab.repair(model, "abc")
+    assert calls(fix) == ['model.use_kernels("eager", op="activation", blocks="3")']
+
+
+def test_no_setting_helps_a_nan_weight(half):
+    edit_weight(half, UP, (3, 4), math.nan)
+    fix = llmlab.repair(half, "abc")
+    assert (fix.found, fix.settings, fix.changes) == (False, None, [])
+    assert "No setting helps" in repr(fix) and f"{UP}[3, 4] is NaN" in repr(fix)
+
+
+def test_it_proposes_nothing_that_a_device_cannot_run(half):
+    overflow_mlp(half)
+    half.place({1: llmlab.SimulatedDevice("old", "1GiB", lacks=["bfloat16", "float32"])})
+    fix = llmlab.repair(half, "hello")
+    assert not fix.found and "old (simulated) lacks" in fix.reason
+
+
+def test_it_shows_progress_and_an_interrupt_changes_nothing(half, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    overflow_mlp(half)
+    before, seen = half.settings, []
+
+    def interrupt(x, site):
+        if x.dtype != torch.float16:
+            raise KeyboardInterrupt
+        seen.append(site)
+
+    with half.hook("blocks.1.ln1", interrupt), pytest.raises(KeyboardInterrupt):
+        llmlab.repair(half, "hello")
+    assert seen and "repair" in capsys.readouterr().err
+    assert half.settings == before
+    assert llmlab.trace(half, "hello").onset.block == 1
+
+
+@pytest.mark.parametrize("max_kl", [-1, math.nan, math.inf, "0.1", True])
+def test_a_bad_target(model, max_kl):
+    with pytest.raises(llmlab.LlmlabError, match="max_kl"):
+        llmlab.repair(model, "a", max_kl=max_kl)
+
+
+def test_headroom_forecasts_the_onset(model):
+    overflow_qk(model)
+    stats = llmlab.trace(model, ["hello", "hi"], max_new_tokens=3).stats
+    model.apply(model.settings.with_dtype("float16").with_kernels("sdpa"))
+    room = llmlab.headroom(model, ["hello", "hi"], max_new_tokens=3)
+    assert list(room) == ["site", "block", "absmax", "used"] and isinstance(room, pd.DataFrame)
+    assert room.absmax.tolist() == stats.groupby("site", sort=False).absmax.max().tolist()
+    assert room.used.tolist() == (room.absmax / 65_504).tolist()
+    model.use_kernels("eager")
+    assert room[room.used > 1].site.tolist() == [llmlab.trace(model, "hello").onset.site]
+    assert "Overflows at blocks.2.attn.qk" in texts(room.plot())
+    wide = llmlab.headroom(model, "hello", dtype="bfloat16")
+    assert wide.used.max() < 1e-30 and "Nothing overflows" in wide._repr_html_()
+
+
+def test_headroom_knows_which_sites_stay_in_float32():
+    model = tiny("gptj", dtype="float16", kernels="eager")
+    for name in ("q_proj", "k_proj"):
+        model.weights[f"transformer.h.2.attn.{name}.weight"] *= 300
+    room = llmlab.headroom(model, "hello")
+    assert room.absmax.max() > 65_504 and room.used.max() < 1
+    assert llmlab.trace(model, "hello").onsets == []
+
+
+def test_headroom_needs_a_finite_run(model):
+    edit_weight(model, UP, (3, 4), math.nan)
+    with pytest.raises(llmlab.LlmlabError, match=r"pre_linear is not finite even in float32"):
+        llmlab.headroom(model, "a")
+
+
+def test_audit_names_tensors_and_indices_as_the_checkpoint_does():
+    model = tiny("gpt2")
+    assert llmlab.audit(model).problems == ()
+    qkv, norm, bias = (
+        f"transformer.h.1.{n}" for n in ("attn.c_attn.weight", "ln_1.weight", "ln_2.bias")
+    )
+    with editing_tensors(model.path) as tensors:
+        tensors[qkv][5, 200] = math.inf
+        tensors[qkv][7, 1] = math.nan
+        tensors[qkv][9, 2] = -7e4
+        tensors[norm].fill_(1e-9)
+        tensors[bias].zero_()
+    result = llmlab.audit(model.path, dtype="float16")
+    assert list(map(str, result.problems)) == [
+        f"{qkv}[5, 200] is +inf (and 1 more)",
+        f"{qkv}[9, 2]: about -70,000 exceeds float16's 65,504 in magnitude",
+        f"{norm} is all zero in float16",
+        f"{bias} is all zero",
+    ]
+    assert result.tensors == len(model.weights)
+    assert llmlab.audit(model.path).table.problem.tolist() == ["non-finite", "all zero"]
+
+
+def test_audit_uses_each_units_dtype_and_what_was_set(model):
+    edit_weight(model, UP, (0, 0), 1e5)
+    model.cast("float16", "2-")
+    assert llmlab.audit(model).problems == ()
+    model.cast("float16", 1)
+    assert [(p.name, p.problem) for p in llmlab.audit(model).problems] == [(UP, "out of range")]

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+import llmlab
+from llmlab.kernels import eager
+from tests.inspect.test_repair import overflow_qk
+from tests.support import LAYOUTS
+
+
+def test_each_kind_of_cell(model, tmp_path):
+    @llmlab.kernels.register("rms_norm", "new|one")
+    def rms_norm(x, weight, eps):
+        if x.dtype == torch.float16:
+            raise RuntimeError("\"rsqrt\" not implemented for 'Half'")
+        return eager.rms_norm(x, weight, eps * 1e3)
+
+    overflow_qk(model)
+    old = llmlab.SimulatedDevice("old", "1GiB", lacks=[("softmax", "float32")])
+    result = llmlab.survey(
+        [model, tmp_path / "missing", "gpt2"],
+        dtypes=["fp32", torch.float16],
+        kernels=["eager", "new|one"],
+        placements=["cpu", {"2-": old}],
+        prompt="hello",
+        max_new_tokens=0,
+    )
+    cells = {(c.source, c.dtype, c.kernels, c.placement): str(c) for c in result.cells}
+    assert len(cells) == len(result.table) == 24
+    for key, text in {
+        ("float32", "eager", "cpu"): "ok, KL 0",
+        ("float16", "eager", "cpu"): "non-finite: step 0, blocks.2.attn.qk",
+        ("float32", "eager", "2-: old (simulated)"): "not implemented: softmax",
+        ("float32", "new|one", "cpu"): "wrong: step 0, blocks.0.ln1",
+        ("float16", "new|one", "cpu"): "not implemented: rms_norm",
+    }.items():
+        assert cells["tiny llama", *key] == text
+    assert cells["gpt2", "float32", "new|one", "cpu"] == "not used"
+    assert cells[str(tmp_path / "missing"), "float32", "eager", "cpu"] == "error"
+    assert (old.used, model.settings.dtypes[0]) == (0, "float32")
+
+    markdown = result.to_markdown(tmp_path / "survey.md")
+    assert (tmp_path / "survey.md").read_text() == markdown
+    assert markdown.startswith("| model | kernels | placement | float32 | float16 |\n| --- |")
+    assert r"| gpt2 | new\|one | cpu | not used | not used |" in markdown
+    assert markdown.count("does not exist") == 1
+    assert result.to_html(tmp_path / "survey.html").count("background") == 24
+
+
+def test_a_missing_device_spoils_only_its_cells():
+    result = llmlab.survey("bloom", dtypes="bf16", kernels="sdpa", placements=["cuda:99", "disk"])
+    assert [cell.status for cell in result.cells] == ["error", "ok"]
+    assert 0 < result.cells[1].kl < 1e-3
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtypes": ["fp8"]}, {"kernels": ["sdap"]}, {"placements": ["gpu"]}, {"dtypes": []}]
+)
+def test_a_misspelt_axis_is_refused_at_once(options):
+    with pytest.raises(llmlab.LlmlabError):
+        llmlab.survey("llama", **options)
+
+
+@pytest.mark.slow
+def test_by_default_every_family_works():
+    table = llmlab.survey().table
+    assert (len(table), set(table.status)) == (len(LAYOUTS) * 3 * 2, {"ok"})

@@ -30,6 +30,23 @@ EXPECTED = {
         ["-ngl", "too much", "Moved 0-3", "Changed values at blocks.10.transfer"],
         3,
     ),
+    "04-wrong-but-finite.ipynb": (
+        "assert table[table.total > 0].block.iloc[0] == 12",
+        [
+            "Wrong at blocks.12.attn.rot_q",
+            "mine's rope on cpu fails",
+            "eager's rope on cpu passes",
+            'model.cast("float32", blocks="head")',
+            "with no extra memory",
+            "3 wrong",
+        ],
+        3,
+    ),
+    "05-watch-any-model.ipynb": (
+        "assert run.onsets == [] and run.steps == 8",
+        ["Onsets absorbed: 1", "+inf at gpt_neox.layers.5.attention", "matmul", "All finite"],
+        2,
+    ),
 }
 
 

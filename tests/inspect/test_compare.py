@@ -48,7 +48,8 @@ def test_own_error_is_apart_from_inherited_error(model):
     assert table.inherited["blocks.1.attn.q"] == pytest.approx(0.01, rel=1e-3)
     assert (result.blame.index[0], result.blame.kl[1]) == (1, 0)
     assert result.blame.recovered[1] == pytest.approx(result.kl)
-    assert "off by 1.0%" in repr(result) and "blocks.1.ln1, bad" in texts(result.plot())
+    assert "off by 1.0%" in repr(result)
+    assert "blocks.1.ln1, bad" in texts(result.plot())
     assert "same top token" in texts(result.plot("position"))
 
 
@@ -200,7 +201,8 @@ def test_an_overflow_is_not_blamed_on_the_kernel(half):
     half.weights["model.layers.1.mlp.down_proj.weight"] *= 1e5
     result = llmlab.compare(half, "abc", max_new_tokens=3)
     assert place_of(result.first) == ("blocks.1.mlp_out", "linear", "eager", "overflow")
-    assert result.kl == math.inf and result.table.wrong.sum() == 1
+    assert result.kl == math.inf
+    assert result.table.wrong.sum() == 1
     assert "not finite" in texts(result.plot())
 
 
@@ -215,7 +217,8 @@ def test_padding_does_not_count(half):
     at_pads = plant((1, slice(-5, -2)), 50.0)  # it finds none in a pass of one token
     with half.hook("blocks.0.mlp_out", at_pads):
         result = llmlab.compare(half, ["hello", "hi"], max_new_tokens=2)
-    assert result.first is None and len(result.positions) == 5 + 2 + 2
+    assert result.first is None
+    assert len(result.positions) == 5 + 2 + 2
 
 
 def test_settings_as_the_reference(half):
@@ -224,7 +227,8 @@ def test_settings_as_the_reference(half):
     coarse = half.settings.with_dtype("bfloat16").with_kernels("sdpa")
     half.cast("float32")
     result = llmlab.compare(half, "abc", reference=coarse)
-    assert result.first is None and result.kl > 0
+    assert result.first is None
+    assert result.kl > 0
 
 
 def test_another_checkpoint_as_the_reference(model):
@@ -252,8 +256,10 @@ def test_a_saved_trace_as_the_reference(model, tmp_path):
     result = llmlab.compare(model, prompt, reference=path, max_new_tokens=3)
     off = result.table[result.table.total > 0]
     assert off.site.unique().tolist() == ["blocks.2.resid_post", "blocks.3.resid_post", "logits"]
-    assert off.step.unique().tolist() == [0, 1, 2] and result.kl > 0
-    assert result.first is None and "no op was judged" in texts(result.plot())
+    assert off.step.unique().tolist() == [0, 1, 2]
+    assert result.kl > 0
+    assert result.first is None
+    assert "no op was judged" in texts(result.plot())
     with pytest.raises(llmlab.LlmlabError, match="cannot be run"):
         _ = result.blame
     with pytest.raises(llmlab.LlmlabError, match="other tokens"):
@@ -293,7 +299,8 @@ def test_it_holds_one_unit_of_the_reference_and_leaves_the_model_alone(monkeypat
     monkeypatch.setattr(WeightStore, "load", counting)
     result = llmlab.compare(model, "abc", max_new_tokens=2)
     assert len(result.blame) == 6
-    assert most[0] == len(model._engine.store.params[0]) and len(alive) == 0
+    assert most[0] == len(model._engine.store.params[0])
+    assert len(alive) == 0
     assert all(model._engine.residency.tensors[key] is t for key, t in resident.items())
     assert torch.equal(model("abc"), before)
 

@@ -61,7 +61,8 @@ def test_a_trace_that_a_kernel_cut_short(model, path):
         llmlab.trace(model, torch.tensor([[1, 2]]))
     caught.value.trace.save(path)
     loaded = llmlab.load_trace(path)
-    assert "Cut short" in repr(loaded) and loaded.prompt == [[1, 2]]
+    assert "Cut short" in repr(loaded)
+    assert loaded.prompt == [[1, 2]]
 
 
 def test_version_1_files_still_open():
@@ -91,7 +92,8 @@ def test_saving_is_atomic(model, path, monkeypatch):
     monkeypatch.setattr(archive, "save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run.save(path)
-    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
     for bad in (path.parent, path.parent / "no" / "folder", None):
         with pytest.raises(llmlab.LlmlabError, match=r"Cannot write|not a path"):
             run.save(bad)
@@ -142,7 +144,8 @@ def test_an_onsets_call_replays_on_any_backend(half, path):
     assert torch.equal(tensors["q"], run["blocks.2.attn.rot_q"])
     bad, good = llmlab.replay(path), llmlab.replay(path, "sdpa")
     assert (bad.passed, good.passed, good.recorded) == (False, True, str(run.onset))
-    assert "is not finite in qk" in repr(bad) and good.error < good.limit
+    assert "is not finite in qk" in repr(bad)
+    assert good.error < good.limit
     torch.testing.assert_close(good.output[0], good.expected[0].half(), atol=0.01, rtol=0.01)
 
     llmlab.kernels.register("attention", "plain")(lambda q, k, v: q)

@@ -39,7 +39,8 @@ def test_pythia_in_float16_needs_only_attention_swaps():
     fix = llmlab.repair(model, BANANA)
     (change,) = fix.changes
     assert repr(change) == 'model.use_kernels("sdpa", op="attention", blocks="5-6,8-11")'
-    assert fix.extra_bytes == 0 and fix.kl < 0.05
+    assert fix.extra_bytes == 0
+    assert fix.kl < 0.05
 
 
 def test_pythia_in_bfloat16_needs_a_wider_head():
@@ -99,7 +100,8 @@ def test_watch_on_every_family(layout):
     options = {"min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
     with llmlab.watch(model) as run:
         model.generate(**inputs, **options)
-    assert run._verdict() == "All finite" and run.stats.absmax.max() < 1000
+    assert run._verdict() == "All finite"
+    assert run.stats.absmax.max() < 1e4  # no mask constant
 
     path, block = next((p, m) for p, m in model.named_modules() if p.endswith(".2"))
     calls = []

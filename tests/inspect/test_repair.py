@@ -84,14 +84,16 @@ def test_no_setting_helps_a_nan_weight(half):
     edit_weight(half, UP, (3, 4), math.nan)
     fix = llmlab.repair(half, "abc")
     assert (fix.found, fix.settings, fix.changes) == (False, None, [])
-    assert "No setting helps" in repr(fix) and f"{UP}[3, 4] is NaN" in repr(fix)
+    assert "No setting helps" in repr(fix)
+    assert f"{UP}[3, 4] is NaN" in repr(fix)
 
 
 def test_it_proposes_nothing_that_a_device_cannot_run(half):
     overflow_mlp(half)
     half.place({1: llmlab.SimulatedDevice("old", "1GiB", lacks=["bfloat16", "float32"])})
     fix = llmlab.repair(half, "hello")
-    assert not fix.found and "old (simulated) lacks" in fix.reason
+    assert not fix.found
+    assert "old (simulated) lacks" in fix.reason
 
 
 def test_it_shows_progress_and_an_interrupt_changes_nothing(half, capsys, monkeypatch):
@@ -106,7 +108,8 @@ def test_it_shows_progress_and_an_interrupt_changes_nothing(half, capsys, monkey
 
     with half.hook("blocks.1.ln1", interrupt), pytest.raises(KeyboardInterrupt):
         llmlab.repair(half, "hello")
-    assert seen and "repair" in capsys.readouterr().err
+    assert seen
+    assert "repair" in capsys.readouterr().err
     assert half.settings == before
     assert llmlab.trace(half, "hello").onset.block == 1
 
@@ -122,14 +125,16 @@ def test_headroom_forecasts_the_onset(model):
     stats = llmlab.trace(model, ["hello", "hi"], max_new_tokens=3).stats
     model.apply(model.settings.with_dtype("float16").with_kernels("sdpa"))
     room = llmlab.headroom(model, ["hello", "hi"], max_new_tokens=3)
-    assert list(room) == ["site", "block", "absmax", "used"] and isinstance(room, pd.DataFrame)
+    assert list(room) == ["site", "block", "absmax", "used"]
+    assert isinstance(room, pd.DataFrame)
     assert room.absmax.tolist() == stats.groupby("site", sort=False).absmax.max().tolist()
     assert room.used.tolist() == (room.absmax / 65_504).tolist()
     model.use_kernels("eager")
     assert room[room.used > 1].site.tolist() == [llmlab.trace(model, "hello").onset.site]
     assert "Overflows at blocks.2.attn.qk" in texts(room.plot())
     wide = llmlab.headroom(model, "hello", dtype="bfloat16")
-    assert wide.used.max() < 1e-30 and "Nothing overflows" in wide._repr_html_()
+    assert wide.used.max() < 1e-30
+    assert "Nothing overflows" in wide._repr_html_()
 
 
 def test_headroom_knows_which_sites_stay_in_float32():
@@ -137,7 +142,8 @@ def test_headroom_knows_which_sites_stay_in_float32():
     for name in ("q_proj", "k_proj"):
         model.weights[f"transformer.h.2.attn.{name}.weight"] *= 300
     room = llmlab.headroom(model, "hello")
-    assert room.absmax.max() > 65_504 and room.used.max() < 1
+    assert room.absmax.max() > 65_504
+    assert room.used.max() < 1
     assert llmlab.trace(model, "hello").onsets == []
 
 

@@ -43,7 +43,8 @@ def test_an_overflow_has_its_module_op_step_and_true_value():
     assert (onset.site, onset.op, onset.step, onset.device) == ("0", "linear", 1, "cpu")
     assert (onset.row, onset.token, onset.channel, onset.kind) == (1, 2, 3, "+inf")
     assert (onset.cause, onset.value) == ("overflow", pytest.approx(80_000, abs=1))
-    assert run.onset == onset and run.steps == 2
+    assert run.onset == onset
+    assert run.steps == 2
     first = run.stats.iloc[0]
     out = net[0](torch.ones(1, 4).half()).float()
     assert (first.absmax, first.rms) == (
@@ -51,7 +52,8 @@ def test_an_overflow_has_its_module_op_step_and_true_value():
         pytest.approx(out.square().mean().sqrt().item()),
     )
     assert marks(figure := run.plot(), "o") == [(5 + 2, 0)]
-    assert "+inf at 0, linear" in texts(figure) and "cpu" in texts(run.plot("memory"))
+    assert "+inf at 0, linear" in texts(figure)
+    assert "cpu" in texts(run.plot("memory"))
 
 
 def _write(x, value):
@@ -89,12 +91,14 @@ def test_a_bad_weight_and_a_bad_input():
     assert (onset.op, onset.cause, onset.channel) == ("input", "input", 1)
     net[2].weight.data[1, 4] = math.nan
     onset = watched(net, torch.ones(1, 4)).onset
-    assert (onset.site, onset.cause) == ("2", "weights") and "2.weight[1, 4] is NaN" in str(onset)
+    assert (onset.site, onset.cause) == ("2", "weights")
+    assert "2.weight[1, 4] is NaN" in str(onset)
 
 
 def test_an_absorbed_onset_is_not_the_verdict():
     run = watched(Fn(lambda x: (x * x).reciprocal()), torch.tensor([300.0]).half())
-    assert run.onset is None and [(o.op, o.absorbed) for o in run.onsets] == [("mul", True)]
+    assert run.onset is None
+    assert [(o.op, o.absorbed) for o in run.onsets] == [("mul", True)]
     assert "absorbed" in repr(run)
 
 
@@ -129,7 +133,9 @@ def test_masks_are_no_onset_and_no_statistic(mask):
     scores = torch.full((3, 3), -100.0).half()
     assert mask(scores).isneginf().any()
     run = watched(Fn(lambda s: mask(s).log_softmax(-1).exp()), scores)
-    assert run.onsets == [] and run.stats.inf.sum() == 0 and run.stats.absmax.max() <= 200
+    assert run.onsets == []
+    assert run.stats.inf.sum() == 0
+    assert run.stats.absmax.max() <= 200
 
 
 def test_a_real_negative_overflow_beside_a_mask():
@@ -176,7 +182,8 @@ def test_pytorchs_own_transformer_keeps_its_fused_path(mode):
         before = net(x)
         with llmlab.watch(net) as run:
             assert torch.equal(net(x), before)
-        assert run.onsets == [] and len(run.stats)
+        assert run.onsets == []
+        assert len(run.stats)
     net.layers[1].linear1.weight.data[0, 0] = math.nan
     with mode():
         (onset,) = watched(net, x).onsets
@@ -213,8 +220,8 @@ def test_parts_threads_hooks_and_direct_calls_are_seen():
 def test_what_cannot_be_watched_says_so(model):
     with pytest.raises(llmlab.LlmlabError, match=r"llmlab\.trace"), llmlab.watch(model):
         pass
+    net = mlp()
+    net[1]._compiled_call_impl = net[1].forward  # what `compile` sets, without its slow import
     with pytest.raises(llmlab.LlmlabError, match="compiled"):
-        net = mlp()
-        net[1]._compiled_call_impl = net[1].forward  # what `compile` sets, without its slow import
         watched(net)
     assert "could not be read" in repr(watched(mlp().to("meta"), torch.ones(4, device="meta")))

@@ -54,8 +54,9 @@ class Step:
         x = next((x for x in given if isinstance(x, Tensor)), None)
         if x is None or x.is_nested or x.ndim != (3 if x.dtype in ops.FLOATS else 2):
             return Step()
-        length = getattr(kwargs.get("past_key_values"), "get_seq_length", int)
-        return Step(x.shape[0], max(x.shape[1], 1), int(length()))
+        # transformers' cache, whose keyword differs between versions
+        caches = [value for value in kwargs.values() if hasattr(value, "get_seq_length")]
+        return Step(len(x), max(x.shape[1], 1), int(caches[0].get_seq_length()) if caches else 0)
 
     def grid(self, x: Tensor) -> Tensor | None:
         """`x` as `[batch, heads or 1, tokens, width]`, if its shape shows which axis is which."""

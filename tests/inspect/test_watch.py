@@ -52,7 +52,7 @@ def test_an_overflow_has_its_module_op_step_and_true_value():
         pytest.approx(out.square().mean().sqrt().item()),
     )
     assert marks(figure := run.plot(), "o") == [(5 + 2, 0)]
-    assert "+inf at 0, linear" in texts(figure)
+    assert "+inf at module 0, linear" in texts(figure)
     assert "cpu" in texts(run.plot("memory"))
 
 
@@ -93,6 +93,14 @@ def test_a_bad_weight_and_a_bad_input():
     onset = watched(net, torch.ones(1, 4)).onset
     assert (onset.site, onset.cause) == ("2", "weights")
     assert "2.weight[1, 4] is NaN" in str(onset)
+
+
+def test_an_input_that_autocast_overflows():
+    net = nn.Linear(1, 1, bias=False)
+    net.weight.data.fill_(1e-3)
+    with torch.autocast("cpu", torch.float16):
+        onset = watched(net, torch.tensor([1e5])).onset
+    assert (onset.cause, onset.value, onset.dtype) == ("overflow", 1e5, "float16")
 
 
 def test_an_absorbed_onset_is_not_the_verdict():
@@ -136,6 +144,12 @@ def test_masks_are_no_onset_and_no_statistic(mask):
     assert run.onsets == []
     assert run.stats.inf.sum() == 0
     assert run.stats.absmax.max() <= 200
+
+
+def test_a_mask_in_the_result_is_mentioned():
+    run = watched(Fn(MASKS["fill"]), torch.ones(3, 3))
+    assert run.onsets == []
+    assert "returned -inf, but only where a mask put it" in repr(run)
 
 
 def test_a_real_negative_overflow_beside_a_mask():

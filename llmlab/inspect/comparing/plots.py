@@ -96,7 +96,8 @@ def by_position(title: str, verdict: str, positions: Sequence[Position]) -> Figu
         axes.set_xticks(x, labels, rotation=90, fontsize=8.5, parse_math=False)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="token", ylabel="KL of the next prediction, in nats")
+    note = "\n(0 is drawn on the axis)" if (kl == 0).any() else ""
+    axes.set(xlabel="token", ylabel=f"KL of the next prediction, in nats{note}")
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
     axes.grid(axis="y", color="#EEEEEE")
     axes.spines[["top", "right"]].set_visible(False)

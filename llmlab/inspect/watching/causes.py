@@ -47,6 +47,10 @@ def explain(call: TorchCall, out: Tensor, which: int, index: tuple[int, ...]) ->
     if not math.isfinite(exact):
         example = "0/0" if math.isnan(got) else "1/0"
         return Finding("undefined", f"{call.name} is undefined for these inputs, as {example} is")
+    for operand in ops.floats(call.arguments):  # autocast narrows them inside the op
+        largest = float(operand.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
+        if largest > torch.finfo(out.dtype).max:
+            return Finding("overflow", f"in an input, {exceeds(largest, out.dtype)}", largest)
     plain = _again(call, which, index, widen=False)
     if plain is not None and not math.isfinite(plain):
         words = f"the true value is {spell(exact)}, but a step on the way to it is out of range"

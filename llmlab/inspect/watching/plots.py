@@ -39,7 +39,7 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
     spot = None
     if onset is not None:
         number, token = log.cells[log.onsets.index(onset)]
-        words = f"{onset.site or log.name}, {onset.op}"
+        words = f"{log.steps[onset.step].ops[number].place.label}, {onset.op}"
         row = rows_of_steps[onset.step][number]
         spot = plots.Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
     dtypes = log.dtypes or dict.fromkeys(dtype_name(r.dtype) for r in log.steps[0].ops)

@@ -80,6 +80,7 @@ class Log:
     steps: list[Step] = field(default_factory=list)
     onsets: list[Onset] = field(default_factory=list)
     cells: list[tuple[int, int]] = field(default_factory=list)  # of each onset: op number, token
+    returned_mask: bool = False
     unread: int = 0  # outputs that could not be measured
     weights: dict[str, int] = field(default_factory=dict)  # bytes, by device
     dtypes: list[str] = field(default_factory=list)  # of the weights

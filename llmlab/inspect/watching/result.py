@@ -67,10 +67,10 @@ class Watch:
     def _verdict(self) -> str:
         if not self._log.steps:
             return "The module has not been called"
-        unread = self._log.unread
-        return verdict_of(self._log.onsets) + (
-            f", but {unread:,} outputs could not be read" if unread else ""
-        )
+        log, verdict = self._log, verdict_of(self._log.onsets)
+        if self.onset is None and log.returned_mask:
+            verdict += "; the module returned -inf, but only where a mask put it"
+        return verdict + (f"; {log.unread:,} outputs could not be read" if log.unread else "")
 
     def __repr__(self) -> str:
         return f"<Watch of {self._log.name}: {self._verdict()}>"

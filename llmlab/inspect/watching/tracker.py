@@ -43,7 +43,7 @@ class Tracker:
         if not MASK_LEVEL < low <= high < 1e14:  # beyond that, float32 squares would overflow
             return False
         norm = torch.linalg.vector_norm(wide).item() if flat is None else math.sqrt(flat.dot(flat))
-        absmax, rms = high if high > -low else -low, norm / math.sqrt(size)
+        absmax, rms = high if high >= -low else -low, norm / math.sqrt(size)
         step.ops.append(OpRecord(place, op, out.device, out.dtype, absmax, rms, 0, 0, 0, by_token))
         return True
 

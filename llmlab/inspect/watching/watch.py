@@ -83,7 +83,8 @@ def _places(module: nn.Module) -> Iterator[tuple[nn.Module, Place]]:
     lists = {match[1] for _, _, match in parts if match}
     for path, part, match in parts:
         kind = type(part).__name__
-        label, is_norm = path or kind, "norm" in kind.lower()
+        label = f"module {path}" if path[:1].isdigit() else path or kind
+        is_norm = "norm" in kind.lower()
         if match:
             layer = match[1] + match[2]
             row = match[2] if len(lists) == 1 else layer
@@ -149,8 +150,9 @@ class _Watcher:
             self._modes.pop(threading.get_ident(), None)
         with self._reading():
             outputs = ops.floats(out)
-            unexplained = [x for x in outputs if not (ops.is_finite(x) or tracker.knows(x))]
-            mode.see("forward", None, (), {}, unexplained)
+            spoilt = [x for x in outputs if not ops.is_finite(x)]
+            mode.see("forward", None, (), {}, [x for x in spoilt if not tracker.knows(x)])
+            self._log.returned_mask |= bool(spoilt)  # if no onset turns out to be behind it
             tracker.passed_on(outputs)
             if not outputs:  # a class label, say, which cannot show that anything was absorbed
                 tracker.escaped(range(earlier, len(self._log.onsets)))

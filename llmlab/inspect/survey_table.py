@@ -118,6 +118,9 @@ class Survey:
         errors = (cell for cell in self.cells if cell.status == "error")
         return list(dict.fromkeys(f"{cell.source}: {cell.detail}" for cell in errors))
 
+    def __str__(self) -> str:
+        return self.to_markdown()
+
     def __repr__(self) -> str:
         counts = Counter(cell.status for cell in self.cells)
         return f"<Survey: {', '.join(f'{n} {status}' for status, n in counts.items())}>"

@@ -39,7 +39,7 @@ def test_each_kind_of_cell(model, tmp_path):
     assert (old.used, model.settings.dtypes[0]) == (0, "float32")
 
     markdown = result.to_markdown(tmp_path / "survey.md")
-    assert (tmp_path / "survey.md").read_text() == markdown
+    assert (tmp_path / "survey.md").read_text() == markdown == str(result)
     assert markdown.startswith("| model | kernels | placement | float32 | float16 |\n| --- |")
     assert r"| gpt2 | new\|one | cpu | not used | not used |" in markdown
     assert markdown.count("does not exist") == 1

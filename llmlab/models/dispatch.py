@@ -191,7 +191,7 @@ class _Tap:
 
         def run() -> Tensor:
             out = call_kernel(kernel, name, p.memory, (p.own(scores),), {})
-            stages = {"scores": scores, **self.stages}
+            stages = {**self.stages, "scores": scores}
             return p._emit("attn.pattern", out, kernel.backend, self._args, self._options, stages)
 
         return self._report("pattern", run)

@@ -71,8 +71,9 @@ class Snapshot:
             for name in hook.selection.resolve(program):
                 hooks.setdefault(name, []).append(hook.fn)
         whole = Pass(self.spec, program, batch, _Feed(self, held), hooks, frozenset(), observer)
+        kind = program.units[unit].device.compute.torch_device.type
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
                 p = whole.enter(unit)
                 if x is None:
                     return decoder.embed(p)

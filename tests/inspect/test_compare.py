@@ -165,6 +165,12 @@ def _loses_old_keys(q, k, v):
     return eager.attention(q, k, v, window=8 if q.shape[2] == 1 else None)
 
 
+def _changes_reported_scores(q, k, v, tap):
+    seen = masks.visible(masks.distances(q.shape[2], k.shape[2], q.device), None, None)
+    scores = (eager.grouped_product(q, k.mT) * q.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf)
+    return eager.grouped_product(tap.softmax(tap("scores", scores) * 2), v)
+
+
 def _sees_the_future(q, k, v, tap):
     scores = tap("scores", eager.grouped_product(q, k.mT) * q.shape[-1] ** -0.5)
     return eager.grouped_product(tap.softmax(scores), v)
@@ -177,6 +183,7 @@ def _sees_the_future(q, k, v, tap):
         ("activation", _writes_past_the_row, 5, "mlp.post", 0),
         ("linear", _offsets_wrap, 50, "attn.q", 0),
         ("attention", _loses_old_keys, 6, "attn.z", 3),
+        ("attention", _changes_reported_scores, 5, "attn.pattern", 0),
         ("attention", _sees_the_future, 5, "attn.scores", 0),
     ],
 )
@@ -241,7 +248,7 @@ def test_another_checkpoint_as_the_reference(model):
 
     with editing_config(model.path) as config:
         config["rope_theta"] = 500_000
-    first = llmlab.compare(load(model.path), "abc", reference=original.path).first
+    first = llmlab.compare(load(model.path, kernels="eager"), "abc", reference=original.path).first
     assert place_of(first) == ("blocks.0.attn.rot_q", "rope", "eager", "config")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ class Examiner:
         self.first: Fault | None = None
         self._reference, self._token_text = reference, token_text
         self._before_hooks: Tensor | None = None
+        self._scores: Tensor | None = None  # as the current attention kernel reported them
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._program, self._batch = program, batch
@@ -79,12 +81,26 @@ class Examiner:
                 self._record(call, site.op, errors)
             return
 
+        if site.local == "attn.scores":
+            self._scores = value
+        elif site.local == "attn.pattern":
+            call = self._answerable(call, computed)
         ours = op_call(call) if site.op else OpCall("", (computed.cpu(),), {}, call.unit.dtype)
         theirs = reference.restate(ours, site)
         wanted = None if wanted is None else op_output(ours.op, wanted)
         errors = self._record(call, ours.op, judge(theirs, op_output(ours.op, value), wanted))
         if self.first is None and errors.excess.max() > 1:
             self.first = self._fault(call, ours, theirs, op_output(ours.op, computed), errors)
+
+    def _answerable(self, call: Call, pattern: Tensor) -> Call:
+        """An attention kernel answers for what it does to the scores after it reports them."""
+        reported, self._scores = self._scores, None
+        if reported is None or call.stages.get("scores") is reported:
+            return call
+        if judge(op_call(call), pattern.cpu()).excess.max() > 1:  # the softmax is at fault
+            return call
+        backend = call.unit.bindings["attention"].kernel.backend
+        return replace(call, backend=backend, stages={**call.stages, "scores": reported})
 
     def _record(self, call: Call, op: str | None, errors: Errors) -> Errors:
         site, unit, idle = call.site, call.unit, self._batch.idle

@@ -73,7 +73,10 @@ class Search:
     def _candidates(self) -> Iterator[Edits]:
         """Cheapest first: no change, one op's kernel, all kernels, then dtypes by their bytes."""
         yield frozenset()
-        swaps = [self._swaps(backend) for backend in (registry.AUTO, "eager")]
+        # PyTorch's own kernels come first, so that a repair reads the same on every machine.
+        plain = self.base.with_kernels("eager")
+        targets = (plain.with_kernels("sdpa"), plain, self.base.with_kernels(registry.AUTO))
+        swaps = [self._swaps(target) for target in targets]
         for edits in swaps:
             yield from map(frozenset, self._groups(edits))
         yield from swaps
@@ -84,12 +87,12 @@ class Search:
         everything = frozenset(self._cast("float32", self._units))
         yield from (edits | everything for edits in swaps)
 
-    def _swaps(self, backend: str) -> Edits:
-        """The edits that give every op the kernel that `backend` would."""
+    def _swaps(self, target: Settings) -> Edits:
+        """The edits that give every op the kernel that it has in `target`."""
         spec = self._engine.spec
         now = Program(spec, self.base)
         try:
-            then = Program(spec, self.base.with_kernels(backend))
+            then = Program(spec, target)
         except UnsupportedError:
             return frozenset()
         edits = set()

@@ -3,7 +3,7 @@
 Building a `Program` is what validates settings. It touches no weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,7 +106,7 @@ def _bind(
         options["scale"] = spec.attention_scale(int(unit))
     passed_over: list[str] = []
     for kernel in registry.candidates(op, choice):
-        refusal = _refusal(kernel, choice, device.compute.torch_device, dtype, needed)
+        refusal = choice_refusal(kernel, choice, device.compute.torch_device, dtype, needed)
         if refusal is None:
             return Binding(kernel, options, tuple(passed_over))
         passed_over.append(f"{kernel.backend} {refusal}")
@@ -118,8 +118,8 @@ def _bind(
     )
 
 
-def _refusal(
-    kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Mapping[str, Any]
+def choice_refusal(
+    kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Collection[str]
 ) -> str | None:
     if choice != registry.AUTO or kernel.backend not in registry.GPU_BACKENDS:
         return kernel.refusal(device, dtype, needed)

@@ -37,14 +37,14 @@ def test_the_table_says_why_gpu_kernels_were_passed_over():
 @pytest.mark.parametrize("faulty", [False, True])
 def test_auto_checks_a_gpu_kernel_once_and_falls_back_with_a_warning(monkeypatch, recwarn, faulty):
     """The binder is told that the device is a GPU, and the check then runs on the CPU."""
-    calls, run_case, refusal = [], checking.run_case, program._refusal
+    calls, run_case, refusal = [], checking.run_case, program.choice_refusal
     cpu, gpu = torch.device("cpu"), torch.device("cuda:0")
     monkeypatch.setattr(
         checking, "run_case", lambda k, case, dtype, _: run_case(k, case, dtype, cpu)
     )
     monkeypatch.setattr(
         program,
-        "_refusal",
+        "choice_refusal",
         lambda k, choice, d, *rest: refusal(k, choice, gpu if k.op == "add" else d, *rest),
     )
     registry.built_in("add", "cupy")(lambda a, b: calls.append(1) or (a - b if faulty else a + b))

@@ -18,6 +18,7 @@ from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS, output_shape
 from llmlab.models.calling import call_kernel
 from llmlab.models.events import Batch, Call
+from llmlab.models.program import choice_refusal
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST
 
@@ -111,7 +112,8 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     needs = _needs(call)
     kernels = registry.candidates(op, backend)
     refusals = [
-        memory.refusal(op, call.dtype) or k.refusal(memory.torch_device.type, call.dtype, needs)
+        memory.refusal(op, call.dtype)
+        or choice_refusal(k, backend, memory.torch_device, call.dtype, needs)
         for k in kernels
     ]
     if None not in refusals:

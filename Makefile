@@ -28,7 +28,7 @@ quick: lint
 # llama-cpp-python compiles for this machine, which takes some minutes the first time.
 bench: | $(BIN)/pip
 	$(INSTALL) ".[bench]"
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/cpu/speed.py
 
 # Installs nothing, and needs neither the network nor Jupyter.
 test-gpu:

@@ -1,4 +1,4 @@
-"""What `disk` and a move cost, beside accelerate: `python benchmarks/placement.py`."""
+"""What `disk` and a move cost, beside accelerate: `python benchmarks/cpu/placement.py`."""
 
 import statistics
 import tempfile

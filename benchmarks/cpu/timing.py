@@ -1,4 +1,8 @@
-"""What the benchmarks share."""
+"""What the CPU benchmarks share.
+
+They have their own folder because `kernels.py` beside them would hide a package that transformers
+imports.
+"""
 
 import ctypes
 import gc

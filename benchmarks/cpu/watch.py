@@ -1,4 +1,4 @@
-"""What `watch` costs on a transformers model: `python benchmarks/watch.py`."""
+"""What `watch` costs on a transformers model: `python benchmarks/cpu/watch.py`."""
 
 from functools import partial
 

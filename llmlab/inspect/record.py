@@ -1,10 +1,15 @@
 """What a trace holds: plain data, with no reference to the model."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+import torch
 from torch import Tensor
 
+from llmlab.dtypes import dtype_name
 from llmlab.inspect.stats import Measurement
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
@@ -29,14 +34,41 @@ class UnitTimes:
     read: float = 0.0
 
 
+class Stretch(NamedTuple):
+    """The records of blocks that ran in one native call, as arrays until someone reads them."""
+
+    sites: Sequence[Site]
+    dtype: torch.dtype
+    measurements: Measurement  # with a leading axis of sites
+    seconds: npt.NDArray[np.float64]
+
+    def records(self) -> Iterator[SiteRecord]:
+        dtype, size = dtype_name(self.dtype), self.dtype.itemsize * self.measurements.shape[2]
+        for site, measurement, seconds in zip(
+            self.sites, self.measurements, self.seconds.tolist(), strict=True
+        ):
+            n_bytes = size * site.heads * site.width
+            yield SiteRecord(site, site.op and "numba", dtype, seconds, n_bytes, measurement)
+
+
 @dataclass
 class StepRecord:
     settings: Settings
     ids: Tensor  # [batch, tokens]
     idle: Tensor | None
-    sites: dict[str, SiteRecord] = field(default_factory=dict)  # in execution order
-    kept: dict[str, Tensor] = field(default_factory=dict)
+    kept: Mapping[str, Tensor] = field(default_factory=dict)
     times: dict[Unit, UnitTimes] = field(default_factory=dict)
+    unread: list[SiteRecord | Stretch] = field(default_factory=list)
+    _sites: dict[str, SiteRecord] = field(default_factory=dict)
+
+    @property
+    def sites(self) -> dict[str, SiteRecord]:
+        """In execution order."""
+        for entry in self.unread:
+            for record in entry.records() if isinstance(entry, Stretch) else [entry]:
+                self._sites[record.site.name] = record
+        self.unread = []
+        return self._sites
 
 
 class UnitBytes(NamedTuple):

@@ -1,19 +1,21 @@
 """The observer behind `trace`."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect import stats
-from llmlab.inspect.record import SiteRecord, StepRecord, UnitTimes
+from llmlab.inspect.keeping import Arena, Packer
+from llmlab.inspect.record import SiteRecord, StepRecord, Stretch, UnitTimes
 from llmlab.inspect.tracker import Tracker
 from llmlab.models.events import Batch, Call, Summary
 from llmlab.models.hooks import Selection
-from llmlab.models.program import Program, UnitProgram
+from llmlab.models.program import Program
+from llmlab.models.sites import Site
 from llmlab.models.store import WeightStore
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
@@ -25,16 +27,25 @@ class Recorder:
         store: WeightStore,
         token_text: Callable[[int], str],
         keep: Selection | None,
+        kept_bytes: int,
     ) -> None:
         self.steps: list[StepRecord] = []
         self.tracker = Tracker(store, token_text, partial(_largest_before_now, self.steps))
-        self._keep = keep
+        self.sites: dict[str, Site] = {}  # of every step, though settings may change
+        self._keep, self._arena = keep, Arena(kept_bytes)
+        self._packers: dict[int, tuple[object, Packer]] = {}
         self._queued: list[tuple[Call, Tensor]] = []
 
     def begin(self, program: Program, batch: Batch) -> None:
-        self.program, self._batch = program, batch
-        self._kept = set(self._keep.resolve(program)) if self._keep else set()
-        self._step = StepRecord(program.settings, batch.ids, batch.idle)
+        if not self.steps or program is not self.program:
+            self.program: Program = program
+            self._native = _dtypes_under_numba(program)
+            self._kept = set(self._keep.resolve(program)) if self._keep else set()
+            self.sites.update(
+                {n: s for n, s in program.sites.items() if s.exposed or n not in self.sites}
+            )
+        self._batch, self._values = batch, ChainMap[str, Tensor]()
+        self._step = StepRecord(program.settings, batch.ids, batch.idle, self._values)
         self._step.times = {unit: UnitTimes() for unit in program.units}
         self.steps.append(self._step)
         self.tracker.begin(program, batch)
@@ -67,33 +78,25 @@ class Recorder:
         self._finish(call, value, measurement)
 
     def summarised(self, summary: Summary) -> bool:
-        unit, sites, values, measurements, seconds = summary
+        sites, values, measurements, seconds = summary
         if self._batch.idle is not None:
             measurements[:, :, self._batch.idle.numpy()] = 0
-        if np.count_nonzero(measurements[:, stats.NAN :]):
+        if measurements[:, stats.NAN :].any():
             return False
         self.tracker.all_finite(sites[-1])
-        self._step.times[unit.unit].compute += sum(seconds)
-        dtype, size, records = (
-            dtype_name(unit.dtype),
-            unit.dtype.itemsize * len(values[0]),
-            self._step.sites,
-        )
-        for site, value, measurement, time in zip(
-            sites, values, measurements, seconds, strict=True
-        ):
-            if site.part_of is None:
-                nbytes = size * site.heads * site.width
-                records[site.name] = SiteRecord(
-                    site, site.op and "numba", dtype, time, nbytes, measurement
-                )
-                if site.name in self._kept:
-                    self._step.kept[site.name] = value.clone()
+        self._step.unread.append(Stretch(sites, values[0].dtype, measurements, seconds))
+        first, last = int(sites[0].unit), int(sites[-1].unit)
+        for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
+            self._step.times[block].compute += total
+        if self._kept:
+            if self._packers.get(first, (None,))[0] is not sites:
+                self._packers[first] = sites, Packer(summary, self._kept)
+            self._values.maps.append(self._packers[first][1].pack(self._arena))  # type: ignore[arg-type]
         return True
 
     def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
         # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
-        if call.backend == "numba" or (call.site.op is None and _uses_numba(call.unit)):
+        if value.dtype in self._native and value.is_cpu and call.site.axes != "scores":
             return stats.measure_natively(value, self._batch.idle)
         return stats.measure(stats.cells_of(value, call, self._batch))
 
@@ -126,16 +129,21 @@ class Recorder:
         site = call.site
         self.tracker.passed_on(site)
         if site.part_of is None:
-            self._step.sites[site.name] = SiteRecord(
-                site, call.backend, dtype_name(value.dtype), call.seconds, value.nbytes, measurement
+            dtype = dtype_name(value.dtype)
+            self._step.unread.append(
+                SiteRecord(site, call.backend, dtype, call.seconds, value.nbytes, measurement)
             )
         if site.name in self._kept:
-            copy = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            self._step.kept[site.name] = copy
+            room = self._arena.take(value.numel(), value.dtype)
+            self._values[site.name] = room.view(value.shape).copy_(value)
 
 
-def _uses_numba(unit: UnitProgram) -> bool:
-    return any(binding.kernel.backend == "numba" for binding in unit.bindings.values())
+def _dtypes_under_numba(program: Program) -> set[torch.dtype]:
+    return {
+        unit.dtype
+        for unit in program.units.values()
+        if any(binding.kernel.backend == "numba" for binding in unit.bindings.values())
+    }
 
 
 def _largest_before_now(steps: list[StepRecord], site: str) -> float:

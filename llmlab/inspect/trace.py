@@ -103,7 +103,7 @@ class Trace:
                 f'{site.name} was not kept. Trace again with keep="{site.name}".'
             )
         if only is not None and whole_number("step", only, 0) in have:
-            return self._steps[only].kept[site.name]
+            return self._steps[only].kept[site.name].clone()
         if only is not None or len(have) < len(self._steps):
             raise UnknownNameError(
                 f"{site.name} exists only at the steps {have}. Ask for one of them, as in "

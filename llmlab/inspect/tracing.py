@@ -17,7 +17,6 @@ from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
-from llmlab.models.sites import Site
 
 
 def trace(
@@ -43,14 +42,19 @@ def trace(
 
     engine, tokenizer = model._engine, model.tokenizer
     with model._run(prompt, max_new_tokens, Sampling(**sampling)) as run:
-        selection = None
+        selection, kept_bytes = None, 0
         if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
             program = engine.program
             selection = Selection(keep, program)
             tokens = run.prompt.length + max(run.max_new_tokens - 1, 0)
-            keeping.check_room(selection.resolve(program), program, len(run.prompt.rows), tokens)
+            kept_bytes = keeping.check_room(
+                selection.resolve(program), program, len(run.prompt.rows), tokens
+            )
         recorder = Recorder(
-            engine.store, lambda i: tokenizer.decode([i]) if tokenizer else "", selection
+            engine.store,
+            lambda i: tokenizer.decode([i]) if tokenizer else "",
+            selection,
+            kept_bytes,
         )
         try:
             while _advance(run, recorder, selection):
@@ -83,15 +87,12 @@ def _result(
 ) -> Trace:
     steps, tokenizer = recorder.steps, model.tokenizer
     ids = {token_id for step in steps for token_id in step.ids.flatten().tolist()}
-    sites: dict[str, Site] = dict(recorder.program.sites)
-    for step in steps:  # some may have existed only under earlier settings
-        sites.update({name: record.site for name, record in step.sites.items()})
     weights = model._engine.weight_bytes(recorder.program.units.values())
     return Trace(
         name=model.name,
         origin=_origin(model, prompt),
         steps=steps,
-        sites=sites,
+        sites=recorder.sites,
         onsets=recorder.tracker.onsets,
         generations=run.generations(),
         seed=run.sampling.seed,

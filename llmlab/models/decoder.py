@@ -13,8 +13,13 @@ from llmlab.placement.units import Unit
 def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
     """Logits `[batch, tokens, vocab]`."""
     x = embed(run.enter("embed"))
-    for index in range(run.spec.n_blocks):
-        x = block(run.enter(index), x, caches.get(index))
+    index = 0
+    while index < run.spec.n_blocks:
+        p = run.enter(index)
+        replayed, x = tape.replay(sublayers, p, p.receive(x), caches)
+        if not replayed:
+            x = sublayers(p, x, caches.get(index))
+        index += replayed or 1
     return head(run.enter("head"), x)
 
 
@@ -26,9 +31,7 @@ def embed(p: UnitPass) -> Tensor:
 
 
 def block(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
-    x = p.receive(x)
-    replayed = tape.replay(sublayers, p, x, cache)
-    return sublayers(p, x, cache) if replayed is None else replayed
+    return sublayers(p, p.receive(x), cache)
 
 
 def sublayers(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:

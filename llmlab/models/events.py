@@ -47,13 +47,12 @@ class Call:
 
 
 class Summary(NamedTuple):
-    """A block that ran in one native call, which measured its sites as it went."""
+    """Blocks that ran in one native call, which measured their sites as it went."""
 
-    unit: UnitProgram
     sites: Sequence[Site]
     values: Sequence[Tensor]  # the next step writes over them
     measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
-    seconds: Sequence[float]
+    seconds: npt.NDArray[np.float64]
 
 
 class Observer(Protocol):
@@ -74,4 +73,4 @@ class Summariser(Observer, Protocol):
     """An observer that does not need to see every call."""
 
     def summarised(self, summary: Summary) -> bool:
-        """False has the block run again, op by op."""
+        """False has the blocks run again, op by op."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,7 +110,7 @@ class Run:
     def sample(self, logits: Tensor) -> list[Token]:
         """Extend every unfinished row by one token."""
         last = logits[:, -1].to("cpu", torch.float32)
-        for index, finite in enumerate(last.isfinite().all(-1).tolist()):
+        for index, finite in enumerate(np.isfinite(last.detach().numpy()).all(-1)):
             if not finite and not self._rows[index].done:
                 raise self._non_finite(index)
         return [

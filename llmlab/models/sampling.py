@@ -49,7 +49,7 @@ class Sampling:
     def pick(self, logits: Tensor, generator: torch.Generator) -> int:
         """One token from finite float32 logits `[vocab]`."""
         if self.temperature == 0:
-            return int(logits.argmax())
+            return int(logits.detach().numpy().argmax())  # several times faster than PyTorch's
         # With the largest at zero, no temperature can overflow.
         scaled = (logits - logits.max()) / max(self.temperature, torch.finfo(torch.float32).tiny)
         ids = torch.arange(len(scaled), device="cpu")

@@ -1,10 +1,10 @@
-"""A block's decoding step, recorded once as native instructions and then replayed in one call.
+"""A decoding step of a stretch of blocks, recorded once as instructions and replayed in one call.
 
 The recording is made by running the decoder's own code against a stand-in for `UnitPass`. It
 holds the instructions that the `numba` kernels would run one by one, so it gives the same bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -13,99 +13,140 @@ from torch import Tensor
 
 from llmlab.kernels.numba import instructions as words
 from llmlab.kernels.numba import machine
-from llmlab.kernels.numba.backend import MOST_ROWS
 from llmlab.kernels.numba.instructions import ENCODERS, Instruction
 from llmlab.models.cache import BlockCache
-from llmlab.models.dispatch import UnitPass
+from llmlab.models.dispatch import Pass, UnitPass
 from llmlab.models.events import Summariser, Summary
 from llmlab.models.sites import Site
+from llmlab.placement.units import Unit
 
 Steps = Callable[[Any, Tensor, Any], Tensor]  # the decoder's block, given a pass, x and a cache
+_MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native code
+
+# A word that changes from step to step is an address plus one of these.
+_ZERO, _TO_V, _TO_NEW_K, _TO_NEW_V, _ROW_STRIDE, _HEAD_STRIDE, _N_KEYS = range(7)
+_NO_ADDRESS, _PADDING, _FIRST_CACHE = range(3)
 
 
-def replay(steps: Steps, p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor | None:
-    """The block's output, or `None` if this step must go op by op."""
-    whole, unit = p.whole, p.unit
-    if whole.tapes is None or cache is None or not cache.length or len(x) > MOST_ROWS:
-        return None
-    if unit.unit in whole.hooked_units or not x.is_contiguous():
-        return None
-    key = len(x), p.batch.padding is None
-    recorded_for, tape = whole.tapes.get(unit.unit, (None, None))
+def replay(
+    steps: Steps, p: UnitPass, x: Tensor, caches: Mapping[Unit, BlockCache]
+) -> tuple[int, Tensor]:
+    """How many blocks from `p`'s on were replayed, and their output. With none, `x` itself."""
+    whole, first, rows = p.whole, int(p.unit.unit), x.shape[0]
+    if whole.tapes is None or not p.batch.past or rows > _MOST_ROWS:
+        return 0, x
+    key = rows, p.batch.padding is None, whole.hooked_units
+    recorded_for, tape = whole.tapes.get(first, (None, None))
     if recorded_for != key:
-        tape = Tape(steps, p, x) if _can_record(p) else None
-        whole.tapes[unit.unit] = key, tape
-    return None if tape is None else tape.run(p, x, cache)
+        blocks = _stretch(whole, first)
+        tape = Tape(steps, blocks, x) if blocks else None
+        whole.tapes[first] = key, tape
+    if tape is None:
+        return 0, x
+    out = tape.run(p, x, caches)
+    if out is None:  # the observer wants to see each op, and will for the rest of this pass
+        whole.tapes = None
+        return 0, x
+    return len(tape.blocks), out
 
 
-def _can_record(p: UnitPass) -> bool:
-    unit = p.unit
-    native = all(b.kernel.backend == "numba" for op, b in unit.bindings.items() if op != "copy")
-    return native and not p.spec.clip_qkv and p.whole.feed.stays_put(unit)
+def _stretch(whole: Pass, first: int) -> list[UnitPass]:
+    """The blocks from `first` on that need no Python, up to the next transfer."""
+    blocks: list[UnitPass] = []
+    for index in range(first, whole.spec.n_blocks):
+        unit = whole.program.units[index]
+        native = all(b.kernel.backend == "numba" for op, b in unit.bindings.items() if op != "copy")
+        apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
+        if apart or not native or whole.spec.clip_qkv or not whole.feed.stays_put(unit):
+            break
+        blocks.append(UnitPass(whole, unit))
+    return blocks
 
 
 class _Recording:
     """Stands in for both the pass and the cache. Nothing is computed."""
 
-    def __init__(self, p: UnitPass, x: Tensor) -> None:
-        self.spec, self.memory, self.weight, self.batch = p.spec, p.memory, p.weight, p.batch
-        self._p = p
+    def __init__(self, p: UnitPass) -> None:
+        self.spec, self.memory, self.batch = p.spec, p.memory, p.batch
+        self.p, self.n_caches = p, 0
         self.instructions: list[Instruction] = []
         self.sites: list[tuple[Site, Tensor, int | None]] = []  # with the instruction that makes it
-        # Stand-ins for the tensors whose address changes from step to step.
-        self.moving = {"x": torch.empty_like(x)}
+        self.tables = tuple(map(torch.empty_like, p.rotary_tables())) if p.spec.rotary else ()
+        self.moving: dict[int, tuple[int, int]] = {}  # by a stand-in's address: what to put there
+        self._padding: Tensor | None = None
+        if (padding := p.padding()) is not None:
+            self._padding = padding.new_empty((len(padding), 1))
+            self.moving[self._padding.data_ptr()] = _PADDING, _ZERO
+
+    def weight(self, role: str) -> Tensor | None:
+        return self.p.weight(role)
 
     def own(self, x: Tensor) -> Tensor:
         return x
 
+    def rotary_tables(self) -> tuple[Tensor, ...]:
+        return self.tables
+
+    def padding(self) -> Tensor | None:
+        return self._padding
+
     def show(self, site: str, x: Tensor) -> Tensor:
-        self.sites.append((self._p.unit.sites[site], x, None))
+        self.sites.append((self.p.unit.sites[site], x, None))
         return x
 
     def op(self, site: str, *args: Any, **options: Any) -> Tensor:
-        info = self._p.unit.sites[site]
+        info = self.p.unit.sites[site]
         op = str(info.op)
-        self.instructions.append(
-            ENCODERS[op](*args, **{**self._p.unit.bindings[op].options, **options})
-        )
-        out = self.instructions[-1].operands[0][0]
-        assert out is not None
-        out = info.shaped(out)
-        self.sites.append((info, out, len(self.instructions) - 1))
+        instruction = ENCODERS[op](*args, **{**self.p.unit.bindings[op].options, **options})
+        out = info.shaped(instruction.output)
+        if info.part_of is None:  # a sum that overflows on the way shows in the site that it feeds
+            self.sites.append((info, out, len(self.instructions)))
+        self.instructions.append(instruction)
         return out
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
-        return self.op("attn.z", q, k, v, padding=padding, slopes=self._p.slopes())
-
-    def rotary_tables(self) -> tuple[Tensor, ...]:
-        cos, sin = map(torch.empty_like, self._p.rotary_tables())
-        self.moving |= {"cos": cos, "sin": sin}
-        return cos, sin
-
-    def padding(self) -> Tensor | None:
-        if (padding := self._p.padding()) is not None:
-            self.moving["padding"] = padding.new_empty((len(padding), 1))
-        return self.moving.get("padding")
+        return self.op("attn.z", q, k, v, padding=padding, slopes=self.p.slopes())
 
     def extend(self, k: Tensor, v: Tensor, memory: object) -> tuple[Tensor, Tensor]:
-        for name, new in (("k", k), ("v", v)):
-            self.moving |= {each: new.new_empty(new.shape) for each in (name, f"new {name}")}
-            self.instructions.append(words.convert(new, self.moving[f"new {name}"]))
-        return self.moving["k"], self.moving["v"]
+        stand_ins = [k.new_empty(k.shape) for _ in range(4)]
+        for tensor, offset in zip(stand_ins, (_ZERO, _TO_V, _TO_NEW_K, _TO_NEW_V), strict=True):
+            self.moving[tensor.data_ptr()] = _FIRST_CACHE + self.n_caches, offset
+        self.n_caches += 1
+        self.instructions += [words.convert(k, stand_ins[2]), words.convert(v, stand_ins[3])]
+        return stand_ins[0], stand_ins[1]
 
-
-# What `Tape.run` works out at each step, in its order.
-_VALUES = ("x", "out", "cos", "sin", "padding", "k", "v", "new k", "new v", "row", "head", "keys")
+    def slots(self) -> np.ndarray:
+        """Three rows: the words to fill in at each step, and the address and offset of each."""
+        slots = []
+        for index, instruction in enumerate(self.instructions):
+            base = machine.HEADER + index * words.WORDS
+            if instruction.code == words.ATTENTION:
+                slots.append((base + words.INT0, _NO_ADDRESS, _N_KEYS))
+            for number, (tensor, *_) in enumerate(instruction.operands):
+                at = base + words.OUT + 4 * number
+                if tensor is not None and (source := self.moving.get(tensor.data_ptr())):
+                    slots.append((at, *source))
+                    if source[0] == _PADDING:
+                        slots.append((at + 3, _NO_ADDRESS, _N_KEYS))
+                    else:
+                        slots += [
+                            (at + 1, _NO_ADDRESS, _ROW_STRIDE),
+                            (at + 2, _NO_ADDRESS, _HEAD_STRIDE),
+                        ]
+        return np.array(slots).T
 
 
 class Tape:
-    def __init__(self, steps: Steps, p: UnitPass, x: Tensor) -> None:
-        recording = _Recording(p, x)
-        recording.moving["out"] = steps(recording, recording.moving["x"], recording)
+    def __init__(self, steps: Steps, blocks: list[UnitPass], x: Tensor) -> None:
+        self.blocks = [p.unit for p in blocks]
+        recording = _Recording(blocks[0])
+        self._input = self._output = x.new_empty(x.shape)
+        for recording.p in blocks:
+            self._output = steps(recording, self._output, recording)
+        self._tables, self._slots = recording.tables, recording.slots()
         self._count = len(recording.instructions)
-        self._sites = [site for site, _, _ in recording.sites]
-        self._values = [value for _, value, _ in recording.sites]
-        self._makers = np.array([self._count if i is None else i for _, _, i in recording.sites])
+        self._sites, self._values, makers = zip(*recording.sites, strict=True)
+        self._makers = np.array([self._count if maker is None else maker for maker in makers])
         self._measured = x.new_empty((len(self._sites), 6, len(x), 1), dtype=torch.float32)
         self._instructions = recording.instructions + [  # they keep their tensors alive
             words.measure(value if value.ndim == 4 else value[:, None], out)
@@ -114,51 +155,40 @@ class Tape:
         program = machine.header(0) + b"".join(each.packed() for each in self._instructions)
         self._words = np.frombuffer(program, np.int64).copy()
         self._times = np.zeros((len(self._instructions), 2), np.int64)
-        self._addresses = self._words.ctypes.data, self._times.ctypes.data
-        self._slots, self._sources = self._find_slots(recording.moving)
 
-    def _find_slots(self, moving: dict[str, Tensor]) -> tuple[np.ndarray, np.ndarray]:
-        """The words to fill in at each step, and which of `_VALUES` each takes."""
-        names = {tensor.data_ptr(): name for name, tensor in moving.items()}
-        slots: dict[int, str] = {}
-        for index, instruction in enumerate(self._instructions):
-            base = machine.HEADER + index * words.WORDS
-            if instruction.code == words.ATTENTION:
-                slots[base + words.INT0] = "keys"
-            for number, (tensor, *_) in enumerate(instruction.operands):
-                at = base + words.OUT + 4 * number
-                if tensor is not None and (name := names.get(tensor.data_ptr())):
-                    slots[at] = name
-                    if name[-1] in "kv":  # the cache's strides change as it grows
-                        slots |= {at + 1: "row", at + 2: "head"}
-                    elif name == "padding":
-                        slots[at + 3] = "keys"
-        return np.array(list(slots)), np.array([_VALUES.index(name) for name in slots.values()])
-
-    def run(self, p: UnitPass, x: Tensor, cache: BlockCache) -> Tensor | None:
-        spec, size, observer = p.spec, x.itemsize, p.whole.observer
-        buffer = cache.reserve((len(x), spec.n_kv_heads, 1, spec.d_head), x.dtype, p.memory)
-        to_v, row, head, token, _ = (stride * size for stride in buffer.stride())
-        k, new, out = buffer.data_ptr(), cache.length * token, torch.empty_like(x)
-        cos, sin = (t.data_ptr() for t in p.rotary_tables()) if spec.rotary else (0, 0)
-        padding = p.padding()
-        values = (
-            *(x.data_ptr(), out.data_ptr(), cos, sin, 0 if padding is None else padding.data_ptr()),
-            *(k, k + to_v, k + new, k + to_v + new, row, head, cache.length + 1),
+    def run(self, p: UnitPass, x: Tensor, caches: Mapping[Unit, BlockCache]) -> Tensor | None:
+        spec, observer, past = p.spec, p.whole.observer, p.batch.past
+        own, shape = (
+            [caches[b.unit] for b in self.blocks],
+            (x.shape[0], spec.n_kv_heads, 1, spec.d_head),
         )
-        self._words[self._slots] = np.array(values)[self._sources]
+        buffers = [cache.reserve(shape, x.dtype, p.memory) for cache in own]  # all of one size
+        to_v, row, head, token, _ = (stride * x.itemsize for stride in buffers[0].stride())
+        padding = p.padding()
+        addresses = [
+            0,
+            0 if padding is None else padding.data_ptr(),
+            *map(Tensor.data_ptr, buffers),
+        ]
+        offsets = [0, to_v, past * token, to_v + past * token, row, head, past + 1]
+        at, address, offset = self._slots
+        self._words[at] = np.array(addresses)[address] + np.array(offsets)[offset]
         self._words[machine.COUNT] = len(self._instructions) if observer else self._count
-        self._words[machine.TIMES] = self._addresses[1] if observer else 0
-        if observer:
-            p.whole.feed.touch(p.unit)
-        machine.start(self._addresses[0], x.dtype, torch.get_num_threads())
-        if observer and not cast(Summariser, observer).summarised(self._summary(p, x, out)):
-            return None
-        cache.length += 1
-        return out
+        self._words[machine.TIMES] = self._times.ctypes.data if observer else 0
+        self._input.copy_(x)
+        for table, now in zip(self._tables, p.rotary_tables() if self._tables else (), strict=True):
+            table.copy_(now)
+        for block in self.blocks if observer else ():
+            p.whole.feed.touch(block)
 
-    def _summary(self, p: UnitPass, x: Tensor, out: Tensor) -> Summary:
+        machine.start(self._words.ctypes.data, x.dtype, torch.get_num_threads())
+        if observer and not cast(Summariser, observer).summarised(self._summary()):
+            return None
+        for cache in own:
+            cache.length += 1
+        return self._output.clone()
+
+    def _summary(self) -> Summary:
         stamps = self._times[: self._count + 1]
         seconds = np.append(np.diff(stamps[:, 0] * 10**9 + stamps[:, 1]), 0)[self._makers] / 1e9
-        values = [x, *self._values[1:-1], out]
-        return Summary(p.unit, self._sites, values, self._measured.numpy().copy(), seconds.tolist())
+        return Summary(self._sites, self._values, self._measured.numpy().copy(), seconds)

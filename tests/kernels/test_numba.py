@@ -19,7 +19,8 @@ def noise(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
 
 
-def test_conformance():
+def test_conformance(monkeypatch):
+    monkeypatch.setattr(machine, "native_rows", lambda: 24)  # so that it covers the BLAS path
     report = kernels.check("numba", device="cpu")
     assert {result.outcome for result in report.results} == {"passed"}, report
 
@@ -67,7 +68,9 @@ def test_activations_over_their_whole_range(kind):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_long_product_over_several_tiles(dtype):
+@pytest.mark.parametrize("native_rows", [24, 512])
+def test_a_long_product_over_several_tiles(dtype, native_rows, monkeypatch):
+    monkeypatch.setattr(machine, "native_rows", lambda: native_rows)
     x, weight, bias = (
         noise(2, 20, 700, dtype=dtype),
         noise(3101, 700, dtype=dtype),
@@ -104,7 +107,7 @@ def test_models_run_side_by_side_in_background_threads():
     [
         ("linear", (noise(1, 8), noise(3, 7), None)),
         ("linear", (noise(1, 8), noise(3, 8).half(), None)),
-        ("linear", (noise(30, 8).half(), noise(3, 7).half(), None)),
+        ("linear", (noise(600, 8).half(), noise(3, 7).half(), None)),
         ("rms_norm", (noise(1, 8), noise(9), 1e-5)),
         ("add", (noise(1, 8), noise(1, 8).to("meta"))),
         ("add", (noise(1, 8).double(), noise(1, 8).double())),

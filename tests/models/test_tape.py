@@ -17,7 +17,7 @@ def replayed(monkeypatch):
     """The blocks that have been replayed."""
     blocks, run = [], tape.Tape.run
     monkeypatch.setattr(
-        tape.Tape, "run", lambda t, p, *a: blocks.append(p.unit.unit) or run(t, p, *a)
+        tape.Tape, "run", lambda t, *a: blocks.extend(b.unit for b in t.blocks) or run(t, *a)
     )
     return blocks
 
@@ -93,10 +93,10 @@ def test_a_weight_set_between_two_tokens_takes_effect():
         next(stream)
 
 
-def test_a_step_is_one_native_call_a_block(monkeypatch):
+def test_all_the_blocks_of_a_step_are_one_native_call(monkeypatch):
     model, calls, start = tiny(), [], machine.start
     stream = model.stream("hi", stop_at_eos=False)
     next(stream)
     monkeypatch.setattr(machine, "start", lambda *args: calls.append(1) or start(*args))
     next(stream)
-    assert len(calls) == 4 + 2  # and the head's norm and product
+    assert len(calls) == 1 + 2  # and the head's norm and product

@@ -14,7 +14,6 @@ from llmlab.kernels.eager import TILE
 from llmlab.kernels.numba import instructions, machine
 from llmlab.kernels.registry import built_in
 
-MOST_ROWS = 24  # of x; with more, a product is bound by arithmetic and the BLAS does it better
 _MOST_QUERIES = 16
 
 _buffers = threading.local()
@@ -35,7 +34,7 @@ for _op in ("rms_norm", "layer_norm", "rope", "activation", "add"):
 @built_in("linear", "numba", machine.unavailable)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (features, width), dtype = weight.shape, x.dtype
-    if x.numel() <= MOST_ROWS * x.shape[-1]:
+    if x.numel() <= machine.native_rows() * x.shape[-1]:
         return machine.run(instructions.linear(x, weight, bias), dtype)
     if dtype == torch.float32 or weight.dtype != dtype:
         return functional.linear(x, weight, bias)

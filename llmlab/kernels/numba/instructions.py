@@ -33,6 +33,12 @@ class Instruction(NamedTuple):
     ints: tuple[int, int, int] = (0, 0, 0)
     reals: tuple[float, float] = (0.0, 0.0)
 
+    @property
+    def output(self) -> Tensor:
+        out = self.operands[0][0]
+        assert out is not None
+        return out
+
     def packed(self) -> bytes:
         words = [self.code, *self.shape]
         for tensor, s0, s1, s2 in self.operands:

@@ -16,6 +16,7 @@ from llmlab.kernels.requirements import import_problem
 # goes there, as seconds and nanoseconds.
 THREAD, THREADS, BARRIER, CLOCK, CLOCK_ID, COUNT, TIMES, HEADER = range(8)
 _SYMBOLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "clock_gettime")
+NATIVE_ROWS = 24  # of x; up to this, a product is faster here than through the BLAS
 _WORTH_SHARING = 2**14  # elements; less is done sooner than a second thread wakes
 
 
@@ -53,6 +54,17 @@ def _worker(dtype: torch.dtype) -> Any:
     return compile_worker(dtype)
 
 
+@cache
+def native_rows() -> int:
+    """MKL takes a slow path on AMD's processors, so with AVX-512 we stay ahead of it for longer."""
+    from llvmlite import binding
+
+    slow_blas = torch.backends.mkl.is_available() and binding.get_host_cpu_name().startswith(
+        "znver"
+    )
+    return 512 if slow_blas and torch.backends.cpu.get_cpu_capability() == "AVX512" else NATIVE_ROWS
+
+
 def header(count: int) -> bytes:
     runtime = _runtime()
     if runtime is None:
@@ -73,6 +85,4 @@ def run(instruction: Instruction, dtype: torch.dtype) -> torch.Tensor:
     work = n0 * n1 * n2 * width * max(1, instruction.ints[0])
     threads = torch.get_num_threads() if work >= _WORTH_SHARING else 1
     start(header(1) + instruction.packed(), dtype, threads)
-    out = instruction.operands[0][0]
-    assert out is not None
-    return out
+    return instruction.output

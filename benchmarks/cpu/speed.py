@@ -5,6 +5,7 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -177,6 +178,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     chosen = parser.parse_args().only
+    warnings.simplefilter("ignore")  # the peers' own notices
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print("| | llmlab | against | | ratio | target |\n|---|---|---|---|---|---|")

@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 import transformers
-from placement import MODEL, NEW_TOKENS, PROMPT, medians
+from placement import MODEL, NEW_TOKENS, PROMPT
+from timing import medians
 
 import llmlab
 
@@ -27,7 +28,7 @@ def main() -> None:
         }
         for name, job in jobs.items():
             with torch.no_grad():
-                seconds = medians({"plain": job, "watched": partial(watched, model, job)})
+                seconds = medians({"plain": job, "watched": partial(watched, model, job)}, 3)
             print(
                 f"{dtype}, {attention}, {name}: {seconds['plain']:.2f} s, watched "
                 f"{seconds['watched']:.2f} s, ratio {seconds['watched'] / seconds['plain']:.2f}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import NonFiniteError, whole_number
+from llmlab.kernels.heap import empty
 from llmlab.models.engine import Engine
 from llmlab.models.events import Batch, Observer
 from llmlab.models.hooks import Selection
@@ -109,7 +110,7 @@ class Run:
 
     def sample(self, logits: Tensor) -> list[Token]:
         """Extend every unfinished row by one token."""
-        last = logits[:, -1].to("cpu", torch.float32)
+        last = empty(logits[:, -1].shape, torch.float32).copy_(logits[:, -1])
         for index, finite in enumerate(np.isfinite(last.detach().numpy()).all(-1)):
             if not finite and not self._rows[index].done:
                 raise self._non_finite(index)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from llmlab.kernels import sdpa
 from llmlab.kernels.eager import TILE
+from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import instructions, machine
 from llmlab.kernels.registry import built_in
 
@@ -39,8 +40,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if dtype == torch.float32 or weight.dtype != dtype:
         return functional.linear(x, weight, bias)
 
-    wide = machine.run(instructions.convert(x, x.new_empty(x.shape, dtype=torch.float32)), dtype)
-    wide, out = wide.view(-1, x.shape[-1]), x.new_empty((*x.shape[:-1], features))
+    wide, out = (
+        _cast(x, torch.float32).view(-1, x.shape[-1]),
+        empty((*x.shape[:-1], features), dtype),
+    )
     step = max(1, TILE // width)
     for start in range(0, features, step):
         part = weight[start : start + step]
@@ -58,8 +61,17 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, softcap: float | None = None, **options: Any
 ) -> Tensor:
     if q.shape[2] > _MOST_QUERIES and softcap is None:
-        return sdpa.attention(q, k, v, **options)
+        wide = (_cast(x, torch.float32) for x in (q, k, v))
+        return _cast(sdpa.attention(*wide, **options), q.dtype)
     return machine.run(instructions.attention(q, k, v, softcap=softcap, **options), q.dtype)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """From half precision to float32, or back."""
+    if x.dtype == dtype:
+        return x
+    half = dtype if x.dtype == torch.float32 else x.dtype
+    return machine.run(instructions.convert(x, empty(x.shape, dtype)), half)
 
 
 def _buffer(shape: torch.Size) -> Tensor:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llmlab.kernels.heap import empty
+
 LINEAR, RMS_NORM, LAYER_NORM, ROPE, ATTENTION, ACTIVATION, ADD, COPY, WIDEN, NARROW, MEASURE = (
     range(11)
 )
@@ -77,7 +79,7 @@ def _rows(
 ) -> Instruction:
     """An op whose output is like `x`. `others` are like it too, and `channels` like one row."""
     shape = x.shape
-    operands = [_operand(t, x, shape) for t in (x.new_empty(shape), x, *others)]
+    operands = [_operand(t, x, shape) for t in (empty(shape, x.dtype), x, *others)]
     operands += [_operand(t, x, shape[-1:]) for t in channels]
     return Instruction(code, _four_axes(shape), tuple(operands), (number, 0, 0), reals)
 
@@ -86,7 +88,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Instruction:
     features, width = len(weight), x.shape[-1]
     rows = x if x.is_contiguous() else x.contiguous()
     operands = (
-        (x.new_empty((*x.shape[:-1], features)), 0, 0, features),
+        (empty((*x.shape[:-1], features), x.dtype), 0, 0, features),
         (_operand(rows, x, x.shape)[0], 0, 0, width),
         _operand(weight, x, (features, width)),
         _operand(bias, x, (features,)),

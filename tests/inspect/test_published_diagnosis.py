@@ -45,6 +45,11 @@ def test_pythia_in_float16_needs_only_attention_swaps():
 
 def test_pythia_in_bfloat16_needs_a_wider_head():
     model = load(PYTHIA, dtype="bfloat16", kernels="sdpa")
+    assert list(map(repr, llmlab.repair(model, BANANA).changes)) == [
+        'model.cast("float32", blocks="head")'
+    ]
+    model.use_kernels("eager")  # the figures below are for PyTorch's own kernels
+    model.use_kernels("sdpa")
     result = llmlab.compare(model, BANANA)
     assert (result.first, result.kl) == (None, pytest.approx(0.49, abs=0.05))
     assert result.blame.index[0] == "head"

@@ -11,7 +11,7 @@ def progress_line(
     label: str, unit: str, show: bool, total: int | None = None
 ) -> Iterator[Callable[[str], None]]:
     """Gives a function to call with a few words as each piece of work starts."""
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     with tqdm(
         desc=label, unit=unit, total=total, disable=not show, leave=False, delay=_DELAY

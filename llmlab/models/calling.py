@@ -8,7 +8,7 @@ from torch import Tensor
 from llmlab.errors import KernelError
 from llmlab.kernels.ops import mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
-from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement.memory import Memory, Moment, is_out_of_memory
 
 
 class PassThrough(BaseException):
@@ -18,6 +18,22 @@ class PassThrough(BaseException):
         self.error = error
 
 
+class Stopwatch:
+    def __init__(self, memory: Memory) -> None:
+        self._now = memory.now
+        self.start()
+
+    def start(self) -> None:
+        self._started = self._now()
+        self._stopped: Moment | None = None
+
+    def stop(self) -> tuple[Moment, Moment]:
+        """Stopping again changes nothing."""
+        if self._stopped is None:
+            self._stopped = self._now()
+        return self._started, self._stopped
+
+
 def call_kernel(
     kernel: Kernel,
     site: str,
@@ -25,19 +41,26 @@ def call_kernel(
     args: tuple[Any, ...],
     options: Mapping[str, Any],
     *,
-    watched: bool = False,
+    stopwatch: Stopwatch | None = None,
 ) -> Tensor:
-    """If `watched`, a user's kernel is also checked for writes that go around PyTorch."""
+    """With a `stopwatch` the call is being observed: the kernel alone is timed, and a user's is
+    also checked for writes that go around PyTorch.
+    """
     inputs = args[:1] if kernel.op == "copy" else [a for a in args if isinstance(a, Tensor)]
     versions = [_version(tensor) for tensor in inputs]
     # All but weight matrices, which would cost more to copy than to multiply.
-    saved = [(t, t.clone()) for t in inputs if watched and not kernel.ours and t.ndim != 2]
+    saved = [(t, t.clone()) for t in inputs if stopwatch and not kernel.ours and t.ndim != 2]
     if kernel.op != "copy" and not all(map(memory.holds, inputs)):
         raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
 
     passing = None
+    options = {name: value for name, value in options.items() if name in kernel.options}
     try:
-        out = kernel.fn(*args, **{k: v for k, v in options.items() if k in kernel.options})
+        if stopwatch:
+            stopwatch.start()
+        out = kernel.fn(*args, **options)
+        if stopwatch:
+            stopwatch.stop()
     except PassThrough as carrier:
         passing = [carrier.error]
     except Exception as error:

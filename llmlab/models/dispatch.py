@@ -10,13 +10,12 @@ from torch import Tensor
 from llmlab.errors import UnsupportedError
 from llmlab.kernels.ops import mismatch
 from llmlab.models import positions
-from llmlab.models.calling import PassThrough, call_kernel, kernel_error
+from llmlab.models.calling import PassThrough, Stopwatch, call_kernel, kernel_error
 from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import HookFn, run_hooks
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.spec import Spec
-from llmlab.placement.memory import Moment
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
@@ -53,8 +52,7 @@ class UnitPass:
         self.whole, self.unit = whole, unit
         self.spec, self.batch, self.memory = whole.spec, whole.batch, unit.device.compute
         self.own = self.memory.claim
-        self._started: Moment = 0.0
-        self._watched = whole.observer is not None
+        self._stopwatch = None if whole.observer is None else Stopwatch(self.memory)
 
     def weight(self, role: str) -> Tensor | None:
         return self.whole.feed.get(self.unit, role)
@@ -79,14 +77,13 @@ class UnitPass:
     def op(self, site: str, *args: Any) -> Tensor:
         info = self.unit.sites[site]
         binding = self.unit.bindings[str(info.op)]
-        self._start_clock()
         out = call_kernel(
             binding.kernel,
             info.part_of or info.name,
             self.memory,
             args,
             binding.options,
-            watched=self._watched,
+            stopwatch=self._stopwatch,
         )
         return self._emit(site, info.shaped(out), binding.kernel.backend, args, binding.options)
 
@@ -101,9 +98,8 @@ class UnitPass:
             )
         options = {**binding.options, "padding": padding, "slopes": self.slopes()}
         tap = _Tap(self, args, options)
-        self._start_clock()
         z = call_kernel(
-            kernel, name, self.memory, args, {**options, "tap": tap}, watched=self._watched
+            kernel, name, self.memory, args, {**options, "tap": tap}, stopwatch=self._stopwatch
         )
         for stage in () if kernel.fused else _STAGES:
             site = self.unit.sites[f"attn.{stage}"].name
@@ -147,8 +143,8 @@ class UnitPass:
         return table
 
     def _start_clock(self) -> None:
-        if self._watched:
-            self._started = self.memory.now()
+        if self._stopwatch:
+            self._stopwatch.start()
 
     def _emit(
         self,
@@ -161,9 +157,9 @@ class UnitPass:
     ) -> Tensor:
         site, observer = self.unit.sites[local], self.whole.observer
         hooks = self.whole.hooks.get(site.name, ())
-        if observer is None:
+        if observer is None or self._stopwatch is None:
             return run_hooks(hooks, value, site.name, self.memory) if hooks else value
-        span = self._started, self.memory.now()
+        span = self._stopwatch.stop()
         call = Call(site, self.unit, backend, value, span, args, options or {}, dict(stages or {}))
         observer.computed(call, bool(hooks))
         if hooks:
@@ -204,9 +200,9 @@ class _Tap:
             scores = self("scores", scores)
 
         def run() -> Tensor:
-            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {}, watched=p._watched)
+            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {}, stopwatch=p._stopwatch)
             backend, stages = kernel.backend, {**self.stages, "scores": scores}
-            altered = p._watched and scores is not self.stages["scores"]
+            altered = p._stopwatch and scores is not self.stages["scores"]
             if altered and not scores.amax(-1).isfinite().all():
                 # The attention kernel spoiled them after it reported them, so it answers for this.
                 backend, stages = p.unit.bindings["attention"].kernel.backend, self.stages

@@ -154,6 +154,7 @@ def test_a_trace_does_not_keep_its_model_alive():
 def test_memory_is_flat_over_200_traces_without_the_cycle_collector(model):
     device = llmlab.SimulatedDevice("t4", "1GiB")
     model.place({"0": device, "1": ("disk", device)})
+    model.use_kernels("numba", blocks="2-")
 
     def run(index):
         with model.hook("blocks.0.ln1", plant((0, 0, 0), torch.nan if index % 2 else 0.0)):

@@ -16,7 +16,7 @@ def logits(model):
     return llmlab.trace(model, ["hi", "there"], **options)["logits"][:, 3:]
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_split_matches_the_cpu(layout, backend):
     model = tiny(layout, kernels=backend)

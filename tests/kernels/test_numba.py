@@ -136,3 +136,28 @@ def test_a_second_process_loads_the_code_from_disk():
     machine._worker(torch.float16)
     code = f"import torch, {machine.__name__} as m; print(m._worker(torch.float16).cache_hits)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+
+
+@pytest.mark.slow
+def test_it_compiles_for_arm(tmp_path):
+    """With eight lanes and hardware float16, as on Arm, through the Arm backend of LLVM."""
+    script = """if True:
+        import re, torch
+        from llvmlite import binding
+        from llmlab.kernels.numba import worker
+
+        code = worker.compile_worker(torch.float16).inspect_llvm()
+        # The x86 backend has already rewritten the atomic in Numba's own reference counting.
+        code = code.replace("llvm.x86.atomic", "atomic").replace(" immarg", "")
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        module = binding.parse_assembly(re.sub(r"(?m)^target .*$", "", code))
+        module.triple = "aarch64-unknown-linux-gnu"
+        target = binding.Target.from_triple(module.triple)
+        print(target.create_target_machine().emit_assembly(module))
+    """
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx,+f16c"}
+    env = {**os.environ, **target, "NUMBA_CACHE_DIR": str(tmp_path)}
+    assembly = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert all(instruction in assembly for instruction in ("fcvtl", "fcvtn", "fmla"))
+    assert "hfsf" not in assembly  # a call to convert float16, which the JIT could not link

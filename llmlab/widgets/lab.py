@@ -11,7 +11,7 @@ import ipywidgets as widgets
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import trace
+from llmlab.inspect.tracing import check_model, trace
 from llmlab.models.model import Model
 from llmlab.placement.units import runs
 from llmlab.widgets.controls import Controls, field
@@ -29,8 +29,7 @@ class Lab(widgets.VBox):  # type: ignore[misc]
     """
 
     def __init__(self, model: Model, prompt: str | None = None) -> None:
-        if not isinstance(model, Model):
-            raise LlmlabError(f"Lab takes a model from llmlab.load, not a {type(model).__name__}.")
+        check_model("Lab", model)
         if not isinstance(prompt, str | None):
             raise LlmlabError(f"Lab takes one string as its prompt, not {prompt!r:.80}.")
         self.trace: Trace | None = None

@@ -5,14 +5,14 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.kernels import registry
+from llmlab.kernels.modes import plain_torch
 from llmlab.models import decoder
 from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass
@@ -68,11 +68,7 @@ class Engine:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        # Tensors made in inference mode could not be written to later, outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-            for kind in ("cpu", "cuda", "mps"):  # the settings alone decide the dtypes
-                if torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
+        with self._lock, plain_torch():
             yield
 
     @property

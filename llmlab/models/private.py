@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from llmlab.errors import KernelError
+from llmlab.kernels.modes import plain_torch
 from llmlab.models import decoder
 from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass
@@ -71,14 +71,13 @@ class Snapshot:
             for name in hook.selection.resolve(program):
                 hooks.setdefault(name, []).append(hook.fn)
         whole = Pass(self.spec, program, batch, _Feed(self, held), hooks, frozenset(), observer)
-        kind = program.units[unit].device.compute.torch_device.type
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+            with plain_torch():
                 p = whole.enter(unit)
                 if x is None:
                     return decoder.embed(p)
                 return decoder.head(p, x) if unit == "head" else decoder.block(p, x, cache)
-        except KernelError:
+        except BaseException:
             if engine := self._engine():
                 with engine.locked():
                     engine._discard_altered_weights()

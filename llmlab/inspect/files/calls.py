@@ -15,6 +15,7 @@ from llmlab.inspect.judging import errors
 from llmlab.inspect.judging.opcall import OpCall, Stages, op_call, op_output, with_strides
 from llmlab.inspect.words import percent
 from llmlab.kernels import registry
+from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS, output_shape
 from llmlab.models.calling import call_kernel
 from llmlab.models.events import Batch, Call
@@ -132,7 +133,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
 
     tap = Stages()
     given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
-    with torch.inference_mode(False), torch.no_grad():
+    with plain_torch():
         inputs = tuple(map(placed, OPS[op].arguments, args))
         output = op_output(op, call_kernel(kernel, site, memory, inputs, given)).clone()
 

@@ -13,6 +13,7 @@ from llmlab.kernels.conformance.accuracy import judge
 from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
 from llmlab.kernels.conformance.cases import Case
 from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
+from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS, mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
 
@@ -54,7 +55,7 @@ def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.devic
     if refusal := kernel.refusal(device, dtype, case.options):
         return Result(*about, "not supported", f"{kernel.backend} {refusal}")
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with plain_torch():
             with torch.device("cpu"):  # whatever the default device is
                 args, options = make_inputs(case, dtype)
             out, _ = _call(kernel, case, args, options, device)

@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 
 from llmlab.errors import LlmlabError, unknown
-from llmlab.models import families
+from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.layout import module_paths
 from llmlab.models.model import Model
-from llmlab.models.source import open_source
 from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import llama_cpp_flags
 from llmlab.placement.memory import HOST
@@ -54,7 +53,7 @@ def from_device_map(
     if isinstance(source, Model):
         modules = source._modules
     else:
-        modules = module_paths(*families.describe(open_source(source).config()))
+        modules = module_paths(*open_source(source).describe())
     given = {
         "lm_head" if key == "embed_out" else key: _device(value)  # GPT-NeoX in transformers 4
         for key, value in device_map.items()

@@ -8,15 +8,17 @@ from collections.abc import Mapping
 import torch
 
 from llmlab.errors import LlmlabError
-from llmlab.models import checkpoint, families
-from llmlab.models.config import Config, read_json
+from llmlab.models.checkpoint.matching import match
+from llmlab.models.checkpoint.opening import open_source
+from llmlab.models.checkpoint.source import Source
+from llmlab.models.config import Config
 from llmlab.models.engine import Engine
+from llmlab.models.json_files import read_json
 from llmlab.models.layout import module_paths, parameters
 from llmlab.models.model import Model, choose_kernels
 from llmlab.models.planning import place
 from llmlab.models.program import Program
 from llmlab.models.settings import default_settings
-from llmlab.models.source import Source, open_source
 from llmlab.models.store import WeightStore
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.placement.plan import Plan
@@ -40,7 +42,7 @@ def load(
     """
     files = open_source(source, revision)
     config = files.config()
-    spec, layout = families.describe(config)
+    spec, layout = files.describe()
 
     if not isinstance(kernels, str | Mapping):
         raise LlmlabError(f"kernels is a backend or a mapping of op to backend, not {kernels!r}.")
@@ -54,8 +56,8 @@ def load(
         settings = place(settings, placement, spec, parameters(spec, layout), Counter())
         Program(spec, settings)
 
-    tensors = checkpoint.open_files(files)
-    params = checkpoint.match(tensors, spec, layout, files.name)
+    tensors = files.tensors()
+    params = match(tensors, spec, layout, files.name)
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
     tokenizer_file = files.find("tokenizer.json")

@@ -9,11 +9,10 @@ import torch
 from llmlab.dtypes import DTYPES, dtype_name
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.kernels import registry
-from llmlab.models import families
+from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.layout import Params, module_paths, parameters
 from llmlab.models.needs import unit_needs
 from llmlab.models.settings import Settings, default_settings
-from llmlab.models.source import open_source
 from llmlab.models.spec import Spec
 from llmlab.placement import planner
 from llmlab.placement.memory import Memory
@@ -50,7 +49,7 @@ def plan(
     fused = registry.candidates("attention", attention)[0].fused
     files = open_source(source, revision)
     config = files.config()
-    spec, layout = families.describe(config)
+    spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
     settings = default_settings(spec.n_blocks, chosen)
     needs = unit_needs(spec, parameters(spec, layout), settings, context, batch, fused=fused)

@@ -12,7 +12,8 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, unknown, whole_number
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS, check_op
-from llmlab.models.config import MOST_BLOCKS, parse_json
+from llmlab.models.config import MOST_BLOCKS
+from llmlab.models.json_files import parse_json
 from llmlab.placement.devices import CPU, parse_device
 from llmlab.placement.placement import Placement
 from llmlab.placement.simulated import SimulatedDevice

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.layout import Param, Params
-from llmlab.models.tensor_file import TensorFile
 from llmlab.placement.memory import HOST, Memory
 
 

@@ -7,8 +7,8 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError, Settings
+from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.settings import default_settings
-from llmlab.models.tensor_file import TensorFile
 from tests.support import DTYPES, LAYOUTS, edit_weight, tiny
 
 DOWN = "model.layers.2.mlp.down_proj.weight"

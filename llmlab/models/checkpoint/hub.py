@@ -1,38 +1,11 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""A checkpoint on the Hugging Face hub."""
 
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmlab.errors import CheckpointError, LlmlabError
-from llmlab.models.config import Config, read_json
-
-CONFIG = "config.json"
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-
-
-class Source:
-    """A folder of checkpoint files."""
-
-    def __init__(self, name: str, folder: Path, weights_file: Path | None = None) -> None:
-        self.name, self.folder = name, folder
-        self.weights_file = weights_file  # set if the user named one
-        self.unreachable = False  # if so, `listing` has only what was downloaded before
-
-    def config(self) -> Config:
-        path = self.find(CONFIG)
-        if path is None:
-            raise CheckpointError(f"{self.folder} has no {CONFIG}. Give the checkpoint's folder.")
-        return Config(read_json(path), str(path))
-
-    def listing(self) -> set[str]:
-        return {path.name for path in self.folder.iterdir()}
-
-    def find(self, file: str) -> Path | None:
-        path = self.folder / file
-        return path if path.is_file() else None
+from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint.source import CONFIG, Source
 
 
 class HubSource(Source):
@@ -64,27 +37,6 @@ class HubSource(Source):
             with _hub_errors(self.name, self._commit):
                 hub.hf_hub_download(self.name, file, revision=self._commit)
         return super().find(file)
-
-
-def open_source(source: object, revision: str | None = None) -> Source:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise LlmlabError(f"{source!r} is not a checkpoint. Give a hub id, a folder or a file.")
-    name = os.fspath(source)
-    path = Path(os.path.expanduser(name)).absolute()
-    if not os.path.exists(path):
-        if not isinstance(source, str) or not _HUB_ID.fullmatch(name):
-            raise CheckpointError(f"{path} does not exist. Give a hub id, a folder or a file.")
-        return HubSource(name, revision)
-    if revision is not None:
-        raise LlmlabError(f"revision is for hub ids, but {name} is a local path. Leave it out.")
-    if path.is_dir():
-        return Source(name, path)
-    if path.name == CONFIG or path.name.endswith(".safetensors.index.json"):
-        return Source(name, path.parent, None if path.name == CONFIG else path)
-    if path.suffix != ".safetensors":
-        raise CheckpointError(f"{path} is neither {CONFIG} nor safetensors. Give its folder.")
-    is_shard = re.search(r"-\d+-of-\d+$", path.stem)
-    return Source(name, path.parent, None if is_shard else path)
 
 
 @contextmanager

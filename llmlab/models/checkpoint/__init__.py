@@ -1,0 +1,1 @@
+"""Finds a checkpoint's files, reads their tensors, and matches those to a model's parameters."""

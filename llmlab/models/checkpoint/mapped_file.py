@@ -1,0 +1,83 @@
+"""A file that holds its tensors' values as they lie in memory.
+
+A tensor is either read into memory of its own or viewed in place, as its device demands.
+"""
+
+import mmap
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from llmlab.models.checkpoint.tensor_file import Entry, TensorFile
+
+_WINDOW = 2**30  # Linux refuses a single private mapping that is larger than RAM
+
+
+@dataclass(frozen=True)
+class Span(Entry):
+    """A tensor whose elements are all within these bytes of the file."""
+
+    start: int
+    end: int
+    strides: tuple[int, ...] | None = None  # in elements; None if it is contiguous
+
+
+class MappedFile(TensorFile):
+    entries: Mapping[str, Span]
+
+    def __init__(self, path: Path) -> None:
+        self._windows: dict[int, tuple[int, Tensor]] = {}
+        super().__init__(path)
+
+    def view(self, name: str, rows: Tensor | None = None) -> Tensor:
+        span = self.entries[name]
+        assert span.dtype is not None
+        offset, window = self._window(span)
+        raw = window[span.start - offset : span.end - offset]
+        if rows is not None and span.strides is None:
+            return raw.view(span.shape[0], -1)[rows].view(span.dtype).view(-1, *span.shape[1:])
+        if span.start % span.dtype.itemsize:  # an odd header length misaligns every element
+            raw = raw.clone()
+        tensor = _shaped(raw.view(span.dtype), span)
+        return tensor if rows is None else tensor[rows].contiguous()
+
+    def unmap(self) -> None:
+        self._windows.clear()
+
+    @abstractmethod
+    def _index(self, file: BinaryIO, size: int) -> Mapping[str, Span]: ...
+
+    def _read(self, file: BinaryIO, name: str) -> Tensor:
+        span = self.entries[name]
+        assert span.dtype is not None
+        length = (span.end - span.start) // span.dtype.itemsize
+        tensor = torch.empty(
+            span.shape if span.strides is None else (length,), dtype=span.dtype, device="cpu"
+        )
+        file.seek(span.start)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
+        return tensor if span.strides is None else _shaped(tensor, span).contiguous()
+
+    def _window(self, span: Span) -> tuple[int, Tensor]:
+        """The bytes of all the tensors that start in the same gibibyte, and their offset."""
+        index = span.start // _WINDOW
+        if index not in self._windows:
+            offset = index * _WINDOW
+            end = max(s.end for s in self.entries.values() if s.start // _WINDOW == index)
+            with self._open() as file:  # copy on write: no kernel can alter the file
+                mapped = mmap.mmap(
+                    file.fileno(), end - offset, access=mmap.ACCESS_COPY, offset=offset
+                )
+            self._windows[index] = offset, torch.frombuffer(mapped, dtype=torch.uint8)
+        return self._windows[index]
+
+
+def _shaped(elements: Tensor, span: Span) -> Tensor:
+    if span.strides is None:
+        return elements.view(span.shape)
+    return elements.as_strided(span.shape, span.strides)

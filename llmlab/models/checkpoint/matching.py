@@ -1,0 +1,67 @@
+"""Matches a checkpoint's tensors strictly to a model's parameters."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint.tensor_file import TensorFile
+from llmlab.models.layout import Layout, Params, parameters
+from llmlab.models.spec import Spec
+
+
+def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str) -> Params:
+    """The model's parameters under this checkpoint's names. Any mismatch is an error."""
+    if not any(tensor.startswith(layout.prefix) for tensor in files):
+        layout = replace(layout, prefix="")
+    params = parameters(spec, layout)
+    ignored = {
+        layout.prefix + layout.block.format(block) + junk
+        for block in range(spec.n_blocks)
+        for junk in layout.junk
+    }
+
+    embed = params["embed"]["embed.weight"]
+    head = replace(embed, name=f"{layout.head}.weight")
+    if spec.tied and head.name in files:
+        if embed.name not in files:  # the head supplies both
+            params["embed"]["embed.weight"] = params["head"]["logits.weight"] = head
+        elif _same(files, embed.name, head.name):
+            ignored.add(head.name)
+        else:  # as in transformers, a stored head that differs wins over the flag
+            params["head"]["logits.weight"] = head
+
+    expected = {p.name: p.stored_shape for unit in params.values() for p in unit.values()}
+    entries = {tensor: files[tensor].entries[tensor] for tensor in expected if tensor in files}
+    problems = {
+        "Missing": [tensor for tensor in expected if tensor not in files],
+        "Unexpected": sorted(files.keys() - expected.keys() - ignored),
+        "Wrong shape": [
+            f"{tensor} is {list(entry.shape)}, not {list(expected[tensor])}"
+            for tensor, entry in entries.items()
+            if entry.shape != expected[tensor]
+        ],
+        "Quantised or integer": [
+            f"{tensor} is {entry.stored_as}" for tensor, entry in entries.items() if not entry.dtype
+        ],
+    }
+    if any(problems.values()):
+        found = " ".join(f"{kind}: {some(items)}." for kind, items in problems.items() if items)
+        raise CheckpointError(
+            f"The tensors of {name} do not match its config. {found} Check that config.json "
+            "belongs to these weights."
+        )
+    return params
+
+
+def _same(files: Mapping[str, TensorFile], a: str, b: str) -> bool:
+    first, second = files[a].entries[a], files[b].entries[b]
+    if not first.dtype or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(*(files[n].read(n).view(-1).view(torch.uint8) for n in (a, b)))
+
+
+def some(items: Iterable[str], most: int = 6) -> str:
+    listed = list(items)
+    return "; ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

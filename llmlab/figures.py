@@ -2,24 +2,37 @@
 
 import io
 import textwrap
+from collections.abc import Sequence
 from functools import cache
 
 from matplotlib import font_manager
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
-SKY, RED, YELLOW = "#56B4E9", "#D55E00", "#F0E442"
-INK, GREY = "#222222", "#666666"
+from llmlab.colours import GREY, INK
 
 
 class Picture(Figure):
     """A figure that a notebook displays by itself, and that pyplot does not hold on to."""
 
     def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
-        return buffer.getvalue()
+        return render(self, "png")
+
+
+def render(figure: Figure, file_type: str, dpi: int | None = None) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=file_type, dpi=dpi or "figure")
+    return buffer.getvalue()
+
+
+def legend(figure: Figure, keys: Sequence[Artist]) -> None:
+    """Below the axes. Labels are text: matplotlib would drop `_x`, and typeset `$x$`."""
+    labels = [str(key.get_label()) for key in keys]
+    box = figure.legend(
+        keys, ["x"] * len(keys), loc="outside lower center", ncols=6, frameon=False, fontsize=9
+    )
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
 
 
 def new_picture(width: float, height: float, title: str, subtitle: str) -> Picture:

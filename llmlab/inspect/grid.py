@@ -1,58 +1,119 @@
 """A trace reduced to units × tokens, such that no outlier and no NaN is lost."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from llmlab.inspect import stats
+from llmlab.inspect.onset import Onset
 from llmlab.inspect.record import StepRecord
+from llmlab.inspect.worst import KINDS, Peaks
 from llmlab.placement.units import Unit
 
 MOST_COLUMNS = 160
-KINDS = ("nan", "+inf", "-inf")  # a cell's kind is 1 + its place here, or 0 if it is finite
+# What a map can show, by the name that `Trace.plot` takes.
+METRICS = {
+    "overview": "largest magnitude at any site in the block",
+    "range": "largest share of the dtype's range at any site",
+    "time": "seconds for each token (a prompt's share equally)",
+    "error": "relative error of the block's output",
+}
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Each array is `[units, columns]`. A column shows the worst of `stride` tokens."""
+
     units: list[Unit]
-    absmax: npt.NDArray[np.float32]  # [units, columns] over all of a unit's sites; NaN is no data
+    values: npt.NDArray[np.float32]  # NaN is no data
     kinds: npt.NDArray[np.int8]  # of the first non-finite value in the unit
+    tokens: npt.NDArray[np.int64]  # which is the worst
+    sites: npt.NDArray[np.object_] | None  # and where
     n_tokens: int
-    stride: int  # tokens in a column
+    stride: int
 
 
-def grid_of(steps: Sequence[StepRecord], row: int, most_columns: int) -> Grid:
+class Spot(NamedTuple):
+    """Where to mark an onset."""
+
+    depth: int
+    token: int
+    kind: str
+    site: str
+
+
+def spot_of(onset: Onset, n_units: int) -> Spot:
+    ends = 0 if "embed" in onset.site else n_units - 1
+    return Spot(
+        ends if onset.block is None else onset.block + 1, onset.token, onset.kind, onset.site
+    )
+
+
+def grid_of(
+    steps: Sequence[StepRecord],
+    row: int,
+    most_columns: int,
+    metric: str = "overview",
+    errors: Sequence[Peaks] = (),
+) -> Grid:
+    """`errors` are those of the leading steps against a baseline."""
+    values, kinds, sites = [], [], []
+    for index, step in enumerate(steps):
+        bad = step.worst.bad
+        cells = step.worst.used if metric == "range" else step.worst.absmax
+        if metric in ("time", "error"):
+            cells = Peaks.blank(bad.values.shape)
+        if metric == "time":
+            seconds = [t.compute + t.transfer + t.read for t in step.times.values()]
+            cells.values[:] = np.array(seconds)[:, None, None] / step.ids.shape[1]
+        elif metric == "error" and index < len(errors):
+            cells = errors[index]
+        values.append(cells.values[:, row])
+        kinds.append(bad.values[:, row])
+        sites.append(np.where(kinds[-1] > 0, bad.sites[:, row], cells.sites[:, row]))
     units = list(steps[0].settings.placement)
-    place = {unit: index for index, unit in enumerate(units)}
-    n_tokens = sum(step.ids.shape[1] for step in steps)
-    absmax = np.full((len(units), n_tokens), np.nan, np.float32)
-    kinds = np.zeros(absmax.shape, np.int8)
-    start = 0
-    for step in steps:
-        tokens = slice(start, start := start + step.ids.shape[1])
-        for record in step.sites.values():
-            m, cells = record.measurement[:, row], (place[record.site.unit], tokens)
-            present = np.where(m[stats.FINITE] > 0, m[stats.ABSMAX], np.nan)
-            absmax[cells] = np.fmax(absmax[cells], present)
-            bad = m[stats.NAN :] > 0
-            kinds[cells] = np.where(
-                kinds[cells] > 0, kinds[cells], (bad.argmax(0) + 1) * bad.any(0)
-            )
-    return pooled(units, absmax, kinds, most_columns)
+    return pooled(units, np.hstack(values), np.hstack(kinds), most_columns, np.hstack(sites))
 
 
 def pooled(
     units: list[Unit],
-    absmax: npt.NDArray[np.float32],
-    kinds: npt.NDArray[np.int8],
+    values: npt.NDArray[np.float32],
+    kinds: npt.NDArray[Any],
     most_columns: int = MOST_COLUMNS,
+    sites: npt.NDArray[np.object_] | None = None,
 ) -> Grid:
-    """From a column for each token to at most `most_columns`, each the worst of its tokens."""
-    n_tokens = absmax.shape[1]
+    """From a column for each token to at most `most_columns`."""
+    n_tokens = values.shape[1]
     stride = -(-n_tokens // most_columns)
     edges = np.arange(0, n_tokens, stride)
-    finite = len(KINDS) + 1  # so that the minimum prefers NaN, then an infinity
-    worst = np.minimum.reduceat(np.where(kinds > 0, kinds, finite), edges, axis=1) % finite
-    return Grid(units, np.fmax.reduceat(absmax, edges, axis=1), worst, n_tokens, stride)
+    # NaN outranks the infinities, and they outrank every float32.
+    rank = np.where(kinds > 0, 1e39 * (len(KINDS) + 1.0 - kinds.astype(np.float64)), values)
+    rank = np.pad(np.nan_to_num(rank, nan=-1), ((0, 0), (0, -n_tokens % stride)), "edge")
+    tokens = edges + rank.reshape(len(units), -1, stride).argmax(2)
+    return Grid(
+        units,
+        np.fmax.reduceat(values, edges, axis=1),
+        np.take_along_axis(kinds, tokens, 1).astype(np.int8),
+        tokens,
+        None if sites is None else np.take_along_axis(sites, tokens, 1),
+        n_tokens,
+        stride,
+    )
+
+
+def colour_range(grid: Grid, limit: float | None) -> tuple[float, float, float | None]:
+    """The ends of a logarithmic scale, and the limit if the values come near enough to mark it."""
+    positive = grid.values[(grid.values > 0) & np.isfinite(grid.values)].astype(np.float64)
+    low, high = (float(positive.min()), float(positive.max())) if positive.size else (1.0, 10.0)
+    if limit is not None and high <= limit / 100:
+        limit = None
+    return low, max(high, 10 * low, 1.3 * limit if limit else 0), limit
+
+
+def limit_of(metric: str, dtypes: Collection[str]) -> tuple[float | None, str]:
+    """The value at which a metric means overflow, and its name."""
+    if metric == "overview" and "float16" in dtypes:
+        return float(np.finfo(np.float16).max), "float16 limit"
+    return (1.0, "limit") if metric == "range" else (None, "")

@@ -7,13 +7,13 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from llmlab import figures
+from llmlab import colours, figures
 from llmlab.dtypes import DTYPES
 from llmlab.inspect.onset import spell
 from llmlab.inspect.plots import depth_axis
 
 _STYLES = list(
-    zip((figures.BLUE, figures.ORANGE, figures.GREEN, figures.PINK), "os^D", strict=True)
+    zip((colours.BLUE, colours.ORANGE, colours.GREEN, colours.PINK), "os^D", strict=True)
 )
 
 
@@ -42,8 +42,8 @@ def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: st
 
     top = max(4.0, 3 * max(used.values()))
     limit = f"{dtype} overflows above {spell(torch.finfo(DTYPES[dtype]).max)}"
-    axes.axhspan(1, top, color=figures.RED, alpha=0.1, linewidth=0)
-    axes.axhline(1, color=figures.RED, lw=1.5, label=limit)
+    axes.axhspan(1, top, color=colours.RED, alpha=0.1, linewidth=0)
+    axes.axhline(1, color=colours.RED, lw=1.5, label=limit)
     axes.set(yscale="log", ylabel="largest magnitude, as a share of the range")
     axes.set_ylim(top=top)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))

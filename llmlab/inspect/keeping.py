@@ -18,7 +18,7 @@ from llmlab.sizes import format_size
 
 def check_room(names: Iterable[str], program: Program, batch: int, tokens: int) -> int:
     """The bytes to keep. More than fits in RAM is refused, before anything runs."""
-    sizes = {name: _bytes(program.sites[name], program, batch, tokens) for name in names}
+    sizes = {name: site_bytes(program.sites[name], program, batch, tokens) for name in names}
     total, available = sum(sizes.values()), HOST.available()
     if total > available:
         largest = max(sizes, key=sizes.__getitem__)
@@ -85,7 +85,7 @@ class Packer:
         return Packed(torch.cat(self._sources, out=flat), self._places)
 
 
-def _bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
+def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
     unit = program.units[site.unit]
     if site.axes != "scores":
         return batch * site.heads * tokens * site.width * unit.dtype.itemsize

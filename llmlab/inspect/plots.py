@@ -1,12 +1,15 @@
 """A trace's pictures."""
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import cycle, groupby
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis, XAxis
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,61 +17,48 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
-from llmlab import figures
-from llmlab.inspect.grid import KINDS, MOST_COLUMNS, Grid, grid_of
-from llmlab.inspect.onset import Onset
-from llmlab.inspect.record import StepRecord, UnitBytes
+from llmlab import colours, figures
+from llmlab.inspect.grid import (
+    METRICS,
+    MOST_COLUMNS,
+    Grid,
+    Spot,
+    colour_range,
+    grid_of,
+    limit_of,
+    spot_of,
+)
+from llmlab.inspect.record import StepRecord, UnitBytes, changed_at
+from llmlab.inspect.worst import KINDS, Peaks
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
 from llmlab.placement.planner import Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
 
+if TYPE_CHECKING:
+    from llmlab.inspect.trace import Trace
+
 _MARKS = {  # label, marker, the cell's colour
     "nan": ("NaN", "X", "#DDDDDD"),
     "+inf": ("+inf", "^", "#F7B48A"),
     "-inf": ("−inf", "v", "#EBC4DD"),
 }
-_DEVICE_COLOURS = (figures.BLUE, figures.ORANGE, figures.GREEN, figures.PINK, figures.SKY, "#999")
 _MOST_LABELS = 64
-_FLOAT16_MAX = 65504.0
 
 
-class Spot(NamedTuple):
-    """Where to mark an onset."""
-
-    depth: int
-    token: int
-    kind: str
-    site: str
-
-
-def overview(
-    name: str,
-    steps: Sequence[StepRecord],
-    token_texts: Mapping[int, str],
-    onset: Onset | None,
-    verdict: str,
-    row: int,
+def token_map(
+    trace: "Trace", metric: str, row: int, subtitle: str, errors: Sequence[Peaks]
 ) -> Figure:
-    grid = grid_of(steps, row, MOST_COLUMNS)
-    dtypes = dict.fromkeys(dtype for step in steps for dtype in step.settings.dtypes.values())
-    attention = dict.fromkeys(
-        str(r.backend) for step in steps for r in step.sites.values() if r.site.local == "attn.z"
-    )
-    title = f"{name}, {' and '.join(dtypes)}"
-    title += f", {' and '.join(attention)} attention" if attention else ""
-    title += f", row {row}" if len(steps[0].ids) > 1 else ""
-    spot = None
-    if onset is not None and onset.row == row:
-        ends = 0 if "embed" in onset.site else len(grid.units) - 1
-        depth = ends if onset.block is None else onset.block + 1
-        spot = Spot(depth, onset.token, onset.kind, onset.site)
+    steps, onset = trace._steps, trace.onset
+    grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
+    title = trace._title() + (f", row {row}" if len(steps[0].ids) > 1 else "")
+    spot = spot_of(onset, len(grid.units)) if onset is not None and onset.row == row else None
     devices = [device.label for device in steps[-1].settings.placement._devices.values()]
     figure, axes = heat_map(
-        title, verdict, grid, "float16" in dtypes, spot, devices, _timeline(steps)
+        title, subtitle, grid, trace._dtypes(), spot, devices, _timeline(steps), metric
     )
-    _label_tokens(axes, steps, token_texts, grid, row)
+    label_tokens(axes.xaxis, trace._tokens(row), grid.stride)
     return figure
 
 
@@ -76,30 +66,33 @@ def heat_map(
     title: str,
     verdict: str,
     grid: Grid,
-    has_float16: bool,
+    dtypes: Collection[str],
     onset: Spot | None,
     devices: Sequence[str],
     events: Sequence[tuple[float, str]],
+    metric: str = "overview",
 ) -> tuple[Figure, Axes]:
     """Units × tokens, with each unit's device beside it. The caller labels the tokens."""
     map_height = float(np.clip(0.24 * len(grid.units), 2.4, 7.0))
     figure = figures.new_picture(10, map_height + 1.5, title, verdict)
     strip, axes = figure.subplots(1, 2, sharey=True, width_ratios=[1, 60])
 
-    _draw_magnitudes(figure, axes, grid, has_float16)
-    legend = _draw_non_finite(axes, grid, map_height)
+    _draw_magnitudes(figure, axes, grid, metric, dtypes)
+    legend = draw_non_finite(axes, grid.kinds, (1, grid.stride), map_height)
+    if ((grid.kinds == 0) & np.isnan(grid.values)).any():
+        legend.append(Patch(facecolor="white", edgecolor=colours.GREY, label="no value"))
     if onset is not None:
         legend.insert(0, _draw_onset(axes, grid, onset))
     legend += _draw_events(axes, events)
     legend += _draw_devices(strip, devices, grid)
     axes.set(xlim=(-0.5, grid.n_tokens - 0.5), ylim=(len(grid.units) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
-    figure.legend(handles=legend, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    figures.legend(figure, legend)
     return figure, axes
 
 
-def pooling_note(grid: Grid) -> str:
-    return f" (each column is the worst of {grid.stride})" if grid.stride > 1 else ""
+def pooling_note(stride: int) -> str:
+    return f" (each cell is the worst of {stride})" if stride > 1 else ""
 
 
 def depth_axis(axes: Axes, n_blocks: int) -> None:
@@ -123,9 +116,9 @@ def callout(axes: Axes, at: tuple[float, float], words: str, left: bool, below: 
         va="center",
         fontsize=9.5,
         fontweight="bold",
-        color=figures.INK,
-        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": figures.RED, "lw": 1.5},
-        arrowprops={"arrowstyle": "-", "color": figures.RED, "lw": 2, "shrinkB": 12},
+        color=colours.INK,
+        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": colours.RED, "lw": 1.5},
+        arrowprops={"arrowstyle": "-", "color": colours.RED, "lw": 2, "shrinkB": 12},
         zorder=6,
         parse_math=False,
     )
@@ -147,59 +140,56 @@ def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitByte
     return memory_plot(used, budgets, title, subtitle)
 
 
-def _extent(grid: Grid) -> tuple[float, float, float, float]:
-    return -0.5, grid.absmax.shape[1] * grid.stride - 0.5, len(grid.units) - 0.5, -0.5
+def cell_image(axes: Axes, cells: npt.NDArray[Any], strides: tuple[int, int], **style: Any) -> Any:
+    """An image in which a cell stands for `strides` rows and columns."""
+    bottom, right = (n * stride - 0.5 for n, stride in zip(cells.shape, strides, strict=True))
+    extent = (-0.5, right, bottom, -0.5)
+    return axes.imshow(cells, aspect="auto", interpolation="nearest", extent=extent, **style)
 
 
-def _draw_magnitudes(figure: Figure, axes: Axes, grid: Grid, has_float16: bool) -> None:
-    positive = grid.absmax[grid.absmax > 0].astype(np.float64)
-    low, high = (positive.min(), positive.max()) if positive.size else (1.0, 10.0)
-    show_limit = has_float16 and high > _FLOAT16_MAX / 100
-    high = max(high, 10 * low, 1.3 * _FLOAT16_MAX if show_limit else 0)
-    image = axes.imshow(
-        np.maximum(grid.absmax.astype(np.float64), low),
-        cmap="viridis",
-        norm=LogNorm(low, high),
-        aspect="auto",
-        interpolation="nearest",
-        extent=_extent(grid),
-    )
+def _draw_magnitudes(
+    figure: Figure, axes: Axes, grid: Grid, metric: str, dtypes: Collection[str]
+) -> None:
+    limit, name = limit_of(metric, dtypes)
+    low, high, limit = colour_range(grid, limit)
+    values = np.maximum(grid.values.astype(np.float64), low)
+    image = cell_image(axes, values, (1, grid.stride), cmap="viridis", norm=LogNorm(low, high))
     bar = figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30)
-    bar.set_label("largest magnitude at any site in the block", fontsize=9)
+    label = METRICS[metric] + ("; zero is drawn as the least" if (grid.values == 0).any() else "")
+    bar.set_label(textwrap.fill(label, 44), fontsize=9)
     bar.ax.tick_params(which="both", labelsize=8)
-    if show_limit:
-        bar.ax.axhline(_FLOAT16_MAX, color=figures.RED, linewidth=2)
+    if limit is not None:
+        bar.ax.axhline(limit, color=colours.RED, linewidth=2)
         bar.ax.annotate(
-            "float16\nlimit",
-            (1, _FLOAT16_MAX),
-            (4, 0),
+            name.replace(" ", "\n"),
+            (1, limit),
+            (4 if limit > 1 else 26, 0),  # a limit of 1 has a tick's label beside it
             ("axes fraction", "data"),
             "offset points",
-            color=figures.RED,
+            color=colours.RED,
             fontsize=8,
             va="center",
         )
 
 
-def _draw_non_finite(axes: Axes, grid: Grid, map_height: float) -> list[Line2D | Patch]:
-    axes.imshow(
-        np.ma.masked_equal(grid.kinds, 0),
-        cmap=ListedColormap([_MARKS[kind][2] for kind in KINDS]),
-        vmin=0.5,
-        vmax=len(KINDS) + 0.5,
-        aspect="auto",
-        interpolation="nearest",
-        extent=_extent(grid),
-    )
-    cell_points = 72 * min(8 / grid.kinds.shape[1], map_height / len(grid.units))
+def draw_non_finite(
+    axes: Axes, kinds: npt.NDArray[Any], strides: tuple[int, int], height: float
+) -> list[Line2D | Patch]:
+    """Gives the legend's keys. `height` is that of the axes, in inches."""
+    fills = ListedColormap([_MARKS[kind][2] for kind in KINDS])
+    marked = np.ma.masked_equal(kinds, 0)
+    cell_image(axes, marked, strides, cmap=fills, vmin=0.5, vmax=len(KINDS) + 0.5)
+    cell_points = 72 * min(8 / kinds.shape[1], height / kinds.shape[0])
     legend: list[Line2D | Patch] = []
     for code, kind in enumerate(KINDS, 1):
         label, marker, _ = _MARKS[kind]
-        units, columns = np.nonzero(grid.kinds == code)
-        if len(units):
-            style = {"marker": marker, "linestyle": "", "color": figures.INK, "markeredgewidth": 0}
-            centres = (columns + 0.5) * grid.stride - 0.5
-            axes.add_line(Line2D(centres, units, markersize=min(8, 0.7 * cell_points), **style))  # type: ignore[arg-type]
+        y, x = (
+            (at + 0.5) * n - 0.5 for at, n in zip(np.nonzero(kinds == code), strides, strict=True)
+        )
+        if len(x):
+            style = {"marker": marker, "linestyle": "", "color": colours.INK, "markeredgewidth": 0}
+            size = min(8, max(0.7 * cell_points, 5 if len(x) < 200 else 0))  # a few must stand out
+            axes.add_line(Line2D(x, y, markersize=size, rasterized=len(x) > 2000, **style))  # type: ignore[arg-type]
             legend.append(Line2D([], [], label=label, markersize=8, **style))  # type: ignore[arg-type]
     return legend
 
@@ -212,7 +202,7 @@ def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
         marker="o",
         markersize=22,
         markerfacecolor="none",
-        markeredgecolor=figures.RED,
+        markeredgecolor=colours.RED,
         markeredgewidth=2.5,
         path_effects=[withStroke(linewidth=5, foreground="white")],
         clip_on=False,
@@ -230,14 +220,9 @@ def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
 
 
 def _timeline(steps: Sequence[StepRecord]) -> list[tuple[float, str]]:
-    events = []
-    for index in range(1, len(steps)):
-        before, after = steps[index - 1].settings, steps[index].settings
-        changed = after is not before and after != before
-        if changed or index == 1:
-            label = "settings changed" if changed else "end of prompt"
-            events.append((steps[0].ids.shape[1] + index - 1.5, label))
-    return events
+    events = {1: "end of prompt"} if steps[1:] else {}
+    events |= dict.fromkeys(changed_at(steps), "settings changed")
+    return [(steps[0].ids.shape[1] + index - 1.5, label) for index, label in events.items()]
 
 
 def _draw_events(axes: Axes, events: Sequence[tuple[float, str]]) -> list[Line2D | Patch]:
@@ -246,38 +231,33 @@ def _draw_events(axes: Axes, events: Sequence[tuple[float, str]]) -> list[Line2D
     for x, label in events:
         style = "--" if label == "end of prompt" else ":"
         lines[label] = axes.axvline(
-            x, color=figures.INK, linestyle=style, lw=1.2, label=label, path_effects=outline
+            x, color=colours.INK, linestyle=style, lw=1.2, label=label, path_effects=outline
         )
     return list(lines.values())
 
 
 def _draw_devices(strip: Axes, labels: Sequence[str], grid: Grid) -> list[Line2D | Patch]:
-    colours = dict(zip(dict.fromkeys(labels), cycle(_DEVICE_COLOURS)))
+    fills = colours.device_colours(labels)
     top = -0.5
     for label, units in groupby(labels):
-        strip.axhspan(top, top := top + len(list(units)), color=colours[label], linewidth=0)
+        strip.axhspan(top, top := top + len(list(units)), color=fills[label], linewidth=0)
     last, every = len(grid.units) - 1, -(-len(grid.units) // 36)
     shown = [0, *range(1 if every == 1 else 1 + every, last - every + 1, every), last]
     strip.set_yticks(shown, [str(grid.units[index]) for index in shown], fontsize=8.5)
     strip.set(xticks=[], ylabel="block, and its device")
     strip.tick_params(length=0)
     strip.spines[:].set_visible(False)
-    return [Patch(color=c, label=figures.printable(label)) for label, c in colours.items()]
+    return [Patch(color=c, label=figures.printable(label)) for label, c in fills.items()]
 
 
-def _label_tokens(
-    axes: Axes, steps: Sequence[StepRecord], texts: Mapping[int, str], grid: Grid, row: int
-) -> None:
-    if grid.n_tokens > _MOST_LABELS:
-        axes.set_xlabel(f"token{pooling_note(grid)}")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+def label_tokens(axis: Axis, texts: Sequence[str], stride: int, most: int = _MOST_LABELS) -> None:
+    axis.set_label_text(f"token{pooling_note(stride)}")
+    if len(texts) > most:
+        axis.set_major_locator(MaxNLocator(integer=True))
         return
     labels: list[str] = []
-    for step in steps:
-        for column, token_id in enumerate(step.ids[row].tolist()):
-            idle = step.idle is not None and step.idle[row, column]
-            text = "(pad)" if idle else figures.printable(texts[token_id])
-            text = text.strip() or "␣" * len(text)
-            labels.append(f"{text if len(text) <= 14 else text[:13] + '…'}  {len(labels)}")
-    axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8.5, parse_math=False)
-    axes.set_xlabel("token")
+    for text in map(figures.printable, texts):
+        text = text.strip() or "␣" * len(text)
+        labels.append(f"{text if len(text) <= 14 else text[:13] + '…'}  {len(labels)}")
+    rotation = 90 if isinstance(axis, XAxis) else 0
+    axis.set_ticks(range(len(labels)), labels, rotation=rotation, fontsize=8.5, parse_math=False)

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.stats import Measurement
+from llmlab.inspect.worst import Worst, worst_of
+from llmlab.models.events import Batch
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
 from llmlab.placement.units import Unit
@@ -70,6 +75,30 @@ class StepRecord:
         self.unread = []
         return self._sites
 
+    @cached_property
+    def worst(self) -> Worst:
+        """Read it only once the pass is over."""
+        return worst_of(list(self.sites.values()), list(self.settings.dtypes), self.ids.shape)
+
+
+def batch_of(steps: Sequence[StepRecord], index: int) -> Batch:
+    """What went into a recorded pass."""
+    step, padding, length = steps[index], steps[0].idle, steps[0].ids.shape[1]
+    past = length + index - 1 if index else 0
+    pads = step.ids.new_zeros((len(step.ids), 1)) if padding is None else padding.sum(1, True)
+    positions = (past + torch.arange(step.ids.shape[1], device="cpu") - pads).clamp(min=0)
+    padding = None if padding is None else functional.pad(padding, (0, index))
+    return Batch(index, past, step.ids, positions, padding, step.idle)
+
+
+def changed_at(steps: Sequence[StepRecord]) -> list[int]:
+    """The steps that ran under other settings than the one before."""
+    return [
+        index
+        for index, (before, after) in enumerate(pairwise(steps), 1)
+        if after.settings is not before.settings and after.settings != before.settings
+    ]
+
 
 class UnitBytes(NamedTuple):
     weights: int  # a shared tensor counts for the first unit that holds it
@@ -82,3 +111,4 @@ class Origin(NamedTuple):
     prompt: str | list[str] | list[list[int]]
     checkpoint: dict[str, str | None]
     versions: dict[str, str]
+    options: dict[str, Any] | None  # the length and the sampling, if they were recorded

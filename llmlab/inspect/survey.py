@@ -14,7 +14,6 @@ import torch
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, whole_number
 from llmlab.inspect.comparing.compare import compare
-from llmlab.inspect.progress import progress_line
 from llmlab.inspect.survey_table import Outcome, Survey, SurveyCell
 from llmlab.inspect.tracing import trace
 from llmlab.kernels import registry
@@ -28,6 +27,7 @@ from llmlab.models.settings import default_settings
 from llmlab.models.tiny import CONFIGS, layout_name, tiny
 from llmlab.placement.devices import parse_device
 from llmlab.placement.plan import Plan
+from llmlab.progress import progress_line
 
 _NOT_IMPLEMENTED = re.compile(r"NotImplementedError|not (currently )?implemented")
 

@@ -1,4 +1,4 @@
-"""A trace's records as DataFrames."""
+"""A trace's records as tables."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -7,6 +7,7 @@ import pandas as pd
 
 from llmlab.inspect.record import StepRecord, UnitBytes
 from llmlab.inspect.stats import summarise
+from llmlab.models.tables import by_unit
 from llmlab.placement.units import Unit
 
 
@@ -62,6 +63,24 @@ def cost_table(steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> 
         )
     index = pd.Index(list(settings.placement), name="unit", dtype=object)
     return _mark_simulated(pd.DataFrame(rows, index=index), steps, "device")
+
+
+def what_ran(step: StepRecord) -> dict[str, dict[Unit, str]]:
+    records = [record for record in step.sites.values() if record.backend]
+    return by_unit(step.settings, {(str(r.site.op), r.site.unit): str(r.backend) for r in records})
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """For a spreadsheet: marked as UTF-8, and with `'` before text that would run as a formula."""
+
+    def inert(cell: object) -> object:
+        runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if runs else cell
+
+    texts = table.select_dtypes(exclude=["number", "bool"]).map(inert)
+    # With both characters in the line ending, a cell that holds either is quoted.
+    text = table.assign(**dict(texts)).to_csv(index=False, lineterminator="\r\n")
+    return text.encode("utf-8-sig")
 
 
 def _mark_simulated(

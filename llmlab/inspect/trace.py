@@ -1,19 +1,23 @@
 """The result of `llmlab.trace`."""
 
-import html
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
+from llmlab import colours, markup
 from llmlab.errors import LlmlabError, UnknownNameError, unknown, whole_number
-from llmlab.inspect import keeping, stats
-from llmlab.inspect.onset import Onset, verdict_of
-from llmlab.inspect.record import Origin, StepRecord, UnitBytes
+from llmlab.inspect import keeping, reproduce, stats
+from llmlab.inspect.baseline import OUTPUTS, Difference
+from llmlab.inspect.files import archive
+from llmlab.inspect.grid import METRICS
+from llmlab.inspect.onset import Onset, spell, verdict_of
+from llmlab.inspect.record import Origin, StepRecord, UnitBytes, changed_at
+from llmlab.inspect.words import percent
+from llmlab.inspect.worst import largest_value
 from llmlab.models.generation import Generation
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site, canonical, match_sites
@@ -22,6 +26,8 @@ from llmlab.placement.units import Unit
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from llmlab.inspect.report import Report
 
 
 class Trace:
@@ -47,7 +53,7 @@ class Trace:
         complete: bool,
     ) -> None:
         self.onsets, self.seed = onsets, seed
-        self.prompt, self.checkpoint, self.versions = origin
+        self.prompt, self.checkpoint, self.versions, _ = self._origin = origin
         self._name, self._steps, self._sites = name, steps, sites
         self._generations, self._token_texts = generations, token_texts
         self._sizes, self._complete = sizes, complete
@@ -75,11 +81,7 @@ class Trace:
     @property
     def changes(self) -> dict[int, Settings]:
         """Settings that changed during the run, by the first step that ran under them."""
-        return {
-            index: after.settings
-            for index, (before, after) in enumerate(pairwise(self._steps), 1)
-            if after.settings is not before.settings and after.settings != before.settings
-        }
+        return {index: self._steps[index].settings for index in changed_at(self._steps)}
 
     def by_token(self, site: str) -> stats.TokenStats:
         """`absmax`, `rms`, `nan`, `posinf` and `neginf` at a site, each `[batch, tokens]`."""
@@ -135,24 +137,55 @@ class Trace:
 
         return cost_table(self._steps, self._sizes)
 
-    def plot(self, kind: str = "overview", *, row: int | None = None) -> "Figure":
+    def plot(
+        self, kind: str = "overview", *, row: int | None = None, baseline: "Trace | None" = None
+    ) -> "Figure":
         """A matplotlib figure: `trace.plot().savefig("onset.png")`.
 
-        `"overview"` is block × token for one `row` of the batch, by default the onset's.
-        `"memory"` is the weights and cache on each device.
+        Four kinds are block × token for one `row` of the batch, by default the onset's:
+        `"overview"` by magnitude, `"range"` by share of the dtype's range, `"time"`, and `"error"`
+        against a `baseline` trace. `"memory"` is the weights and cache on each device, and
+        `"kernels"` what ran in each unit.
         """
-        from llmlab.inspect import plots
+        from llmlab.inspect import plots, tables
+        from llmlab.inspect.kernels_plot import kernels_plot
 
+        if kind not in (kinds := [*METRICS, "memory", "kernels"]):
+            raise unknown("plot", kind, kinds)
+        if baseline is not None and kind != "error":
+            raise LlmlabError('Only the plot "error" takes a baseline.')
         if kind == "memory":
             return plots.memory(self._name, self._steps, self._sizes)
-        if kind != "overview":
-            raise unknown("plot", kind, ["overview", "memory"])
+        if kind == "kernels":
+            subtitle = f"What ran at step {len(self._steps) - 1}. {self._verdict()}"
+            return kernels_plot(self._title(), subtitle, tables.what_ran(self._steps[-1]))
         if row is None:
             row = self.onset.row if self.onset else 0
         row = whole_number("row", row, 0, len(self._generations) - 1)
-        return plots.overview(
-            self._name, self._steps, self._token_texts, self.onset, self._verdict(), row
-        )
+        subtitle, errors = self._verdict(), []
+        if kind == "error":
+            difference = self._against(baseline)
+            assert baseline is not None
+            subtitle += f". Against {baseline._title()}. {difference.words()}"
+            errors = difference.errors
+        return plots.token_map(self, kind, row, subtitle, errors)
+
+    def report(self, path: str | os.PathLike[str]) -> "Report":
+        """Write one HTML file: verdict, pictures, placement, kernels, versions and the code."""
+        from llmlab.inspect.report import write_report
+
+        return write_report(self, path)
+
+    def to_code(self) -> str:
+        """A script that loads the model as it was at step 0, and traces the same prompt."""
+        sites = [record.site for record in self._steps[0].sites.values()]
+        sites = sites if self._complete else list(self._sites.values())
+        return reproduce.script(self._origin, self.settings, sites, self.changes)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write `stats`, with the `text` that each step took in, safe to open in a spreadsheet."""
+        with archive.replacing(path) as partial:
+            partial.write_bytes(self._csv())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file for `llmlab.load_trace`, whole or not at all."""
@@ -169,12 +202,85 @@ class Trace:
         return f"<Trace of {self._name}: {self._verdict()}; text {self.text!r}>"
 
     def _repr_html_(self) -> str:
-        texts = "".join(
-            f'<pre style="white-space: pre-wrap">{html.escape(generation.text)}</pre>'
-            for generation in self._generations
-            if generation.text
+        from llmlab.figures import render
+
+        picture = markup.image(render(self.plot(), "png"), "Largest magnitude by block and token")
+        return self._verdict_html() + self._text_html() + picture
+
+    def _verdict_html(self) -> str:
+        colour = {"bad": colours.RED, "doubt": colours.ORANGE, "good": colours.GREEN}[self._mood()]
+        return markup.verdict(self._verdict(), colour, " ".join(self._notes()))
+
+    def _text_html(self) -> str:
+        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        prompts = given if len(given) == len(self._generations) else [given]
+        return "".join(
+            markup.text(generation.text, prompt if isinstance(prompt, str) else f"{prompt} ")
+            for prompt, generation in zip(prompts, self._generations, strict=True)
         )
-        return f"<p><b>{html.escape(self._verdict())}</b></p>{texts}"
+
+    def _mood(self) -> str:
+        return "bad" if self.onset else "doubt" if self.onsets or not self._complete else "good"
+
+    def _notes(self) -> list[str]:
+        """What a reader of the verdict should know as well."""
+        notes = []
+        shares = [np.nan_to_num(step.worst.used.values, nan=-1) for step in self._steps]
+        index = max(range(len(shares)), key=lambda i: shares[i].max())
+        if self.onset is None and (share := float(shares[index].max())) > 0:
+            step = self._steps[index]
+            record = step.sites[step.worst.used.sites.flat[shares[index].argmax()]]
+            used = percent(share) if share >= 1e-6 else "under 0.0001%"
+            notes.append(
+                f"Tightest headroom: {record.site.name} reaches "
+                f"{spell(share * largest_value(record.dtype))}, {used} of {record.dtype}'s range."
+            )
+        if steps := changed_at(self._steps):
+            tokens = [str(self._steps[0].ids.shape[1] + step - 1) for step in steps]
+            where = ", ".join(tokens[:8]) + ", …" * (len(tokens) > 8)
+            notes.append(f"The settings changed at token {where}; earlier ones ran as before.")
+        return notes
+
+    def _title(self) -> str:
+        firsts = [self._steps[index] for index in (0, *changed_at(self._steps))]
+        attention = dict.fromkeys(
+            str(r.backend) for s in firsts for r in s.sites.values() if r.site.local == "attn.z"
+        )
+        title = f"{self._name}, {' and '.join(self._dtypes())}"
+        return title + (f", {' and '.join(attention)} attention" if attention else "")
+
+    def _dtypes(self) -> list[str]:
+        settings = [self.settings, *self.changes.values()]
+        return list(dict.fromkeys(dtype for each in settings for dtype in each.dtypes.values()))
+
+    def _tokens(self, row: int) -> list[str]:
+        """The text of each token that was taken in."""
+        return [
+            "(pad)" if step.idle is not None and step.idle[row, at] else self._token_texts[token_id]
+            for step in self._steps
+            for at, token_id in enumerate(step.ids[row].tolist())
+        ]
+
+    def _against(self, baseline: object) -> Difference:
+        keep = f"keep={list(OUTPUTS)}"
+        if not isinstance(baseline, Trace):
+            raise LlmlabError(f'The plot "error" needs baseline=, another trace made with {keep}.')
+        difference = Difference(baseline._steps).extend(self._steps)
+        if not difference.errors:
+            raise LlmlabError("The two traces have different prompts. Trace both on the same one.")
+        if not difference.errors[0].sites.any():
+            raise LlmlabError(f"The two traces kept no site in common. Make both with {keep}.")
+        return difference
+
+    def _csv(self) -> bytes:
+        from llmlab.inspect.tables import as_csv
+
+        rows, start = [self._tokens(row) for row in range(len(self._generations))], 0
+        texts = []
+        for step in self._steps:
+            tokens = slice(start, start := start + step.ids.shape[1])
+            texts.append(" | ".join("".join(row[tokens])[:80] for row in rows))
+        return as_csv(self.stats.assign(text=[texts[step] for step in self.stats["step"]]))
 
     def _site(self, name: object) -> Site:
         if not isinstance(name, str):

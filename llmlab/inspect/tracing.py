@@ -1,7 +1,8 @@
 """`llmlab.trace`."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,11 +13,12 @@ from llmlab.inspect.files.archive import library_versions
 from llmlab.inspect.record import Origin, UnitBytes
 from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
-from llmlab.models.generation import Run
+from llmlab.models.generation import Generation, Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
+from llmlab.progress import progress_line
 
 
 def trace(
@@ -40,30 +42,13 @@ def trace(
     for name in sampling.keys() - set(options):
         raise unknown("option", name, ["max_new_tokens", "keep", *options])
 
-    engine, tokenizer = model._engine, model.tokenizer
     with model._run(prompt, max_new_tokens, Sampling(**sampling)) as run:
-        selection, kept_bytes = None, 0
-        if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
-            program = engine.program
-            selection = Selection(keep, program)
-            tokens = run.prompt.length + max(run.max_new_tokens - 1, 0)
-            kept_bytes = keeping.check_room(
-                selection.resolve(program), program, len(run.prompt.rows), tokens
-            )
-        recorder = Recorder(
-            engine.store,
-            lambda i: tokenizer.decode([i]) if tokenizer else "",
-            selection,
-            kept_bytes,
-        )
-        try:
-            while _advance(run, recorder, selection):
-                pass
-        except KernelError as error:
-            recorder.flush()
-            error.trace = _result(model, prompt, run, recorder, complete=False)
-            raise
-        return _result(model, prompt, run, recorder, complete=True)
+        tracing = Tracing(model, prompt, run, keep)
+        with progress_line("trace", " tokens", total=run.max_new_tokens) as tick:
+            while not tracing.ended:
+                tick("")
+                tracing.advance()
+        return tracing.result()
 
 
 def check_model(call: str, model: object) -> None:
@@ -74,46 +59,78 @@ def check_model(call: str, model: object) -> None:
         )
 
 
-def _advance(run: Run, recorder: Recorder, selection: Selection | None) -> bool:
-    logits = run.forward(recorder, selection)
-    if run.finished or recorder.tracker.spoiled:
-        return False
-    run.sample(logits)
-    return not run.finished
+class Tracing:
+    """A trace in the making, one pass at a time."""
+
+    def __init__(
+        self, model: Model, prompt: PromptLike, run: Run, keep: str | Sequence[str] | None
+    ) -> None:
+        self.ended = False
+        self._model, self._prompt, self._run = model, prompt, run
+        self._selection, kept_bytes = None, 0
+        engine, tokenizer = model._engine, model.tokenizer
+        if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
+            self._selection = Selection(keep, engine.program)
+            kept_bytes = keeping.check_room(
+                self._selection.resolve(engine.program), engine.program, *extent(run)
+            )
+        self._text = cache(lambda i: tokenizer.decode([i]) if tokenizer else "")
+        self._recorder = Recorder(engine.store, self._text, self._selection, kept_bytes)
+        self._so_far = [Generation("", [], run.sampling.seed) for _ in run.prompt.rows]
+
+    def advance(self) -> None:
+        run, recorder = self._run, self._recorder
+        try:
+            logits = run.forward(recorder, self._selection)
+        except KernelError as error:
+            recorder.flush()
+            self.ended = True
+            error.trace = self.result(complete=False)
+            raise
+        if not run.finished and not recorder.tracker.spoiled:
+            for token in run.sample(logits):
+                row = self._so_far[token.row]
+                ids = [*row.token_ids, token.token_id]
+                self._so_far[token.row] = Generation(row.text + token.text, ids, row.seed)
+        self.ended = run.finished or recorder.tracker.spoiled
+
+    def result(self, *, complete: bool = True) -> Trace:
+        """The passes so far. Before the end, that is the trace of a shorter run."""
+        model, run, recorder = self._model, self._run, self._recorder
+        ids = {i for step in recorder.steps for row in step.ids.tolist() for i in row}
+        weights = model._engine.weight_bytes(recorder.program.units.values())
+        length = run.max_new_tokens if self.ended else len(recorder.steps)
+        options = {"max_new_tokens": length, **asdict(run.sampling)}
+        return Trace(
+            name=model.name,
+            origin=origin_of(model, self._prompt, options),
+            steps=list(recorder.steps),
+            sites=dict(recorder.sites),
+            onsets=list(recorder.tracker.onsets),
+            generations=run.generations() if self.ended else list(self._so_far),
+            seed=run.sampling.seed,
+            token_texts={i: self._text(i) if model.tokenizer else f"#{i}" for i in ids},
+            sizes={
+                unit: UnitBytes(n, run.caches[unit].nbytes if unit in run.caches else 0)
+                for unit, n in weights.items()
+            },
+            complete=complete,
+        )
 
 
-def _result(
-    model: Model, prompt: PromptLike, run: Run, recorder: Recorder, *, complete: bool
-) -> Trace:
-    steps, tokenizer = recorder.steps, model.tokenizer
-    ids = {token_id for step in steps for token_id in step.ids.flatten().tolist()}
-    weights = model._engine.weight_bytes(recorder.program.units.values())
-    return Trace(
-        name=model.name,
-        origin=_origin(model, prompt),
-        steps=steps,
-        sites=recorder.sites,
-        onsets=recorder.tracker.onsets,
-        generations=run.generations(),
-        seed=run.sampling.seed,
-        token_texts={i: tokenizer.decode([i]) if tokenizer else f"#{i}" for i in ids},
-        sizes={
-            unit: UnitBytes(n, run.caches[unit].nbytes if unit in run.caches else 0)
-            for unit, n in weights.items()
-        },
-        complete=complete,
-    )
+def extent(run: Run) -> tuple[int, int]:
+    """The rows of a run, and the most tokens that each takes in."""
+    return len(run.prompt.rows), run.prompt.length + max(run.max_new_tokens - 1, 0)
 
 
-def _origin(model: Model, prompt: PromptLike) -> Origin:
+def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Origin:
     checkpoint = {
         "name": model.name,
         "family": model._engine.spec.family,
         "revision": model.path.name if model.path.parent.name == "snapshots" else None,  # the hub's
         "edited": ", ".join(model._engine.store.overlay) or None,
-    }
-    if isinstance(prompt, Tensor):
-        return Origin(prompt.tolist(), checkpoint, library_versions())
+    } | model._made_from
+    given: Any = prompt.tolist() if isinstance(prompt, Tensor) else prompt
     return Origin(
-        prompt if isinstance(prompt, str) else list(prompt), checkpoint, library_versions()
+        given if isinstance(given, str) else list(given), checkpoint, library_versions(), options
     )

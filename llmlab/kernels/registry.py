@@ -17,8 +17,8 @@ Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the rea
 AUTO = "auto"
 _FASTEST_FIRST = ("numba", "cupy", "sdpa", "triton", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
-_OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
-_RESERVED = (AUTO, *_OURS)
+OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
+_RESERVED = (AUTO, *OURS)
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
 
@@ -38,7 +38,7 @@ class Kernel:
 
     @property
     def ours(self) -> bool:
-        return self.backend in _OURS
+        return self.backend in OURS
 
     def refusal(
         self, device: torch.device, dtype: torch.dtype, needs: Collection[str]
@@ -101,7 +101,7 @@ def backends(op: str | None = None) -> list[str]:
     if op is not None:
         check_op(op)
     names = dict.fromkeys(backend for has, backend in _kernels if op in (None, has))
-    return sorted(names, key=lambda name: _OURS.index(name) if name in _OURS else len(_OURS))
+    return sorted(names, key=lambda name: OURS.index(name) if name in OURS else len(OURS))
 
 
 def get(op: str, backend: str = "eager") -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from llmlab import colours, markup
 from llmlab.errors import LlmlabError
 from llmlab.kernels import registry
 from llmlab.models.engine import Engine, Move
@@ -21,12 +22,12 @@ from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
-from llmlab.models.tables import kernel_table
+from llmlab.models.tables import kernel_table, running
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights import Weights
 from llmlab.placement.placement import Placement
 from llmlab.placement.simulated import simulated_home
-from llmlab.placement.units import Selector, Unit, select
+from llmlab.placement.units import Selector, Unit, select, spans
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +51,7 @@ class Model:
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
         self._engine, self._eos_ids, self._modules = engine, eos_ids, modules
+        self._made_from: dict[str, str | None] = {}  # for a tiny model, its family and seed
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""
@@ -178,6 +180,18 @@ class Model:
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
         return f"<{self.name}: {spec.family}, {spec.n_blocks} blocks, {dtypes}, {self.placement}>"
+
+    def _repr_html_(self) -> str:
+        spec, engine = self._engine.spec, self._engine
+        params = {param for unit in engine.store.params.values() for param in unit.values()}
+        size = f"{sum(param.numel for param in params) / 1e6:,.1f}M parameters"
+        shape = f"{spec.n_blocks} blocks, width {spec.d_model:,}, {spec.n_heads} heads"
+        rows = running(engine.program)
+        return (
+            markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")
+            + markup.device_strip(list(rows["device"].values()))
+            + markup.table([], [(name, spans(row)) for name, row in rows.items()])
+        )
 
     def _run(self, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
         return Run(self._engine, self.tokenizer, self._eos_ids, prompt, max_new_tokens, sampling)

@@ -1,9 +1,12 @@
-"""`model.kernels`."""
+"""What runs in each unit."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from llmlab.kernels.ops import OPS
 from llmlab.models.program import Program, UnitProgram
+from llmlab.models.settings import Settings
+from llmlab.placement.units import Unit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +24,26 @@ def kernel_table(program: Program) -> "pd.DataFrame":
     }
     columns["notes"] = [_notes(unit) for unit in units]
     return pd.DataFrame(columns, index=pd.Index(list(program.units), name="unit", dtype=object))
+
+
+def running(program: Program) -> dict[str, dict[Unit, str]]:
+    backends = {
+        (op, name): binding.kernel.backend
+        for name, unit in program.units.items()
+        for op, binding in unit.bindings.items()
+    }
+    return by_unit(program.settings, backends)
+
+
+def by_unit(
+    settings: Settings, backends: Mapping[tuple[str, Unit], str]
+) -> dict[str, dict[Unit, str]]:
+    """Rows of devices, of dtypes, and of each op's backends. Those are empty where it has none."""
+    ops = {op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in OPS}
+    return {
+        "device": {unit: device.label for unit, device in settings.placement._devices.items()},
+        "dtype": dict(settings.dtypes),
+    } | {op: row for op, row in ops.items() if any(row.values())}
 
 
 def _notes(unit: UnitProgram) -> str:

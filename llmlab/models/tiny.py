@@ -80,7 +80,7 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
     with torch.device("cpu"):
         write_checkpoint(folder, CONFIGS[name], seed)
     model = load(folder, **load_options)
-    model.name = f"tiny {name}"
+    model.name, model._made_from = f"tiny {name}", {"tiny": name, "seed": str(seed)}
     return model
 
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-from llmlab import figures
+from llmlab import colours, figures
 from llmlab.placement.memory import Memory, memory_label
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.sizes import format_size, size_unit
 
 _PARTS = {
-    "weights": ("weights", figures.BLUE),
-    "cache": ("KV cache", figures.ORANGE),
-    "working": ("working memory", figures.SKY),
+    "weights": ("weights", colours.BLUE),
+    "cache": ("KV cache", colours.ORANGE),
+    "working": ("working memory", colours.SKY),
 }
 
 
@@ -34,7 +34,7 @@ def memory_plot(
         left = [a + b for a, b in zip(left, widths, strict=True)]
     if rows := [row for row, memory in enumerate(memories) if memory in budgets]:
         widths = [budgets[memories[row]] / scale for row in rows]
-        axes.barh(rows, widths, 0.6, fill=False, edgecolor=figures.INK, label="budget")
+        axes.barh(rows, widths, 0.6, fill=False, edgecolor=colours.INK, label="budget")
     for row, (memory, usage) in enumerate(zip(memories, usages, strict=True)):
         of = f" of {format_size(budgets[memory])}" if memory in budgets else ""
         end = max(usage.total, budgets.get(memory, 0)) + 0.012 * largest

@@ -1,8 +1,8 @@
 """Which device each unit is on."""
 
-import html
 from collections.abc import Iterable, Mapping
 
+from llmlab import markup
 from llmlab.errors import LlmlabError
 from llmlab.placement.devices import Device, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory
@@ -57,8 +57,5 @@ class Placement(UnitMap[str]):
         return repr(dict(self._labels()))
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><th>{units}</th><td>{html.escape(label)}</td></tr>"
-            for units, label in self._labels()
-        )
-        return f"<table><tr><th>units</th><th>device</th></tr>{rows}</table>"
+        strip = markup.device_strip([device.label for device in self._devices.values()])
+        return strip + markup.table(["units", "device"], self._labels())

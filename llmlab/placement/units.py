@@ -105,3 +105,11 @@ def runs(values: Mapping[Unit, V]) -> list[tuple[str, V]]:
     """Each stretch of neighbouring units with one value, as a selector and that value."""
     groups = [(list(units), value) for value, units in groupby(values, values.__getitem__)]
     return [("*" if len(groups) == 1 else selector_for(units), value) for units, value in groups]
+
+
+def spans(names: Mapping[Unit, str]) -> str:
+    """`eager in 0-4; sdpa in 5-11`, or only the name if there is one. Empty names are left out."""
+    units = {name: [u for u in names if names[u] == name] for name in names.values() if name}
+    if len(units) == 1:
+        return next(iter(units))
+    return "; ".join(f"{name} in {selector_for(each)}" for name, each in units.items())

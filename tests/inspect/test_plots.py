@@ -54,7 +54,7 @@ def test_a_long_run_loses_neither_an_outlier_nor_a_nan():
     with model.hook("logits", plant((0, [777, 1203], 0), torch.tensor([1e9, torch.nan]))):
         run = llmlab.trace(model, random_ids(1, 2000))
     grid = grid_of(run._steps, 0, 160)
-    assert grid.absmax[-1, 777 // grid.stride] == 1e9
+    assert grid.values[-1, 777 // grid.stride] == 1e9
     assert [axis.tolist() for axis in grid.kinds.nonzero()] == [[5], [1203 // grid.stride]]
     assert "worst of 13" in texts(run.plot())
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import llmlab
-from llmlab.inspect import progress
+from llmlab import progress
 from llmlab.kernels import eager
 from tests.inspect.test_compare import use
 from tests.inspect.test_plots import texts

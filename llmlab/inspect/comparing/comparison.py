@@ -1,6 +1,5 @@
 """The result of `llmlab.compare`."""
 
-import html
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from llmlab import colours, markup
 from llmlab.errors import LlmlabError, unknown
 from llmlab.inspect.comparing.fault import Fault, SiteErrors
 from llmlab.inspect.judging.errors import Errors
@@ -147,7 +147,12 @@ class Comparison:
         return f"<Comparison of {self._title}: {self._verdict()}>"
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{html.escape(self._verdict())}</b></p><p>{html.escape(self._title)}</p>"
+        from llmlab.figures import render
+
+        close = self._blame is not None and self.kl <= _NOTABLE_KL
+        colour = colours.RED if self.first else colours.GREEN if close else colours.ORANGE
+        picture = markup.image(render(self.plot(), "png"), "Errors by depth")
+        return markup.verdict(self._verdict(), colour, self._title) + picture
 
 
 def largest(values: torch.Tensor) -> float:

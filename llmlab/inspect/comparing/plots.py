@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from llmlab import figures
+from llmlab import colours, figures
 from llmlab.inspect.comparing.comparison import Position, largest
 from llmlab.inspect.comparing.fault import Fault, SiteErrors
 from llmlab.inspect.plots import callout, depth_axis
@@ -48,19 +48,19 @@ def by_depth(
     if known.any():
         label = "total error, against the reference"
         drawn = known | np.isinf(totals)  # the line breaks where it is infinite
-        axes.plot(x[drawn], totals[drawn], color=figures.BLUE, marker=marker, ms=4, label=label)
+        axes.plot(x[drawn], totals[drawn], color=colours.BLUE, marker=marker, ms=4, label=label)
     wrong, erred = owns > limits, owns > 0
     if erred.any():
         label = "most that rounding explains"
-        axes.plot(x[erred], limits[erred], "_", color=figures.GREY, ms=4, label=label)
+        axes.plot(x[erred], limits[erred], "_", color=colours.GREY, ms=4, label=label)
         fine = erred & ~wrong
-        axes.plot(x[fine], owns[fine], ".", color=figures.GREEN, ms=4, label="own error")
+        axes.plot(x[fine], owns[fine], ".", color=colours.GREEN, ms=4, label="own error")
     if wrong.any():
         y = np.minimum(owns[wrong], top)
-        axes.plot(x[wrong], y, "D", color=figures.RED, ms=5, label="own error beyond it", zorder=4)
+        axes.plot(x[wrong], y, "D", color=colours.RED, ms=5, label="own error beyond it", zorder=4)
     if (lost := np.isinf(totals) | np.isinf(owns)).any():
         axes.axhspan(top / 1.6, top * 2, color="#E8E8E8", linewidth=0, zorder=0)
-        axes.plot(x[lost], np.full(lost.sum(), top), "x", c=figures.INK, ms=4, label="not finite")
+        axes.plot(x[lost], np.full(lost.sum(), top), "x", c=colours.INK, ms=4, label="not finite")
     if first is not None:
         at_first = names.index(first.site)
         spot = (x[at_first], min(owns[at_first], top))
@@ -82,15 +82,15 @@ def by_position(title: str, verdict: str, positions: Sequence[Position]) -> Figu
     top, finite = _log_scale(axes, kl), np.isfinite(kl)
     y = np.where(finite, np.maximum(kl, axes.get_ylim()[0]), top)
     for chosen, marker, colour, label in (
-        (same, "o", figures.BLUE, "same top token"),
-        (finite & ~same, "D", figures.RED, "another top token"),
-        (~finite, "x", figures.INK, "not finite"),
+        (same, "o", colours.BLUE, "same top token"),
+        (finite & ~same, "D", colours.RED, "another top token"),
+        (~finite, "x", colours.INK, "not finite"),
     ):
         if chosen.any():
             size = 6 if len(x) <= _MOST_LABELS else 3
             axes.plot(x[chosen], y[chosen], marker, c=colour, ms=size, label=label, clip_on=False)
     if decoded := [p.token for p in positions if p.step]:
-        axes.axvline(min(decoded) - 0.5, color=figures.INK, ls="--", lw=1, label="end of prompt")
+        axes.axvline(min(decoded) - 0.5, color=colours.INK, ls="--", lw=1, label="end of prompt")
     if len(x) <= _MOST_LABELS and not any(p.row for p in positions):
         labels = [f"{figures.printable(p.text).strip()[:14]}  {p.token}" for p in positions]
         axes.set_xticks(x, labels, rotation=90, fontsize=8.5, parse_math=False)

@@ -1,4 +1,7 @@
-"""A trace as a file. Version 1 is fixed: fields are listed here, not taken from the classes."""
+"""A trace as a file. Version 1 is fixed: fields are listed here, not taken from the classes.
+
+Only `options` may be absent.
+"""
 
 import json
 from collections.abc import Hashable
@@ -57,6 +60,7 @@ def save_trace(trace: Trace, path: archive.PathLike) -> None:
         "prompt": trace.prompt,
         "checkpoint": trace.checkpoint,
         "versions": trace.versions,
+        "options": trace._origin.options,
         "seed": trace.seed,
         "complete": trace._complete,
         "settings": [json.loads(text) for text in settings],
@@ -104,7 +108,12 @@ def load_trace(path: archive.PathLike) -> Trace:
             raise ValueError("it has no steps")
         return Trace(
             name=document["name"],
-            origin=Origin(document["prompt"], document["checkpoint"], document["versions"]),
+            origin=Origin(
+                document["prompt"],
+                document["checkpoint"],
+                document["versions"],
+                document.get("options"),
+            ),
             steps=steps,
             sites=sites,
             onsets=[

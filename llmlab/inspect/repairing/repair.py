@@ -5,7 +5,6 @@ import numbers
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.audit import audit
-from llmlab.inspect.progress import progress_line
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.repairing.search import Search
 from llmlab.inspect.tracing import check_model
@@ -15,6 +14,7 @@ from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
+from llmlab.progress import progress_line
 
 
 def repair(

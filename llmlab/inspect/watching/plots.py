@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 from llmlab import figures
 from llmlab.dtypes import dtype_name
 from llmlab.inspect import plots
-from llmlab.inspect.grid import pooled
+from llmlab.inspect.grid import Spot, pooled
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.watching.record import Log, Step
 from llmlab.placement.memory import Memory
@@ -41,7 +41,7 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
         number, token = log.cells[log.onsets.index(onset)]
         words = f"{log.steps[onset.step].ops[number].place.label}, {onset.op}"
         row = rows_of_steps[onset.step][number]
-        spot = plots.Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
+        spot = Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
     dtypes = log.dtypes or dict.fromkeys(dtype_name(r.dtype) for r in log.steps[0].ops)
     title = f"{log.name}, {' and '.join(dtypes)}"
     title += ", worst of the batch" if any(step.batch > 1 for step in log.steps) else ""
@@ -49,8 +49,8 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
     prompt = log.steps[0].tokens if log.steps[1:] and log.steps[1].past else None
     lines = [] if prompt is None else [(prompt - 0.5, "end of prompt")]
     labels = [devices[unit] for unit in units]
-    figure, axes = plots.heat_map(title, verdict, grid, "float16" in dtypes, spot, labels, lines)
-    axes.set_xlabel(("token" if has_tokens else "step") + plots.pooling_note(grid))
+    figure, axes = plots.heat_map(title, verdict, grid, dtypes, spot, labels, lines)
+    axes.set_xlabel(("token" if has_tokens else "step") + plots.pooling_note(grid.stride))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 

@@ -1,0 +1,99 @@
+"""A trace as one HTML file that needs nothing else: no script, no font and no network."""
+
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmlab import markup
+from llmlab.figures import render
+from llmlab.inspect import tables
+from llmlab.inspect.files import archive
+from llmlab.placement.units import spans
+
+if TYPE_CHECKING:
+    from llmlab.inspect.trace import Trace
+
+_MOST_ONSETS = 20
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1000px;
+  margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }
+h1 { font-size: 22px; margin-bottom: 8px }
+h2 { font-size: 16px; margin: 28px 0 8px; border-bottom: 1px solid #ddd }
+table { border-collapse: collapse; font-size: 14px }
+th, td { padding: 3px 20px 3px 0; vertical-align: top; border-bottom: 1px solid #eee }
+pre { font: 13px/1.5 ui-monospace, monospace; background: #f5f5f5; padding: 10px !important }
+"""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A report that was written to `path`. A notebook shows the page."""
+
+    path: Path
+    _page: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Report at {self.path}>"
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 600px; border: 1px solid #8884"
+        frame = f'<iframe sandbox srcdoc="{escape(self._page)}" style="{style}"></iframe>'
+        return f"<p>Written to {escape(str(self.path))}</p>{frame}"
+
+
+def write_report(trace: "Trace", path: archive.PathLike) -> Report:
+    with archive.replacing(path) as partial:
+        partial.write_text(text := page(trace), encoding="utf-8", errors="backslashreplace")
+    return Report(archive.as_path(path), text)
+
+
+def page(trace: "Trace") -> str:
+    def picture(kind: str, description: str) -> str:
+        return markup.image(render(trace.plot(kind), "png"), description)
+
+    stages, later = {0: trace.settings, **trace.changes}, bool(trace.changes)
+    sections = {
+        "Text": trace._text_html(),
+        "Activations": picture("overview", "Largest magnitude by block and token")
+        + picture("range", "Share of the dtype's range by block and token"),
+        "Onsets": _onsets(trace),
+        "Placement": "".join(
+            (f"<p>From step {step}:</p>" if later else "") + settings.placement._repr_html_()
+            for step, settings in stages.items()
+        )
+        + picture("memory", "Memory on each device"),
+        "Kernels and precision": "".join(
+            (f"<p>From step {step}:</p>" if later else "")
+            + markup.table([], [(name, spans(row)) for name, row in rows.items()])
+            for step in stages
+            for rows in [tables.what_ran(trace._steps[step])]
+        )
+        + picture("kernels", "The backend of each op in each unit"),
+        "Versions": markup.table(
+            [], [(k, v) for k, v in {**trace.checkpoint, **trace.versions}.items() if v]
+        ),
+        "To reproduce": markup.text(trace.to_code()),
+    }
+    title = escape(f"llmlab report: {trace._name}")
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{title}</h1>\n{trace._verdict_html()}\n"
+        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
+        + "</body></html>\n"
+    )
+
+
+def _onsets(trace: "Trace") -> str:
+    if not trace.onsets:
+        return ""
+    more = len(trace.onsets) - _MOST_ONSETS
+    rows = [(onset.cause, onset) for onset in trace.onsets[:_MOST_ONSETS]]
+    return markup.table(["cause", "onset"], rows) + (f"<p>And {more:,} more.</p>" * (more > 0))

@@ -1,5 +1,7 @@
 """The dtypes that a model can run in, and their names."""
 
+import re
+
 import torch
 
 from llmlab.errors import unknown
@@ -13,6 +15,7 @@ _ALIASES = {
     "f16": "float16",
     "half": "float16",
     "bf16": "bfloat16",
+    "bfloat": "bfloat16",
 }
 
 
@@ -22,7 +25,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def parse_dtype(dtype: object) -> torch.dtype:
     """A dtype from a `torch.dtype` or a name as people type it: `"float16"`, `"FP16"`, `"half"`."""
-    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = re.sub(r"[\s_-]", "", str(dtype)).lower().removeprefix("torch.")
     found = DTYPES.get(_ALIASES.get(name, name))
     if found is None:
         raise unknown("dtype", dtype, DTYPES)

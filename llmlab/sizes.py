@@ -6,7 +6,9 @@ import re
 
 from llmlab.errors import LlmlabError
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b|b)?", re.IGNORECASE)
+# A comma groups thousands only where it cannot be a decimal comma: before a point.
+_NUMBER = r"\d{1,20}(?:\.\d*)?|\.\d+|\d{1,3}(?:,\d{3}){1,6}\.\d+"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(?:(i)b?|b)|b|bytes)?", re.IGNORECASE)
 
 
 def size_unit(n_bytes: float) -> tuple[int, str]:
@@ -31,5 +33,8 @@ def parse_size(size: object) -> int:
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        return int(float(number) * (1024 if binary else 1000) ** power)
-    raise LlmlabError(f'{size!r} is not a size. Give a number of bytes, or a text such as "16GiB".')
+        return int(float(number.replace(",", "")) * (1024 if binary else 1000) ** power)
+    raise LlmlabError(
+        f'{size!r:.80} is not a size. Give a number of bytes, or a text such as "1.5GiB" (powers '
+        'of 1,024) or "1.5GB" (powers of 1,000).'
+    )

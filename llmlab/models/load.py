@@ -32,7 +32,7 @@ def load(
     kernels: str | Mapping[str, str] = "auto",
     revision: str | None = None,
 ) -> Model:
-    """Load a safetensors checkpoint from a hub id, a folder or a file in one.
+    """Load a checkpoint from a hub id, a folder or a file in one.
 
         model = llmlab.load("EleutherAI/pythia-160m", dtype="float16", kernels="eager")
 

@@ -79,7 +79,7 @@ def parse_device(device: object, simulated: Iterable[SimulatedDevice] = ()) -> D
         return Device(known[name], known[name])
     if name.lower() == "disk":
         return DISK
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,2}))?|(cpu|mps)(?::0)?", name.lower()):
+    if match := re.fullmatch(r"cuda(?:\s*:\s*([0-9]{1,2}))?|(cpu|mps)(?::0)?", name.lower()):
         memory = Memory(match[2] or f"cuda:{int(match[1] or 0)}")
         return Device(memory, memory)
     raise unknown("device", name, ["cpu", "disk", "cuda:0", "mps", *known], _ADVICE)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llmlab.models.checkpoint.tensor_file import Entry, TensorFile
 
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _WINDOW = 2**30  # Linux refuses a single private mapping that is larger than RAM
 
 
@@ -41,7 +42,7 @@ class MappedFile(TensorFile):
         raw = window[span.start - offset : span.end - offset]
         if rows is not None and span.strides is None:
             return raw.view(span.shape[0], -1)[rows].view(span.dtype).view(-1, *span.shape[1:])
-        if span.start % span.dtype.itemsize:  # an odd header length misaligns every element
+        if span.start % span.dtype.itemsize:  # a header of odd length misaligns every element
             raw = raw.clone()
         tensor = _shaped(raw.view(span.dtype), span)
         return tensor if rows is None else tensor[rows].contiguous()

@@ -6,12 +6,10 @@ The header is parsed here because the `safetensors` package does not give a tens
 import math
 from typing import BinaryIO
 
-import torch
-
-from llmlab.models.checkpoint.mapped_file import MappedFile, Span
+from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint.mapped_file import FLOATS, MappedFile, Span
 from llmlab.models.json_files import parse_json
 
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -22,14 +20,22 @@ class SafetensorsFile(MappedFile):
             raise self._damaged("is truncated or not a safetensors file")
         header = parse_json(file.read(length), f"The header of {self.path}")
         header.pop("__metadata__", None)
-        return {name: self._span(name, info, 8 + length, size) for name, info in header.items()}
+        spans = {name: self._span(name, info, 8 + length, size) for name, info in header.items()}
+        position = 8 + length  # the format allows no gap, no overlap and nothing at the end
+        for name, span in sorted(spans.items(), key=lambda item: (item[1].start, item[1].end)):
+            if span.start != position or span.end < span.start:
+                raise self._damaged(f"is damaged: {name} does not start where the last tensor ends")
+            position = span.end
+        if position != size:
+            raise self._damaged(f"is damaged: it has {size:,} bytes, and should have {position:,}")
+        return spans
 
     def _span(self, name: str, info: object, data_start: int, size: int) -> Span:
         match info:
             case {"dtype": str(code), "shape": [*shape], "data_offsets": [start, end]} if all(
                 type(n) is int and n >= 0 for n in (*shape, start, end)
             ):
-                dtype = _FLOATS.get(code)
+                dtype = FLOATS.get(code)
                 span = Span(tuple(shape), dtype, code, data_start + start, data_start + end)
             case _:
                 raise self._damaged(f"has a malformed entry for {name}")
@@ -38,3 +44,12 @@ class SafetensorsFile(MappedFile):
         if dtype and span.end - span.start != math.prod(shape) * dtype.itemsize:
             raise self._damaged(f"gives {name} a size that does not match its shape")
         return span
+
+
+def stored_types(start: bytes) -> dict[str, str]:
+    """Each tensor's type, from the start of a file. Empty unless that has a whole header."""
+    try:
+        header = parse_json(start[8 : 8 + int.from_bytes(start[:8], "little")], "The header")
+    except CheckpointError:
+        return {}
+    return {name: str(info.get("dtype")) for name, info in header.items() if isinstance(info, dict)}

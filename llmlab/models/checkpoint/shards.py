@@ -1,60 +1,117 @@
 """Chooses a folder's weights, and opens their one file or all their shards."""
 
-from pathlib import PurePath
+import re
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint import unsupported
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.safetensors_file import SafetensorsFile
 from llmlab.models.checkpoint.tensor_file import TensorFile
+from llmlab.models.checkpoint.torch_file import TorchFile
 from llmlab.models.json_files import read_json
 
 if TYPE_CHECKING:
     from llmlab.models.checkpoint.source import Source
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_FORMATS: dict[str, type[TensorFile]] = {
+    ".safetensors": SafetensorsFile,
+    **dict.fromkeys((".bin", ".pt", ".pth"), TorchFile),
+}
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json")
+USUAL_NAMES = (  # in transformers' order of preference
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SHARD = re.compile(r".*-\d+-of-\d+\..*")
 
 
 def open_files(source: "Source") -> dict[str, TensorFile]:
     """The file that holds each tensor, by name."""
-    path = source.weights_file or source.find(_SINGLE) or source.find(_INDEX)
-    if path is None and source.unreachable:
-        raise _not_downloaded(source, "The weights")
-    if path is None:
-        others = sorted(
-            f for f in source.listing() if f.endswith((".safetensors", ".bin", ".gguf"))
-        )
-        found = f", only {some(others)}" if others else ""
-        raise CheckpointError(
-            f"{source.name} has no {_SINGLE} or {_INDEX}{found}. llmlab reads safetensors: name "
-            "the file, or convert the checkpoint with transformers' save_pretrained."
-        )
-    if path.suffix != ".json":
-        file = SafetensorsFile(path)
-        return dict.fromkeys(file.entries, file)
+    chosen = _choose(source)
+    shards = [chosen]
+    if _INDEX.fullmatch(chosen):
+        weight_map = _weight_map(_fetch(source, chosen))
+        unsupported.check_tensors(dict.fromkeys(weight_map, ""), source.name)
+        shards, listing = sorted(set(weight_map.values())), source.listing()
+        absent = [s for s in shards if s not in listing and not (source.folder / s).is_file()]
+        if absent:
+            raise source.lacks(
+                f"{some(absent)}, which {chosen} lists", "Download the missing shards."
+            )
 
-    weight_map = read_json(path).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(type(s) is str for s in weight_map.values()):
-        raise CheckpointError(f"{path} has no weight_map of tensor names to files. Restore it.")
     files: dict[str, TensorFile] = {}
-    for shard in sorted(set(weight_map.values())):
-        if PurePath(shard).is_absolute() or ".." in PurePath(shard).parts:
-            raise CheckpointError(f"{path} points outside its folder, to {shard}. Restore it.")
-        shard_path = source.find(shard)
-        if shard_path is None and source.unreachable:
-            raise _not_downloaded(source, f"The tensors in {shard}")
-        if shard_path is None:
-            raise CheckpointError(f"{path} lists the shard {shard}, which is missing. Download it.")
-        file = SafetensorsFile(shard_path)
+    for shard in shards:
+        unsupported.check_tensors(source.preview(shard), source.name)
+        path = _fetch(source, shard)
+        file = _FORMATS[path.suffix.lower()](path)
+        unsupported.check_tensors({n: e.stored_as for n, e in file.entries.items()}, source.name)
         for name in file.entries:
             if files.setdefault(name, file) is not file:
-                raise CheckpointError(f"{name} is in both {files[name].path} and {shard_path}.")
+                raise CheckpointError(
+                    f"{name} is in both {files[name].path} and {path}. They may be from different "
+                    "saves: download or save the checkpoint again, into an empty folder."
+                )
     return files
 
 
-def _not_downloaded(source: "Source", what: str) -> CheckpointError:
-    return CheckpointError(
-        f"{what} of {source.name} have not been downloaded, and the hub cannot be reached. Check "
-        "the connection and HF_HUB_OFFLINE."
+def _choose(source: "Source") -> str:
+    """The name of the one weights file, or of the index."""
+    listing = source.listing()
+    if source.weights_file is not None:
+        named = source.weights_file.name
+        if not _SHARD.fullmatch(named):
+            return named
+        for index in sorted(filter(_INDEX.fullmatch, listing)):
+            same_format = source.weights_file.suffix in index
+            if same_format and named in _weight_map(_fetch(source, index)).values():
+                return index
+        raise source.lacks(f"index that lists the shard {named}", "Download its *.index.json.")
+
+    config = source.config()
+    if (stated := config.values.get("transformers_weights")) is not None:
+        if not isinstance(stated, str) or _leaves_folder(stated) or not is_weights(stated):
+            raise config.error("transformers_weights", "must name a weights file in its folder")
+        return stated
+    for name in USUAL_NAMES:
+        if name in listing:
+            return name
+    unsupported.check_side_files(listing, source.name)
+    others = sorted(name for name in listing if is_weights(name) or name.endswith(".gguf"))
+    if any(map(_SHARD.fullmatch, others)) and not any(map(_INDEX.fullmatch, others)):
+        raise source.lacks(f"index for the shards {some(others)}", "Download its *.index.json.")
+    raise source.lacks(
+        "model.safetensors or pytorch_model.bin" + (f", only {some(others)}" if others else ""),
+        "Give the path of the file to load." if others else "Give a checkpoint that has weights.",
     )
+
+
+def _fetch(source: "Source", file: str) -> Path:
+    path = source.find(file)
+    if path is None:
+        raise source.lacks(f"file {file}", "Download it.")
+    return path
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or {type(s) for s in weight_map.values()} != {str}:
+        raise CheckpointError(f"{index} has no weight_map of tensor names to files. Restore it.")
+    for shard in set(weight_map.values()):
+        if _leaves_folder(shard):
+            raise CheckpointError(f"{index} points outside its folder, to {shard}. Restore it.")
+        if len(shard) > 255 or Path(shard).suffix.lower() not in _FORMATS:
+            raise CheckpointError(f"{index} lists {shard!r:.80}, not a weights file. Restore it.")
+    return weight_map
+
+
+def is_weights(name: str) -> bool:
+    return Path(name).suffix.lower() in _FORMATS or bool(_INDEX.fullmatch(name))
+
+
+def _leaves_folder(name: str) -> bool:
+    path = PureWindowsPath(name)  # it knows both separators, and drives
+    return bool(path.anchor) or ".." in path.parts

@@ -1,15 +1,19 @@
 """Where a model's config, tensors and tokenizer come from."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from llmlab.errors import CheckpointError
 from llmlab.models import families
-from llmlab.models.checkpoint.shards import open_files
+from llmlab.models.checkpoint import unsupported
+from llmlab.models.checkpoint.shards import USUAL_NAMES, open_files
 from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.config import Config
 from llmlab.models.json_files import read_json
 from llmlab.models.layout import Layout
+from llmlab.models.placeholders import refuse_broken_link
 from llmlab.models.spec import Spec
 
 CONFIG = "config.json"
@@ -28,10 +32,20 @@ class Source:
         self.unreachable = False  # if so, `listing` has only what was downloaded before
 
     def config(self) -> Config:
+        listing, named = self.listing(), self.weights_file
+        if unsupported.ADAPTER_CONFIG in listing and (
+            CONFIG not in listing
+            or (named.stem == "adapter_model" if named else listing.isdisjoint(USUAL_NAMES))
+        ):
+            path = self.find(unsupported.ADAPTER_CONFIG)
+            base = read_json(path).get("base_model_name_or_path") if path else None
+            raise unsupported.adapter(self.name, base)
         path = self.find(CONFIG)
         if path is None:
-            raise CheckpointError(f"{self.folder} has no {CONFIG}. Give the checkpoint's folder.")
-        return Config(read_json(path), str(path))
+            raise self.lacks(CONFIG, "Give a checkpoint as transformers saves it.")
+        config = Config(read_json(path), str(path))
+        unsupported.check_config(config, self.name)
+        return config
 
     def describe(self) -> tuple[Spec, Layout]:
         """The model's features, and the names under which `tensors` has its parameters."""
@@ -39,12 +53,30 @@ class Source:
 
     def tensors(self) -> Mapping[str, TensorFile]:
         """The file that holds each tensor, by name. This is where weights are downloaded."""
-        return open_files(self)
+        files = open_files(self)
+        if self.weights_file is None and unsupported.ADAPTER_CONFIG in self.listing():
+            warnings.warn(
+                f"{self.name} also holds a PEFT adapter, which llmlab does not apply. If the "
+                "weights do not include it, merge it first with peft's merge_and_unload().",
+                stacklevel=3,
+            )
+        return files
 
     def listing(self) -> set[str]:
-        return {path.name for path in self.folder.iterdir()}
+        try:
+            return {path.name for path in self.folder.iterdir()}
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.folder}: {error.strerror}.") from None
 
     def find(self, file: str) -> Path | None:
         """One of the checkpoint's files, such as its tokenizer, or `None` if it has no such."""
         path = self.folder / file
-        return path if path.is_file() else None
+        refuse_broken_link(path)
+        return path if os.path.isfile(path) else None
+
+    def preview(self, file: str) -> Mapping[str, str]:
+        """The types of a weights file's tensors, if knowing them now could save a download."""
+        return {}
+
+    def lacks(self, what: str, advice: str) -> CheckpointError:
+        return CheckpointError(f"{self.name} has no {what}. {advice}")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
+from llmlab.models.placeholders import refuse_placeholder
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,7 @@ class TensorFile(ABC):
         with self._open() as file:
             status = os.fstat(file.fileno())
             self._identity = _identity(status)
-            if file.read(8) == b"version ":
-                raise self._damaged("is a Git LFS pointer", "Run `git lfs pull`")
-            if not status.st_size:
-                raise self._damaged("is empty")
+            refuse_placeholder(path, file.read(100))
             file.seek(0)
             self.entries = self._index(file, status.st_size)
 

@@ -1,0 +1,74 @@
+"""Recognises quantised checkpoints and adapters, so that they are refused by name."""
+
+from collections.abc import Collection, Mapping
+
+from llmlab.errors import CheckpointError
+from llmlab.models.config import Config
+
+ADAPTER_CONFIG = "adapter_config.json"
+_METHODS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "exl2": "EXL2"}
+_SIDE_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
+_MARKS = {  # a part of a tensor's name, in order of how much it tells
+    "g_idx": "GPTQ",
+    "qweight": "AWQ or GPTQ",
+    "SCB": "bitsandbytes",
+    "absmax": "bitsandbytes",
+    "quant_state": "bitsandbytes",
+    "weight_scale_inv": "FP8",
+    "weight_packed": "compressed-tensors",
+    "weight_scale": "FP8 or compressed-tensors",
+    "q_weight": "EXL2",
+    "biases": "MLX",
+}
+_ADAPTER_MARKS = frozenset({"lora_A", "lora_B", "lora_embedding_A", "base_layer", "ia3_l"})
+
+
+def check_config(config: Config, name: str) -> None:
+    for values in (config.values, config.values.get("text_config")):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            options = values.get(key) if isinstance(values, Mapping) else None
+            if not options or not isinstance(options, dict):
+                continue
+            method = options.get("quant_method")
+            if isinstance(method, str):
+                kind = _METHODS.get(method.lower(), method[:40])
+                raise _quantised(name, kind, f"{key} in its config says {method!r:.40}")
+            if options.get("load_in_8bit") or options.get("load_in_4bit"):
+                raise _quantised(name, "bitsandbytes", f"its config has {key}")
+            kind = "MLX" if "quantization" in config.values else "an unnamed method"
+            raise _quantised(name, kind, f"its config has {key}")
+
+
+def check_side_files(listing: Collection[str], name: str) -> None:
+    """For a folder that has no weights under the usual names."""
+    for file, kind in _SIDE_FILES.items():
+        if file in listing:
+            raise _quantised(name, kind, f"it has {file}")
+
+
+def check_tensors(stored_as: Mapping[str, str], name: str) -> None:
+    """`stored_as` gives each tensor's type, or `""` where only its name is known."""
+    by_part = {part: tensor for tensor in reversed(list(stored_as)) for part in tensor.split(".")}
+    for tensor, code in stored_as.items():
+        if code.startswith(("F8", "float8")):
+            raise _quantised(name, "FP8", f"{tensor} is {code}")
+    for mark, kind in _MARKS.items():
+        if mark in by_part:
+            raise _quantised(name, kind, f"it has the tensor {by_part[mark]}")
+    for mark in sorted(_ADAPTER_MARKS & by_part.keys()):
+        raise adapter(f"{name}, with the tensor {by_part[mark]},")
+
+
+def adapter(name: str, base: object = None) -> CheckpointError:
+    model = f"its base model, {base[:200]}," if base and isinstance(base, str) else "its base model"
+    return CheckpointError(
+        f"{name} is a PEFT adapter, such as LoRA, and not a whole model. Merge it into {model} "
+        "with peft's merge_and_unload(), then load what save_pretrained writes."
+    )
+
+
+def _quantised(name: str, kind: str, evidence: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is quantised with {kind} ({evidence}), which llmlab does not read. Load the "
+        "original checkpoint or a GGUF file, or run this one in transformers under llmlab.watch."
+    )

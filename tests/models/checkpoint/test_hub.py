@@ -1,0 +1,242 @@
+import errno
+import os
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants
+from huggingface_hub.hf_api import api
+
+import llmlab
+from llmlab import CheckpointError, LlmlabError
+from tests.models.checkpoint.mock_hub import TOKEN, MockHub
+from tests.models.checkpoint.saving import convert, save, take_tensors
+from tests.support import PYTHIA, editing_config, editing_tensors, load, tiny
+
+NAME = "some/model"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The client reads its variables on import, so what they set is patched as well."""
+    server = MockHub()
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_CACHE", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(api, "endpoint", server.url)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    huggingface_hub.close_session()
+    yield server
+    huggingface_hub.close_session()
+    server.shutdown()
+    server.server_close()
+
+
+def weights_among(downloads):
+    return sorted(file for file in downloads if ".bin" in file or ".safetensors" in file)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("forms", [["zip", "safetensors"], ["zip"]])
+def test_only_the_files_needed_are_downloaded_and_only_once(hub, model, forms, shards):
+    tensors = take_tensors(model.path)
+    needed = [save(model.path, tensors, form, shards) for form in forms][-1]
+    extras = {"training_args.bin", "consolidated.safetensors", "tf_model.h5", "modeling.py"}
+    for extra in extras:
+        (model.path / extra).write_text(extra)
+    hub.publish(NAME, model.path)
+    llmlab.plan(NAME, memory={"cpu": "1GiB"})
+    assert hub.downloads == ["config.json"]
+    for _ in range(2):
+        assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+    assert weights_among(hub.downloads) == sorted(path.name for path in needed)
+    assert extras.isdisjoint(hub.downloads)
+    assert len(set(hub.downloads)) == len(hub.downloads)
+
+
+def test_revisions(hub, model):
+    other = tiny(seed=1, kernels="eager")
+    first = hub.publish(NAME, model.path)
+    hub.publish(NAME, other.path, "refs/pr/1")
+    assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+    assert torch.equal(load(NAME, kernels="eager", revision="refs/pr/1")("hi"), other("hi"))
+    hub.publish(NAME, other.path)
+    assert torch.equal(load(NAME, kernels="eager")("hi"), other("hi"))
+    assert torch.equal(load(NAME, kernels="eager", revision=first)("hi"), model("hi"))
+    with pytest.raises(CheckpointError, match="no revision 'v9'"):
+        load(NAME, revision="v9")
+    with pytest.raises(LlmlabError, match="revision must"):
+        load(NAME, revision=143000)
+
+
+def test_a_push_during_a_load_does_not_mix_two_commits(hub, model):
+    other = tiny(seed=1)
+    hub.publish(NAME, model.path)
+
+    def push(path):
+        if "/resolve/" in path:
+            hub.publish(NAME, other.path)
+
+    hub.outage = push
+    assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+
+
+@pytest.mark.parametrize(
+    ("access", "words"), [("gated", "is gated"), ("private", "nor a model on the hub")]
+)
+def test_the_token(hub, model, monkeypatch, access, words):
+    hub.publish(NAME, model.path, access=access)
+    with pytest.raises(CheckpointError, match=f"{words}.*hf auth login"):
+        load(NAME)
+    for token, expected in [("another", f"{words}.*whoami"), ("expired", "rejected your token")]:
+        monkeypatch.setenv("HF_TOKEN", token)
+        with pytest.raises(CheckpointError, match=expected):
+            load(NAME)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+
+
+@pytest.mark.parametrize(
+    ("outage", "words"),
+    [
+        (None, "neither a local path nor a model on the hub"),
+        ("hang up", "127.0.0.1.* cannot be reached"),
+        (503, "busy or down.*503"),
+        (429, "busy or down.*429"),
+        (403, "answered 403"),
+    ],
+)
+def test_unknown_and_unreachable_are_told_apart(hub, outage, words):
+    hub.outage = lambda path: outage
+    with pytest.raises(CheckpointError, match=words):
+        load(NAME)
+
+
+def test_a_download_that_fails_names_its_file_and_can_be_taken_up_again(hub, model):
+    _, second, _ = convert(model.path, "safetensors", shards=2)
+    hub.publish(NAME, model.path)
+    hub.outage = lambda path: path.endswith(second.name) and "hang up"
+    with pytest.raises(CheckpointError, match=f"{second.name} failed.*cannot be reached"):
+        load(NAME)
+    hub.outage = lambda path: "hang up"
+    with (
+        pytest.warns(UserWarning, match="downloaded copy"),
+        pytest.raises(CheckpointError, match=f"copy.* has no {second.name}.*cannot be reached"),
+    ):
+        load(NAME)
+    hub.outage = lambda path: None
+    assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+    hub.outage = lambda path: 503
+    with pytest.warns(UserWarning, match="downloaded copy.*503"):
+        assert torch.equal(load(NAME, kernels="eager")("hi"), model("hi"))
+
+
+def test_a_full_disk_is_not_blamed_on_the_hub(hub, model, monkeypatch):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    hub.publish(NAME, model.path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", full)
+    with pytest.raises(CheckpointError, match=r"No space left.*HF_HOME"):
+        load(NAME)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_offline_mode(hub, model, monkeypatch):
+    commit = hub.publish(NAME, model.path)
+    hub.publish("only/planned", model.path)
+    load(NAME)
+    llmlab.plan("only/planned", memory={"cpu": "1GiB"})
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for revision in (None, "main", commit):
+        assert torch.equal(load(NAME, kernels="eager", revision=revision)("hi"), model("hi"))
+    for name, revision in [("never/seen", None), ("only/planned", None), (NAME, "v2")]:
+        with pytest.raises(CheckpointError, match=r"Offline mode is on.*HF_HUB_OFFLINE"):
+            load(name, revision=revision)
+    assert hub.requests == []
+
+
+def test_a_copy_without_its_tokenizer_is_not_mistaken_for_the_whole(hub, model, monkeypatch):
+    hub.publish(NAME, model.path)
+    (load(NAME).path / "tokenizer.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="no tokenizer"):
+        load(NAME)
+
+
+@pytest.mark.parametrize(
+    ("problem", "words"),
+    [
+        ("config", "AWQ"),
+        ("header", "FP8"),
+        ("index", "GPTQ"),
+        ("adapter", "PEFT adapter"),
+        ("shard", "no model-00002"),
+        ("no config", r"no config\.json"),
+    ],
+)
+def test_what_cannot_load_is_refused_before_its_weights_are_downloaded(hub, model, problem, words):
+    match problem:
+        case "config":
+            with editing_config(model.path) as config:
+                config["quantization_config"] = {"quant_method": "awq"}
+        case "header":
+            with editing_tensors(model.path) as tensors:
+                tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+        case "index":
+            save(model.path, take_tensors(model.path) | {"a.g_idx": torch.ones(1)}, "zip", shards=2)
+        case "shard":
+            convert(model.path, "safetensors", shards=2)[1].unlink()
+        case "adapter":
+            (model.path / "config.json").rename(model.path / "adapter_config.json")
+        case "no config":
+            (model.path / "config.json").unlink()
+    hub.publish(NAME, model.path)
+    with pytest.raises(CheckpointError, match=words):
+        load(NAME)
+    assert all(file.endswith(".json") for file in hub.downloads)
+
+
+def run(code, **variables):
+    done = subprocess.run(
+        [sys.executable, "-c", f"import llmlab; {code}"],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_a_new_process_follows_the_variables_and_shows_progress(hub, model):
+    hub.publish(NAME, model.path, access="gated")
+    code = f"print(llmlab.load({NAME!r}, kernels='eager').generate('hi').token_ids)"
+    expected = f"{model.generate('hi').token_ids}\n"
+    online = run(code, HF_TOKEN=TOKEN, TQDM_POSITION="-1")  # which shows bars without a terminal
+    assert online.stdout == expected
+    assert "model.safetensors" in online.stderr
+    assert "100%" in online.stderr
+    hub.requests.clear()
+    assert (run(code, HF_HUB_OFFLINE="1").stdout, hub.requests) == (expected, [])
+
+
+@pytest.mark.slow
+def test_a_published_model_loads_offline():
+    load(PYTHIA, placement="disk")
+    code = f"print(llmlab.load({PYTHIA!r}, placement='disk').tokenizer.encode('Hello'))"
+    assert run(code, HF_HUB_OFFLINE="1").stdout == "[12092]\n"

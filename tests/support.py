@@ -8,11 +8,24 @@ import llmlab
 from llmlab.models.tiny import CONFIGS
 
 LAYOUTS = list(CONFIGS)
+# Other layouts have all their features, so `make quick` has only their parity cases.
+RARE_LAYOUTS = ("llama3", "mistral", "ministral", "qwen2", "qwen3")
+CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
 DTYPES = ["float32", "float16", "bfloat16"]
 BANANA = "This is a description of what a banana is:"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-160m"
+
+
+def fused_backend(layout):
+    return "numba" if layout in CAPPED_LAYOUTS else "sdpa"
+
+
+def layouts_with(*backends):
+    """Each layout with each of the backends that can run it."""
+    pairs = [(layout, backend) for layout in LAYOUTS for backend in backends]
+    return [pair for pair in pairs if pair[0] not in CAPPED_LAYOUTS or pair[1] != "sdpa"]
 
 
 def tiny(family="llama", **options):

@@ -48,7 +48,13 @@ def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
 
 def _subject(call: Call) -> str:
     """Names the value where the site's name does not."""
-    steps = {"branches": "attention plus MLP", "embed_sum": "token plus position embedding"}
+    if call.site.op == "scale":
+        return f"in the scaling by {spell(call.args[1])}, "
+    steps = {
+        "branches": "attention plus MLP",
+        "embed_sum": "token plus position embedding",
+        "logits_raw": "the output projection",
+    }
     return f"in {steps[call.site.local]}, " if call.site.local in steps else ""
 
 
@@ -60,13 +66,16 @@ def _beyond(values: Tensor, dtype: torch.dtype) -> float | None:
 
 def _weights(call: Call, cell: Cell, store: WeightStore) -> Finding | None:
     site = call.site
-    channel = cell.head * site.width + cell.column
+    if site.op not in ("embedding", "linear", "layer_norm", "rms_norm"):
+        return None
+    shared = call.args[0].ndim == 4  # a norm of each head, all with one weight
+    channel = cell.column if shared else cell.head * site.width + cell.column
     suspects: list[tuple[str, tuple[int, ...], float]] = []
     if site.op == "embedding":
         token_id = int(call.args[0][cell.row, cell.token])
         value = float(call.output[cell.row, cell.token, channel])
         suspects.append(("weight", (token_id, channel), value))
-    elif site.op in ("linear", "layer_norm", "rms_norm"):
+    else:
         for kind, weight in zip(("weight", "bias"), call.args[1:], strict=False):
             if isinstance(weight, Tensor) and (index := _first_non_finite(weight, channel)):
                 suspects.append((kind, index, float(weight[index])))
@@ -74,7 +83,7 @@ def _weights(call: Call, cell: Cell, store: WeightStore) -> Finding | None:
         return None
 
     kind, index, value = min(suspects, key=lambda suspect: suspect[1][0] != channel)
-    param = store.params[site.unit][f"{site.local}.{kind}"]
+    param = store.params[site.unit][f"{site.module}.{kind}"]
     index = param.stored_index(index)
     words = f"the weight {param.name}{list(index)} is {spell(value)}"
     if param.name in store.overlay:

@@ -32,4 +32,8 @@ def mean_kl(
     logits: Sequence[Tensor], reference: Sequence[Tensor], batches: Sequence[Batch]
 ) -> float:
     steps = zip(logits, reference, batches, strict=True)
-    return float(torch.cat([counted(kl_by_token(a, b), batch) for a, b, batch in steps]).mean())
+    parts = []
+    for ours, theirs, batch in steps:
+        kl = kl_by_token(batch.fresh(ours), batch.fresh(theirs))
+        parts.append(kl.flatten() if batch.idle is None else kl[~batch.fresh(batch.idle)])
+    return float(torch.cat(parts).mean())

@@ -45,7 +45,8 @@ class Recorder:
                 {n: s for n, s in program.sites.items() if s.exposed or n not in self.sites}
             )
         self._batch, self._values = batch, ChainMap[str, Tensor]()
-        self._step = StepRecord(program.settings, batch.ids, batch.idle, self._values)
+        idle = None if batch.idle is None else batch.fresh(batch.idle)
+        self._step = StepRecord(program.settings, batch.fresh(batch.ids), idle, self._values)
         self._step.times = {unit: UnitTimes() for unit in program.units}
         self.steps.append(self._step)
         self.tracker.begin(program, batch)
@@ -128,6 +129,8 @@ class Recorder:
     def _finish(self, call: Call, value: Tensor, measurement: stats.Measurement) -> None:
         site = call.site
         self.tracker.passed_on(site)
+        if repeated := self._batch.repeated:  # a trace has each token once, as it was first run
+            value, measurement = self._batch.fresh(value, -2), measurement[..., repeated:].copy()
         if site.part_of is None:
             dtype = dtype_name(value.dtype)
             self._step.unread.append(

@@ -12,6 +12,7 @@ from llmlab.inspect.onset import Cell
 from llmlab.kernels import eager, masks, registry
 from llmlab.kernels.ops import OPS
 from llmlab.models.events import Call
+from llmlab.models.steps import STEPS
 
 _Fetch = Callable[[Tensor], Tensor]
 _SELECT_OR_WIDEN = (
@@ -42,6 +43,9 @@ def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
     if site.axes == "scores" or op == "attention":
         return _attention(call, cell, at_token, fetch)
 
+    if op in STEPS:
+        return Replay(STEPS[op](at_token(call.args[0]), call.args[1]).flatten())
+
     n_per_token = 3 if op == "rope" else OPS[op].activations
     args: list[Any] = list(call.args)
     for index, arg in enumerate(args):
@@ -54,7 +58,8 @@ def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
         out = registry.get(op)(*args, **call.options)
     result = Replay(out.reshape(site.heads, -1)[cell.head])
     if op in ("rms_norm", "layer_norm"):
-        x = args[0].flatten() - (args[0].mean() if op == "layer_norm" else 0)
+        x = (args[0][:, cell.head] if args[0].ndim == 4 else args[0]).flatten()
+        x = x - x.mean() if op == "layer_norm" else x
         result.intermediates.append(("the sum of squares", x.square().sum()[None], torch.float32))
     return result
 

@@ -41,6 +41,8 @@ class Tracker:
             if taint:
                 self._earlier[name] = self._earlier.get(name, _CLEAN) | taint
         self._taints = {}
+        if not batch.past:  # the caches start afresh
+            self._earlier = {}
 
     def computed(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what an op produced."""
@@ -70,7 +72,7 @@ class Tracker:
 
     def passed_on(self, site: Site) -> None:
         """The site's value is final."""
-        inside_sublayer = site.local.startswith(("attn.", "mlp.", "ln"))
+        inside_sublayer = site.local.startswith(("attn.", "mlp.", "ln", "logits_raw"))
         for index in _CLEAN if inside_sublayer else self._taints[site.name]:
             if self.onsets[index].absorbed:
                 self.onsets[index] = replace(self.onsets[index], absorbed=False)
@@ -90,8 +92,8 @@ class Tracker:
         return bad if self._spared is None else bad & ~(self._spared & cells.values.isneginf())
 
     def _settle(self, call: Call, cells: Cells, finite: bool, taint: Taint) -> None:
-        if not finite and _feeds_softmax(call.site) and not _fatal_scores(cells).any():
-            taint, self._spared = _CLEAN, cells.values.isneginf()
+        if not finite and _feeds_softmax(call.site) and not _fatal_scores(call, cells).any():
+            taint, self._spared = _CLEAN, None if _feeds_cap(call) else cells.values.isneginf()
         self._taints[call.site.name] = taint
 
     def _check_transfer(self, call: Call, cells: Cells) -> Taint:
@@ -151,11 +153,12 @@ class Tracker:
             f"{what} at {shown.name}, step {batch.step}, {where}, "
             f"{actor}on {call.unit.device.label}: {finding.words}"
         )
-        if _feeds_softmax(site) and (fatal := _fatal_scores(cells)).any():
+        if _feeds_softmax(site) and (fatal := _fatal_scores(call, cells)).any():
             worst = first_cell(fatal)
             if worst[:3] != cell[:3]:
+                absorber = "cap" if _feeds_cap(call) else "softmax"
                 sentence += (
-                    f"; the softmax absorbs that one, but not the "
+                    f"; the {absorber} absorbs that one, but not the "
                     f"{spell(float(cells.values[worst]))} at {self._where(site, worst)}"
                 )
         onset = Onset(
@@ -209,8 +212,14 @@ def _feeds_softmax(site: Site) -> bool:
     return site.local in ("attn.qk", "attn.scores")
 
 
-def _fatal_scores(cells: Cells) -> Tensor:
+def _feeds_cap(call: Call) -> bool:
+    return call.site.local == "attn.qk" and call.options["softcap"] is not None
+
+
+def _fatal_scores(call: Call, cells: Cells) -> Tensor:
     """The non-finite scores that a softmax cannot absorb: all but -inf beside a finite score."""
+    if _feeds_cap(call):  # which makes either infinity finite
+        return cells.values.isnan()
     assert cells.counted is not None
     finite = cells.values.isfinite()
     row_has_finite = (finite & cells.counted).any(-1, keepdim=True)

@@ -31,6 +31,8 @@ def attention(
 
     n_queries, past = q.shape[2], k.shape[2] - q.shape[2]
     fused, grouped = functional.scaled_dot_product_attention, q.shape[1] != k.shape[1]
+    if window is not None and window >= k.shape[2]:
+        window = None
     plain = padding is None and window is None and slopes is None
     if plain and (n_queries == 1 or (past == 0 and (not grouped or _fuses_shared_heads(q)))):
         out = fused(q, k, v, is_causal=n_queries > 1, scale=scale, enable_gqa=grouped)
@@ -40,12 +42,13 @@ def attention(
     for start in range(0, n_queries, CHUNK):
         queries = q[:, :, start : start + CHUNK]
         end = past + start + queries.shape[2]
-        distance = masks.distances(queries.shape[2], end, q.device)
-        mask = masks.visible(distance, None if padding is None else padding[:, :end], window)
+        keys = slice(0 if window is None else max(0, past + start + 1 - window), end)
+        distance = masks.distances(queries.shape[2], end - keys.start, q.device)
+        mask = masks.visible(distance, None if padding is None else padding[:, keys], window)
         if slopes is not None:
             mask = torch.where(mask, masks.alibi_bias(distance, slopes).to(q.dtype), -torch.inf)
         out[:, :, start : start + CHUNK] = fused(
-            queries, k[:, :, :end], v[:, :, :end], mask, scale=scale, enable_gqa=grouped
+            queries, k[:, :, keys], v[:, :, keys], mask, scale=scale, enable_gqa=grouped
         )
     return _restore_nan(out, q, k)
 

@@ -1,7 +1,6 @@
 """Reads `config.json` strictly: every value is checked, and every error names its key."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from llmlab.errors import CheckpointError, LlmlabError
 
 _REQUIRED: Any = object()
 _LARGEST_SIZE = 2**31
+_POSITIVE = "a number from 1e-30 to 1e30"  # well within float32
 MOST_BLOCKS = 4096
 _ACTIVATIONS = {
     "silu": "silu",
@@ -27,6 +27,10 @@ _ACTIVATIONS = {
 }
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 <= value <= 1e30
+
+
 class Config:
     """One JSON object. Where several keys are given, they are spellings of the same option."""
 
@@ -37,17 +41,38 @@ class Config:
         value = json.dumps(self.values.get(key))
         return CheckpointError(f"{self._source}: {self._prefix}{key} = {value:.200} {problem}.")
 
-    def size(self, *keys: str, default: Any = _REQUIRED, most: int = _LARGEST_SIZE) -> int:
+    def defaulting(self, **defaults: Any) -> "Config":
+        """With values for the keys that are absent. A null stays, and so can mean "none"."""
+        return Config({**defaults, **self.values}, self._source, self._prefix)
+
+    def overriding(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self._source, self._prefix)
+
+    def size(
+        self, *keys: str, default: Any = _REQUIRED, least: int = 1, most: int = _LARGEST_SIZE
+    ) -> int:
         key, value = self._find(keys, default)
-        if key and (type(value) is not int or not 0 < value <= most):
-            raise self.error(key, f"must be a whole number from 1 to {most:,}")
+        if key and (type(value) is not int or not least <= value <= most):
+            raise self.error(key, f"must be a whole number from {least} to {most:,}")
         return int(value)
 
     def number(self, *keys: str, default: float) -> float:
         key, value = self._find(keys, default)
-        if key and (type(value) not in (int, float) or not 0 <= value < math.inf):
-            raise self.error(key, "must be a number, and not negative")
+        if key and not (_is_positive(value) or (type(value) in (int, float) and value == 0)):
+            raise self.error(key, f"must be zero or {_POSITIVE}")
         return float(value)
+
+    def positive(self, *keys: str, default: Any = _REQUIRED) -> float:
+        key, value = self._find(keys, default)
+        if key and not _is_positive(value):
+            raise self.error(key, f"must be {_POSITIVE}")
+        return float(value)
+
+    def positives(self, key: str, length: int) -> tuple[float, ...]:
+        _, values = self._find((key,), _REQUIRED)
+        if type(values) is not list or len(values) != length or not all(map(_is_positive, values)):
+            raise self.error(key, f"must be a list of {length} entries, each {_POSITIVE}")
+        return tuple(map(float, values))
 
     def flag(self, key: str, *, default: bool) -> bool:
         """Absent means `default`; null means false, as it does in transformers."""

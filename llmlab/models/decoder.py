@@ -24,7 +24,10 @@ def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
 
 
 def embed(p: UnitPass) -> Tensor:
-    x = p.lookup("embed", p.batch.ids)
+    if p.spec.embed_scale is None:
+        x = p.lookup("embed", p.batch.ids)
+    else:
+        x = p.step("embed", p.lookup("embed_raw", p.batch.ids), p.spec.embed_scale)
     if p.spec.learned_positions:
         x = p.op("embed_sum", x, p.lookup("pos_embed", p.batch.positions))
     return norm(p, "embed_ln", x) if p.spec.embed_norm else x
@@ -39,22 +42,34 @@ def sublayers(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
     x = p.show("resid_pre", x)
     normed = norm(p, "ln1", x)
     attn_out = attention(p, normed, cache)
+    if spec.post_norms:
+        attn_out = norm(p, "ln1_post", attn_out)
     if not spec.parallel:
         x = p.op("resid_mid", attn_out, normed if spec.residual_from_norm else x)
     if not spec.shared_norm:
         normed = norm(p, "ln2", x)
     out = mlp(p, normed)
+    if spec.post_norms:
+        out = norm(p, "ln2_post", out)
     if spec.parallel:
         out = p.op("branches", out, attn_out)
     return p.op("resid_post", out, normed if spec.residual_from_norm else x)
 
 
 def head(p: UnitPass, x: Tensor) -> Tensor:
-    return linear(p, "logits", norm(p, "ln_final", p.receive(x)))
+    x = norm(p, "ln_final", p.receive(x))
+    if p.spec.logit_step is None:
+        return linear(p, "logits", x)
+    raw = p.op("logits_raw", x, p.weight("logits.weight"), p.weight("logits.bias"))
+    return p.step("logits", raw, p.spec.logit_step.value)
 
 
 def attention(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
     q, k, v = (project(p, site, x) for site in ("attn.q", "attn.k", "attn.v"))
+    if p.spec.qk_norm:
+        whole = p.spec.qk_norm == "projection"
+        q = norm(p, "attn.q_norm", join_heads(p, q) if whole else q)
+        k = norm(p, "attn.k_norm", join_heads(p, k) if whole else k)
     if p.spec.rotary:
         cos, sin = p.rotary_tables()
         q = p.op("attn.rot_q", q, cos, sin)
@@ -64,9 +79,15 @@ def attention(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
         pads = padding[:, None, :, None]
         k, v = p.own(k.masked_fill(pads, 0)), p.own(v.masked_fill(pads, 0))
     if cache is not None:
+        if p.batch.repeated:
+            cache.length = 0
         k, v = cache.extend(k, v, p.memory)
     z = p.attend(q, k, v, padding)  # [batch, heads, tokens, d_head]
-    return linear(p, "attn_out", p.own(z.transpose(1, 2).flatten(2)))
+    return linear(p, "attn_out", join_heads(p, z))
+
+
+def join_heads(p: UnitPass, x: Tensor) -> Tensor:
+    return p.own(x.transpose(1, 2).flatten(2))
 
 
 def project(p: UnitPass, site: str, x: Tensor) -> Tensor:

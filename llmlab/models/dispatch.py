@@ -15,7 +15,8 @@ from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import HookFn, run_hooks
 from llmlab.models.program import Program, UnitProgram
-from llmlab.models.spec import Spec
+from llmlab.models.spec import Rotary, Spec
+from llmlab.models.steps import STEPS
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
@@ -58,9 +59,14 @@ class UnitPass:
         return self.whole.feed.get(self.unit, role)
 
     def lookup(self, site: str, ids: Tensor) -> Tensor:
-        rows = self.whole.feed.rows(self.unit, f"{site}.weight", ids)
+        rows = self.whole.feed.rows(self.unit, f"{self.unit.sites[site].module}.weight", ids)
         self._start_clock()
         return self._emit(site, rows, "eager", (ids,))
+
+    def step(self, site: str, x: Tensor, value: float) -> Tensor:
+        self._start_clock()
+        out = self.own(STEPS[str(self.unit.sites[site].op)](x, value))
+        return self._emit(site, out, "eager", (x, value))
 
     def show(self, site: str, x: Tensor) -> Tensor:
         """A site that no kernel computes."""
@@ -107,15 +113,16 @@ class UnitPass:
                 raise kernel_error(kernel, site, args, f"takes tap, but did not report {stage!r}")
         return self._emit("attn.z", z, kernel.backend, args, options, tap.stages)
 
-    def rotary_tables(self) -> tuple[Tensor, ...]:
-        rotary, dtype = self.spec.rotary, self.unit.dtype
+    def rotary_tables(self, rotary: Rotary | None = None) -> tuple[Tensor, ...]:
+        """By default this block's."""
+        rotary, dtype = rotary or self.spec.rotary_of(int(self.unit.unit)), self.unit.dtype
         assert rotary is not None
 
         def make() -> tuple[Tensor, ...]:
             tables = positions.rotary_tables(rotary, self.batch.positions)
             return tuple(self.memory.take(table, dtype) for table in tables)
 
-        return self._table(("rotary", dtype), make)
+        return self._table((rotary, dtype), make)
 
     def padding(self) -> Tensor | None:
         padding = self.batch.padding

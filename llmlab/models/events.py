@@ -26,6 +26,11 @@ class Batch:
     positions: Tensor  # [batch, tokens]
     padding: Tensor | None  # [batch, past + tokens], True before a row's first token
     idle: Tensor | None  # [batch, tokens], True at padding and after a row's last token
+    repeated: int = 0  # leading tokens that earlier steps have run already; see `history.py`
+
+    def fresh(self, x: Tensor, axis: int = 1) -> Tensor:
+        """The part of `x` that is for this step's own tokens."""
+        return x.narrow(axis, self.repeated, x.shape[axis] - self.repeated) if self.repeated else x
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from llmlab.placement.units import Unit
 
 QKV = ("attn.q", "attn.k", "attn.v")
 LINEARS = frozenset({*QKV, "attn_out", "mlp.pre", "mlp.pre_linear", "mlp_out"})
-NORMS = frozenset({"embed_ln", "ln1", "ln2", "ln_final"})
+QK_NORMS = ("attn.q_norm", "attn.k_norm")
+NORMS = frozenset({"embed_ln", "ln1", "ln1_post", "ln2", "ln2_post", "ln_final", *QK_NORMS})
+_FUSED = {"qkv": QKV, "gate_up": ("mlp.pre", "mlp.pre_linear")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +24,19 @@ class Layout:
     prefix: str  # before every name but the head's; some checkpoints leave it out
     block: str  # with {} for the index
     outer: Mapping[str, str]
-    inner: Mapping[str, str]  # "qkv" stands for a fused projection
+    inner: Mapping[str, str]  # "qkv" and "gate_up" stand for fused projections
     head: str = "lm_head"
     biased: Collection[str] = ()  # the sites whose module has a bias
     qkv_groups: int = 1  # a fused projection is this many runs of (queries, keys, values)
     transposed: bool = False  # block matrices are stored [in, out]
     junk: Collection[str] = ()  # buffers in a block that older files carry
+    # A text model within a larger one: its prefix in transformers' model, and the other parts.
+    nested_prefix: str | None = None
+    siblings: Collection[str] = ()
+
+    def as_nested(self) -> "Layout":
+        """With the names that transformers' model has, which some files have too."""
+        return replace(self, prefix=self.nested_prefix or self.prefix, head="lm_head")
 
 
 @dataclass(frozen=True)
@@ -79,24 +88,27 @@ def parameters(spec: Spec, layout: Layout) -> Params:
         **dict.fromkeys(("mlp.pre", "mlp.pre_linear"), (spec.d_mlp, d)),
         "pos_embed": (spec.context or 0, d),
         "attn.q": (q, d),
-        "qkv": (q + 2 * kv, d),
+        "attn.q_norm": (spec.d_head if spec.qk_norm == "head" else q,),
+        "attn.k_norm": (spec.d_head if spec.qk_norm == "head" else kv,),
         "attn_out": (d, q),
         "mlp_out": (d, spec.d_mlp),
     }
 
     def module(site: str, name: str) -> dict[str, Param]:
-        shape = shapes[site]
-        flip = layout.transposed and (site in LINEARS or site == "qkv")
+        members = _FUSED.get(site, (site,))
+        rows = [shapes[member][0] for member in members]
+        shape = (sum(rows), *shapes[members[0]][1:])
+        flip = layout.transposed and members[0] in LINEARS
         found = {"weight": Param(f"{name}.weight", shape[::-1] if flip else shape, flip)}
-        if ("attn.q" if site == "qkv" else site) in layout.biased:
+        if members[0] in layout.biased:
             found["bias"] = Param(f"{name}.bias", shape[:1])
-        if site != "qkv":
+        if site not in _FUSED:
             return {f"{site}.{kind}": param for kind, param in found.items()}
-        n = layout.qkv_groups
-        parts = ((n, 0, q // n), (n, q // n, kv // n), (n, (q + kv) // n, kv // n))
+        n = layout.qkv_groups if site == "qkv" else 1
+        parts = [(n, sum(rows[:i]) // n, size // n) for i, size in enumerate(rows)]
         return {
             f"{each}.{kind}": replace(param, part=part)
-            for each, part in zip(QKV, parts, strict=True)
+            for each, part in zip(members, parts, strict=True)
             for kind, param in found.items()
         }
 
@@ -116,9 +128,11 @@ def parameters(spec: Spec, layout: Layout) -> Params:
 
 def module_paths(spec: Spec, layout: Layout) -> dict[Unit, list[str]]:
     """The modules of each unit in transformers' model."""
+    layout = layout.as_nested()
     outer = {site: layout.prefix + name for site, name in layout.outer.items()}
     final_norm = outer.pop("ln_final")
     paths: dict[Unit, list[str]] = {"embed": list(outer.values())}
+    paths["embed"] += [f"model.{sibling}" for sibling in layout.siblings]
     for block in range(spec.n_blocks):
         paths[block] = [layout.prefix + layout.block.format(block).rstrip(".")]
-    return paths | {"head": [final_norm, "lm_head"]}
+    return paths | {"head": [final_norm, layout.head]}

@@ -20,6 +20,7 @@ def unit_needs(
 ) -> list[Need]:
     """The needs of a pass over `batch` prompts of `context` tokens, with a cache of that size."""
     embedding = params["embed"]["embed.weight"]
+    fused = fused and not spec.softcap  # sdpa has no cap, so on a GPU that may come down to eager
     needs = []
     for unit, name in settings.dtypes.items():
         dtype = DTYPES[name]
@@ -48,16 +49,18 @@ def _working(
     size, tokens = dtype.itemsize, batch * context
     # The unit's input before and after its transfer, a norm's output and its wide temporaries,
     # two sublayer outputs, and this pass's rotary tables and padding mask.
-    stream = tokens * (spec.d_model * (5 * size + 2 * _WIDE) + spec.d_head * 2 * _WIDE + 1)
+    tables = spec.d_head * 2 * _WIDE * (2 if spec.window_rotary else 1)
+    stream = tokens * (spec.d_model * (5 * size + 2 * _WIDE) + tables + 1)
     if unit == "embed":
         return stream
     if unit == "head":
-        return stream + tokens * spec.vocab_size * size * (
-            2 if batch > 1 else 1
-        )  # and a masked copy
+        copies = 1 + (batch > 1) + bool(spec.logit_step)  # one masked, one before the cap or scale
+        return stream + tokens * spec.vocab_size * size * copies
 
     # Queries, keys and values before and after rotation, z twice, and a cache as it doubles.
     heads = tokens * spec.d_head * (4 * spec.n_heads + 6 * spec.n_kv_heads) * size
+    if spec.qk_norm:  # its outputs, and its wide temporaries for the queries
+        heads += tokens * spec.d_head * (spec.n_heads + spec.n_kv_heads) * (size + 2 * _WIDE)
     if fused:  # a bias, or PyTorch's unfused path for shared KV heads, has a matrix for each head
         by_head = spec.alibi or spec.n_kv_heads < spec.n_heads
         masks = batch * min(context, _FUSED_QUERIES) * context * _WIDE
@@ -65,10 +68,12 @@ def _working(
     else:  # qk, scores and pattern, and the softmax's wide input and output
         inner = _WIDE if spec.upcast else size
         per_cell = 3 * inner + (2 * _WIDE if inner < _WIDE or spec.alibi else 0)
+        per_cell += 2 * inner if spec.softcap else 0
         scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
     mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
     # A trace on a GPU holds all of a block's results, so as to wait for the device only once.
-    return stream + 3 * tokens * spec.d_model * size + heads + scores + mlp
+    held = (5 if spec.post_norms else 3) * tokens * spec.d_model * size
+    return stream + held + heads + scores + mlp
 
 
 def _scratch(spec: Spec, unit: Unit, context: int, batch: int, fused: bool) -> int:

@@ -7,10 +7,30 @@ from llmlab.models.spec import Rotary
 
 
 def rotary_tables(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each `[batch, tokens, rotary.dims / 2]`."""
-    exponents = torch.arange(0, rotary.dims, 2, dtype=torch.float32, device="cpu") / rotary.dims
-    angles = positions[..., None].float() * (1.0 / rotary.base**exponents)
-    return angles.cos(), angles.sin()
+    """Cosines and sines, each `[batch, tokens, rotary.dims / 2]`.
+
+    A row is scaled for its own length, so it does not depend on the others in its batch.
+    """
+    if rotary.threshold is None:
+        frequencies = _frequencies(rotary, 0)
+    else:
+        lengths = (positions[:, -1] + 1).tolist()
+        frequencies = torch.stack([_frequencies(rotary, length) for length in lengths])[:, None]
+    angles = positions[..., None].float() * frequencies
+    if rotary.amplitude == 1:
+        return angles.cos(), angles.sin()
+    return angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
+
+
+def _frequencies(rotary: Rotary, length: int) -> Tensor:
+    base, divisors, dims = rotary.base, rotary.divisors, rotary.dims
+    if rotary.threshold is not None and length > rotary.threshold:
+        divisors = rotary.long_divisors or divisors
+        if rotary.dynamic_factor is not None and dims > 2:  # a single pair does not read the base
+            stretch = 1 + rotary.dynamic_factor * (length / rotary.threshold - 1)
+            base *= stretch ** (dims / (dims - 2))
+    periods = base ** (torch.arange(0, dims, 2, dtype=torch.float32, device="cpu") / dims)
+    return 1.0 / (periods * periods.new_tensor(divisors) if divisors else periods)
 
 
 def alibi_slopes(n_heads: int, bias_max: float) -> Tensor:

@@ -134,8 +134,17 @@ def _needed_options(spec: Spec, unit: Unit, op: str, dtype: torch.dtype) -> dict
         return {"interleaved": True}
     if op == "activation" and spec.activation != OPS[op].options["kind"]:
         return {"kind": spec.activation}
+    if op == "rms_norm":
+        given = {"offset": spec.norm_offset, "cast_first": spec.norm_cast_first}
+        if dtype == torch.float32:  # where there is no cast
+            del given["cast_first"]
+        return {name: value for name, value in given.items() if value != OPS[op].options[name]}
     needed: dict[str, Any] = {}
     if op == "attention":
+        if window := spec.window_of(int(unit)):
+            needed["window"] = window
+        if spec.softcap:
+            needed["softcap"] = spec.softcap
         if spec.attention_scale(int(unit)) != spec.d_head**-0.5:
             needed["scale"] = spec.attention_scale(int(unit))
         if spec.alibi:

@@ -37,9 +37,14 @@ class Site:
     def block(self) -> int | None:
         return self.unit if isinstance(self.unit, int) else None
 
+    @property
+    def module(self) -> str:
+        """The name under which its weights are listed."""
+        return self.local.removesuffix("_raw")
+
     def shaped(self, out: Tensor) -> Tensor:
         """Its op's output, split into heads where the op does not know of them."""
-        if self.axes == "heads" and self.op == "linear":
+        if self.axes == "heads" and out.ndim == 3:
             return out.reshape(*out.shape[:-1], self.heads, -1).transpose(1, 2)
         return out
 
@@ -89,7 +94,9 @@ def unit_sites(
     if transfer:
         sites.add("transfer", "copy")
     if unit == "embed":
-        embed = sites.add("embed", "embedding")
+        if spec.embed_scale is not None:
+            sites.add("embed_raw", "embedding", part_of="embed")
+        embed = sites.add("embed", "embedding" if spec.embed_scale is None else "scale")
         if spec.learned_positions:
             positions = sites.add("pos_embed", "embedding", [])
             sites.add("embed_sum", "add", [embed, positions], part_of="blocks.0.resid_pre")
@@ -97,7 +104,10 @@ def unit_sites(
             sites.add("embed_ln", spec.norm)
     elif unit == "head":
         sites.add("ln_final", spec.norm)
-        sites.add("logits", "linear", width=spec.vocab_size)
+        step = spec.logit_step
+        if step:
+            sites.add("logits_raw", "linear", width=spec.vocab_size, part_of="logits")
+        sites.add("logits", step.op if step else "linear", width=spec.vocab_size)
     else:
         _block(sites, spec, fused)
     return sites.sites
@@ -107,6 +117,8 @@ def _block(sites: _Builder, spec: Spec, fused: bool) -> None:
     residual = sites.add("resid_pre", None)
     normed = sites.add("ln1", spec.norm)
     attn_out = _attention(sites, spec, normed, fused)
+    if spec.post_norms:
+        attn_out = sites.add("ln1_post", spec.norm)
     if not spec.parallel:
         residual = sites.add(
             "resid_mid", "add", [attn_out, normed if spec.residual_from_norm else residual]
@@ -117,6 +129,8 @@ def _block(sites: _Builder, spec: Spec, fused: bool) -> None:
     pre = [sites.add(local, "linear", [normed], width=spec.d_mlp) for local in inputs]
     sites.add("mlp.post", "activation", pre, width=spec.d_mlp)
     out = sites.add("mlp_out", "linear")
+    if spec.post_norms:
+        out = sites.add("ln2_post", spec.norm)
     if spec.parallel:
         out = sites.add("branches", "add", [out, attn_out], part_of=sites.prefix + "resid_post")
     sites.add("resid_post", "add", [out, normed if spec.residual_from_norm else residual])
@@ -131,6 +145,10 @@ def _attention(sites: _Builder, spec: Spec, normed: str, fused: bool) -> str:
             latest[x] = sites.add(
                 f"attn.{x}_clipped", None, width=spec.d_head, heads=heads[x], part_of=latest[x]
             )
+    for x in "qk" if spec.qk_norm else "":
+        latest[x] = sites.add(
+            f"attn.{x}_norm", spec.norm, [latest[x]], width=spec.d_head, heads=heads[x]
+        )
     for x in "qk" if spec.rotary else "":
         latest[x] = sites.add(
             f"attn.rot_{x}", "rope", [latest[x]], width=spec.d_head, heads=heads[x]

@@ -18,6 +18,7 @@ from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass, UnitPass
 from llmlab.models.events import Summariser, Summary
 from llmlab.models.sites import Site
+from llmlab.models.spec import Rotary
 from llmlab.placement.units import Unit
 
 Steps = Callable[[Any, Tensor, Any], Tensor]  # the decoder's block, given a pass, x and a cache
@@ -71,7 +72,7 @@ class _Recording:
         self.p, self.n_caches = p, 0
         self.instructions: list[Instruction] = []
         self.sites: list[tuple[Site, Tensor, int | None]] = []  # with the instruction that makes it
-        self.tables = tuple(map(torch.empty_like, p.rotary_tables())) if p.spec.rotary else ()
+        self.tables: dict[Rotary | None, tuple[Tensor, ...]] = {}
         self.moving: dict[int, tuple[int, int]] = {}  # by a stand-in's address: what to put there
         self._padding: Tensor | None = None
         if (padding := p.padding()) is not None:
@@ -85,7 +86,10 @@ class _Recording:
         return x
 
     def rotary_tables(self) -> tuple[Tensor, ...]:
-        return self.tables
+        rotary = self.spec.rotary_of(int(self.p.unit.unit))
+        if rotary not in self.tables:
+            self.tables[rotary] = tuple(map(torch.empty_like, self.p.rotary_tables()))
+        return self.tables[rotary]
 
     def padding(self) -> Tensor | None:
         return self._padding
@@ -176,8 +180,9 @@ class Tape:
         self._words[machine.COUNT] = len(self._instructions) if observer else self._count
         self._words[machine.TIMES] = self._times.ctypes.data if observer else 0
         self._input.copy_(x)
-        for table, now in zip(self._tables, p.rotary_tables() if self._tables else (), strict=True):
-            table.copy_(now)
+        for rotary, tables in self._tables.items():
+            for table, now in zip(tables, p.rotary_tables(rotary), strict=True):
+                table.copy_(now)
         for block in self.blocks if observer else ():
             p.whole.feed.touch(block)
 

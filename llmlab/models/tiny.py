@@ -27,11 +27,54 @@ _LLAMA = {
     "max_position_embeddings": 2048,
 }
 _GPT2 = {"n_embd": 96, "n_head": 6, "n_layer": 4, "n_positions": 2048}
+_GROUPED = {**_LLAMA, "intermediate_size": 136, "num_key_value_heads": 2}
+# Windows, caps and scaling are small enough to matter in a short prompt.
+_WINDOWED = {**_GROUPED, "sliding_window": 6}
+_GEMMA = {**_WINDOWED, "head_dim": 24, "query_pre_attn_scalar": 20}
 _FALCON = {"model_type": "falcon", **_LLAMA}
 
 CONFIGS: dict[str, dict[str, Any]] = {
-    "llama": {"model_type": "llama", **_LLAMA, "intermediate_size": 136, "num_key_value_heads": 2},
+    "llama": {"model_type": "llama", **_GROUPED},
     "llama_mha": {"model_type": "llama", **_LLAMA, "intermediate_size": 136},
+    "llama3": {
+        "model_type": "llama",
+        **_GROUPED,
+        "rope_theta": 500_000.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral": {"model_type": "mistral", **_WINDOWED},
+    "ministral": {
+        "model_type": "ministral",
+        **_WINDOWED,
+        "head_dim": 16,
+        "layer_types": ["full_attention", *["sliding_attention"] * 3],
+    },
+    "qwen2": {"model_type": "qwen2", **_GROUPED},
+    "qwen3": {"model_type": "qwen3", **_GROUPED, "head_dim": 24},
+    "gemma2": {
+        "model_type": "gemma2",
+        **_GEMMA,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 6.0,
+    },
+    "gemma3_text": {
+        "model_type": "gemma3_text",
+        **_GEMMA,
+        "sliding_window_pattern": 3,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": {
+        "model_type": "phi3",
+        **_WINDOWED,
+        "partial_rotary_factor": 0.75,
+        "pad_token_id": None,
+    },
     "gpt2": {"model_type": "gpt2", **_GPT2},
     "gpt_bigcode": {"model_type": "gpt_bigcode", **_GPT2, "multi_query": True},
     "gptj": {"model_type": "gptj", **_GPT2, "rotary_dim": 8},
@@ -58,6 +101,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 _ALIASES = {
     "llama_gqa": "llama",
+    "gemma3": "gemma3_text",
+    "phi_3": "phi3",
     "starcoder": "gpt_bigcode",
     "gpt_j": "gptj",
     "falcon_7b": "falcon",
@@ -103,7 +148,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> None:
                 if kind == "bias":
                     tensors[param.name] = 0.1 * noise
                 elif site in NORMS:
-                    tensors[param.name] = 1 + 0.2 * noise
+                    tensors[param.name] = 1 - spec.norm_offset + 0.2 * noise
                 else:
                     tensors[param.name] = noise * param.shape[1] ** -0.5
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

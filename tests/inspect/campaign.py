@@ -10,7 +10,7 @@ import torch
 import llmlab
 from llmlab.kernels import eager, masks
 from llmlab.models.program import ops_of_unit
-from tests.support import DTYPES, LAYOUTS, random_ids, tiny
+from tests.support import DTYPES, LAYOUTS, fused_backend, random_ids, tiny
 
 THRESHOLDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 KINDS = ["scale", "noise", "offset", "one channel", "one head", "leak"]
@@ -31,9 +31,9 @@ def register_rewrites():
         return out if bias is None else out + bias
 
     @register("rms_norm")
-    def rms_norm(x, weight, eps):
+    def rms_norm(x, weight, eps, offset, cast_first):
         rms = (x.float().square().flip(-1).cumsum(-1)[..., -1:] / x.shape[-1] + eps).sqrt()
-        return x / rms.to(x.dtype) * weight
+        return x / rms.to(x.dtype) * (weight + offset)
 
     @register("layer_norm")
     def layer_norm(x, weight, bias, eps):  # the variance in one pass
@@ -68,10 +68,12 @@ def register_rewrites():
         return (b.double() + a).to(a.dtype)
 
     @register("attention")
-    def attention(q, k, v, scale, padding, window, slopes, upcast):
+    def attention(q, k, v, scale, padding, window, slopes, softcap, upcast):
         """Scales q first, counts ALiBi from the start, and divides by the sum last."""
         distance = masks.distances(q.shape[2], k.shape[2], q.device)
         scores = eager.grouped_product((q * scale).float(), k.float().mT)
+        if softcap is not None:
+            scores = softcap * (2 * torch.sigmoid(2 / softcap * scores) - 1)
         if slopes is not None:
             scores = scores + slopes[:, None, None] * torch.arange(k.shape[2])
         scores = scores.masked_fill(~masks.visible(distance, padding, window), -torch.inf)
@@ -115,6 +117,8 @@ def healthy(seed):
     trial, model, rng = _start(seed)
     register_rewrites()
     trial.kind = rng.choice(["eager", "sdpa", "other", "other under eager attention"])
+    if trial.kind == "sdpa":
+        trial.kind = fused_backend(trial.layout)
     model.use_kernels(trial.kind.split()[0])
     if "under" in trial.kind:
         model.use_kernels("eager", op="attention")
@@ -145,10 +149,12 @@ def planted(seed, factor=None):
     token = 0 if trial.step else rng.randrange(N_TOKENS)
     size = THRESHOLDS[trial.dtype] * (factor or rng.choice([1.1, 1.1, 2, 8]))
     generator = torch.Generator().manual_seed(seed)
-    correct = llmlab.kernels.get(trial.op, "sdpa" if trial.op == "attention" else "eager")
+    fused = fused_backend(trial.layout)
+    correct = llmlab.kernels.get(trial.op, fused if trial.op == "attention" else "eager")
 
     def faulty(*args, **options):
-        options.pop("softcap", None)
+        if fused == "sdpa":
+            options.pop("softcap", None)
         out = correct(*args, **options)
         if (out.shape[-2] == 1) == bool(trial.step) and not trial.change:
             row = out[0, ..., token, :].double().reshape(-1, out.shape[-1])

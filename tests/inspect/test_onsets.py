@@ -8,7 +8,7 @@ from llmlab import kernels
 from llmlab.kernels import eager
 from llmlab.kernels.ops import OPS
 from llmlab.models.tiny import CONFIGS, write_checkpoint
-from tests.support import DTYPES, LAYOUTS, edit_weight, plant, tiny
+from tests.support import DTYPES, edit_weight, layouts_with, plant, tiny
 
 NAN, INF = torch.nan, torch.inf
 
@@ -21,9 +21,8 @@ def fill(value):
     return lambda x, site: torch.full_like(x, value)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa", "numba"))
 def test_a_healthy_padded_run_raises_no_alarm(layout, dtype, backend):
     model = tiny(layout, dtype=dtype, kernels=backend, placement={"2": "disk"})
     run = llmlab.trace(model, ["a", "longer"], max_new_tokens=2)
@@ -167,8 +166,7 @@ def test_a_large_finite_pattern_from_a_hook_is_an_overflow_not_a_kernel_fault(ha
     assert (onset.site, onset.cause, onset.value) == ("blocks.1.attn.z", "overflow", 100_000)
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa", "numba"))
 def test_a_nan_in_any_weight_is_found_by_name_and_index(layout, backend):
     model = tiny(layout, kernels=backend, placement="disk" if backend == "sdpa" else "cpu")
     generator = torch.Generator().manual_seed(0)

@@ -63,4 +63,8 @@ def test_a_misspelt_axis_is_refused_at_once(options):
 @pytest.mark.slow
 def test_by_default_every_family_works():
     table = llmlab.survey().table
-    assert (len(table), set(table.status)) == (len(LAYOUTS) * 3 * 2, {"ok"})
+    refused = table[table.status != "ok"]
+    assert len(table) == len(LAYOUTS) * 3 * 2
+    assert set(zip(refused.source, refused.kernels, refused.status, strict=True)) == {
+        ("gemma2", "sdpa", "not implemented")
+    }

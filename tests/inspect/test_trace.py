@@ -7,12 +7,11 @@ from pandas.testing import assert_frame_equal
 
 import llmlab
 from llmlab import LlmlabError, OutOfMemoryError
-from tests.support import DTYPES, LAYOUTS, plant, random_ids, tiny
+from tests.support import DTYPES, layouts_with, plant, random_ids, tiny
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa", "numba"))
 def test_traced_equals_untraced_bit_for_bit(layout, dtype, backend):
     model, prompts, untraced = tiny(layout, dtype=dtype, kernels=backend), ["a", "longer"], []
     options = {"max_new_tokens": 3, "temperature": 0.8, "seed": 1}

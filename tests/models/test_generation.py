@@ -8,7 +8,7 @@ import llmlab
 from llmlab import LlmlabError, NonFiniteError
 from llmlab.models.sampling import Sampling
 from llmlab.models.tokenizer import TextStream, Tokenizer
-from tests.support import LAYOUTS, assert_logits_match, load, random_ids, tiny
+from tests.support import assert_logits_match, layouts_with, load, random_ids, tiny
 
 EOS = 256
 PROMPTS = ["a", "a longer prompt", "middle"]
@@ -24,8 +24,7 @@ def forcing(*rows):
     return hook
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa", "numba"))
 class TestEveryLayout:
     def test_cached_equals_recomputed(self, layout, backend):
         model, ids = tiny(layout, kernels=backend), random_ids(1, 250)

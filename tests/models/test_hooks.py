@@ -3,11 +3,10 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
-from tests.support import LAYOUTS, tiny
+from tests.support import LAYOUTS, layouts_with, tiny
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa", "numba"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa", "numba"))
 def test_sites_are_listed_in_execution_order(layout, backend):
     model, seen = tiny(layout, kernels=backend, placement={"1": "disk", "head": "disk"}), []
     with model.hook("*", lambda x, site: seen.append((site, x.shape[-2]))):

@@ -30,10 +30,10 @@ def test_a_wrong_tensor_is_named(model, damage, words):
 @pytest.mark.parametrize(
     ("family", "change", "words"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.rope_type"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.type"),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "rope_scaling.rope_type"),
+        ("llama", {"rope_scaling": {"type": "ntk", "factor": 2}}, "rope_scaling.type"),
         ("llama", {"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type"),
+        ("llama", {"rope_parameters": {"rope_type": "linear"}}, "no rope_parameters.factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"hidden_act": "xielu"}, "hidden_act"),

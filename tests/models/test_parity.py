@@ -1,5 +1,7 @@
 """Every layout against transformers, on checkpoints that transformers made and saved."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -23,7 +25,61 @@ GPT = {"n_embd": 60, "n_head": 6, "n_layer": 3, "n_positions": 64}
 MPT = {"d_model": 60, "n_heads": 6, "n_layers": 3}
 RW = {**SIZES, "multi_query": False, "parallel_attn": False, "bias": True}
 GROUPED = {**SIZES, "new_decoder_architecture": True, "num_kv_heads": 2}
+GQA = {**LLAMA, "num_key_value_heads": 2, "head_dim": 16}
+WINDOWED = {**GQA, "sliding_window": 5}
+QWEN_WINDOWS = {**WINDOWED, "use_sliding_window": True, "max_window_layers": 1}
+GEMMA = {**WINDOWED, "query_pre_attn_scalar": 9}
+PHI = {**LLAMA, "num_key_value_heads": 2, "pad_token_id": 0}
+LAYER_TYPES = {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+
+
+def longrope(trained):
+    factors = {"short_factor": [1, 1.1, 1.3, 1.6, 2], "long_factor": [1.5, 2, 3, 5, 8]}
+    return {
+        **PHI,
+        "max_position_embeddings": 200,
+        "original_max_position_embeddings": trained,
+        "rope_scaling": {"type": "longrope", **factors},
+    }
+
+
 CASES = {
+    "llama-linear": ("llama", {**GQA, "rope_scaling": LINEAR, "max_position_embeddings": 16}),
+    "llama-llama3": ("llama", {**GQA, "rope_scaling": LLAMA3, "rope_theta": 50.0}),
+    "llama-yarn": ("llama", {**GQA, "rope_scaling": YARN, "max_position_embeddings": 16}),
+    "llama-yarn-options": (
+        "llama",
+        {
+            **GQA,
+            "rope_scaling": YARN
+            | {"beta_fast": 2, "beta_slow": 0.1, "truncate": False}
+            | {"mscale": 1.0, "mscale_all_dim": 0.4},
+        },
+    ),
+    "neox-yarn": (
+        "gpt_neox",
+        {**LLAMA, "rotary_pct": 0.6, "rope_scaling": {**YARN, "attention_factor": 1.3}},
+    ),
+    "falcon-linear": ("falcon", {**SIZES, "rope_scaling": LINEAR}),
+    "mistral": ("mistral", WINDOWED),
+    "mistral-no-window": ("mistral", {**GQA, "sliding_window": None}),
+    "ministral": ("ministral", {**WINDOWED, **LAYER_TYPES}),
+    "qwen2": ("qwen2", {**WINDOWED, "max_window_layers": 0, "tie_word_embeddings": True}),
+    "qwen2-windows": ("qwen2", QWEN_WINDOWS),
+    "qwen3": ("qwen3", {**QWEN_WINDOWS, "attention_bias": True, "rope_scaling": YARN}),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma2-no-caps": (
+        "gemma2",
+        {**GEMMA, **LAYER_TYPES, "attn_logit_softcapping": None, "final_logit_softcapping": None},
+    ),
+    "gemma3": ("gemma3_text", {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": LINEAR}),
+    "phi3": ("phi3", {**PHI, "sliding_window": 5, "partial_rotary_factor": 0.6}),
+    "phi3-short": ("phi3", longrope(40)),
+    "phi3-long": ("phi3", longrope(16)),
+    "phi3-switching": ("phi3", longrope(26)),
     "llama-mha": ("llama", LLAMA),
     "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
     "llama-options": (
@@ -91,7 +147,8 @@ def check_against(oracle, model, ids, n_new):
     expected = oracle(ids).logits
     for _ in range(n_new):  # recomputed each time, so that no cache is part of the oracle
         sequence = torch.cat([sequence, oracle(sequence).logits[:, -1:].argmax(-1)], dim=1)
-    for backend in ("eager", "sdpa", "numba"):
+    capped = getattr(oracle.config, "attn_logit_softcapping", None)
+    for backend in ("eager", "numba") if capped else ("eager", "sdpa", "numba"):
         model.use_kernels(backend)
         assert model.kernels.loc[0, "attention"] == backend
         assert_logits_match(model(ids), expected)
@@ -99,25 +156,28 @@ def check_against(oracle, model, ids, n_new):
         assert generated.token_ids == sequence[0, ids.shape[1] :].tolist()
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_tiny_models_match_transformers(case, tmp_path):
-    model_type, options = CASES[case]
+def save_random(folder, model_type, options):
     config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=101, bos_token_id=1, eos_token_id=2, **options
+        model_type, vocab_size=101, bos_token_id=1, eos_token_id=2, **copy.deepcopy(options)
     )
     torch.manual_seed(0)
     made = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in made.named_parameters():
         is_norm = parameter.ndim == 1 and name.endswith("weight")
-        parameter.normal_(1.0 if is_norm else 0.0, 0.15)
-    made.save_pretrained(tmp_path, max_shard_size="100KB")
+        parameter.normal_(1.0 if is_norm and "gemma" not in model_type else 0.0, 0.15)
+    made.save_pretrained(folder, max_shard_size="100KB")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tiny_models_match_transformers(case, tmp_path):
+    save_random(tmp_path, *CASES[case])
     assert (tmp_path / "model.safetensors.index.json").exists()
     check_against(reference(tmp_path), load(tmp_path), random_ids(2, 23, 101), 8)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_tiny_writes_the_published_layout(layout):
-    model = tiny(layout)
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_tiny_writes_the_published_layout(family):
+    model = tiny(family)
     oracle, report = transformers.AutoModelForCausalLM.from_pretrained(
         model.path, output_loading_info=True
     )
@@ -132,13 +192,17 @@ def test_eager_overflows_where_transformers_does(layout):
     model = tiny(layout, kernels="eager", dtype="float16")
     ids = random_ids(1, 1)
     largest = llmlab.trace(model, ids).by_token("blocks.0.attn.qk").absmax.item()
-    norm = next(n for n in model.weights if ".0." in n and ("ln_" in n or "norm" in n))
+    norms = [n for n in model.weights if ".0." in n and ("ln_" in n or "norm" in n)]
+    # Where q and k have norms of their own, those set their size.
+    scaled = [n for n in norms if "q_norm" in n or "k_norm" in n]
+    scaled = scaled or {norms[0], norms[0].replace("weight", "bias")} & set(model.weights)
+    offset = 1 if "gemma" in layout else 0
     factor = (100_000 / largest) ** 0.5
     oracle = reference(model.path, torch.float16)
-    for name in {norm, norm.replace("weight", "bias")} & set(model.weights):
-        model.weights[name] = model.weights[name] * factor
+    for name in scaled:
+        model.weights[name] = (model.weights[name] + offset) * factor - offset
         oracle.get_parameter(name).copy_(model.weights[name])
-    survives = layout in ("gptj", "bloom")
+    survives = layout in ("gptj", "bloom", "gemma2")  # by float32, by fusion, by the cap
     assert bool(oracle(ids).logits.isfinite().all()) == survives
     assert bool(model(ids).isfinite().all()) == survives
 

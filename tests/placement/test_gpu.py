@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import llmlab
-from tests.support import LAYOUTS, assert_logits_match, edit_weight, tiny
+from tests.support import LAYOUTS, assert_logits_match, edit_weight, layouts_with, tiny
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0" if torch.cuda.is_available() else "mps"
@@ -16,8 +16,7 @@ def logits(model):
     return llmlab.trace(model, ["hi", "there"], **options)["logits"][:, 3:]
 
 
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "backend"), layouts_with("eager", "sdpa"))
 def test_a_split_matches_the_cpu(layout, backend):
     model = tiny(layout, kernels=backend)
     expected = logits(model)

@@ -15,7 +15,7 @@ from llmlab.models import families
 from llmlab.models.config import Config
 from llmlab.models.layout import parameters
 from llmlab.models.tiny import CONFIGS
-from tests.support import DTYPES, LAYOUTS, tiny
+from tests.support import DTYPES, LAYOUTS, fused_backend, tiny
 
 UNITS = ["embed", 0, 1, 2, 3, "head"]
 
@@ -44,7 +44,8 @@ def test_moves_never_change_the_numbers(layout, seed):
             if changes.random() < 0.4:
                 model.cast(changes.choice(DTYPES), changes.choice([unit, f"{unit}-,head", "embed"]))
             if changes.random() < 0.4:
-                model.use_kernels(changes.choice(["eager", "sdpa", "auto"]), blocks=unit)
+                backend = changes.choice(["eager", fused_backend(layout), "auto"])
+                model.use_kernels(backend, blocks=unit)
             if moving:
                 model.place({u: moves.choice(devices) for u in moves.sample(UNITS, 3)})
 

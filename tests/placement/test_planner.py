@@ -8,7 +8,7 @@ import llmlab
 from llmlab import LlmlabError, OutOfMemoryError, SimulatedDevice
 from llmlab.placement import memory
 from llmlab.sizes import parse_size
-from tests.support import DTYPES, LAYOUTS, random_ids, tiny
+from tests.support import DTYPES, layouts_with, random_ids, tiny
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -77,8 +77,7 @@ def test_what_cannot_fit_says_by_how_much(big):
         llmlab.plan(big, memory={"cpu": "64GiB", "disk": 0})
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "attention"), layouts_with("eager", "sdpa"))
 def test_the_plan_is_what_is_then_allocated(layout, attention):
     rng, folder = random.Random(layout + attention), tiny(layout).path
     context, batch = rng.choice([24, 70, 300]), rng.randint(1, 3)

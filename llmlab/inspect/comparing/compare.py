@@ -18,6 +18,7 @@ from llmlab.inspect.tracing import check_model
 from llmlab.inspect.trials import Trials, is_finite
 from llmlab.models.events import Batch
 from llmlab.models.generation import Run
+from llmlab.models.history import History
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.prompts import PromptLike
@@ -81,7 +82,7 @@ def compare(
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
         _title=f"{model.name}, {dtypes}, against {other.name}",
         _steps=examiner.steps,
-        _shapes=[batch.ids.shape for batch in examiner.batches],
+        _shapes=[batch.fresh(batch.ids).shape for batch in examiner.batches],
         _positions=positions,
         _blame=blame,
     )
@@ -92,7 +93,8 @@ def _passes(
 ) -> Iterator[Tensor]:
     """The model's logits at each step. It stops after a pass that is not finite."""
     if isinstance(other, TraceReference):
-        for batch in other.batches(run.next_batch(), run.max_new_tokens):
+        history = History(model._engine.spec)
+        for batch in map(history.extend, other.batches(run.next_batch(), run.max_new_tokens)):
             yield model._engine.forward(batch, run.caches, examiner)
         return
     while True:
@@ -107,16 +109,19 @@ def _passes(
 def _positions(
     batch: Batch, logits: Tensor, wanted: Tensor, token_text: Callable[[int], str]
 ) -> list[Position]:
+    logits, ids = batch.fresh(logits), batch.fresh(batch.ids)
+    idle = None if batch.idle is None else batch.fresh(batch.idle)
+    wanted, past = wanted[:, -ids.shape[1] :], batch.past + batch.repeated
     kl = kl_by_token(logits, wanted)
     same = (logits.argmax(-1).cpu() == wanted.argmax(-1)) & kl.isfinite()
     return [
         Position(
-            *(batch.step, row, batch.past + token, token_text(token_id)),
+            *(batch.step, row, past + token, token_text(token_id)),
             *(float(kl[row, token]), bool(same[row, token])),
         )
-        for row, ids in enumerate(batch.ids.tolist())
-        for token, token_id in enumerate(ids)
-        if batch.idle is None or not batch.idle[row, token]
+        for row, token_ids in enumerate(ids.tolist())
+        for token, token_id in enumerate(token_ids)
+        if idle is None or not idle[row, token]
     ]
 
 

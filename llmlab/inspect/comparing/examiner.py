@@ -21,6 +21,7 @@ from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import Program
+from llmlab.models.steps import STEPS
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -69,6 +70,9 @@ class Examiner:
     def _examine(self, call: Call, computed: Tensor, value: Tensor) -> None:
         site, reference = call.site, self._reference
         wanted = reference.value(site)
+        if wanted is not None and isinstance(reference, TraceReference) and self._batch.repeated:
+            # A trace has only the step's own token. The others are not reported.
+            wanted = wanted.expand(*wanted.shape[:-2], value.shape[-2], -1)
         if wanted is not None and wanted.shape != value.shape:
             raise LlmlabError(
                 f"{site.name} has the shape {list(value.shape)} here and {list(wanted.shape)} in "
@@ -87,10 +91,10 @@ class Examiner:
             call = self._answerable(call, computed)
         ours = op_call(call) if site.op else OpCall("", (computed.cpu(),), {}, call.unit.dtype)
         theirs = reference.restate(ours, site)
-        wanted = None if wanted is None else op_output(ours.op, wanted)
-        errors = self._record(call, ours.op, judge(theirs, op_output(ours.op, value), wanted))
+        wanted = None if wanted is None else op_output(ours, wanted)
+        errors = self._record(call, ours.op, judge(theirs, op_output(ours, value), wanted))
         if self.first is None and errors.excess.max() > 1:
-            self.first = self._fault(call, ours, theirs, op_output(ours.op, computed), errors)
+            self.first = self._fault(call, ours, theirs, op_output(ours, computed), errors)
 
     def _answerable(self, call: Call, pattern: Tensor) -> Call:
         """An attention kernel answers for what it does to the scores after it reports them."""
@@ -107,16 +111,17 @@ class Examiner:
         if idle is not None:
             errors = Errors(*(x.masked_fill(idle, torch.nan) for x in errors))
         shown = self._program.sites[site.part_of or site.name]
+        fresh = Errors(*map(self._batch.fresh, errors))
         found = SiteErrors(
-            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
+            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), fresh
         )
         if site.part_of is not None:
             self._parts[site.part_of] = found
             return errors
         part = self._parts.pop(site.name, None)
-        if part is not None and part.errors.excess.max() > errors.excess.max():
+        if part is not None and part.errors.excess.max() > fresh.excess.max():
             found = part._replace(
-                errors=errors._replace(own=part.errors.own, limit=part.errors.limit)
+                errors=fresh._replace(own=part.errors.own, limit=part.errors.limit)
             )
         self.steps[-1][site.name] = found
         return errors
@@ -187,6 +192,8 @@ def _eager_is_finite(call: OpCall, at: tuple[int, int]) -> bool:
     row, token = at
     if call.op == "copy":
         return bool(call.args[0][at].to(call.dtype).isfinite().all())
+    if call.op in STEPS:
+        return bool(STEPS[call.op](call.args[0][at], call.args[1]).isfinite().all())
     options = {name: call.options[name] for name in OPS[call.op].options if name in call.options}
     if call.stage in ("qk", "scores"):  # the softmax could absorb what went wrong
         stages = Stages()

@@ -21,6 +21,7 @@ from llmlab.models.program import Program
 from llmlab.models.residency import Key
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
+from llmlab.models.steps import STEPS
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -37,6 +38,7 @@ class LiveReference:
         self._values: dict[str, Tensor] = {}
         self._held: dict[Key, Tensor] = {}
         self._attention: dict[str, object] = {}  # its options in the current unit
+        self._step_value = 1.0  # the factor or cap of the current unit's step
 
     def start(self, batch: Batch) -> None:
         self._batch, self._unit, self._x = batch, None, None
@@ -60,14 +62,17 @@ class LiveReference:
         """The model's call, with the reference's weights, tables and options."""
         spec, unit = self.source.spec, self._program.units[site.unit]
         if call.op == "embedding":
-            return replace(call, args=(self.source.rows(f"{site.local}.weight", call.args[0]),))
+            return replace(call, args=(self.source.rows(f"{site.module}.weight", call.args[0]),))
         if call.op == "attention":
             return replace(call, options=self._attention)
         options = unit.bindings[call.op].options if call.op in unit.bindings else call.options
         args = list(call.args)
         if call.op == "rope":
-            assert spec.rotary is not None
-            args[1:] = positions.rotary_tables(spec.rotary, self._batch.positions)
+            rotary = spec.rotary_of(int(site.unit))
+            assert rotary is not None
+            args[1:] = positions.rotary_tables(rotary, self._batch.positions)
+        elif call.op in STEPS:
+            args[1] = self._step_value
         elif call.op in ("linear", "rms_norm", "layer_norm"):
             args[1] = self._weight(site, "weight")
             if call.op != "rms_norm":
@@ -78,7 +83,7 @@ class LiveReference:
 
     def _weight(self, site: Site, kind: str) -> Tensor | None:
         """In float32, whatever the dtype in which the reference runs."""
-        param = self.source.store.params[site.unit].get(f"{site.local}.{kind}")
+        param = self.source.store.params[site.unit].get(f"{site.module}.{kind}")
         if param is None:
             return None
         key = Key(param, HOST, torch.float32)
@@ -94,6 +99,8 @@ class LiveReference:
 
     def computed(self, call: Call, hooked: bool) -> None:
         self._values[call.site.local] = call.output
+        if call.site.op in STEPS:
+            self._step_value = call.args[1]
         if call.site.local == "attn.z":
             self._attention = {
                 name: value.cpu() if isinstance(value, Tensor) else value

@@ -135,7 +135,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
     with plain_torch():
         inputs = tuple(map(placed, OPS[op].arguments, args))
-        output = op_output(op, call_kernel(kernel, site, memory, inputs, given)).clone()
+        output = op_output(call, call_kernel(kernel, site, memory, inputs, given)).clone()
 
     results, earlier = [], dict[str, Tensor]()
     for stage, value in (*tap.found.items(), ("z", output)):

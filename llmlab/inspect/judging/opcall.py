@@ -51,10 +51,10 @@ def op_call(call: Call) -> OpCall:
     return found.mapped(Tensor.cpu)
 
 
-def op_output(op: str, value: Tensor) -> Tensor:
+def op_output(call: OpCall, value: Tensor) -> Tensor:
     """A site's value as its kernel returned it: a projection has not been split into heads."""
     value = value.detach().cpu()
-    return value.transpose(1, 2).flatten(2) if op == "linear" and value.ndim == 4 else value
+    return value.transpose(1, 2).flatten(2) if (call.args[0].ndim, value.ndim) == (3, 4) else value
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import eager
+from llmlab.models.steps import STEPS
 
 U32 = 2.0**-24  # float32's unit roundoff
 _TILE = 2**17  # weights widened at a time
@@ -119,6 +120,11 @@ def _add(call: OpCall, tokens: slice, p: Precision) -> Truth:
     return Truth(value, 4 * p.u * value.abs())
 
 
+def _step(call: OpCall, tokens: slice, p: Precision) -> Truth:
+    value = STEPS[call.op](call.args[0][..., tokens, :].double(), call.args[1])
+    return Truth(value, p.chain * value.abs() + p.tiny * call.args[1])
+
+
 def _cast(call: OpCall, tokens: slice, p: Precision) -> Truth:
     """A copy, a lookup or a value that is passed on. Its first argument is the true value."""
     source = call.args[0][..., tokens, :]
@@ -135,6 +141,7 @@ RULES: dict[str, Callable[[OpCall, slice, Precision], Truth]] = {
     "softmax": _softmax,
     "activation": _activation,
     "add": _add,
+    **dict.fromkeys(STEPS, _step),
     "copy": _cast,
     "embedding": _cast,
     "": _cast,

@@ -3,12 +3,35 @@
 from collections.abc import Callable
 
 from llmlab.models.config import Config
-from llmlab.models.families import bloom, falcon, gpt2, gpt_bigcode, gpt_neox, gptj, llama, mpt
+from llmlab.models.families import (
+    bloom,
+    falcon,
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_bigcode,
+    gpt_neox,
+    gptj,
+    llama,
+    mistral,
+    mpt,
+    phi3,
+    qwen2,
+    qwen3,
+)
 from llmlab.models.layout import Layout
 from llmlab.models.spec import Spec
 
 FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
     "llama": llama.describe,
+    "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "gemma2": gemma2.describe,
+    "gemma3_text": gemma3.describe,
+    "gemma3": gemma3.describe_multimodal,
+    "phi3": phi3.describe,
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gptj": gptj.describe,
@@ -22,7 +45,11 @@ FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
 def describe(config: Config) -> tuple[Spec, Layout]:
     model_type = config.values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise config.error("model_type", f"is not implemented. llmlab has: {', '.join(FAMILIES)}")
+        raise config.error(
+            "model_type",
+            f"is not implemented. llmlab has: {', '.join(FAMILIES)}. It never runs a checkpoint's "
+            "own code. To find a NaN in any other model, load it yourself and use llmlab.watch",
+        )
     config.only("quantization_config")
     config.only("add_cross_attention", False)
     config.only("is_causal", True)

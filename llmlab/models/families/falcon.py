@@ -1,7 +1,7 @@
 """Falcon: 7B (multi-query), 40B (grouped), Falcon2 (grouped, one norm) and RW (ALiBi)."""
 
 from llmlab.models.config import Config
-from llmlab.models.families import bloom, common
+from llmlab.models.families import bloom, common, rotary
 from llmlab.models.layout import LINEARS, NORMS, Layout
 from llmlab.models.spec import Alibi, Spec
 
@@ -23,17 +23,21 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         norms = {"ln1": "input_layernorm"} if parallel else bloom.NORM_NAMES
 
     alibi = config.flag("alibi", default=False)
+    positions = None if alibi else rotary.read(config, sizes["d_head"])
+    context = config.size("max_position_embeddings", default=2048)
     spec = Spec(
         **sizes,
         n_kv_heads=n_kv_heads,
-        d_mlp=config.size("ffn_hidden_size", default=4 * sizes["d_model"]),
-        context=config.size("max_position_embeddings", default=2048),
+        d_mlp=config.size(
+            "ffn_hidden_size", default=4 * sizes["d_model"], most=common.MOST_CHANNELS
+        ),
+        context=positions.context if positions else context,
         tied=config.flag("tie_word_embeddings", default=True),
         eps=config.number("layer_norm_epsilon", default=1e-5),
         activation=config.activation("activation", default="gelu"),
         parallel=parallel,
         shared_norm="ln2" not in norms,
-        rotary=None if alibi else common.rotary(config, sizes["d_head"]),
+        rotary=positions.rotary if positions else None,
         alibi=Alibi(before_scale=True) if alibi else None,
     )
     return spec, Layout(

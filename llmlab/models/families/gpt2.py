@@ -31,7 +31,7 @@ def base_spec(config: Config) -> Spec:
     return Spec(
         **sizes,
         n_kv_heads=sizes["n_heads"],
-        d_mlp=config.size("n_inner", default=4 * sizes["d_model"]),
+        d_mlp=config.size("n_inner", default=4 * sizes["d_model"], most=common.MOST_CHANNELS),
         context=config.size("n_positions", "max_position_embeddings", default=1024),
         tied=config.flag("tie_word_embeddings", default=True),
         eps=config.number("layer_norm_epsilon", default=1e-5),

@@ -1,23 +1,24 @@
 """GPT-NeoX and Pythia."""
 
 from llmlab.models.config import Config
-from llmlab.models.families import common
+from llmlab.models.families import common, rotary
 from llmlab.models.layout import LINEARS, NORMS, Layout
 from llmlab.models.spec import Spec
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
     sizes = common.sizes(config)
+    positions = rotary.read(config, sizes["d_head"], share=0.25)
     spec = Spec(
         **sizes,
         n_kv_heads=sizes["n_heads"],
-        d_mlp=config.size("intermediate_size"),
-        context=config.size("max_position_embeddings", default=2048),
+        d_mlp=config.size("intermediate_size", most=common.MOST_CHANNELS),
+        context=positions.context,
         tied=config.flag("tie_word_embeddings", default=False),
         eps=config.number("layer_norm_eps", default=1e-5),
         activation=config.activation("hidden_act", default="gelu"),
         parallel=config.flag("use_parallel_residual", default=True),
-        rotary=common.rotary(config, sizes["d_head"], share=0.25),
+        rotary=positions.rotary,
     )
     attention_bias = config.flag("attention_bias", default=True)
     return spec, Layout(

@@ -108,7 +108,7 @@ class UnitBytes(NamedTuple):
 class Origin(NamedTuple):
     """What someone else needs to repeat a run."""
 
-    prompt: str | list[str] | list[list[int]]
+    prompt: str | list[Any]  # of strings, messages, conversations or rows of ids
     checkpoint: dict[str, str | None]
     versions: dict[str, str]
     options: dict[str, Any] | None  # the length and the sampling, if they were recorded

@@ -20,6 +20,7 @@ def script(
     """`changed_at` are the steps at which the run left `settings`."""
     prompt = origin.prompt
     ids = not isinstance(prompt, str) and isinstance(prompt[0], list)
+    ids = ids and isinstance(prompt[0][0], int)  # not a batch of conversations
     lines = [*(["import torch", ""] if ids else []), "import llmlab", ""]
     lines += _loading(origin.checkpoint, settings, sites)
     if edited := origin.checkpoint.get("edited"):

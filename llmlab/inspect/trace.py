@@ -212,8 +212,8 @@ class Trace:
         return markup.verdict(self._verdict(), colour, " ".join(self._notes()))
 
     def _text_html(self) -> str:
-        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        prompts = given if len(given) == len(self._generations) else [given]
+        one = isinstance(self.prompt, str) or isinstance(self.prompt[0], dict)  # or a conversation
+        prompts = [self.prompt] if one else self.prompt
         return "".join(
             markup.text(generation.text, prompt if isinstance(prompt, str) else f"{prompt} ")
             for prompt, generation in zip(prompts, self._generations, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from functools import cache
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from llmlab.errors import KernelError, LlmlabError, unknown
 from llmlab.inspect import keeping
@@ -16,7 +16,7 @@ from llmlab.inspect.trace import Trace
 from llmlab.models.generation import Generation, Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
-from llmlab.models.prompts import PromptLike
+from llmlab.models.prompts import PromptLike, plain
 from llmlab.models.sampling import Sampling
 from llmlab.progress import progress_line
 
@@ -130,7 +130,4 @@ def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Orig
         "revision": model.path.name if model.path.parent.name == "snapshots" else None,  # the hub's
         "edited": ", ".join(model._engine.store.overlay) or None,
     } | model._made_from
-    given: Any = prompt.tolist() if isinstance(prompt, Tensor) else prompt
-    return Origin(
-        given if isinstance(given, str) else list(given), checkpoint, library_versions(), options
-    )
+    return Origin(plain(prompt), checkpoint, library_versions(), options)

@@ -1,7 +1,6 @@
 """`llmlab.load`."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,17 +9,14 @@ import torch
 from llmlab.errors import LlmlabError
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.checkpoint.source import Source
-from llmlab.models.config import Config
 from llmlab.models.engine import Engine
-from llmlab.models.json_files import read_json
 from llmlab.models.layout import module_paths, parameters
 from llmlab.models.model import Model, choose_kernels
 from llmlab.models.planning import place
 from llmlab.models.program import Program
 from llmlab.models.settings import default_settings
 from llmlab.models.store import WeightStore
-from llmlab.models.tokenizer import Tokenizer
+from llmlab.models.tokenizer.reading import read_eos_ids, read_tokenizer
 from llmlab.placement.plan import Plan
 
 
@@ -60,26 +56,6 @@ def load(
     params = match(tensors, spec, layout, files.name)
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
-    tokenizer_file = files.find("tokenizer.json")
-    if tokenizer_file is None and files.unreachable:
-        warnings.warn(
-            f"The hub cannot be reached, and no tokenizer of {files.name} has been downloaded. The "
-            "model takes only ids, and may miss end-of-text ids from generation_config.json.",
-            stacklevel=2,
-        )
-    tokenizer = Tokenizer(tokenizer_file) if tokenizer_file else None
-    eos_ids = _eos_ids(files, config)
+    tokenizer, eos_ids = read_tokenizer(files, config), read_eos_ids(files, config)
     engine = Engine(spec, WeightStore(tensors, params), settings)
     return Model(files.name, files.folder, engine, tokenizer, eos_ids, module_paths(spec, layout))
-
-
-def _eos_ids(files: Source, config: Config) -> frozenset[int]:
-    if path := files.find("generation_config.json"):
-        generation = Config(read_json(path), str(path))
-        if generation.values.get("eos_token_id") is not None:
-            config = generation
-    value = config.values.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token_id) is int for token_id in ids):
-        raise config.error("eos_token_id", "must be a token id or a list of them")
-    return frozenset(ids)

@@ -1,6 +1,8 @@
 """Turns what a user passes as a prompt into a checked, left-padded batch of ids."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +10,9 @@ from torch import Tensor
 from llmlab.errors import LlmlabError
 from llmlab.models.spec import Spec
 from llmlab.models.tokenizer import Tokenizer
+from llmlab.models.tokenizer.chat import Messages
 
-PromptLike = str | list[str] | tuple[str, ...] | Tensor
+PromptLike = str | Messages | Sequence[str | Messages] | Tensor
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,17 @@ def read_prompt(
     return checked
 
 
+def plain(value: object) -> Any:
+    """A copy of a prompt that JSON can hold, and that `repr` spells as Python."""
+    if isinstance(value, Tensor):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
 def _from_tensor(ids: Tensor) -> list[list[int]]:
     if ids.ndim != 2 or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         hint = " For one row, pass ids[None]." if ids.ndim == 1 else ""
@@ -71,15 +85,26 @@ def _from_tensor(ids: Tensor) -> list[list[int]]:
 
 
 def _from_text(prompt: object, tokenizer: Tokenizer | None) -> list[list[int]]:
-    texts = [prompt] if isinstance(prompt, str) else prompt
-    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+    rows = [prompt] if isinstance(prompt, str) or _is_chat(prompt) else prompt
+    if not isinstance(rows, list | tuple) or not all(
+        isinstance(row, str) or _is_chat(row) for row in rows
+    ):
         raise LlmlabError(
-            "A prompt is a string, a list of strings or an integer tensor [batch, tokens], not "
-            f"{prompt!r:.80}."
+            'A prompt is a string, a list of messages such as {"role": "user", "content": "Hi"}, '
+            f"a list of either, or an integer tensor [batch, tokens], not {prompt!r:.80}."
         )
     if tokenizer is None:
         raise LlmlabError(
-            "This checkpoint has no tokenizer.json, so it cannot take text. Pass token ids as an "
-            "integer tensor [batch, tokens]."
+            "This checkpoint has no tokenizer that llmlab can read, so it cannot take text. Pass "
+            "token ids as an integer tensor [batch, tokens]."
         )
-    return [tokenizer.encode(text) if text else [] for text in texts]
+    return [
+        (tokenizer.encode(row) if row else [])
+        if isinstance(row, str)
+        else tokenizer.encode_chat(row)
+        for row in rows
+    ]
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)

@@ -1,0 +1,68 @@
+"""Byte-level BPE, from a vocabulary, its merges and the rule that splits text into words."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from llmlab.errors import CheckpointError
+
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+@dataclass(frozen=True)
+class Splitting:
+    patterns: tuple[str, ...]  # each splits the parts that the one before has left
+    nfc: bool = False
+    whole_words: bool = False  # a word that is in the vocabulary is not built from merges
+
+
+def words(numbers: str) -> str:
+    """The pattern that Llama 3 and Qwen share, but for how they group digits."""
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{numbers}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+GPT2 = Splitting((GPT2_WORDS,))
+NEOX = Splitting((GPT2_WORDS,), nfc=True)
+QWEN2 = Splitting((words(r"\p{N}"),), nfc=True)
+
+
+def pairs(merges: Iterable[str], ids: Mapping[str, int], origin: str) -> list[tuple[str, str]]:
+    """Merges as files spell them, checked against the vocabulary."""
+    found = []
+    for number, merge in enumerate(merges, 1):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise CheckpointError(
+                f"{origin}: merge {number:,}, {merge!r:.60}, does not join two tokens of the "
+                "vocabulary into a third. Download the tokenizer again."
+            )
+        found.append((left, right))
+    return found
+
+
+def build(
+    ids: Mapping[str, int],
+    merges: Sequence[tuple[str, str]],
+    splitting: Splitting,
+    *,
+    prefix_space: bool = False,
+) -> tokenizers.Tokenizer:
+    model = models.BPE(dict(ids), list(merges), ignore_merges=splitting.whole_words)
+    inner = tokenizers.Tokenizer(model)
+    if splitting.nfc:
+        inner.normalizer = normalizers.NFC()
+    own_split = splitting.patterns[-1] == GPT2_WORDS  # ByteLevel has it, after the prefix space
+    patterns = splitting.patterns[:-1] if own_split else splitting.patterns
+    inner.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns),
+            pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=own_split),
+        ]
+    )
+    inner.decoder = decoders.ByteLevel()
+    return inner

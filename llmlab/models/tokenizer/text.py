@@ -1,0 +1,86 @@
+"""Text to ids, and ids to text as they arrive."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from llmlab.errors import LlmlabError
+from llmlab.models.tokenizer.chat import ChatTemplate, Messages
+from llmlab.models.tokenizer.files import read_tokenizer_json
+
+_INCOMPLETE = "\ufffd"  # what a decoder gives for part of a character
+
+
+class Tokenizer:
+    """`model.tokenizer`. It is made from a `tokenizer.json`, or from what was built of others."""
+
+    def __init__(
+        self, rules: Path | tokenizers.Tokenizer, template: ChatTemplate | None = None
+    ) -> None:
+        self._inner = read_tokenizer_json(rules) if isinstance(rules, Path) else rules
+        self._inner.no_padding()
+        self._inner.no_truncation()
+        self._template = template
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text, after the start token if the checkpoint asks for one."""
+        if not isinstance(text, str):
+            raise LlmlabError(f"encode takes a string, not {text!r:.80}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise LlmlabError(f"The text is not valid Unicode at index {error.start}.") from None
+        try:
+            return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # the library raises nothing narrower
+            raise LlmlabError(
+                f"The tokenizer cannot encode {text!r:.80}: {error}. Pass token ids instead."
+            ) from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=False))
+
+    def render_chat(self, messages: Messages, **variables: object) -> str:
+        """A conversation as the chat template spells it. `variables` go to the template."""
+        if self._template is None:
+            raise LlmlabError(
+                "This checkpoint has no chat template, so it cannot take messages. Pass a string, "
+                "or load the model's instruction-tuned version."
+            )
+        return self._template.render(messages, variables)
+
+    def encode_chat(self, messages: Messages, **variables: object) -> list[int]:
+        """The ids of a conversation. Only the template puts in a start token.
+
+        ids = model.tokenizer.encode_chat(messages, enable_thinking=False)
+        """
+        return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
+
+
+class TextStream:
+    """Decodes new tokens after a prompt. Part of a character is held back until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(prompt)  # some decoders drop a leading space without it
+        self._pending: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        self._pending.append(token_id)
+        return "" if self._decode().endswith(_INCOMPLETE) else self.flush()
+
+    def flush(self) -> str:
+        text = self._decode()
+        if self._pending:
+            self._context, self._pending = self._pending, []
+        return text
+
+    def _decode(self) -> str:
+        if self._tokenizer is None:
+            return ""
+        before = self._tokenizer.decode(self._context)
+        after = self._tokenizer.decode(self._context + self._pending)
+        if before.endswith(_INCOMPLETE) or not after.startswith(before):
+            return self._tokenizer.decode(self._pending)
+        return after[len(before) :]

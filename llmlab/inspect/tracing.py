@@ -13,6 +13,7 @@ from llmlab.inspect.files.archive import library_versions
 from llmlab.inspect.record import Origin, UnitBytes
 from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
+from llmlab.models.checkpoint.repository import commit_of
 from llmlab.models.generation import Generation, Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
@@ -127,7 +128,7 @@ def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Orig
     checkpoint = {
         "name": model.name,
         "family": model._engine.spec.family,
-        "revision": model.path.name if model.path.parent.name == "snapshots" else None,  # the hub's
+        "revision": commit_of(model.path),
         "edited": ", ".join(model._engine.store.overlay) or None,
     } | model._made_from
     return Origin(plain(prompt), checkpoint, library_versions(), options)

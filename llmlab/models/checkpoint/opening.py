@@ -1,40 +1,86 @@
 """Turns what a user typed into a `Source`."""
 
 import os
+import posixpath
 import re
 from pathlib import Path
 
 from llmlab.errors import CheckpointError, LlmlabError
 from llmlab.models.checkpoint.hub import HubSource
-from llmlab.models.checkpoint.shards import is_weights
+from llmlab.models.checkpoint.matching import some
+from llmlab.models.checkpoint.repository import Repository, commit_of
+from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
 from llmlab.models.checkpoint.source import CONFIG, Source
 from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
 from llmlab.models.json_files import read_json
 from llmlab.models.placeholders import refuse_broken_link
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/|$)(.*)", re.ASCII)
+_ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")
 
 
 def open_source(source: object, revision: str | None = None) -> Source:
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise LlmlabError(f"{source!r} is not a checkpoint. Give a hub id, a folder or a file.")
-    name = os.fspath(source)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if not name or not isinstance(name, str):
+        raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
     path = Path(os.path.expanduser(name)).absolute()
     refuse_broken_link(path)
     if not os.path.exists(path):
-        if not isinstance(source, str) or not _HUB_ID.fullmatch(name):
-            raise CheckpointError(f"{path} does not exist. Give a hub id, a folder or a file.")
-        return HubSource(name, revision)
-    if revision is not None:
+        if isinstance(source, str) and (on_hub := _hub_id(name)):
+            return _open_on_hub(name, *on_hub, revision)
+        if address := _ADDRESS.fullmatch(name):
+            hub_id = address[1] + (address[2] or "").rstrip("/")
+            raise CheckpointError(f"{name} is a web address. Give the hub id, {hub_id!r}.")
+        raise CheckpointError(f"{path} does not exist. Give a hub id, a folder or a file.")
+    if revision not in (None, commit_of(path)):
         raise LlmlabError(f"revision is for hub ids, but {name} is a local path. Leave it out.")
     if path.is_dir():
         return Source(name, path)
     if not path.is_file():
         raise CheckpointError(f"{path} is not an ordinary file. Give a folder or a file in one.")
+    return _open_file(name, path)
+
+
+def _open_file(name: str, path: Path) -> Source:
     if path.name == CONFIG:
         return Source(name, path.parent)
     if path.name == ADAPTER_CONFIG:
         raise adapter(name, read_json(path).get("base_model_name_or_path"))
     if not is_weights(path.name):
-        raise CheckpointError(f"{path} is neither {CONFIG} nor a weights file. Give its folder.")
+        raise _not_a_checkpoint_file(path)
     return Source(name, path.parent, path)
+
+
+def _hub_id(name: str) -> tuple[str, str] | None:
+    """A repository and a path within it, unless `name` looks more like a mistyped local path."""
+    match = _HUB_ID.fullmatch(name)
+    if match is None or leaves_folder(match[2]):
+        return None
+    first, slash, _ = name.partition("/")
+    is_path = match[2] or is_weights(name) or is_gguf(name)
+    if is_path and (not slash or os.path.isdir(first)):
+        return None
+    return match[1], match[2].rstrip("/")
+
+
+def _open_on_hub(name: str, hub_id: str, inside: str, revision: str | None) -> Source:
+    repository = Repository(hub_id, revision)
+    listing = repository.listing()
+    if not inside or any(file.startswith(f"{inside}/") for file in listing):
+        return HubSource(name, repository, inside)
+    if inside not in listing:
+        alike = sorted(file for file in listing if Path(file).suffix == Path(inside).suffix)
+        advice = f"It has {some(alike, 30)}." if alike else "Check the spelling."
+        raise repository.lacks(hub_id, f"file or folder {inside}", advice)
+    folder, file = posixpath.split(inside)
+    if is_gguf(file):  # it holds its own config and tokenizer
+        repository.fetch(inside)
+        repository.note_commit()
+        return _open_file(name, repository.folder / inside)
+    if file != CONFIG and not is_weights(file):
+        raise _not_a_checkpoint_file(name)
+    return HubSource(name, repository, folder, None if file == CONFIG else file)
+
+
+def _not_a_checkpoint_file(file: object) -> CheckpointError:
+    return CheckpointError(f"{file} is neither {CONFIG} nor a weights file. Give its folder.")

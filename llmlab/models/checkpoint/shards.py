@@ -73,14 +73,14 @@ def _choose(source: "Source") -> str:
 
     config = source.config()
     if (stated := config.values.get("transformers_weights")) is not None:
-        if not isinstance(stated, str) or _leaves_folder(stated) or not is_weights(stated):
+        if not isinstance(stated, str) or leaves_folder(stated) or not is_weights(stated):
             raise config.error("transformers_weights", "must name a weights file in its folder")
         return stated
     for name in USUAL_NAMES:
         if name in listing:
             return name
     unsupported.check_side_files(listing, source.name)
-    others = sorted(name for name in listing if is_weights(name) or name.endswith(".gguf"))
+    others = sorted(name for name in listing if is_weights(name) or is_gguf(name))
     if any(map(_SHARD.fullmatch, others)) and not any(map(_INDEX.fullmatch, others)):
         raise source.lacks(f"index for the shards {some(others)}", "Download its *.index.json.")
     raise source.lacks(
@@ -101,7 +101,7 @@ def _weight_map(index: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or {type(s) for s in weight_map.values()} != {str}:
         raise CheckpointError(f"{index} has no weight_map of tensor names to files. Restore it.")
     for shard in set(weight_map.values()):
-        if _leaves_folder(shard):
+        if leaves_folder(shard):
             raise CheckpointError(f"{index} points outside its folder, to {shard}. Restore it.")
         if len(shard) > 255 or Path(shard).suffix.lower() not in _FORMATS:
             raise CheckpointError(f"{index} lists {shard!r:.80}, not a weights file. Restore it.")
@@ -112,6 +112,10 @@ def is_weights(name: str) -> bool:
     return Path(name).suffix.lower() in _FORMATS or bool(_INDEX.fullmatch(name))
 
 
-def _leaves_folder(name: str) -> bool:
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def leaves_folder(name: str) -> bool:
     path = PureWindowsPath(name)  # it knows both separators, and drives
     return bool(path.anchor) or ".." in path.parts

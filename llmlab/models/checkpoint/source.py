@@ -8,7 +8,8 @@ from pathlib import Path
 from llmlab.errors import CheckpointError
 from llmlab.models import families
 from llmlab.models.checkpoint import unsupported
-from llmlab.models.checkpoint.shards import USUAL_NAMES, open_files
+from llmlab.models.checkpoint.matching import some
+from llmlab.models.checkpoint.shards import USUAL_NAMES, is_gguf, open_files
 from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.config import Config
 from llmlab.models.json_files import read_json
@@ -42,7 +43,7 @@ class Source:
             raise unsupported.adapter(self.name, base)
         path = self.find(CONFIG)
         if path is None:
-            raise self.lacks(CONFIG, "Give a checkpoint as transformers saves it.")
+            raise self.lacks(CONFIG, self._advice_without_config())
         config = Config(read_json(path), str(path))
         unsupported.check_config(config, self.name)
         return config
@@ -68,6 +69,13 @@ class Source:
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.folder}: {error.strerror}.") from None
 
+    def checkpoints_within(self) -> list[str]:
+        """The folders just below that have a config: a training run's, or the hub cache's."""
+        found = (
+            path for sub in ("*", "snapshots/*") for path in self.folder.glob(f"{sub}/{CONFIG}")
+        )
+        return sorted(path.parent.relative_to(self.folder).as_posix() for path in found)
+
     def find(self, file: str) -> Path | None:
         """One of the checkpoint's files, such as its tokenizer, or `None` if it has no such."""
         path = self.folder / file
@@ -80,3 +88,14 @@ class Source:
 
     def lacks(self, what: str, advice: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {what}. {advice}")
+
+    def _advice_without_config(self) -> str:
+        listing = self.listing()
+        if self.weights_file is None:
+            choices = sorted(filter(is_gguf, listing)) or self.checkpoints_within()
+            if choices:
+                example = f"{self.name.rstrip('/')}/{choices[0]}"
+                return f"It holds {some(choices, 30)}. Name one, as in {example!r}."
+        if "params.json" in listing:
+            return "It is in Meta's or Mistral's own format. Give the version for transformers."
+        return "Give a checkpoint as transformers saves it, with its config beside its weights."

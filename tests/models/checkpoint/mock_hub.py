@@ -30,7 +30,8 @@ class MockHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, revision="main", access="public"):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         repository = self.repositories.setdefault(name, Repository(access))
         repository.refs[revision], repository.commits[commit] = commit, files

@@ -254,6 +254,19 @@ def test_a_source_that_is_not_a_checkpoint(model, tmp_path):
         load(model.path, revision="main")
 
 
+def test_a_folder_that_is_near_a_checkpoint_says_what_to_give(tmp_path):
+    for folder, file, words in [
+        ("run", "checkpoint-500/config.json", "as in '.*run/checkpoint-500'"),
+        ("cache", "snapshots/abc/config.json", "as in '.*cache/snapshots/abc'"),
+        ("quants", "m.Q4_0.gguf", r"as in '.*quants/m\.Q4_0\.gguf'"),
+        ("original", "params.json", "Meta's"),
+    ]:
+        (tmp_path / folder / file).parent.mkdir(parents=True)
+        (tmp_path / folder / file).write_text("{}")
+        with pytest.raises(CheckpointError, match=words):
+            load(tmp_path / folder)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("source", "form"), [(GPT2, "stream"), (PYTHIA, "zip")])
 def test_published_weights_as_transformers_holds_them(tmp_path, source, form):

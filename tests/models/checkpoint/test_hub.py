@@ -1,7 +1,9 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -11,6 +13,8 @@ from huggingface_hub.hf_api import api
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
+from llmlab.models.checkpoint import opening
+from llmlab.models.checkpoint.repository import commit_of
 from tests.models.checkpoint.mock_hub import TOKEN, MockHub
 from tests.models.checkpoint.saving import convert, save, take_tensors
 from tests.support import PYTHIA, editing_config, editing_tensors, load, tiny
@@ -65,6 +69,70 @@ def test_only_the_files_needed_are_downloaded_and_only_once(hub, model, forms, s
     assert weights_among(hub.downloads) == sorted(path.name for path in needed)
     assert extras.isdisjoint(hub.downloads)
     assert len(set(hub.downloads)) == len(hub.downloads)
+
+
+def test_every_kind_of_tokenizer_file_comes_before_the_weights(hub, model):
+    kinds = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"}
+    kinds |= {"chat_template.json", "chat_template.jinja", "generation_config.json"}
+    kinds |= {"merges.txt", "tokenizer.model"}
+    for number, kind in enumerate(kinds):
+        (model.path / kind).write_text("{}" + " " * number)  # the cache keeps like files once
+    hub.publish(NAME, model.path)
+    load(NAME)
+    assert set(hub.downloads[:-1]) == kinds | {"config.json", "tokenizer.json"}
+    assert hub.downloads[-1] == "model.safetensors"
+
+
+def test_a_folder_or_a_file_within_a_repository(hub, model, tmp_path):
+    other, folder = tiny(seed=1, kernels="eager"), tmp_path / "repository"
+    shutil.copytree(model.path, folder / "step 500")
+    torch.save(take_tensors(other.path), folder / "step 500" / "other.bin")
+    commit = hub.publish(NAME, folder)
+    for path, expected in [("", model), ("/config.json", model), ("/other.bin", other)]:
+        loaded = load(f"{NAME}/step 500{path}", kernels="eager")
+        assert torch.equal(loaded("hi"), expected("hi"))
+    assert commit_of(loaded.path) == commit
+    assert load(loaded.path, revision=commit).path == loaded.path  # as a trace's code may call it
+    for path, words in [
+        ("", f"no config.json.*'{NAME}/step 500'"),
+        ("/step 5", "no file or folder step 5"),
+        ("/step 500/tokenizer.json", "Give its folder"),
+        ("/../other", "does not exist"),
+    ]:
+        with pytest.raises(CheckpointError, match=words):
+            load(NAME + path)
+
+
+def test_one_gguf_file_of_a_repository(hub, tmp_path, monkeypatch):
+    folder = tmp_path / "repository"
+    (folder / "large").mkdir(parents=True)
+    for file in ("m.Q4_K_M.gguf", "m.Q8_0.gguf", "large/m.F16.gguf"):
+        (folder / file).write_text(file)
+    hub.publish(NAME, folder)
+    with pytest.raises(CheckpointError, match=rf"Q4_K_M.*Q8_0.*as in '{NAME}/large/m\.F16\.gguf'"):
+        load(NAME)
+    with pytest.raises(CheckpointError, match=r"no file or folder m\.Q5\.gguf.*Q4_K_M.*Q8_0"):
+        load(f"{NAME}/m.Q5.gguf")
+    monkeypatch.setattr(opening, "_open_file", lambda name, path: path.read_text())
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        for file in ("m.Q8_0.gguf", "large/m.F16.gguf"):
+            assert opening.open_source(f"{NAME}/{file}") == file
+    assert hub.downloads == ["m.Q8_0.gguf", "large/m.F16.gguf"]
+    with pytest.raises(CheckpointError, match=r"Q4_K_M\.gguf.*Offline mode"):
+        load(f"{NAME}/m.Q4_K_M.gguf")
+
+
+def test_a_mistyped_path_or_a_web_address_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for path in ("runs/7/last", "runs/m.gguf", "model.safetensors", "./runs/7", "my runs/7"):
+        with pytest.raises(CheckpointError, match=f"{tmp_path}.* does not exist"):
+            load(path)
+    for page, inside in [("", ""), ("/tree/main", ""), ("/resolve/main/m.gguf?a=b", "/m.gguf")]:
+        with pytest.raises(CheckpointError, match=f"Give the hub id, '{NAME}{inside}'"):
+            load(f"{hub.url}/{NAME}{page}")
+    assert hub.requests == []
 
 
 def test_revisions(hub, model):
@@ -168,6 +236,20 @@ def test_offline_mode(hub, model, monkeypatch):
         with pytest.raises(CheckpointError, match=r"Offline mode is on.*HF_HUB_OFFLINE"):
             load(name, revision=revision)
     assert hub.requests == []
+
+
+def test_offline_mode_keeps_to_the_last_commit_that_was_loaded(hub, model, monkeypatch):
+    other = tiny(seed=1, kernels="eager")
+    hub.publish(NAME, model.path)
+    load(NAME)
+    hub.publish(NAME, other.path)
+    for online, expected in [(partial(llmlab.plan, memory={"cpu": "1GiB"}), model), (load, other)]:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        online(NAME)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        loaded = load(NAME, kernels="eager")
+        assert torch.equal(loaded("hi"), expected("hi"))
+    assert huggingface_hub.hf_hub_download(NAME, "config.json") == str(loaded.path / "config.json")
 
 
 def test_a_copy_without_its_tokenizer_is_not_mistaken_for_the_whole(hub, model, monkeypatch):

@@ -6,8 +6,10 @@ import re
 
 from llmlab.errors import LlmlabError
 
-# A comma groups thousands only where it cannot be a decimal comma: before a point.
-_NUMBER = r"\d{1,20}(?:\.\d*)?|\.\d+|\d{1,3}(?:,\d{3}){1,6}\.\d+"
+# A comma groups thousands only where it cannot be a decimal comma: before a point, or repeated.
+_PLAIN = r"(?:\d{1,20}(?:\.\d*)?|\.\d+)(?:e\+?\d{1,2})?"
+_GROUPED = r"\d{1,3}(?:(?:_\d{3}){1,6}|(?:,\d{3}){2,6}|(?:,\d{3}){1,6}\.\d+)"
+_NUMBER = f"{_PLAIN}|{_GROUPED}"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(?:(i)b?|b)|b|bytes)?", re.IGNORECASE)
 
 

@@ -13,6 +13,7 @@ from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
 from llmlab.inspect.onset import exceeds, spell
 from llmlab.models.load import load
 from llmlab.models.model import Model
+from llmlab.progress import progress_line
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +85,11 @@ def audit(source: Model | str | os.PathLike[str], *, dtype: str | torch.dtype = 
     for unit, params in store.params.items():
         for param in params.values():
             dtypes.setdefault(param.name, {})[chosen or DTYPES[model.settings.dtypes[unit]]] = None
-    problems = [p for name, used in dtypes.items() for p in _check(name, store.read(name), used)]
+    problems: list[WeightProblem] = []
+    with progress_line("audit", " tensors", total=len(dtypes)) as tick:
+        for name, used in dtypes.items():
+            tick(name)
+            problems += _check(name, store.read(name), used)
     problems.sort(key=lambda p: p.problem == "all zero")  # those can be meant
     return Audit(model.name, len(dtypes), tuple(problems))
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from llmlab.models.layout import Param
 from llmlab.models.program import Program
 from llmlab.models.store import WeightStore
 from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.progress import progress_line
 from llmlab.sizes import format_size
 
 
@@ -71,20 +73,12 @@ class Residency:
             self.drop(leaving.pop(param))
 
         memories = {key.memory for key in (*self.tensors, *missing)}
-        for key in missing:
-            while not self._try_to_add(key, memories):
-                in_the_way = [
-                    k for keys in leaving.values() for k in keys if k.memory == key.memory
-                ]
-                in_the_way = [k for k in in_the_way if k in self.tensors]
-                if not in_the_way:
-                    raise OutOfMemoryError(
-                        f"{key.memory.label} ran out of memory at {key.param.name} "
-                        f"({format_size(key.nbytes)}). Put fewer blocks on it."
-                    )
-                self.store.verify()  # it will have to be read again
-                self.drop([max(in_the_way, key=lambda k: k.nbytes)])
-            self.drop(leaving.pop(key.param, []))
+        with progress_line("weights", " tensors", total=len(missing)) as tick:
+            for key in missing:
+                tick(f"{key.param.name} to {key.memory.label}")
+                while not self._try_to_add(key, memories):
+                    self._make_room(key, chain.from_iterable(leaving.values()))
+                self.drop(leaving.pop(key.param, []))
         self.settled = True
 
     def drop(self, keys: Iterable[Key]) -> None:
@@ -97,6 +91,17 @@ class Residency:
         return [
             key for key, tensor in self.tensors.items() if tensor._version != self._versions[key]
         ]
+
+    def _make_room(self, key: Key, leaving: Iterable[Key]) -> None:
+        """Drop, ahead of its turn, the largest tensor that is to leave the same memory."""
+        in_the_way = [k for k in leaving if k.memory == key.memory and k in self.tensors]
+        if not in_the_way:
+            raise OutOfMemoryError(
+                f"{key.memory.label} ran out of memory at {key.param.name} "
+                f"({format_size(key.nbytes)}). Put fewer blocks on it."
+            )
+        self.store.verify()  # it will have to be read again
+        self.drop([max(in_the_way, key=lambda k: k.nbytes)])
 
     def _twin(self, key: Key, memories: set[Memory]) -> Key | None:
         """A resident twin to copy from. Another dtype will not do: it may have lost bits."""

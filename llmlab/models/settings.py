@@ -77,8 +77,11 @@ class Settings:
     @staticmethod
     def from_json(text: str | bytes) -> "Settings":
         """Read what `to_json` wrote. Its devices and backends need not exist until `apply`."""
-        if not isinstance(text, str | bytes):
-            raise LlmlabError(f"from_json takes the JSON text, not {text!r}. Read the file first.")
+        is_path = isinstance(text, str) and text.lower().endswith(".json")
+        if is_path or not isinstance(text, str | bytes):
+            raise LlmlabError(
+                f"from_json takes the JSON text, not {text!r:.80}. Read the file first."
+            )
         document = parse_json(text, "The settings text", LlmlabError)
         if document.get("format") != _FORMAT:
             raise LlmlabError("This JSON is not llmlab settings. Give what Settings.to_json wrote.")
@@ -142,5 +145,5 @@ def _set(values: UnitMap[str], selector: Selector, value: str) -> UnitMap[str]:
 
 def _object(name: str, value: object) -> dict[Any, Any]:
     if not isinstance(value, dict):
-        raise LlmlabError(f"The settings' {name} must be a JSON object, not {value!r}.")
+        raise LlmlabError(f"The settings' {name} must be a JSON object, not {value!r:.80}.")
     return value

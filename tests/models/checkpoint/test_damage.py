@@ -20,6 +20,10 @@ PLACEHOLDERS = [
 ]
 
 
+def nested(levels):
+    return b'{"model_type": ' + b"[" * (levels - 1) + b"]" * (levels - 1) + b"}"
+
+
 def refused(source, path, words):
     with pytest.raises(CheckpointError, match=f"{re.escape(path.name)}.*{words}"):
         load(source)
@@ -84,7 +88,9 @@ def test_a_damaged_json_file(model, name):
     convert(model.path, "safetensors", shards=2)
     path = model.path / name
     cut = (path.read_bytes()[:-9], "not valid JSON")
-    for content, words in [*PLACEHOLDERS, cut, (b"[]", "object"), (b"[" * 10**5, "not valid")]:
+    latin = ('{"_name_or_path": "modèle"}'.encode("cp1252"), "not UTF-8")
+    deep = [(nested(levels), "nested more than 64") for levels in (65, 900, 10**5)]
+    for content, words in [*PLACEHOLDERS, cut, latin, *deep, (b"[]", "object")]:
         path.write_bytes(content)
         refused(model.path, path, words)
     os.truncate(path, 10**9)
@@ -147,6 +153,18 @@ def test_a_file_that_changes_while_a_block_is_on_disk(model, form, change):
     ):
         with pytest.raises(CheckpointError, match=f"{path.name} has been changed"):
             action()
+
+
+def test_damaged_settings(model):
+    for text, words in [
+        (model.settings.to_json()[:-9], "not valid JSON"),
+        (nested(64), "not llmlab settings"),
+        (nested(65), "nested more than 64"),
+        (bytes(10**8 + 1), "JSON may have"),
+        ("my settings.json", "Read the file first"),
+    ]:
+        with pytest.raises(llmlab.LlmlabError, match=words):
+            llmlab.Settings.from_json(text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

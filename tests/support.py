@@ -11,6 +11,11 @@ LAYOUTS = list(CONFIGS)
 # Other layouts have all their features, so `make quick` has only their parity cases.
 RARE_LAYOUTS = ("llama3", "mistral", "ministral", "qwen2", "qwen3")
 CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
+LONGROPE = {  # its positions change when a row gets its 13th token
+    **CONFIGS["phi3"],
+    "original_max_position_embeddings": 12,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.2] * 6, "long_factor": [3, 5, 8] * 2},
+}
 DTYPES = ["float32", "float16", "bfloat16"]
 BANANA = "This is a description of what a banana is:"
 GPT2 = "openai-community/gpt2"

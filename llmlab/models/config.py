@@ -1,7 +1,7 @@
 """Reads `config.json` strictly: every value is checked, and every error names its key."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from llmlab.dtypes import parse_dtype
 from llmlab.errors import CheckpointError, LlmlabError
 
 _REQUIRED: Any = object()
-_LARGEST_SIZE = 2**31
+_LARGEST_SIZE = 2**31 - 1  # masks count positions in int32
 _POSITIVE = "a number from 1e-30 to 1e30"  # well within float32
 MOST_BLOCKS = 4096
 _ACTIVATIONS = {
@@ -38,7 +38,10 @@ class Config:
         self.values, self._source, self._prefix = values, source, prefix
 
     def error(self, key: str, problem: str) -> CheckpointError:
-        value = json.dumps(self.values.get(key))
+        try:
+            value = json.dumps(self.values.get(key))
+        except RecursionError:
+            value = "a value that is nested too deeply"
         return CheckpointError(f"{self._source}: {self._prefix}{key} = {value:.200} {problem}.")
 
     def defaulting(self, **defaults: Any) -> "Config":
@@ -81,14 +84,14 @@ class Config:
             raise self.error(key, "must be true or false")
         return bool(value)
 
-    def choice(self, key: str, known: Mapping[str, str], *, default: str) -> str:
+    def choice(self, key: str, known: Collection[str], *, default: str) -> str:
         _, value = self._find((key,), default)
         if not isinstance(value, str) or value not in known:
             raise self.error(key, f"is not implemented. llmlab has: {', '.join(known)}")
-        return known[value]
+        return value
 
     def activation(self, key: str, *, default: str) -> str:
-        return self.choice(key, _ACTIVATIONS, default=default)
+        return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default=default)]
 
     def dtype(self, asked: object) -> torch.dtype:
         """The dtype that was asked for; for `"auto"` the config's, else float32."""

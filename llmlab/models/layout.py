@@ -38,6 +38,20 @@ class Layout:
         """With the names that transformers' model has, which some files have too."""
         return replace(self, prefix=self.nested_prefix or self.prefix, head="lm_head")
 
+    def as_stored(self, names: Collection[str]) -> "Layout":
+        """With the prefix that a checkpoint with these tensors has."""
+        spellings = [self]
+        if self.nested_prefix:
+            nested = self.as_nested()
+            spellings += [nested, replace(nested, prefix=nested.prefix.removeprefix("model."))]
+        for layout in spellings:
+            if any(name.startswith(layout.prefix) for name in names):
+                return layout
+        return replace(self, prefix="")
+
+    def is_sibling(self, name: str) -> bool:
+        return name.removeprefix("model.").partition(".")[0] in self.siblings
+
 
 @dataclass(frozen=True)
 class Param:

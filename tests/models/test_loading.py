@@ -54,10 +54,9 @@ def test_a_wrong_tensor_is_named(model, damage, words):
         ("gpt_neox", {"partial_rotary_factor": 0.5}, "contradicts"),
         ("gpt_neox", {"rotary_pct": 0.2}, "rotary_pct"),
         ("falcon_40b", {"parallel_attn": False}, "parallel_attn"),
-        ("mpt", {"attn_config": {"qk_ln": True}}, "attn_config.qk_ln"),
         ("mpt", {"attn_config": {"prefix_lm": True}}, "attn_config.prefix_lm"),
-        ("mpt", {"logit_scale": "inv_sqrt_d_model"}, "logit_scale"),
-        ("mpt", {"norm_type": "rmsnorm"}, "norm_type"),
+        ("mpt", {"logit_scale": "inv_d_model"}, "logit_scale"),
+        ("mpt", {"norm_type": "batchnorm"}, "norm_type"),
     ],
 )
 def test_a_config_option_that_is_not_implemented_is_named(family, change, words):

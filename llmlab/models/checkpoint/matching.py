@@ -15,8 +15,7 @@ from llmlab.models.spec import Spec
 
 def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str) -> Params:
     """The model's parameters under this checkpoint's names. Any mismatch is an error."""
-    if not any(tensor.startswith(layout.prefix) for tensor in files):
-        layout = replace(layout, prefix="")
+    layout = layout.as_stored(files)
     params = parameters(spec, layout)
     ignored = {
         layout.prefix + layout.block.format(block) + junk
@@ -24,6 +23,7 @@ def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str
         for junk in layout.junk
     }
     ignored |= {tensor for tensor in files if tensor.endswith(".rotary_emb.inv_freq")}
+    ignored.update(filter(layout.is_sibling, files))
 
     embed = params["embed"]["embed.weight"]
     head = replace(embed, name=f"{layout.head}.weight")

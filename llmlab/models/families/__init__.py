@@ -5,6 +5,7 @@ from collections.abc import Callable
 from llmlab.models.config import Config
 from llmlab.models.families import (
     bloom,
+    common,
     falcon,
     gemma2,
     gemma3,
@@ -37,6 +38,8 @@ FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
     "gptj": gptj.describe,
     "gpt_neox": gpt_neox.describe,
     "falcon": falcon.describe,
+    "RefinedWeb": falcon.describe_legacy_40b,
+    "RefinedWebModel": falcon.describe_legacy_7b,
     "bloom": bloom.describe,
     "mpt": mpt.describe,
 }
@@ -52,7 +55,8 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         )
     config.only("quantization_config")
     config.only("add_cross_attention", False)
-    config.only("is_causal", True)
+    if config.values.get("is_causal") is False:
+        raise config.error("is_causal", common.NOT_CAUSAL)
     spec, layout = FAMILIES[model_type](config)
     config.quotient(spec.n_heads, spec.n_kv_heads, "the KV heads must divide the attention heads")
     return spec, layout

@@ -48,3 +48,14 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         biased=(NORMS | LINEARS) if config.flag("bias", default=False) else NORMS,
         qkv_groups=n_kv_heads,
     )
+
+
+def describe_legacy_40b(config: Config) -> tuple[Spec, Layout]:
+    """`RefinedWeb` has no key that says so: the type itself means the grouped layout."""
+    config.only("new_decoder_architecture", True)
+    return describe(config.overriding(new_decoder_architecture=True))
+
+
+def describe_legacy_7b(config: Config) -> tuple[Spec, Layout]:
+    """`RefinedWebModel` is also the RW layout, which is its default."""
+    return describe(config.defaulting(multi_query=False, parallel_attn=False))

@@ -7,7 +7,10 @@ from llmlab.models.families import common, llama
 from llmlab.models.layout import Layout
 from llmlab.models.spec import Spec, Step
 
-DEFAULTS = {
+DEFAULTS = {  # a config that is nested in another leaves out every value that is one of these
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,

@@ -13,6 +13,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config = config.defaulting(
         **gemma2.DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072, rope_theta=1e6
     )
+    config.size("sliding_window")  # without one, no block would take the local base
     by_type = config.section("rope_parameters")
     for key in by_type.values.keys() - {common.FULL, common.SLIDING}:
         raise by_type.error(key, f"must be under {common.FULL} or {common.SLIDING}. Move it")
@@ -37,6 +38,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 
 def describe_multimodal(config: Config) -> tuple[Spec, Layout]:
     text = config.section("text_config").overriding(model_type=config.values["model_type"])
+    text.only("final_logit_softcapping")  # here transformers ignores this one too
     spec, layout = describe(text)
     return replace(spec, tied=config.flag("tie_word_embeddings", default=spec.tied)), replace(
         layout,

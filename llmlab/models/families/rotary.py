@@ -49,7 +49,7 @@ def read(
     context = config.size("max_position_embeddings", default=2048)
 
     key = "type" if options.values.get("rope_type") is None else "rope_type"
-    kind = options.choice(key, {kind: kind for kind in ("default", *_SCALINGS)}, default="default")
+    kind = options.choice(key, ("default", *_SCALINGS), default="default")
     if kind == "default":
         if options.values.get(key) is None:  # a factor of no kind would be lost
             options.only("factor", 1)

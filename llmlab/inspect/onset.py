@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.files.calls import Case
+from llmlab.models.events import Batch
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
 Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel", "input"]
@@ -95,6 +96,17 @@ def spell(value: float) -> str:
     if math.isfinite(value):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
     return "NaN" if math.isnan(value) else kind_of(value)
+
+
+def token_words(batch: Batch, row: int, token: int, token_text: Callable[[int], str]) -> str:
+    """Names one of a pass's tokens."""
+    text = token_text(int(batch.ids[row, token]))
+    return (
+        (f"row {row}, " if len(batch.ids) > 1 else "")
+        + f"token {batch.past + token}"
+        + (f" {quote(text)}" if text else "")
+        + (" (run again at longrope's threshold)" if token < batch.repeated else "")
+    )
 
 
 def quote(text: str) -> str:

@@ -11,16 +11,13 @@ from llmlab.dtypes import at_least_float32
 from llmlab.inspect.onset import Cell
 from llmlab.kernels import eager, masks, registry
 from llmlab.kernels.ops import OPS
+from llmlab.kernels.taps import Stages
 from llmlab.models.events import Call
 from llmlab.models.steps import STEPS
 
 _Fetch = Callable[[Tensor], Tensor]
-_SELECT_OR_WIDEN = (
-    "eager",
-    "sdpa",
-    "numba",
-    "triton",
-)  # a masked half-precision product cannot hurt these
+# A masked half-precision product cannot hurt these.
+_SELECT_OR_WIDEN = ("eager", "sdpa", "numba", "triton")
 
 
 @dataclass
@@ -83,7 +80,7 @@ def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Repla
         options["padding"] = options["padding"][cell.row, None, :end].cpu()
     if options["slopes"] is not None:
         options["slopes"] = options["slopes"].cpu()
-    tap = _Collector({name: value[..., :end] for name, value in stages.items()})
+    tap = Stages({name: value[..., :end] for name, value in stages.items()})
     keys, values = (fetch(x[cell.row, None, :, :end]) for x in (k, v))
     tap.found["z"] = eager.attention(at_token(q), keys, values, **options, tap=tap)
 
@@ -114,16 +111,3 @@ def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Repla
         words = "the product of q and a masked key, which this kernel lets through its mask"
         result.intermediates.append((words, (every_key[masked] * query).sum(-1), holder("qk")))
     return result
-
-
-class _Collector:
-    def __init__(self, given: dict[str, Tensor]) -> None:
-        self._given = given
-        self.found: dict[str, Tensor] = {}
-
-    def __call__(self, stage: str, value: Tensor) -> Tensor:
-        self.found[stage] = self._given.get(stage, value)
-        return self.found[stage]
-
-    def softmax(self, scores: Tensor) -> Tensor:
-        return self("pattern", eager.softmax(scores))

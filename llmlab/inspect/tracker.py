@@ -9,7 +9,7 @@ from torch import Tensor
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.causes import Finding, explain
 from llmlab.inspect.files.calls import Case
-from llmlab.inspect.onset import Cell, Kind, Onset, exceeds, first_cell, kind_of, quote, spell
+from llmlab.inspect.onset import Cell, Kind, Onset, exceeds, first_cell, kind_of, spell, token_words
 from llmlab.inspect.stats import Cells
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import Program
@@ -194,14 +194,8 @@ class Tracker:
         return Case.of(call, self._batch)
 
     def _where(self, site: Site, cell: Cell) -> str:
-        batch = self._batch
-        text = self._token_text(int(batch.ids[cell.row, cell.token]))
-        return (
-            (f"row {cell.row}, " if len(batch.ids) > 1 else "")
-            + f"token {batch.past + cell.token}"
-            + (f" {quote(text)}" if text else "")
-            + (f", channel {cell.column}" if site.axes == "channels" else f", head {cell.head}")
-        )
+        part = f"channel {cell.column}" if site.axes == "channels" else f"head {cell.head}"
+        return f"{token_words(self._batch, cell.row, cell.token, self._token_text)}, {part}"
 
 
 def _is_cached(site: Site) -> bool:

@@ -82,7 +82,7 @@ def compare(
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
         _title=f"{model.name}, {dtypes}, against {other.name}",
         _steps=examiner.steps,
-        _shapes=[batch.fresh(batch.ids).shape for batch in examiner.batches],
+        _spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
         _positions=positions,
         _blame=blame,
     )
@@ -109,9 +109,9 @@ def _passes(
 def _positions(
     batch: Batch, logits: Tensor, wanted: Tensor, token_text: Callable[[int], str]
 ) -> list[Position]:
-    logits, ids = batch.fresh(logits), batch.fresh(batch.ids)
+    logits, wanted, ids = map(batch.fresh, (logits, wanted, batch.ids))
     idle = None if batch.idle is None else batch.fresh(batch.idle)
-    wanted, past = wanted[:, -ids.shape[1] :], batch.past + batch.repeated
+    past = batch.past + batch.repeated
     kl = kl_by_token(logits, wanted)
     same = (logits.argmax(-1).cpu() == wanted.argmax(-1)) & kl.isfinite()
     return [

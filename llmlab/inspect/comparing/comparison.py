@@ -45,7 +45,7 @@ class Comparison:
     top1: float
     _title: str
     _steps: Sequence[Mapping[str, SiteErrors]]
-    _shapes: Sequence[torch.Size]  # of each pass's tokens
+    _spans: Sequence[tuple[int, torch.Size]]  # of each pass: its first token, and their shape
     _positions: Sequence[Position]
     _blame: Callable[[], tuple[float, dict[Unit, float]]] | None  # None against a trace
 
@@ -57,8 +57,8 @@ class Comparison:
         """
         import pandas as pd
 
-        rows, past = [], 0
-        for step, (sites, shape) in enumerate(zip(self._steps, self._shapes, strict=True)):
+        rows = []
+        for step, (sites, (past, shape)) in enumerate(zip(self._steps, self._spans, strict=True)):
             for name, (site, op, backend, device, dtype, found) in sites.items():
                 worst = found.own / found.limit if self._blame else found.total
                 at = divmod(int(worst.nan_to_num(-1.0, torch.inf).argmax()), shape[1])
@@ -70,7 +70,6 @@ class Comparison:
                         bool(found.excess[at] > 1),
                     )
                 )
-            past += shape[1]
         columns = "step site block op backend device dtype row token own limit inherited total"
         return pd.DataFrame(rows, columns=[*columns.split(), "wrong"]).astype({"block": "Int64"})
 
@@ -87,11 +86,14 @@ class Comparison:
         known = dict.fromkeys(name for step in self._steps for name in step)
         if name not in known:
             raise unknown("site", site, known, "The column `table.site` has them all.")
-        parts = [
-            step[name].errors if name in step else Errors(*torch.full((4, *shape), torch.nan))
-            for step, shape in zip(self._steps, self._shapes, strict=True)
-        ]
-        return Errors(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+        past, (batch, tokens) = self._spans[-1]
+        whole = torch.full((4, batch, past + tokens), torch.nan, dtype=torch.float64, device="cpu")
+        for step, (past, (_, tokens)) in zip(self._steps, self._spans, strict=True):
+            if name in step:  # a token that was run twice has the worse of its results
+                found, part = step[name].errors, whole[..., past : past + tokens]
+                worse = part[3].isnan() & part[0].isnan() | (found.excess > Errors(*part).excess)
+                part.copy_(torch.stack(tuple(found)).where(worse, part))
+        return Errors(*whole)
 
     @cached_property
     def blame(self) -> "pd.DataFrame":

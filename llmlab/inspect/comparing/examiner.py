@@ -14,11 +14,12 @@ from llmlab.inspect.comparing.fault import Fault, FaultCause, SiteErrors
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors, judge, total_only
-from llmlab.inspect.judging.opcall import OpCall, Stages, op_call, op_output
-from llmlab.inspect.onset import quote
+from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.onset import token_words
 from llmlab.inspect.words import percent
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
+from llmlab.kernels.taps import Stages
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import Program
 from llmlab.models.steps import STEPS
@@ -70,9 +71,6 @@ class Examiner:
     def _examine(self, call: Call, computed: Tensor, value: Tensor) -> None:
         site, reference = call.site, self._reference
         wanted = reference.value(site)
-        if wanted is not None and isinstance(reference, TraceReference) and self._batch.repeated:
-            # A trace has only the step's own token. The others are not reported.
-            wanted = wanted.expand(*wanted.shape[:-2], value.shape[-2], -1)
         if wanted is not None and wanted.shape != value.shape:
             raise LlmlabError(
                 f"{site.name} has the shape {list(value.shape)} here and {list(wanted.shape)} in "
@@ -111,17 +109,16 @@ class Examiner:
         if idle is not None:
             errors = Errors(*(x.masked_fill(idle, torch.nan) for x in errors))
         shown = self._program.sites[site.part_of or site.name]
-        fresh = Errors(*map(self._batch.fresh, errors))
         found = SiteErrors(
-            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), fresh
+            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
         )
         if site.part_of is not None:
             self._parts[site.part_of] = found
             return errors
         part = self._parts.pop(site.name, None)
-        if part is not None and part.errors.excess.max() > fresh.excess.max():
+        if part is not None and part.errors.excess.max() > errors.excess.max():
             found = part._replace(
-                errors=fresh._replace(own=part.errors.own, limit=part.errors.limit)
+                errors=errors._replace(own=part.errors.own, limit=part.errors.limit)
             )
         self.steps[-1][site.name] = found
         return errors
@@ -136,9 +133,7 @@ class Examiner:
         site = self._program.sites[call.site.part_of or call.site.name]
         dtype, count = dtype_name(call.unit.dtype), int(flagged.sum())
 
-        text = self._token_text(int(batch.ids[row, token]))
-        where = f"row {row}, " if len(batch.ids) > 1 else ""
-        where += f"token {batch.past + token}" + (f" {quote(text)}" if text else "")
+        where = token_words(batch, row, token, self._token_text)
         if count > 1:
             where += f" (and {count - 1} more)"
         actor = f"{call.backend} " if call.backend and cause != "hook" else ""

@@ -11,6 +11,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.files import archive
 from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.judging.opcall import OpCall
+from llmlab.inspect.record import batch_of
 from llmlab.inspect.trace import Trace
 from llmlab.models import positions
 from llmlab.models.events import Batch, Call
@@ -128,26 +129,24 @@ class TraceReference:
                 "This trace was made from other tokens. Give its prompt, which is `trace.prompt`, "
                 "to a model with the same tokenizer."
             )
-        return [first] + [
-            Batch(
-                index,
-                first.ids.shape[1] + index - 1,
-                step.ids,
-                first.positions[:, -1:] + index,
-                None if first.padding is None else functional.pad(first.padding, (0, index)),
-                step.idle,
-            )
-            for index, step in enumerate(self._steps[1 : max(max_new_tokens, 1)], 1)
-        ]
+        steps = range(1, min(max_new_tokens, len(self._steps)))
+        return [first, *(batch_of(self._steps, index) for index in steps)]
 
     def start(self, batch: Batch) -> None:
-        self._kept = self._steps[batch.step].kept
+        self._kept, self._repeated = self._steps[batch.step].kept, batch.repeated
 
     def value(self, site: Site) -> Tensor | None:
-        return self._kept.get(site.name)
+        return self._value(site.name)
 
     def logits(self) -> Tensor | None:
-        return self._kept.get("logits")
+        return self._value("logits")
+
+    def _value(self, name: str) -> Tensor | None:
+        """A trace has only a step's own tokens, so those that it ran again are unknown: NaN."""
+        value = self._kept.get(name)
+        if value is None or not self._repeated:
+            return value
+        return functional.pad(value, (0, 0, self._repeated, 0), value=torch.nan)
 
 
 def open_reference(model: Model, reference: object, limit: int) -> LiveReference | TraceReference:

@@ -12,11 +12,12 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import UnsupportedError
 from llmlab.inspect.files import archive
 from llmlab.inspect.judging import errors
-from llmlab.inspect.judging.opcall import OpCall, Stages, op_call, op_output, with_strides
+from llmlab.inspect.judging.opcall import OpCall, op_call, op_output, with_strides
 from llmlab.inspect.words import percent
 from llmlab.kernels import registry
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS, output_shape
+from llmlab.kernels.taps import Stages
 from llmlab.models.calling import call_kernel
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import choice_refusal

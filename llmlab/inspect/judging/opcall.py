@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmlab.kernels import eager
 from llmlab.models.events import Call
-from llmlab.placement.memory import HOST
 
 
 @dataclass(frozen=True)
@@ -62,17 +60,3 @@ def with_strides(tensor: Tensor, strides: tuple[int, ...], device: torch.device)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     storage = torch.zeros(span, dtype=tensor.dtype, device=device)
     return storage.as_strided(tensor.shape, strides).copy_(tensor)
-
-
-class Stages:
-    """A tap that only listens."""
-
-    def __init__(self) -> None:
-        self.found: dict[str, Tensor] = {}
-
-    def __call__(self, stage: str, value: Tensor) -> Tensor:
-        self.found[stage.removeprefix("attn.")] = HOST.take(value)
-        return value
-
-    def softmax(self, scores: Tensor) -> Tensor:
-        return self("pattern", eager.softmax(scores))

@@ -65,6 +65,8 @@ def _row_ops() -> Iterator[Case]:
     yield Case("rms_norm", "offset", (2, 3, 40), {"offset": 1.0})
     yield Case("rms_norm", "weight before the cast", (2, 3, 40), {"cast_first": False})
     yield Case("rms_norm", "both options", (2, 3, 33), {"offset": 1.0, "cast_first": False})
+    for op in ("rms_norm", "layer_norm"):  # as a norm of q or k is called
+        yield Case(op, "by head", (2, 3, 5, 16), layout="transposed", quick=True)
     yield Case("layer_norm", "large mean", (2, 3, 264), mean=30)
 
     yield Case("softmax", "scores", (2, 3, 5, 9))
@@ -110,6 +112,7 @@ def _attention() -> Iterator[Case]:
     yield Case(op, "one element", (1, 1, 1, 1))
     yield Case(op, "prompt", (2, 3, 7, 16))
     yield Case(op, "odd head size", (1, 2, 5, 21))
+    yield Case(op, "head size 256", (1, 2, 5, 256), kv_heads=1)
     yield Case(op, "long prompt", (1, 1, 150, 64))
     yield Case(op, "shared KV heads", (2, 6, 5, 16), kv_heads=2, quick=True)
     yield Case(op, "one KV head", (1, 3, 5, 16), kv_heads=1)

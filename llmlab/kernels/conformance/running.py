@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
-from llmlab.kernels import eager
 from llmlab.kernels.conformance.accuracy import judge
 from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
 from llmlab.kernels.conformance.cases import Case
@@ -16,6 +15,7 @@ from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS, mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
+from llmlab.kernels.taps import PlainTap
 
 Outcome = Literal["passed", "failed", "not supported", "not run"]
 
@@ -40,14 +40,6 @@ class Result:
 
 class _Fault(Exception):
     pass
-
-
-class _PlainTap:
-    def __call__(self, stage: str, value: Tensor) -> Tensor:
-        return value
-
-    def softmax(self, scores: Tensor) -> Tensor:
-        return eager.softmax(scores)
 
 
 def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> Result:
@@ -82,7 +74,7 @@ def _call(
     given = [placed[index].tensor if index in placed else arg for index, arg in enumerate(args)]
     chosen = {
         name: value.to(device, copy=True) if isinstance(value, Tensor) else value
-        for name, value in {**options, "tap": _PlainTap()}.items()
+        for name, value in {**options, "tap": PlainTap()}.items()
         if name in kernel.options
     }
     start = time.perf_counter()

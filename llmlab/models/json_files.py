@@ -28,7 +28,10 @@ def parse_json(
             f"{source} is not UTF-8 text, from byte {error.start:,}. Save it as UTF-8."
         ) from None
     except ValueError as error:
-        raise failure(f"{source} is not valid JSON: {error}. Correct or restore it.") from None
+        at = ""
+        if isinstance(error, json.JSONDecodeError):
+            at = f", near {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
+        raise failure(f"{source} is not valid JSON: {error}{at}. Correct or restore it.") from None
     if not isinstance(value, dict):
         raise failure(f"{source} must hold a JSON object, not a {type(value).__name__}.")
     level: list[Any] = [value]

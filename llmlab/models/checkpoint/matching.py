@@ -1,7 +1,8 @@
 """Matches a checkpoint's tensors strictly to a model's parameters."""
 
+import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,18 +13,23 @@ from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.layout import Layout, Param, Params, parameters
 from llmlab.models.spec import Spec
 
+_ROTARY_TABLES = tuple(f".rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
+_WRAPPERS = re.compile(r"(?:(?:module|_orig_mod)\.)*")
+_CHUNK = 2**22  # elements
+
 
 def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str) -> Params:
     """The model's parameters under this checkpoint's names. Any mismatch is an error."""
-    layout = layout.as_stored(files)
+    wrapper = _wrapper(files)
+    layout = _as_saved(layout, {tensor.removeprefix(wrapper) for tensor in files}, wrapper)
     params = parameters(spec, layout)
     ignored = {
         layout.prefix + layout.block.format(block) + junk
         for block in range(spec.n_blocks)
         for junk in layout.junk
     }
-    ignored |= {tensor for tensor in files if tensor.endswith(".rotary_emb.inv_freq")}
-    ignored.update(filter(layout.is_sibling, files))
+    ignored |= {tensor for tensor in files if tensor.endswith(_ROTARY_TABLES)}
+    ignored |= {tensor for tensor in files if layout.is_sibling(tensor.removeprefix(wrapper))}
 
     embed = params["embed"]["embed.weight"]
     head = replace(embed, name=f"{layout.head}.weight")
@@ -66,6 +72,19 @@ def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str
     return params
 
 
+def _wrapper(names: Iterable[str]) -> str:
+    """What `DataParallel` or `torch.compile` has put before every name."""
+    wrappers = {found[0] for found in map(_WRAPPERS.match, names) if found}
+    return wrappers.pop() if len(wrappers) == 1 else ""
+
+
+def _as_saved(layout: Layout, names: Collection[str], wrapper: str) -> Layout:
+    layout = layout.as_stored(names)
+    if f"{layout.head}.weight" not in names and "lm_head.weight" in names:
+        layout = replace(layout, head="lm_head")  # as state_dict() calls it in every family
+    return replace(layout, prefix=wrapper + layout.prefix, head=wrapper + layout.head)
+
+
 def _same(files: Mapping[str, TensorFile], embed: Param, head: Param) -> bool:
     a, b = embed.name, head.name
     first, second = files[a].entries[a], files[b].entries[b]
@@ -75,7 +94,15 @@ def _same(files: Mapping[str, TensorFile], embed: Param, head: Param) -> bool:
         return False
     if files[a] is files[b] and isinstance(first, Span) and first == second:
         return True  # torch.save writes a shared tensor once
-    return torch.equal(*(files[n].read(n).view(-1).view(torch.uint8) for n in (a, b)))
+    try:  # in pieces, since a model on disk may have no room for two embeddings
+        pieces = (files[n].view(n).split(max(1, _CHUNK // first.shape[1])) for n in (a, b))
+        return all(
+            torch.equal(*(piece.contiguous().view(-1).view(torch.uint8) for piece in pair))
+            for pair in zip(*pieces, strict=True)
+        )
+    finally:
+        files[a].unmap()
+        files[b].unmap()
 
 
 def some(items: Iterable[str], most: int = 6) -> str:

@@ -158,6 +158,7 @@ def test_a_file_that_changes_while_a_block_is_on_disk(model, form, change):
 def test_damaged_settings(model):
     for text, words in [
         (model.settings.to_json()[:-9], "not valid JSON"),
+        ("// mine\n{}", "line 1 .* near '// mine"),
         (nested(64), "not llmlab settings"),
         (nested(65), "nested more than 64"),
         (bytes(10**8 + 1), "JSON may have"),

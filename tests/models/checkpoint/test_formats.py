@@ -10,7 +10,7 @@ import torch
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
-from llmlab.models.checkpoint import mapped_file
+from llmlab.models.checkpoint import mapped_file, matching
 from llmlab.models.checkpoint.torch_file import TorchFile
 from tests.models.checkpoint.saving import FORMATS, convert, save, take_tensors
 from tests.support import GPT2, LAYOUTS, PYTHIA, editing_config, load, random_ids, tiny
@@ -179,8 +179,32 @@ def test_junk_buffers_and_a_missing_prefix(form):
         load(model.path)
 
 
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod.", "module._orig_mod."])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_state_dict_of_a_wrapped_model(family, wrapper):
+    model = tiny(family, kernels="eager")
+    tensors = take_tensors(model.path)
+    save(model.path, {wrapper + name: tensor for name, tensor in tensors.items()}, "zip")
+    again = load(model.path, kernels="eager")
+    assert torch.equal(again("hi"), model("hi"))
+    assert set(again.weights) == {wrapper + name for name in tensors}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["gpt_neox", "bloom", "gptj", "gemma3_text"])
+def test_the_state_dict_of_transformers_model(layout):
+    import transformers
+
+    model = tiny(layout, kernels="eager")
+    state = transformers.AutoModelForCausalLM.from_pretrained(model.path).state_dict()
+    save(model.path, state, "zip")
+    (model.path / "model.safetensors").unlink()
+    assert torch.equal(load(model.path, kernels="eager")("hi"), model("hi"))
+
+
 def test_a_saved_rotary_table_is_junk(model):
     junk = {"model.rotary_emb.inv_freq": torch.ones(8)}
+    junk["model.layers.0.self_attn.rotary_emb.cos_cached"] = torch.ones(1, 1, 4, 8)
     save(model.path, take_tensors(model.path) | junk, "zip")
     assert torch.equal(load(model.path, kernels="eager")("hi"), model("hi"))
 
@@ -202,15 +226,19 @@ def test_tied_heads(form, stored):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_stored_head_that_differs_wins_over_the_flag(form):
+def test_a_stored_head_that_differs_wins_over_the_flag(form, monkeypatch):
+    monkeypatch.setattr(matching, "_CHUNK", 1000)
     model = tiny("gpt2")
     tensors = take_tensors(model.path)
-    both = torch.stack([tensors["transformer.wte.weight"] * factor for factor in (1, 2)])
+    both = torch.stack([tensors["transformer.wte.weight"]] * 2)
+    both[1, -1] *= 2  # only the last token's row
     tensors["transformer.wte.weight"], tensors["lm_head.weight"] = both
     save(model.path, tensors, form)
     with pytest.warns(UserWarning, match=r"lm_head\.weight differs"):
         again = load(model.path)
-    assert torch.equal(again("hi"), model("hi") * 2)
+    expected = model("hi").clone()
+    expected[..., -1] *= 2
+    assert torch.equal(again("hi"), expected)
 
 
 @pytest.mark.parametrize(("form", "shards"), [("safetensors", 1), ("safetensors", 2), ("zip", 2)])
@@ -274,8 +302,6 @@ def test_published_weights_as_transformers_holds_them(tmp_path, source, form):
 
     model, ids = load(source, dtype="float32", kernels="eager"), random_ids(1, 9)
     state = transformers.AutoModelForCausalLM.from_pretrained(source).state_dict()
-    if source == PYTHIA:
-        state["embed_out.weight"] = state.pop("lm_head.weight")  # its name in files
     shutil.copy(model.path / "config.json", tmp_path)
     save(tmp_path, state, form)
     for device in ("cpu", "disk"):

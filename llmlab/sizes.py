@@ -1,6 +1,5 @@
 """Byte counts as people write and read them."""
 
-import math
 import numbers
 import re
 
@@ -30,7 +29,7 @@ def format_size(n_bytes: float) -> str:
 def parse_size(size: object) -> int:
     """Bytes from a number, `"16GiB"` (powers of 1,024) or `"16 GB"` (powers of 1,000)."""
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        if 0 <= float(size) < math.inf:
+        if size < 2**100 and not size < 0:  # NaN fails the first
             return int(float(size))
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         number, prefix, binary = match.groups()

@@ -30,7 +30,7 @@ def test_sizes():
         1000 * 2**20: [format_size(1000 * 2**20)],
     }.items():
         assert {parse_size(text) for text in texts} == {n_bytes}
-    for text in ("16G", "1,500 GB", "1,5GB", "GB", "-1GB", "9" * 400):
+    for text in ("16G", "1,500 GB", "1,5GB", "GB", "-1GB", "9" * 400, 10**400, float("nan"), -1):
         with pytest.raises(LlmlabError, match="not a size"):
             parse_size(text)
 

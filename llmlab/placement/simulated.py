@@ -146,9 +146,9 @@ def simulated_home(tensor: Tensor) -> str | None:
 
 def _parse_lack(lack: object) -> str:
     parts = lack if isinstance(lack, tuple | list) else str(lack).split(":")
-    if len(parts) == 2 and parts[0] in OPS:
+    if len(parts) == 2 and str(parts[0]) in OPS:
         return f"{parts[0]}:{dtype_name(parse_dtype(parts[1]))}"
-    if len(parts) == 1 and parts[0] in OPS:
+    if len(parts) == 1 and str(parts[0]) in OPS:
         return str(parts[0])
     try:
         return dtype_name(parse_dtype(lack))

@@ -15,7 +15,7 @@ from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
 from llmlab.models.json_files import read_json
 from llmlab.models.placeholders import refuse_broken_link
 
-_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/|$)(.*)", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")
 
 
@@ -31,7 +31,10 @@ def open_source(source: object, revision: str | None = None) -> Source:
         if address := _ADDRESS.fullmatch(name):
             hub_id = address[1] + (address[2] or "").rstrip("/")
             raise CheckpointError(f"{name} is a web address. Give the hub id, {hub_id!r}.")
-        raise CheckpointError(f"{path} does not exist. Give a hub id, a folder or a file.")
+        raise CheckpointError(
+            f'"{path}" does not exist. Give a folder, a file, or a hub id such as "owner/model" or '
+            '"owner/model/file.gguf".'
+        )
     if revision not in (None, commit_of(path)):
         raise LlmlabError(f"revision is for hub ids, but {name} is a local path. Leave it out.")
     if path.is_dir():

@@ -30,6 +30,8 @@ class Repository:
         self._ref = cache / "refs" / self._revision  # holds the commit to use offline
         try:
             info = model_info(name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            if not _COMMIT.fullmatch(str(info.sha)):
+                raise ValueError("its answer names no commit")
         except Exception as error:  # the HTTP client's errors differ between hub versions
             self.failure = explain(error, name, self._revision)
             self._commit = self._noted_commit() or self._revision

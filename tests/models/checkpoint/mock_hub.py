@@ -26,7 +26,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.requests, self.downloads = [], []
-        self.outage = lambda path: None  # a status to answer with, or "hang up"
+        self.outage = lambda path: None  # a status, a body, "hang up" or "cut off"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, revision="main", access="public"):
@@ -42,8 +42,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        if outage := hub.outage(path):
-            return None if outage == "hang up" else self.answer(outage)
+        self.cut_off = False
+        match hub.outage(path):
+            case "hang up":
+                return None
+            case "cut off":
+                self.cut_off = True
+            case bytes(body):
+                return self.answer(200, body=body)
+            case int(status) if status:
+                return self.answer(status)
         asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if asked is None:
             return self.answer(404)
@@ -86,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if self.cut_off else body)
 
     def log_message(self, *_):
         pass

@@ -156,7 +156,9 @@ def test_a_file_that_changes_while_a_block_is_on_disk(model, form, change):
 
 
 def test_damaged_settings(model):
+    saved = json.loads(model.settings.to_json())
     for text, words in [
+        (json.dumps(saved | {"simulated": {"t4": {"memory": 1, "lacks": [[[]]]}}}), "op or dtype"),
         (model.settings.to_json()[:-9], "not valid JSON"),
         ("// mine\n{}", "line 1 .* near '// mine"),
         (nested(64), "not llmlab settings"),

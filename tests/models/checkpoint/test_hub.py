@@ -126,7 +126,8 @@ def test_one_gguf_file_of_a_repository(hub, tmp_path, monkeypatch):
 def test_a_mistyped_path_or_a_web_address_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
-    for path in ("runs/7/last", "runs/m.gguf", "model.safetensors", "./runs/7", "my runs/7"):
+    paths = ("runs/7/last", "runs/m.gguf", "model.safetensors", "./runs/7", "my runs/7")
+    for path in (*paths, f"{NAME} ", f"{NAME}:Q4_K_M"):
         with pytest.raises(CheckpointError, match=f"{tmp_path}.* does not exist"):
             load(path)
     for page, inside in [("", ""), ("/tree/main", ""), ("/resolve/main/m.gguf?a=b", "/m.gguf")]:
@@ -182,6 +183,8 @@ def test_the_token(hub, model, monkeypatch, access, words):
     [
         (None, "neither a local path nor a model on the hub"),
         ("hang up", "127.0.0.1.* cannot be reached"),
+        (b"<html>Log in to this network</html>", "cannot be reached"),
+        (b'{"id": "some/model"}', "cannot be reached.*no commit"),
         (503, "busy or down.*503"),
         (429, "busy or down.*429"),
         (403, "answered 403"),
@@ -196,9 +199,10 @@ def test_unknown_and_unreachable_are_told_apart(hub, outage, words):
 def test_a_download_that_fails_names_its_file_and_can_be_taken_up_again(hub, model):
     _, second, _ = convert(model.path, "safetensors", shards=2)
     hub.publish(NAME, model.path)
-    hub.outage = lambda path: path.endswith(second.name) and "hang up"
-    with pytest.raises(CheckpointError, match=f"{second.name} failed.*cannot be reached"):
-        load(NAME)
+    for outage in ("hang up", "cut off"):
+        hub.outage = lambda path, outage=outage: path.endswith(second.name) and outage
+        with pytest.raises(CheckpointError, match=f"{second.name} failed.*cannot be reached"):
+            load(NAME)
     hub.outage = lambda path: "hang up"
     with (
         pytest.warns(UserWarning, match="downloaded copy"),

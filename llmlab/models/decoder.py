@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from llmlab.models import tape
@@ -26,8 +27,9 @@ def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
 def embed(p: UnitPass) -> Tensor:
     if p.spec.embed_scale is None:
         x = p.lookup("embed", p.batch.ids)
-    else:
-        x = p.step("embed", p.lookup("embed_raw", p.batch.ids), p.spec.embed_scale)
+    else:  # transformers rounds this factor to the dtype
+        factor = torch.tensor(p.spec.embed_scale, dtype=p.unit.dtype, device="cpu").item()
+        x = p.step("embed", p.lookup("embed_raw", p.batch.ids), factor)
     if p.spec.learned_positions:
         x = p.op("embed_sum", x, p.lookup("pos_embed", p.batch.positions))
     return norm(p, "embed_ln", x) if p.spec.embed_norm else x

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
-    """The factor is rounded to `x`'s dtype first, as it is in transformers."""
-    return x * torch.tensor(factor, dtype=x.dtype, device="cpu").item()
+    return x * factor
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

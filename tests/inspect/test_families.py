@@ -68,10 +68,18 @@ def test_the_scaling_of_an_embedding_overflows(tmp_path):
     edit_weight(model, "model.embed_tokens.weight", (ord("b"), 5), 8000)
     onset, first = llmlab.trace(model, "abc").onset, llmlab.compare(model, "abc").first
     assert verdict(onset) == verdict(first) == ("embed", "scale", "overflow")
-    assert (onset.token, onset.channel, onset.value) == (1, 5, pytest.approx(8000 * 96**0.5))
-    assert "in the scaling by 9.798" in str(onset)
+    factor = torch.tensor(96**0.5).half().item()
+    assert (onset.token, onset.channel, onset.value) == (1, 5, 8000 * factor)
+    assert "in the scaling by 9.797" in str(onset)
     with pytest.raises(LlmlabError, match="no call to save"):
         onset.save(tmp_path / "call.safetensors")
+
+
+def test_a_logit_scale_that_float16_cannot_hold_is_no_fault(tmp_path):
+    write_checkpoint(tmp_path, {**CONFIGS["mpt"], "logit_scale": 1e-6}, seed=0)
+    model = load(tmp_path, dtype="float16")
+    model.weights["transformer.norm_f.weight"] *= 1000
+    assert llmlab.compare(model, PROMPT).first is None
 
 
 @pytest.mark.parametrize("backend", ["eager", "numba"])

@@ -174,6 +174,15 @@ def test_eager_overflows_where_transformers_does(layout):
     assert bool(model(ids).isfinite().all()) == survives
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gemmas_scale_and_norm_round_as_they_do_in_transformers(dtype):
+    model, ids = tiny("gemma3", kernels="eager", dtype=dtype), random_ids(1, 17)
+    theirs = reference(model.path, dtype).model
+    run = llmlab.trace(model, ids, keep=["embed", "blocks.0.ln1"])
+    assert torch.equal(run["embed"], theirs.embed_tokens(ids))
+    assert torch.equal(run["blocks.0.ln1"], theirs.layers[0].input_layernorm(run["embed"]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, SMOLLM, PYTHIA])
 def test_published_weights_match_transformers(name):

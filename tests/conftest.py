@@ -5,18 +5,12 @@ import torch
 
 import llmlab
 from llmlab.kernels import registry
-from tests.support import RARE_LAYOUTS
 
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    for item in items:
-        layout = item.callspec.params.get("layout") if hasattr(item, "callspec") else None
-        if layout in RARE_LAYOUTS:
-            item.add_marker(pytest.mark.slow)
     if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -7,9 +7,10 @@ from safetensors.torch import load_file, save_file
 import llmlab
 from llmlab.models.tiny import CONFIGS
 
-LAYOUTS = list(CONFIGS)
-# Other layouts have all their features, so `make quick` has only their parity cases.
-RARE_LAYOUTS = ("llama3", "mistral", "ministral", "qwen2", "qwen3")
+ALL_LAYOUTS = list(CONFIGS)
+# Other layouts have all their features, so only parity, the survey and the campaign run these.
+_COVERED = ("llama3", "mistral", "ministral", "qwen2", "qwen3")
+LAYOUTS = [layout for layout in ALL_LAYOUTS if layout not in _COVERED]
 CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
 LONGROPE = {  # its positions change when a row gets its 13th token
     **CONFIGS["phi3"],

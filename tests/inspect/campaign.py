@@ -10,7 +10,7 @@ import torch
 import llmlab
 from llmlab.kernels import eager, masks
 from llmlab.models.program import ops_of_unit
-from tests.support import DTYPES, LAYOUTS, fused_backend, random_ids, tiny
+from tests.support import ALL_LAYOUTS, DTYPES, fused_backend, random_ids, tiny
 
 THRESHOLDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 KINDS = ["scale", "noise", "offset", "one channel", "one head", "leak"]
@@ -102,7 +102,7 @@ class Trial:
 
 
 def _start(seed):
-    trial = Trial(seed, LAYOUTS[seed % len(LAYOUTS)], DTYPES[seed % len(DTYPES)])
+    trial = Trial(seed, ALL_LAYOUTS[seed % len(ALL_LAYOUTS)], DTYPES[seed % len(DTYPES)])
     model = model_of(trial.layout)
     model.apply(model.settings.with_placement("cpu").with_kernels("auto").with_dtype(trial.dtype))
     return trial, model, random.Random(seed)

@@ -73,7 +73,7 @@ def test_the_campaign():
     faults = [campaign.planted(seed) for seed in range(campaign.N_FAULTS)]
     assert sum(f.change > campaign.THRESHOLDS[f.dtype] for f in faults) >= 200
     assert [fault for fault in faults if not fault.located] == []
-    variety = {"layout": len(campaign.LAYOUTS), "block": 4, "op": 9, "kind": 6, "step": 2}
+    variety = {"layout": len(campaign.ALL_LAYOUTS), "block": 4, "op": 9, "kind": 6, "step": 2}
     for field, n_values in variety.items():
         assert len({getattr(fault, field) for fault in faults}) == n_values
     assert [run for run in map(campaign.healthy, range(campaign.N_FAULTS)) if run.first] == []

@@ -4,7 +4,7 @@ import torch
 import llmlab
 from llmlab.kernels import eager
 from tests.inspect.test_repair import overflow_qk
-from tests.support import LAYOUTS
+from tests.support import ALL_LAYOUTS
 
 
 def test_each_kind_of_cell(model, tmp_path):
@@ -64,7 +64,7 @@ def test_a_misspelt_axis_is_refused_at_once(options):
 def test_by_default_every_family_works():
     table = llmlab.survey().table
     refused = table[table.status != "ok"]
-    assert len(table) == len(LAYOUTS) * 3 * 2
+    assert len(table) == len(ALL_LAYOUTS) * 3 * 2
     assert set(zip(refused.source, refused.kernels, refused.status, strict=True)) == {
         ("gemma2", "sdpa", "not implemented")
     }

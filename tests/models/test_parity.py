@@ -7,9 +7,9 @@ import transformers
 import llmlab
 from tests.models.oracle import check_against, reference, save_random
 from tests.support import (
+    ALL_LAYOUTS,
     BANANA,
     GPT2,
-    LAYOUTS,
     PYTHIA,
     SMOLLM,
     assert_logits_match,
@@ -142,7 +142,7 @@ def test_tiny_models_match_transformers(case, tmp_path):
     check_against(reference(tmp_path), load(tmp_path), random_ids(2, 23, 101), 8)
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", ALL_LAYOUTS)
 def test_tiny_writes_the_published_layout(family):
     model = tiny(family)
     oracle, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -153,7 +153,7 @@ def test_tiny_writes_the_published_layout(family):
     assert_logits_match(model(ids), oracle(ids).logits.detach())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ALL_LAYOUTS)
 def test_eager_overflows_where_transformers_does(layout):
     """q·k is 100,000 in block 0: too much for float16 until it is scaled."""
     model = tiny(layout, kernels="eager", dtype="float16")

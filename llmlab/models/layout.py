@@ -29,6 +29,8 @@ class Layout:
     biased: Collection[str] = ()  # the sites whose module has a bias
     qkv_groups: int = 1  # a fused projection is this many runs of (queries, keys, values)
     transposed: bool = False  # block matrices are stored [in, out]
+    paired: bool = False  # in q and k, the two rows that rotate together are neighbours
+    widened: bool = False  # the file is quantised, so a tensor is float32 before it is cast
     junk: Collection[str] = ()  # buffers in a block that older files carry
     # A text model within a larger one: its prefix in transformers' model, and the other parts.
     nested_prefix: str | None = None
@@ -61,6 +63,8 @@ class Param:
     stored_shape: tuple[int, ...]
     transposed: bool = False
     part: tuple[int, int, int] | None = None  # groups, then the start and size within each group
+    paired_heads: int = 0  # each of so many heads has its two halves' rows in turn
+    widened: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,8 +76,10 @@ class Param:
         return math.prod(self.shape)
 
     def view(self, stored: Tensor) -> Tensor:
-        """This parameter's values, without a copy. A part keeps a leading axis of groups."""
+        """This parameter's values, without a copy. Its rows may be spread over several axes."""
         tensor = stored.T if self.transposed else stored
+        if self.paired_heads:
+            return torch.unflatten(tensor, 0, (self.paired_heads, -1, 2)).transpose(1, 2)
         if self.part is None:
             return tensor
         groups, start, size = self.part
@@ -81,6 +87,11 @@ class Param:
 
     def stored_index(self, index: tuple[int, ...]) -> tuple[int, ...]:
         """Where an element of this parameter is in the checkpoint's tensor."""
+        if self.paired_heads:
+            pairs = self.shape[0] // self.paired_heads // 2
+            head, row = divmod(index[0], 2 * pairs)
+            half, pair = divmod(row, pairs)
+            index = (2 * (head * pairs + pair) + half, *index[1:])
         if self.part is not None:
             groups, start, size = self.part
             group, row = divmod(index[0], size)
@@ -116,6 +127,12 @@ def parameters(spec: Spec, layout: Layout) -> Params:
         found = {"weight": Param(f"{name}.weight", shape[::-1] if flip else shape, flip)}
         if members[0] in layout.biased:
             found["bias"] = Param(f"{name}.bias", shape[:1])
+        heads = rows[0] // spec.d_head if layout.paired and site in QKV[:2] else 0
+        if heads or layout.widened:
+            found = {
+                kind: replace(param, paired_heads=heads, widened=layout.widened)
+                for kind, param in found.items()
+            }
         if site not in _FUSED:
             return {f"{site}.{kind}": param for kind, param in found.items()}
         n = layout.qkv_groups if site == "qkv" else 1

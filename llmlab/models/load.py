@@ -10,13 +10,12 @@ from llmlab.errors import LlmlabError
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.engine import Engine
-from llmlab.models.layout import module_paths, parameters
+from llmlab.models.layout import parameters
 from llmlab.models.model import Model, choose_kernels
 from llmlab.models.planning import place
 from llmlab.models.program import Program
 from llmlab.models.settings import default_settings
 from llmlab.models.store import WeightStore
-from llmlab.models.tokenizer.reading import read_eos_ids, read_tokenizer
 from llmlab.placement.plan import Plan
 
 
@@ -28,7 +27,7 @@ def load(
     kernels: str | Mapping[str, str] = "auto",
     revision: str | None = None,
 ) -> Model:
-    """Load a checkpoint from a hub id, a folder or a file in one.
+    """Load a checkpoint from a hub id, a folder or a file in one, or a GGUF file.
 
         model = llmlab.load("EleutherAI/pythia-160m", dtype="float16", kernels="eager")
 
@@ -53,9 +52,9 @@ def load(
         Program(spec, settings)
 
     tensors = files.tensors()
-    params = match(tensors, spec, layout, files.name)
+    params = match(tensors, spec, layout, files.name, files.mismatch_advice)
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
-    tokenizer, eos_ids = read_tokenizer(files, config), read_eos_ids(files, config)
+    tokenizer, eos_ids = files.vocabulary()
     engine = Engine(spec, WeightStore(tensors, params), settings)
-    return Model(files.name, files.folder, engine, tokenizer, eos_ids, module_paths(spec, layout))
+    return Model(files.name, files.folder, engine, tokenizer, eos_ids, files.modules())

@@ -1,12 +1,14 @@
 """How many bytes each unit takes, from the spec alone."""
 
+import math
+
 import torch
 
 from llmlab.dtypes import DTYPES
 from llmlab.kernels.eager import TILE
 from llmlab.kernels.sdpa import CHUNK as _FUSED_QUERIES
 from llmlab.models.events import CHUNK
-from llmlab.models.layout import Params
+from llmlab.models.layout import Param, Params
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
 from llmlab.placement.planner import Need
@@ -25,7 +27,7 @@ def unit_needs(
     for unit, name in settings.dtypes.items():
         dtype = DTYPES[name]
         sizes = {param: param.numel * dtype.itemsize for param in params[unit].values()}
-        fetched = [n for param, n in sizes.items() if unit != "embed" or len(param.shape) == 1]
+        fetched = {p: n for p, n in sizes.items() if unit != "embed" or len(p.shape) == 1}
         shares = unit == "head" and name == settings.dtypes["embed"]
         cache = 2 * batch * context * spec.n_kv_heads * spec.d_head * dtype.itemsize
         needs.append(
@@ -34,12 +36,18 @@ def unit_needs(
                 cache=cache if isinstance(unit, int) else 0,
                 working=_working(spec, unit, dtype, context, batch, fused)
                 + _scratch(spec, unit, context, batch, fused),
-                streamed=sum(fetched),
-                largest=max(fetched, default=0),
+                streamed=sum(fetched.values()),
+                largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
                 tied=sizes.get(embedding, 0) if shares else 0,
             )
         )
     return needs
+
+
+def _widening(param: Param, dtype: torch.dtype) -> int:
+    """The float32 tensor that a quantised parameter is cast or cut from."""
+    whole = dtype == torch.float32 and not param.part and not param.paired_heads
+    return math.prod(param.stored_shape) * _WIDE if param.widened and not whole else 0
 
 
 def _working(

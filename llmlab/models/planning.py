@@ -10,7 +10,7 @@ from llmlab.dtypes import DTYPES, dtype_name
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.kernels import registry
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.layout import Params, module_paths, parameters
+from llmlab.models.layout import Params, parameters
 from llmlab.models.needs import unit_needs
 from llmlab.models.settings import Settings, default_settings
 from llmlab.models.spec import Spec
@@ -34,7 +34,7 @@ def plan(
     attention: str = "eager",
     revision: str | None = None,
 ) -> Plan:
-    """A placement that fits `memory`, from `config.json` alone.
+    """A placement that fits `memory`, from `config.json` or a GGUF header alone.
 
         plan = llmlab.plan(source, memory={"cuda:0": "16GiB", "cpu": "32GiB"}, context=4096)
         model = llmlab.load(source, placement=plan)
@@ -47,14 +47,14 @@ def plan(
     budgets = parse_budgets(memory)
     context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
     fused = registry.candidates("attention", attention)[0].fused
-    files = open_source(source, revision)
+    files = open_source(source, revision, outline=True)
     config = files.config()
     spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
     settings = default_settings(spec.n_blocks, chosen)
     needs = unit_needs(spec, parameters(spec, layout), settings, context, batch, fused=fused)
     devices = planner.fit(needs, budgets, balance=balance)
-    used, modules = planner.usage(needs, devices), module_paths(spec, layout)
+    used, modules = planner.usage(needs, devices), files.modules()
     return Plan(
         files.name, Placement(devices), dtype_name(chosen), context, batch, used, budgets, modules
     )

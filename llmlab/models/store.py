@@ -33,9 +33,10 @@ class WeightStore:
     def load(self, param: Param, memory: Memory, dtype: torch.dtype) -> Tensor:
         """A parameter that `memory` owns."""
         stored = self.read(param.name)
-        if memory == HOST and stored.dtype == dtype and not param.transposed and not param.part:
+        view = param.view(stored)
+        if memory == HOST and stored.dtype == dtype and view is stored:
             return stored
-        return memory.take(param.view(stored), dtype).view(param.shape)
+        return memory.take(view, dtype).view(param.shape)
 
     def view(self, param: Param) -> Tensor:
         """`param.view` of the stored tensor, without reading it. Call `verify` first."""

@@ -137,7 +137,8 @@ class Examiner:
         if count > 1:
             where += f" (and {count - 1} more)"
         actor = f"{call.backend} " if call.backend and cause != "hook" else ""
-        size = f"off by {percent(own)}, where rounding explains {percent(limit)}"
+        explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
+        size = f"off by {percent(own)}, where rounding explains {explained}"
         sentence = (
             f"Wrong at {site.name}, step {batch.step}, {where}, {actor}on "
             f"{call.unit.device.label}: {size if math.isfinite(own) else 'not finite'}; "

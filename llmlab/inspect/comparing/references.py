@@ -22,9 +22,12 @@ from llmlab.models.program import Program
 from llmlab.models.residency import Key
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
+from llmlab.models.spec import Spec
 from llmlab.models.steps import STEPS
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
+
+_MOST_PADDING = 128  # rows that a GGUF converter may have cut from a vocabulary
 
 
 class LiveReference:
@@ -170,15 +173,30 @@ def open_reference(model: Model, reference: object, limit: int) -> LiveReference
             f"A {type(reference).__name__} cannot be a reference. Give Settings, a model from "
             "llmlab.load, a checkpoint's hub id or folder, or a trace."
         )
-    if _structure(model) != _structure(other):
+    name, source = other.name, Snapshot(other._engine, live=True)
+    if 0 < source.spec.vocab_size - engine.spec.vocab_size <= _MOST_PADDING:
+        _trim(source, engine.spec.vocab_size)
+        name += f" (its first {engine.spec.vocab_size:,} logits)"
+    if _structure(engine.spec) != _structure(source.spec):
         raise LlmlabError(
             f"{model.name} and {other.name} differ in their blocks, sites or sizes, so their "
             "values cannot be compared. Give a reference with the same architecture."
         )
-    return LiveReference(other.name, Snapshot(other._engine, live=True), settings, limit)
+    return LiveReference(name, source, settings, limit)
 
 
-def _structure(model: Model) -> object:
-    engine = model._engine
-    sites = Program(engine.spec, reference_settings(engine.spec.n_blocks)).sites
-    return sites, engine.spec.rotary and engine.spec.rotary.dims
+def _trim(source: Snapshot, size: int) -> None:
+    """Leave out the logits from `size` on."""
+    params = source.store.params
+    head = {
+        role: replace(param, part=(1, 0, size)) if role.startswith("logits.") else param
+        for role, param in params["head"].items()
+    }
+    source.spec, source.store.params = (
+        replace(source.spec, vocab_size=size),
+        {**params, "head": head},
+    )
+
+
+def _structure(spec: Spec) -> object:
+    return Program(spec, reference_settings(spec.n_blocks)).sites, spec.rotary and spec.rotary.dims

@@ -56,7 +56,10 @@ class HubSource(Source):
     def preview(self, file: str) -> dict[str, str]:
         if not file.endswith(".safetensors"):
             return {}
-        return stored_types(self._repository.peek(self._prefix + file, _PREVIEW))
+        return stored_types(self.peek(file, _PREVIEW))
+
+    def peek(self, file: str, n_bytes: int) -> bytes:
+        return self._repository.peek(self._prefix + file, n_bytes)
 
     def lacks(self, what: str, advice: str) -> CheckpointError:
         return self._repository.lacks(self.name, what, advice)

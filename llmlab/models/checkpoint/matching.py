@@ -18,7 +18,9 @@ _WRAPPERS = re.compile(r"(?:(?:module|_orig_mod)\.)*")
 _CHUNK = 2**22  # elements
 
 
-def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str) -> Params:
+def match(
+    files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str, advice: str
+) -> Params:
     """The model's parameters under this checkpoint's names. Any mismatch is an error."""
     wrapper = _wrapper(files)
     layout = _as_saved(layout, {tensor.removeprefix(wrapper) for tensor in files}, wrapper)
@@ -59,10 +61,7 @@ def match(files: Mapping[str, TensorFile], spec: Spec, layout: Layout, name: str
     }
     if any(problems.values()):
         found = " ".join(f"{kind}: {some(items)}." for kind, items in problems.items() if items)
-        raise CheckpointError(
-            f"The tensors of {name} do not match its config. {found} Check that config.json "
-            "belongs to these weights."
-        )
+        raise CheckpointError(f"The tensors of {name} do not match its config. {found} {advice}")
     if differs:
         warnings.warn(
             f"The config of {name} ties the head to the embedding, but {head.name} differs from "

@@ -12,6 +12,8 @@ from llmlab.models.checkpoint.repository import Repository, commit_of
 from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
 from llmlab.models.checkpoint.source import CONFIG, Source
 from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
+from llmlab.models.gguf.parts import starts_as_gguf
+from llmlab.models.gguf.source import GgufSource
 from llmlab.models.json_files import read_json
 from llmlab.models.placeholders import refuse_broken_link
 
@@ -19,7 +21,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")
 
 
-def open_source(source: object, revision: str | None = None) -> Source:
+def open_source(source: object, revision: str | None = None, *, outline: bool = False) -> Source:
+    """With `outline`, the caller will not ask for tensors."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
@@ -27,7 +30,7 @@ def open_source(source: object, revision: str | None = None) -> Source:
     refuse_broken_link(path)
     if not os.path.exists(path):
         if isinstance(source, str) and (on_hub := _hub_id(name)):
-            return _open_on_hub(name, *on_hub, revision)
+            return _open_on_hub(name, *on_hub, revision, outline)
         if address := _ADDRESS.fullmatch(name):
             hub_id = address[1] + (address[2] or "").rstrip("/")
             raise CheckpointError(f"{name} is a web address. Give the hub id, {hub_id!r}.")
@@ -49,6 +52,8 @@ def _open_file(name: str, path: Path) -> Source:
         return Source(name, path.parent)
     if path.name == ADAPTER_CONFIG:
         raise adapter(name, read_json(path).get("base_model_name_or_path"))
+    if is_gguf(path.name) or starts_as_gguf(path):
+        return GgufSource(name, Source(str(path.parent), path.parent), path.name)
     if not is_weights(path.name):
         raise _not_a_checkpoint_file(path)
     return Source(name, path.parent, path)
@@ -66,7 +71,9 @@ def _hub_id(name: str) -> tuple[str, str] | None:
     return match[1], match[2].rstrip("/")
 
 
-def _open_on_hub(name: str, hub_id: str, inside: str, revision: str | None) -> Source:
+def _open_on_hub(
+    name: str, hub_id: str, inside: str, revision: str | None, outline: bool
+) -> Source:
     repository = Repository(hub_id, revision)
     listing = repository.listing()
     if not inside or any(file.startswith(f"{inside}/") for file in listing):
@@ -77,9 +84,12 @@ def _open_on_hub(name: str, hub_id: str, inside: str, revision: str | None) -> S
         raise repository.lacks(hub_id, f"file or folder {inside}", advice)
     folder, file = posixpath.split(inside)
     if is_gguf(file):  # it holds its own config and tokenizer
-        repository.fetch(inside)
-        repository.note_commit()
-        return _open_file(name, repository.folder / inside)
+        beside = HubSource(posixpath.join(hub_id, folder).rstrip("/"), repository, folder)
+        source = GgufSource(name, beside, file, outline=True)  # refuses before the download
+        if not outline:
+            source = GgufSource(name, beside, file)
+            repository.note_commit()
+        return source
     if file != CONFIG and not is_weights(file):
         raise _not_a_checkpoint_file(name)
     return HubSource(name, repository, folder, None if file == CONFIG else file)

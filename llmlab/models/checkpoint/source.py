@@ -13,9 +13,12 @@ from llmlab.models.checkpoint.shards import USUAL_NAMES, is_gguf, open_files
 from llmlab.models.checkpoint.tensor_file import TensorFile
 from llmlab.models.config import Config
 from llmlab.models.json_files import read_json
-from llmlab.models.layout import Layout
+from llmlab.models.layout import Layout, module_paths
 from llmlab.models.placeholders import refuse_broken_link
 from llmlab.models.spec import Spec
+from llmlab.models.tokenizer import Tokenizer
+from llmlab.models.tokenizer.reading import read_eos_ids, read_tokenizer
+from llmlab.placement.units import Unit
 
 CONFIG = "config.json"
 
@@ -26,6 +29,8 @@ class Source:
     A format that keeps everything in one file overrides `config` and `tensors`, and `describe` if
     it has tensor names of its own.
     """
+
+    mismatch_advice = f"Check that {CONFIG} belongs to these weights."
 
     def __init__(self, name: str, folder: Path, weights_file: Path | None = None) -> None:
         self.name, self.folder = name, folder
@@ -51,6 +56,15 @@ class Source:
     def describe(self) -> tuple[Spec, Layout]:
         """The model's features, and the names under which `tensors` has its parameters."""
         return families.describe(self.config())
+
+    def modules(self) -> dict[Unit, list[str]]:
+        """The modules of each unit in transformers' model."""
+        return module_paths(*self.describe())
+
+    def vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
+        """The tokenizer, and the ids that end a text."""
+        config = self.config()
+        return read_tokenizer(self, config), read_eos_ids(self, config)
 
     def tensors(self) -> Mapping[str, TensorFile]:
         """The file that holds each tensor, by name. This is where weights are downloaded."""
@@ -85,6 +99,10 @@ class Source:
     def preview(self, file: str) -> Mapping[str, str]:
         """The types of a weights file's tensors, if knowing them now could save a download."""
         return {}
+
+    def peek(self, file: str, n_bytes: int) -> bytes:
+        """The start of a file, if knowing it now could save a download."""
+        return b""
 
     def lacks(self, what: str, advice: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has no {what}. {advice}")

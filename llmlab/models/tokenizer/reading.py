@@ -4,13 +4,12 @@ import json
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from llmlab.errors import CheckpointError
-from llmlab.models.checkpoint.source import Source
 from llmlab.models.config import Config
 from llmlab.models.json_files import read_json
 from llmlab.models.tokenizer import byte_level, files, pieces
@@ -19,6 +18,9 @@ from llmlab.models.tokenizer.options import CONFIG, Options, read_options
 from llmlab.models.tokenizer.special import add_tokens, set_ends, start_ids
 from llmlab.models.tokenizer.text import Tokenizer
 
+if TYPE_CHECKING:
+    from llmlab.models.checkpoint.source import Source
+
 _SPLITTINGS = {
     **dict.fromkeys(("", "GPT2", "CodeGen"), byte_level.GPT2),
     "GPTNeoX": byte_level.NEOX,
@@ -26,7 +28,7 @@ _SPLITTINGS = {
 }
 
 
-def read_tokenizer(source: Source, config: Config) -> Tokenizer | None:
+def read_tokenizer(source: "Source", config: Config) -> Tokenizer | None:
     """From the first that there is of tokenizer.json, tokenizer.model and vocab.json."""
     path = (
         source.find("tokenizer.json") or source.find("tokenizer.model") or source.find("vocab.json")
@@ -71,7 +73,7 @@ def read_tokenizer(source: Source, config: Config) -> Tokenizer | None:
     return Tokenizer(inner, _chat_template(source, options.config, texts))
 
 
-def read_eos_ids(source: Source, config: Config) -> frozenset[int]:
+def read_eos_ids(source: "Source", config: Config) -> frozenset[int]:
     """From the first file that names any."""
     sections = [config, config.section("text_config")]
     if path := source.find("generation_config.json"):
@@ -187,7 +189,7 @@ def _start_and_end(
         )
 
 
-def _chat_template(source: Source, config: Config, tokens: dict[str, str]) -> ChatTemplate | None:
+def _chat_template(source: "Source", config: Config, tokens: dict[str, str]) -> ChatTemplate | None:
     if path := source.find("chat_template.jinja"):
         return ChatTemplate(files.read_text(path), str(path), tokens)
     path = source.folder / CONFIG
@@ -204,4 +206,4 @@ def _chat_template(source: Source, config: Config, tokens: dict[str, str]) -> Ch
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)

@@ -113,7 +113,7 @@ def test_one_gguf_file_of_a_repository(hub, tmp_path, monkeypatch):
         load(NAME)
     with pytest.raises(CheckpointError, match=r"no file or folder m\.Q5\.gguf.*Q4_K_M.*Q8_0"):
         load(f"{NAME}/m.Q5.gguf")
-    monkeypatch.setattr(opening, "_open_file", lambda name, path: path.read_text())
+    monkeypatch.setattr(opening, "GgufSource", lambda _, at, file, **__: at.find(file).read_text())
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         for file in ("m.Q8_0.gguf", "large/m.F16.gguf"):

@@ -1,5 +1,6 @@
 """Find out why a language model goes wrong: which op, block, token and device."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from llmlab import kernels
@@ -21,12 +22,15 @@ from llmlab.inspect.headroom import headroom
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.repairing.repair import repair
 from llmlab.inspect.repairing.result import Repair
+from llmlab.inspect.report import Report
 from llmlab.inspect.survey import survey
 from llmlab.inspect.survey_table import Survey
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import trace
 from llmlab.inspect.watching.result import Watch
 from llmlab.inspect.watching.watch import watch
+from llmlab.inspect.zooming.result import Zoom
+from llmlab.inspect.zooming.zoom import zoom
 from llmlab.models.conversions import from_device_map, to_device_map, to_llama_cpp
 from llmlab.models.generation import Generation
 from llmlab.models.load import load
@@ -39,6 +43,7 @@ from llmlab.placement.plan import Plan
 from llmlab.placement.simulated import SimulatedDevice
 
 if TYPE_CHECKING:
+    from llmlab import widgets as widgets
     from llmlab.widgets.lab import Lab
 
 __version__ = "0.1.0"
@@ -59,12 +64,14 @@ __all__ = [
     "Plan",
     "Repair",
     "Replayed",
+    "Report",
     "Settings",
     "SimulatedDevice",
     "Survey",
     "Trace",
     "UnsupportedError",
     "Watch",
+    "Zoom",
     "audit",
     "compare",
     "from_device_map",
@@ -81,16 +88,16 @@ __all__ = [
     "to_llama_cpp",
     "trace",
     "watch",
+    "zoom",
 ]
 
 
 def __getattr__(name: str) -> object:
-    if name == "Lab":  # ipywidgets is slow to import, and scripts do not need it
-        from llmlab.widgets.lab import Lab
-
-        return Lab
+    if name in ("Lab", "widgets"):  # ipywidgets is slow to import, and scripts do not need it
+        module = import_module("llmlab.widgets")
+        return module.Lab if name == "Lab" else module
     raise AttributeError(f"module 'llmlab' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "widgets"]

@@ -1,9 +1,8 @@
 """A picture of what runs where: device, dtype and each op's backend, by unit."""
 
 from collections.abc import Mapping
-from itertools import cycle, groupby
+from itertools import groupby
 
-from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -11,7 +10,6 @@ from llmlab import colours, figures
 from llmlab.inspect.plots import depth_axis
 from llmlab.placement.units import Unit
 
-_TINTS = (colours.SKY, colours.ORANGE, colours.GREEN, colours.PINK, colours.YELLOW, colours.RED)
 _WIDTH = 10
 
 
@@ -20,8 +18,7 @@ def kernels_plot(title: str, subtitle: str, rows: Mapping[str, Mapping[Unit, str
     n_units = len(rows["device"])
     devices = colours.device_colours(rows["device"].values())
     names = [name for key, row in rows.items() if key != "device" for name in row.values() if name]
-    tints = (to_rgba(c, alpha) for alpha in cycle((0.35, 0.7)) for c in _TINTS)
-    fills = dict(zip(dict.fromkeys(names), tints, strict=False))
+    fills = colours.tints(names)
 
     figure = figures.new_picture(_WIDTH, 1.2 + 0.3 * len(rows), title, subtitle)
     axes = figure.subplots()

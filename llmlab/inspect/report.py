@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmlab import markup
-from llmlab.figures import render
-from llmlab.inspect import tables
 from llmlab.inspect.files import archive
 from llmlab.placement.units import spans
 
@@ -52,6 +50,9 @@ def write_report(trace: "Trace", path: archive.PathLike) -> Report:
 
 
 def page(trace: "Trace") -> str:
+    from llmlab.figures import render
+    from llmlab.inspect import tables
+
     def picture(kind: str, description: str) -> str:
         return markup.image(render(trace.plot(kind), "png"), description)
 

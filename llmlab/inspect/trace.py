@@ -16,6 +16,7 @@ from llmlab.inspect.files import archive
 from llmlab.inspect.grid import METRICS
 from llmlab.inspect.onset import Onset, spell, verdict_of
 from llmlab.inspect.record import Origin, StepRecord, UnitBytes, changed_at
+from llmlab.inspect.report import Report, write_report
 from llmlab.inspect.words import percent
 from llmlab.inspect.worst import largest_value
 from llmlab.models.generation import Generation
@@ -26,8 +27,6 @@ from llmlab.placement.units import Unit
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-    from llmlab.inspect.report import Report
 
 
 class Trace:
@@ -170,10 +169,8 @@ class Trace:
             errors = difference.errors
         return plots.token_map(self, kind, row, subtitle, errors)
 
-    def report(self, path: str | os.PathLike[str]) -> "Report":
+    def report(self, path: str | os.PathLike[str]) -> Report:
         """Write one HTML file: verdict, pictures, placement, kernels, versions and the code."""
-        from llmlab.inspect.report import write_report
-
         return write_report(self, path)
 
     def to_code(self) -> str:

@@ -14,14 +14,16 @@ from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
-from llmlab.progress import progress_line
+from llmlab.progress import Tick, progress_line
+
+_MAX_KL = 0.05
 
 
 def repair(
     model: Model,
     prompt: PromptLike,
     *,
-    max_kl: float = 0.05,
+    max_kl: float = _MAX_KL,
     max_new_tokens: int = 0,
     progress: bool = True,
 ) -> Repair:
@@ -40,16 +42,22 @@ def repair(
         or not 0 <= max_kl < math.inf
     ):
         raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
-    engine = model._engine
     with progress_line("repair", " runs", progress) as tick:
-        with model._run(prompt, max_new_tokens, Sampling()) as run, engine.locked():
-            tick("the reference")
-            batches, wanted = reference_run(Snapshot(engine, live=False), run)
-            if not is_finite(wanted, batches):
-                return _failure(math.inf, _why_not_finite(model))
-            trials = Trials(Snapshot(engine, live=True), batches, wanted)
-            search = Search(engine, trials, float(max_kl), tick)
-        edits = search.run()
+        return find_repair(model, prompt, max_new_tokens, tick, float(max_kl))
+
+
+def find_repair(
+    model: Model, prompt: PromptLike, max_new_tokens: int, tick: Tick, max_kl: float = _MAX_KL
+) -> Repair:
+    engine = model._engine
+    tick("the reference")
+    with model._run(prompt, max_new_tokens, Sampling()) as run, engine.locked():
+        batches, wanted = reference_run(Snapshot(engine, live=False), run)
+        if not is_finite(wanted, batches):
+            return _failure(math.inf, _why_not_finite(model))
+        trials = Trials(Snapshot(engine, live=True), batches, wanted)
+        search = Search(engine, trials, max_kl, tick)
+    edits = search.run()
 
     before = search.tried[frozenset()]
     if edits is None:

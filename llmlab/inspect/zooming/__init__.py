@@ -1,0 +1,1 @@
+"""One unit of a traced run, looked at closely."""

@@ -1,0 +1,155 @@
+"""`llmlab.zoom`."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmlab.errors import LlmlabError, whole_number
+from llmlab.inspect import stats
+from llmlab.inspect.record import StepRecord, batch_of, changed_at
+from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing import check_model
+from llmlab.inspect.zooming.result import Zoom
+from llmlab.inspect.zooming.summary import SiteSummary
+from llmlab.kernels import eager
+from llmlab.models.cache import BlockCache
+from llmlab.models.events import CHUNK, Batch, Call
+from llmlab.models.history import History
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot
+from llmlab.models.program import Program
+from llmlab.models.residency import Key
+from llmlab.models.sites import Site
+from llmlab.placement.units import Selector, Unit, select
+from llmlab.progress import Tick, progress_line
+
+_COMPARED = [stats.ABSMAX, stats.NAN, stats.POSINF, stats.NEGINF]
+
+
+def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -> Zoom:
+    """Look inside one block of a trace: its sites, histograms, values and attention.
+
+        llmlab.zoom(model, run, 5).plot("attention", head=6).savefig("head.png")
+
+    The block runs again on the trace's tokens and under its settings, and the model stays as it
+    is. `block` may also be `"embed"` or `"head"`. `row` of the batch is by default the onset's.
+    """
+    check_model("zoom", model)
+    if not isinstance(run, Trace):
+        raise LlmlabError(f"zoom takes a trace from llmlab.trace, not a {type(run).__name__}.")
+    units = select(block, model._engine.spec.n_blocks)
+    if len(units) > 1:
+        raise LlmlabError(f"zoom opens one block, and {block!r} names {len(units)}.")
+    with progress_line("zoom", " passes", total=len(run._steps)) as tick:
+        return zoom_in(model, run, units[0], row, tick)
+
+
+def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -> Zoom:
+    engine, steps = model._engine, run._steps
+    if row is None:
+        row = run.onset.row if run.onset else 0
+    row = whole_number("row", row, 0, len(steps[0].ids) - 1)
+    programs = {i: Program(engine.spec, steps[i].settings) for i in (0, *changed_at(steps))}
+    if int(max(step.ids.max() for step in steps)) >= engine.spec.vocab_size:
+        raise LlmlabError(f"This trace is of {run._name}, and its tokens are not {model.name}'s.")
+    if not run._complete:
+        raise LlmlabError("A kernel's error cut this trace short, so it cannot be run again.")
+    history, n_tokens = History(engine.spec), sum(step.ids.shape[1] for step in steps)
+    batches = [history.extend(batch_of(steps, index)) for index in range(len(steps))]
+
+    units = list(programs[0].units)
+    units = units[: units.index(unit) + 1]
+    given = f"blocks.{units[-2]}.resid_post" if len(units) > 2 else ""
+    shortcut = all(given in step.kept for step in steps) and not any(b.repeated for b in batches)
+    caches = {u: BlockCache(n_tokens) for u in units if isinstance(u, int) and steps[1:]}
+    held: dict[Key, Tensor] = {}
+    source, listener = Snapshot(engine, live=True), _Listener(steps, row, n_tokens)
+    program = programs[0]
+    for index, batch in enumerate(batches):
+        tick("")
+        if index in programs:
+            program, held = programs[index], {}
+        listener.begin(program, batch)
+        with engine.locked():
+            x = None
+            if shortcut:
+                x = program.units[units[-2]].device.compute.take(steps[index].kept[given])
+            for earlier in [] if shortcut else units[:-1]:
+                x = source.run_unit(program, earlier, batch, x, caches.get(earlier))
+            keep = held if steps[1:] and not program.units[unit].device.streamed else None
+            source.run_unit(program, unit, batch, x, caches.get(unit), listener, keep)
+    return Zoom(run, unit, row, listener.summaries, listener.recomputed, listener.differs)
+
+
+class _Listener:
+    def __init__(self, steps: Sequence[StepRecord], row: int, n_tokens: int) -> None:
+        self.summaries: dict[str, SiteSummary] = {}
+        self.recomputed = False
+        self.differs: str | None = None  # the first site at which the trace has other values
+        self._steps, self._row, self._n_tokens = steps, row, n_tokens
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self._batch, self._first_token = batch, batch.past + batch.repeated
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        pass
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        if call.site.local == "attn.z" and "pattern" not in call.stages:
+            self.recomputed, site = True, call.unit.sites["attn.pattern"]
+            for start, pattern in _patterns(call, self._batch, self._row):
+                self._summary(site).add(pattern, pattern != 0, self._first_token + start)
+        if not hooked:
+            self.replaced(call, call.output)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        site, batch = call.site, self._batch
+        if site.part_of is not None:
+            return
+        cells = stats.cells_of(value, call, batch)
+        counted = None if cells.counted is None else cells.counted.expand_as(cells.values)
+        self._summary(site).add(
+            batch.fresh(cells.values[self._row]),
+            None if counted is None else batch.fresh(counted[self._row]),
+            self._first_token,
+        )
+        if self.differs is None:
+            record, rows = self._steps[batch.step].sites.get(site.name), _COMPARED
+            now = stats.measure(cells)[rows, :, batch.repeated :]
+            if record is None or not np.allclose(now, record.measurement[rows], 1e-3, 0):
+                self.differs = site.name
+
+    def _summary(self, site: Site) -> SiteSummary:
+        if site.local not in self.summaries:
+            self.summaries[site.local] = SiteSummary(site, self._n_tokens)
+        return self.summaries[site.local]
+
+
+class _PatternTap:
+    pattern: Tensor
+
+    def __call__(self, stage: str, value: Tensor) -> Tensor:
+        return value
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        self.pattern = eager.softmax(scores)
+        return self.pattern
+
+
+def _patterns(call: Call, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:
+    """What `eager` makes of a fused call's q and k in float32, a few queries at a time."""
+    q, k = (x[row : row + 1].to("cpu", torch.float32) for x in call.args[:2])
+    options = {n: v.cpu() if isinstance(v, Tensor) else v for n, v in call.options.items()}
+    padding, tap = options.pop("padding"), _PatternTap()
+    step = max(1, CHUNK // (q.shape[1] * k.shape[2]))
+    for start in range(batch.repeated, q.shape[2], step):
+        queries = q[:, :, start : start + step]
+        keys = k[:, :, : batch.past + start + queries.shape[2]]
+        pads = None if padding is None else padding[row : row + 1, : keys.shape[2]]
+        eager.attention(queries, keys, keys[..., :1], **options, padding=pads, tap=tap)
+        pattern = tap.pattern[0]
+        if batch.idle is not None:
+            pattern = pattern.masked_fill(batch.idle[row, start : start + step, None], 0)
+        yield start - batch.repeated, pattern

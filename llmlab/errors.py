@@ -18,11 +18,14 @@ class OutOfMemoryError(LlmlabError):
 
 
 class UnsupportedError(LlmlabError):
-    """A device or a chosen kernel cannot run what the settings ask. `op` names the op, if any."""
+    """A device or a chosen kernel cannot run what the settings ask.
 
-    def __init__(self, message: str, op: str | None = None) -> None:
+    `op` names the op, if any, and `reason` is the cause in a few words, if there is a short one.
+    """
+
+    def __init__(self, message: str, op: str | None = None, reason: str | None = None) -> None:
         super().__init__(message)
-        self.op = op
+        self.op, self.reason = op, reason
 
 
 class UnknownNameError(LlmlabError, KeyError):

@@ -79,6 +79,11 @@ class Tracing:
         self._recorder = Recorder(engine.store, self._text, self._selection, kept_bytes)
         self._so_far = [Generation("", [], run.sampling.seed) for _ in run.prompt.rows]
 
+    @property
+    def text(self) -> str:
+        """The first row's, so far."""
+        return self._so_far[0].text
+
     def advance(self) -> None:
         run, recorder = self._run, self._recorder
         try:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from dataclasses import dataclass
 
 import torch
 
@@ -51,13 +52,31 @@ def plan(
     config = files.config()
     spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
-    settings = default_settings(spec.n_blocks, chosen)
-    needs = unit_needs(spec, parameters(spec, layout), settings, context, batch, fused=fused)
+    sizer = _Sizer(spec, parameters(spec, layout), fused)
+    needs = sizer(dtype_name(chosen), context, batch)
     devices = planner.fit(needs, budgets, balance=balance)
     used, modules = planner.usage(needs, devices), files.modules()
-    return Plan(
-        files.name, Placement(devices), dtype_name(chosen), context, batch, used, budgets, modules
-    )
+    choices = dtype_name(chosen), context, batch
+    return Plan(files.name, Placement(devices), *choices, used, budgets, modules, sizer)
+
+
+@dataclass(frozen=True)
+class _Sizer:
+    spec: Spec
+    params: Params
+    fused: bool
+
+    @property
+    def most_context(self) -> int | None:
+        return self.spec.context
+
+    def __call__(self, dtype: str, context: int, batch: int) -> list[planner.Need]:
+        settings = default_settings(self.spec.n_blocks, DTYPES[dtype])
+        return unit_needs(self.spec, self.params, settings, context, batch, fused=self.fused)
+
+
+def usual_context(spec: Spec) -> int:
+    return min(_CONTEXT, spec.context or _CONTEXT)
 
 
 def place(
@@ -81,8 +100,7 @@ def place(
 
     choices = {settings.kernels["attention"][block] for block in range(spec.n_blocks)}
     fused = all(registry.candidates("attention", choice)[0].fused for choice in choices)
-    context = min(_CONTEXT, spec.context or _CONTEXT)
-    needs = unit_needs(spec, params, settings, context, 1, fused=fused)
+    needs = unit_needs(spec, params, settings, usual_context(spec), 1, fused=fused)
     placement = Placement(planner.fit(needs, machine_budgets(held)))
     if on_disk := [unit for unit, device in placement.items() if device == "disk"]:
         warnings.warn(

@@ -93,7 +93,9 @@ def _bind_unit(
 
 def _require(refusal: str | None, op: str | None, context: str) -> None:
     if refusal is not None:
-        raise UnsupportedError(f"{context}: {refusal}. Choose another device or dtype.", op)
+        raise UnsupportedError(
+            f"{context}: {refusal}. Choose another device or dtype.", op, refusal
+        )
 
 
 def _bind(
@@ -115,6 +117,7 @@ def _bind(
         f"{'; '.join(passed_over)}. Choose another kernel there, such as with "
         f'use_kernels("auto", op="{op}", blocks="{unit}").',
         op,
+        "; ".join(passed_over),
     )
 
 

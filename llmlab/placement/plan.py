@@ -4,7 +4,7 @@ import html
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -12,7 +12,7 @@ from llmlab.errors import LlmlabError
 from llmlab.placement.devices import DISK, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory, memory_label
 from llmlab.placement.placement import Placement
-from llmlab.placement.planner import Budgets, Usage
+from llmlab.placement.planner import Budgets, Need, Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
 from llmlab.sizes import format_size, parse_size
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 
 _SPARE = 0.1  # of free memory, left for fragmentation, library workspaces and other programs
 _PARTS = ["weights", "cache", "working", "total", "budget"]
+
+
+class Sizer(Protocol):
+    """What a model's units would need under other choices than its plan's."""
+
+    @property
+    def most_context(self) -> int | None: ...
+
+    def __call__(self, dtype: str, context: int, batch: int) -> list[Need]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +46,7 @@ class Plan:
     _used: Mapping[Memory | None, Usage] = field(compare=False)
     _budgets: Budgets = field(compare=False)
     _modules: Mapping[Unit, list[str]] = field(compare=False)
+    _sizer: Sizer | None = field(default=None, compare=False)
 
     @property
     def usage(self) -> "pd.DataFrame":

@@ -1,148 +1,86 @@
 """`llmlab.Lab`."""
 
-import html
-import io
-import weakref
-from collections.abc import Callable
-from itertools import count
-from pathlib import Path
-
-import ipywidgets as widgets
+import ipywidgets
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model, trace
 from llmlab.models.model import Model
-from llmlab.placement.units import runs
-from llmlab.widgets.controls import Controls, field
+from llmlab.widgets.activation_map import ActivationMap
+from llmlab.widgets.device_split import DeviceSplit
+from llmlab.widgets.export import Export
+from llmlab.widgets.kernel_grid import KernelGrid
+from llmlab.widgets.live.bench import bench_of
+from llmlab.widgets.run_panel import RunPanel
+from llmlab.widgets.verdict import Verdict, still_of_run
+from llmlab.widgets.view import View, show
 
-_PROMPT = "This is a description of what a banana is:"
-_GOOD, _BAD, _NEUTRAL = "#009E73", "#D55E00", "#888888"
+_SIDE_BY_SIDE = 36  # blocks; with more, the split and the kernels each need the whole width
 
 
-class Lab(widgets.VBox):  # type: ignore[misc]
-    """Change kernels, devices and dtypes on the live model, and see the run again at once.
+class Lab(ipywidgets.VBox):  # type: ignore[misc]
+    """The whole workbench: run, verdict, activation map, device split, kernels and export.
 
-        llmlab.Lab(model, "Hello")
+        lab = llmlab.Lab(model, "Hello")
+        lab.trace.onset
 
-    `trace` is the run on display.
+    It runs the prompt at once, and again after every change, whether made here or from code.
     """
 
     def __init__(self, model: Model, prompt: str | None = None) -> None:
-        check_model("Lab", model)
-        if not isinstance(prompt, str | None):
-            raise LlmlabError(f"Lab takes one string as its prompt, not {prompt!r:.80}.")
-        self.trace: Trace | None = None
-        self._model, self._busy = model, False
-        self._controls = Controls(model, self._act)
-        self._prompt = field(widgets.Textarea, "Prompt", 0, rows=1, continuous_update=False)
-        self._prompt.value = _PROMPT if prompt is None else prompt
-        self._prompt.layout = widgets.Layout(flex="1 1 300px")
-        self._length = field(widgets.BoundedIntText, "New tokens", 150, value=16, max=10**6)
-        self._file = field(widgets.Text, "File", 220, value="llmlab.png")
-        self._run_button = widgets.Button(description="Run", button_style="primary")
-        self._save_button = widgets.Button(description="Save PNG")
-        self._state, self._notice, self._verdict, self._saved = (widgets.HTML() for _ in range(4))
-        self._picture = widgets.Image(format="png", layout={"width": "100%", "max_width": "1000px"})
+        self._bench = bench_of("Lab", model, prompt)
+        self._run, self._verdict, self._map = RunPanel(model), Verdict(model), ActivationMap(model)
+        self._split, self._kernels = DeviceSplit(model), KernelGrid(model)
+        self._export = Export(model)
+        self._controls = ipywidgets.Box([self._split, self._kernels])
+        self._controls.add_class("ll-controls")
+        if model._engine.spec.n_blocks > _SIDE_BY_SIDE:
+            self._controls.add_class("ll-stacked")
+        super().__init__([self._run, self._verdict, self._map, self._controls, self._export])
+        self.add_class("ll-lab")
 
-        self._run_button.on_click(lambda _: self._act(lambda: None))
-        self._save_button.on_click(lambda _: self._save())
-        wrap = {"flex_flow": "row wrap"}
-        super().__init__(
-            [
-                widgets.HBox([self._prompt, self._length, self._run_button], layout=wrap),
-                widgets.HBox(self._controls.all, layout=wrap),
-                self._state,
-                self._notice,
-                self._verdict,
-                self._picture,
-                widgets.HBox([self._file, self._save_button, self._saved], layout=wrap),
-            ],
-            layout={"max_width": "1000px"},
-        )
-        self._listener = weakref.WeakMethod(self._changed_elsewhere)
-        model._engine.listeners.append(self._listener)
-        self._act(lambda: None)
+    @property
+    def trace(self) -> Trace | None:
+        """The run on display, once it has ended. It is `None` if the run could not be made."""
+        self._settle()
+        return None if self._bench.runner.stale else self._bench.runner.trace
+
+    @property
+    def baseline(self) -> Trace | None:
+        """The pinned run."""
+        self._settle()
+        return self._bench.baseline
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Let the run and any other work finish. False means that `timeout` came first."""
+        return self._run.wait(timeout)
 
     def close(self) -> None:
-        """Stop following the model, and close every part."""
-        for part in getattr(self, "children", ()):
-            for widget in (*getattr(part, "children", ()), part):
+        """Remove the Lab. Unless the model has other views, its thread and its traces go too."""
+        if hasattr(self, "_controls"):
+            self._bench.forget_still(self)
+            for view in self._views:
+                view.close()
+            for widget in (self._controls.layout, self._controls, self.layout):
                 widget.close()
-        if hasattr(self, "_listener") and self._listener in self._model._engine.listeners:
-            self._model._engine.listeners.remove(self._listener)
         if hasattr(self, "comm"):
             super().close()
 
-    def _act(self, change: Callable[[], object] | None) -> None:
-        """Make a change and run again. Whatever happens, the controls end on the true state."""
-        self._busy, self._notice.value = True, ""
-        try:
-            try:
-                if change is not None:
-                    change()
-                    self._run()
-            finally:
-                self._refresh()
-        except Exception as error:  # a callback's traceback would go to a log that nobody reads
-            kind = "" if isinstance(error, LlmlabError) else f"{type(error).__name__}: "
-            self._notice.value = _box(f"{kind}{error}", _BAD)
-        finally:
-            self._busy = False
+    def __repr__(self) -> str:
+        return "<llmlab.Lab>"
 
-    def _run(self) -> None:
-        self.trace, self._saved.value = None, ""
-        self._verdict.value = _box("Running…", _NEUTRAL)
-        try:
-            run = trace(self._model, self._prompt.value, max_new_tokens=self._length.value)
-            self._picture.value = _png(run, dpi=150)
-            self.trace = run
-        finally:  # a picture of an earlier run must not pass for this one
-            self._picture.layout.display = None if self.trace else "none"
-            self._save_button.disabled = self.trace is None
-            self._verdict.value = ""
-        text = (
-            f'<div style="white-space: pre-wrap; font-family: monospace"><span style="opacity: .6">'
-            f"{html.escape(self._prompt.value)}</span>{html.escape(str(run.text))}</div>"
-        )
-        self._verdict.value = _box(run._verdict(), _BAD if run.onset else _GOOD, text)
+    def _ipython_display_(self) -> None:
+        show(self, self._bench, self._still)
 
-    def _refresh(self) -> None:
-        self._controls.sync()
-        program = self._model._engine.program
-        described = {
-            name: f"{unit.device.label}, {program.settings.dtypes[name]}"
-            + (f", {unit.bindings['attention'].kernel.backend}" if isinstance(name, int) else "")
-            for name, unit in program.units.items()
-        }
-        parts = [f"<b>{units}</b> {html.escape(words)}" for units, words in runs(described)]
-        self._state.value = f'<div style="line-height: 1.5">{" &emsp; ".join(parts)}</div>'
+    @property
+    def _views(self) -> list[View]:
+        return [self._run, self._verdict, self._map, self._split, self._kernels, self._export]
 
-    def _changed_elsewhere(self) -> None:
-        if not self._busy:
-            self._act(None)
-            self._notice.value += _box("The model has changed since this run. Press Run.", _NEUTRAL)
+    def _settle(self) -> None:
+        if self._run not in self._bench.views:
+            raise LlmlabError("This Lab is closed. Make another with llmlab.Lab(model).")
+        self.wait()
 
-    def _save(self) -> None:
-        assert self.trace is not None
-        name = self._file.value.strip().removesuffix(".png") or "llmlab"
-        try:
-            for number in count(1):  # never over an earlier file
-                path = Path(f"{name}{f'-{number}' if number > 1 else ''}.png").expanduser()
-                if not path.exists():
-                    break
-            path.write_bytes(self._picture.value)
-            self._saved.value = html.escape(f"Saved {path}")
-        except (OSError, RuntimeError, ValueError) as error:
-            self._saved.value = html.escape(f"Not saved: {error}")
-
-
-def _png(run: Trace, dpi: int) -> bytes:
-    buffer = io.BytesIO()
-    run.plot().savefig(buffer, format="png", dpi=dpi)
-    return buffer.getvalue()
-
-
-def _box(words: str, colour: str, markup: str = "") -> str:
-    style = f"border-left: 4px solid {colour}; padding: 4px 10px; margin: 4px 0; line-height: 1.5"
-    return f'<div style="{style}"><b>{html.escape(words)}</b>{markup}</div>'
+    def _still(self) -> str:
+        run = still_of_run(self._bench)
+        parts = [run] if run else [self._verdict._still(), self._run._still(), self._map._still()]
+        return "".join([*parts, self._kernels._still()])

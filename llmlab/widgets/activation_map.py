@@ -1,0 +1,143 @@
+"""`llmlab.widgets.ActivationMap`."""
+
+from typing import Any
+
+import numpy as np
+import traitlets
+
+from llmlab import colours, markup
+from llmlab.errors import unknown
+from llmlab.figures import render
+from llmlab.inspect.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
+from llmlab.inspect.record import changed_at
+from llmlab.inspect.trace import Trace
+from llmlab.placement.units import all_units
+from llmlab.widgets.block_panel import block_state, token_texts
+from llmlab.widgets.verdict import still_of_run
+from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.words import change_words
+
+_MOST_COLUMNS, _MOST_CELLS, _MOST_MARKS = 256, 24_576, 100
+
+
+class ActivationMap(ModelView):
+    """Depth × token, with the onset marked. A click opens a block."""
+
+    _esm, _css = module("map"), styles("map")
+    _block = traitlets.Dict().tag(sync=True)  # apart, so that a stream does not send it again
+    _needs_run = True
+    _metric = "overview"
+    _block_key: tuple[object, ...] = ()
+
+    def close(self) -> None:
+        super().close()
+        self._block_key = ()
+
+    def _sync(self) -> None:
+        opened = self._hub.opened
+        key = opened.unit, opened.zoom, opened.site, opened.head, opened.error
+        if key != self._block_key:
+            self._block, self._block_key = block_state(opened), key
+        super()._sync()
+
+    def _state(self) -> dict[str, Any]:
+        bench, runner = self._hub, self._hub.runner
+        units, trace = all_units(bench.model._engine.spec.n_blocks), runner.trace
+        difference = bench.difference
+        lacking = self._why_no_errors()
+        metric = "overview" if self._metric == "error" and lacking else self._metric
+        state = {
+            "units": list(map(str, units)),
+            "metric": metric,
+            "about": METRICS[metric],
+            "no_errors": lacking,
+            "stale": runner.stale,
+            "opened": None if bench.opened.unit is None else units.index(bench.opened.unit),
+            "block_stale": not bench.opened.current,
+            "running": runner.running,
+            "map": None,
+        }
+        if trace is not None:
+            most = max(16, min(_MOST_COLUMNS, _MOST_CELLS // len(units)))
+            n_tokens = sum(step.ids.shape[1] for step in trace._steps)
+            extent = max(runner.n_tokens * (runner.running and not runner.stale), n_tokens)
+            # While tokens arrive, cells keep the width that they will have at the end.
+            columns = -(-n_tokens // -(-extent // most))
+            errors = difference.errors if difference and metric == "error" else ()
+            grid = grid_of(trace._steps, 0, columns, metric, errors)
+            state["map"] = {"extent": extent} | _cells(grid) | self._marks(trace, grid, metric)
+        return state
+
+    def _why_no_errors(self) -> str:
+        bench = self._hub
+        if bench.baseline is None or bench.pinned:
+            return "Pin a run as the baseline, and then change something"
+        if (difference := bench.difference) is None or not difference.errors:
+            return "This run and the baseline share no prompt"
+        if not difference.errors[0].sites.any():
+            return "These runs were too large to keep the blocks' outputs"
+        return ""
+
+    def _marks(self, trace: Trace, grid: Grid, metric: str) -> dict[str, Any]:
+        steps, onset = trace._steps, trace.onset
+        limit, limit_name = limit_of(metric, trace._dtypes())
+        low, high, limit = colour_range(grid, limit)
+        labels = [device.label for device in steps[-1].settings.placement._devices.values()]
+        fills = colours.device_colours([*(d.label for d in self._hub.sizing.devices()), *labels])
+        length = steps[0].ids.shape[1]
+        return {
+            "scale": {"low": low, "high": high, "limit": limit, "limit_name": limit_name},
+            "onset": onset and spot_of(onset, len(grid.units))._asdict(),
+            "devices": [{"label": label, "colour": fills[label]} for label in labels],
+            "texts": token_texts(trace),
+            "prompt_length": length,
+            "changes": [
+                {
+                    "token": length + index - 1,
+                    "words": clip(change_words(*(s.settings for s in steps[index - 1 :][:2])), 200),
+                }
+                for index in changed_at(steps)[-_MOST_MARKS:]
+            ],
+        }
+
+    def _on_metric(self, metric: str) -> None:
+        if metric not in METRICS:
+            raise unknown("metric", metric, METRICS)
+        self._metric = metric
+
+    def _on_open(self, depth: int | None, site: str | None = None) -> None:
+        units = all_units(self._hub.model._engine.spec.n_blocks)
+        self._hub.opened.open(None if depth is None else units[depth], site)
+
+    def _on_site(self, site: str) -> None:
+        self._hub.opened.site = site
+
+    def _on_head(self, head: int) -> None:
+        self._hub.opened.head = head
+
+    def _still(self) -> str:  # type: ignore[override]
+        if words := still_of_run(self._hub):
+            return words
+        metric = "overview" if self._metric == "error" and self._why_no_errors() else self._metric
+        baseline = self._hub.baseline if metric == "error" else None
+        figure = self._require_trace().plot(metric, baseline=baseline)
+        return markup.image(render(figure, "png"), METRICS[metric])
+
+
+def _cells(grid: Grid) -> dict[str, Any]:
+    assert grid.sites is not None
+    index: dict[str, int] = {}
+    local: dict[str, int] = {}
+    for name in set(grid.sites.flat):
+        short = name.split(".", 2)[2] if name.startswith("blocks.") else name
+        index[name] = local.setdefault(short, len(local))
+    return {
+        "columns": grid.values.shape[1],
+        "stride": grid.stride,
+        "n_tokens": grid.n_tokens,
+        "values": grid.values.astype("<f4").tobytes(),
+        "kinds": grid.kinds.tobytes(),
+        "tokens": grid.tokens.astype("<u4").tobytes(),
+        "sites": np.array([index[name] for name in grid.sites.flat], np.uint8).tobytes(),
+        "site_names": list(local),
+    }

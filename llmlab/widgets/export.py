@@ -1,0 +1,94 @@
+"""`llmlab.widgets.Export`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from llmlab.errors import LlmlabError
+from llmlab.figures import render
+from llmlab.inspect import report, reproduce
+from llmlab.inspect.tracing import origin_of
+from llmlab.inspect.zooming.result import PATTERN
+from llmlab.placement.units import describe_unit
+from llmlab.widgets.view import ModelView, module, styles
+from llmlab.widgets.words import file_stem
+
+_DPI = 200
+_MAPS = {"overview": "magnitude", "range": "share of range", "time": "time"}
+
+
+class Export(ModelView):
+    """Downloads of any picture, the report, the trace and its table, and the settings as code."""
+
+    _esm, _css = module("export"), styles("export")
+    _needs_run = True
+    _by_arguments = {"picture": ("name", "file_type"), "file": ("kind",)}  # noqa: RUF012
+
+    def _state(self) -> dict[str, Any]:
+        runner = self._hub.runner
+        return {
+            "ready": runner.trace is not None and not runner.stale,
+            "pictures": [[name, label] for name, (label, _) in self._pictures().items()],
+        }
+
+    def _pictures(self) -> dict[str, tuple[str, Callable[[], Figure]]]:
+        """By the name that ends its file's."""
+        bench, opened = self._hub, self._hub.opened
+
+        def of_run(kind: str) -> Callable[[], Figure]:
+            baseline = bench.baseline if kind == "error" else None
+            return lambda: self._require_trace().plot(kind, baseline=baseline)
+
+        maps = _MAPS | ({"error": "error"} if bench.baseline and not bench.pinned else {})
+        pictures = {kind: (f"Activations by {words}", of_run(kind)) for kind, words in maps.items()}
+        pictures["kernels"] = "Kernels and precision", of_run("kernels")
+        pictures["memory"] = "Memory held in the run", of_run("memory")
+        pictures["split"] = "Device split and budgets", lambda: bench.sizing.plan.plot()
+        if (zoom := opened.zoom) is not None:
+            site, head = opened.shown_site(), opened.shown_head()
+            unit = describe_unit(zoom.block).capitalize()
+            plane = head if zoom._summaries[site].by_key else None
+            pictures["sites"] = f"{unit}: sites", zoom.plot
+            histogram = partial(zoom.plot, "histogram", site=site)
+            pictures["histogram"] = f"{unit}: histogram of {site}", histogram
+            values = partial(zoom.plot, "values", site=site, head=plane)
+            pictures["values"] = f"{unit}: values of {site}", values
+            if PATTERN in zoom._summaries:
+                pictures["attention"] = f"{unit}: all heads", partial(zoom.plot, "attention")
+                one = partial(zoom.plot, "attention", head=head)
+                pictures["head"] = f"{unit}: head {head}", one
+        return pictures
+
+    def _on_picture(self, name: str, file_type: str) -> None:
+        if name not in (pictures := self._pictures()):
+            raise LlmlabError("That picture is no longer on display. Choose another.")
+        self._send_file(f"{name}.{file_type}", render(pictures[name][1](), file_type, _DPI))
+
+    def _on_file(self, kind: str) -> None:
+        trace = self._require_trace()
+        if kind == "report":
+            self._send_file("report.html", report.page(trace).encode(errors="backslashreplace"))
+        elif kind == "table":
+            self._send_file("stats.csv", trace._csv())
+        else:
+            with tempfile.TemporaryDirectory(prefix="llmlab-") as folder:
+                trace.save(path := Path(folder, "trace"))
+                self._send_file("trace.safetensors", path.read_bytes())
+
+    def _on_code(self) -> None:
+        model, runner = self._hub.model, self._hub.runner
+        request, sampling = runner.request, runner.request.sampling
+        if sampling.temperature and sampling.seed is None and runner.trace is not None:
+            sampling = replace(sampling, seed=runner.trace.seed)
+        options = {"max_new_tokens": request.max_new_tokens, **asdict(sampling)}
+        origin, program = origin_of(model, request.prompt(model), options), self._hub.program
+        code = reproduce.script(origin, program.settings, program.sites.values())
+        self._deliver(None, code.encode(errors="backslashreplace"))
+
+    def _send_file(self, ending: str, data: bytes) -> None:
+        self._deliver(f"{file_stem(self._hub.model.name)}-{ending}", data)

@@ -1,0 +1,165 @@
+"""What all the views of one model share."""
+
+import threading
+import weakref
+from collections import deque
+from dataclasses import replace
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.baseline import Difference
+from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing import check_model
+from llmlab.kernels import registry
+from llmlab.models.model import Model
+from llmlab.models.program import Program
+from llmlab.models.settings import Settings
+from llmlab.widgets.live.hub import Hub, Member
+from llmlab.widgets.live.opened import Opened
+from llmlab.widgets.live.request import Request
+from llmlab.widgets.live.runner import Runner
+from llmlab.widgets.live.sizing import LiveSizing
+
+_MOST_UNDOS = 100
+
+
+def bench_of(view: str, model: Model, prompt: object = None) -> "Bench":
+    """The model's bench, which lasts while one of its views is open."""
+    check_model(view, model)
+    if not isinstance(prompt, str | None):
+        raise LlmlabError(f"{view} takes one string as its prompt, not {prompt!r:.80}.")
+    owners = [getattr(listener(), "__self__", None) for listener in model._engine.listeners]
+    bench = next((owner for owner in owners if isinstance(owner, Bench)), None) or Bench(model)
+    if prompt is not None:
+        bench.worker.submit("prompt", lambda: bench.ask(replace(bench.runner.request, text=prompt)))
+    return bench
+
+
+class Bench(Hub):
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.runner = Runner(model, self, self._run_ended)
+        self.opened = Opened(model, self, self.runner)
+        self.sizing = LiveSizing(model, self.runner)
+        self.baseline: Trace | None = None
+        self.history: deque[Settings] = deque(maxlen=_MOST_UNDOS)
+        self.version = 0  # goes up whenever the model or the request changes
+        self._difference: tuple[Difference, object] | None = None
+        self._settings, self._code = model.settings, self._weights_and_kernels()
+        self._handled, self._undoing = self._settings, False
+        self._lock = threading.Lock()
+        self._listener = weakref.WeakMethod(self._model_changed)
+        super().__init__()
+        model._engine.listeners.append(self._listener)
+
+    @property
+    def busy(self) -> bool:
+        return self.runner.running
+
+    @property
+    def program(self) -> Program:
+        try:
+            return self.model._engine.program
+        except LlmlabError:  # a kernel was replaced by one that cannot run; the run says so
+            return self.model._engine._program
+
+    @property
+    def difference(self) -> Difference | None:
+        trace = self.runner.trace
+        if self.baseline is None or trace is None or self.pinned:
+            return None
+        if self._difference is None or self._difference[1] is not trace._steps[0]:
+            self._difference = Difference(self.baseline._steps), trace._steps[0]
+        return self._difference[0].extend(trace._steps) if trace._complete else None
+
+    @property
+    def pinned(self) -> bool:
+        """Whether the run on display is the baseline itself."""
+        return self.baseline is not None and self.baseline is self.runner.trace
+
+    def join(self, view: Member) -> None:
+        super().join(view)
+        self.worker.submit("members", self._members_changed)
+
+    def leave(self, view: Member) -> None:
+        super().leave(view)
+        self.worker.submit("members", self._members_changed)
+
+    def close(self) -> None:
+        engine = self.model._engine
+        engine.listeners = [each for each in engine.listeners if each is not self._listener]
+        super().close()
+        self._drop_runs()
+        self.history.clear()
+        del self.model, self.runner, self.opened, self.sizing
+
+    def ask(self, request: Request, *, now: bool = False) -> None:
+        """Run `request` if it is a new one, or with `now` in any case."""
+        new, self.runner.request = request != self.runner.request, request
+        self.version += new
+        if now or (new and self._shows_runs):
+            self.runner.start(asked=now)
+
+    def pin(self, trace: Trace | None) -> None:
+        self.baseline, self._difference = trace, None
+
+    def undo(self) -> None:
+        if not self.history:
+            raise LlmlabError("There is no change to undo.")
+        with self.model._engine.locked():
+            self._undoing = True
+            try:
+                self.model.apply(self.history[-1])
+                self.history.pop()
+            finally:
+                self._undoing = False
+
+    @property
+    def _shows_runs(self) -> bool:
+        return any(view._needs_run for view in self.views)
+
+    def _members_changed(self) -> None:
+        if not self._shows_runs:
+            self._drop_runs()
+        elif not self.runner.number:
+            self.runner.start(asked=False)
+
+    def _drop_runs(self) -> None:
+        self.runner.clear()
+        self.opened.open(None)
+        self.pin(None)
+
+    def _model_changed(self) -> None:
+        """Called on the thread that made the change."""
+        with self._lock:
+            before, self._settings = self._settings, self.model.settings
+            if self._settings != before and not self._undoing:
+                self.history.append(before)
+        self.worker.submit("model", self._follow_model)
+
+    def _follow_model(self) -> None:
+        before, self._handled = self._handled, self.model.settings
+        code, self._code = self._code, self._weights_and_kernels()
+        rewritten = code[0] is not self._code[0] or any(
+            self._code[1].get(name, kernel) is not kernel for name, kernel in code[1].items()
+        )
+        self.version += rewritten or before != self._handled
+        if self._shows_runs and rewritten:  # a trace has no record of that, so it cannot go on
+            self.runner.start(asked=False)
+        elif self._shows_runs and (before != self._handled or self.runner.behind):
+            self.runner.settings_changed()
+        self.changed()
+
+    def _weights_and_kernels(self) -> tuple[object, dict[tuple[str, str], registry.Kernel]]:
+        self._revision = registry.revision()
+        chosen = {(op, b) for op, row in self.model.settings.kernels.items() for b in row.values()}
+        kernels = {(op, b): registry.find(op, b) for op, b in chosen if b != registry.AUTO}
+        return self.model._engine.store.overlay, kernels
+
+    def _run_ended(self) -> None:
+        self.opened.update()
+        self.changed()
+
+    def _cell(self, running: bool) -> None:
+        super()._cell(running)
+        if not running and self._revision != registry.revision():
+            self.worker.submit("model", self._follow_model)

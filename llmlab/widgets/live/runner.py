@@ -1,0 +1,120 @@
+"""Traces the prompt on the worker, a pass at a time, so that changes can land in between."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from llmlab.errors import KernelError
+from llmlab.inspect.baseline import OUTPUTS
+from llmlab.inspect.keeping import site_bytes
+from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing import Tracing, extent
+from llmlab.models.generation import Run
+from llmlab.models.hooks import Selection
+from llmlab.models.model import Model
+from llmlab.placement.memory import HOST
+from llmlab.widgets.live.hub import Hub, error_words
+from llmlab.widgets.live.request import Request
+
+_MOST_KEPT = 2**29  # bytes of outputs, which a baseline needs
+_YOUNG = 1.0  # seconds in which a run that nobody asked for starts again after a change
+
+
+class Runner:
+    def __init__(self, model: Model, hub: Hub, ended: Callable[[], None]) -> None:
+        self.request = Request.default(model)
+        self.running = self.stopped = False
+        self.stale = False  # the trace on display is of earlier settings
+        self.number = 0  # of the latest run
+        self.error = ""
+        self.text_ends: list[int] = []  # the length of the text after each step
+        self.n_tokens = 0  # that the run takes in, if it goes to its end
+        self._model, self._hub, self._ended = model, hub, ended
+        self._trace: Trace | None = None
+        self._run: Run | None = None
+        self._tracing: Tracing | None = None
+        self._asked, self._started, self._seed = False, 0.0, None
+
+    @property
+    def trace(self) -> Trace | None:
+        """The run so far. Until its first pass is done, that is the one before."""
+        if self._tracing is not None and self._trace is None:
+            self._trace = self._tracing.result()
+        return self._trace
+
+    @property
+    def behind(self) -> bool:
+        """Whether the model has changed since the last pass."""
+        if self.stale or (trace := self.trace) is None:
+            return False
+        return trace._steps[-1].settings != self._model.settings
+
+    def start(self, *, asked: bool) -> None:
+        """A run that was not `asked` for repeats the last one's seed, so that they compare."""
+        self._release()
+        self.running, self.stopped, self.stale, self.error = True, False, True, ""
+        self.number += 1
+        self._asked, self._started = asked, time.monotonic()
+        self._seed = None if asked else self._seed
+        self._hub.worker.submit("pass", self._advance, heavy=True)
+        self._hub.refresh()
+
+    def settings_changed(self) -> None:
+        young = not self._asked and time.monotonic() < self._started + _YOUNG
+        if not self.running or self._tracing is None or young:
+            self.start(asked=self._asked and self.running)
+
+    def stop(self) -> None:
+        if self.running:
+            self._release()
+            self.stopped = True
+            self.stale = self.stale or self.behind
+            self._ended()
+
+    def clear(self) -> None:
+        self._release()
+        self._trace, self.number = None, 0
+
+    def _advance(self) -> None:
+        try:
+            first = self._tracing is None
+            tracing = self._tracing or self._begin()
+            tracing.advance()
+        except BaseException as error:
+            self._tracing = None
+            self._release()
+            self._trace = error.trace if isinstance(error, KernelError) else None
+            self.error, self.stale = error_words(error), False
+            self._ended()
+            return
+        self.text_ends = [] if first else self.text_ends
+        self.text_ends.append(len(tracing.text))
+        self._tracing, self._trace, self.stale = tracing, None, False
+        if not tracing.ended:
+            self._hub.worker.submit("pass", self._advance, heavy=True)
+            self._hub.refresh(throttled=not first)
+            return
+        self._release()
+        self._ended()
+
+    def _begin(self) -> Tracing:
+        model, request, sampling = self._model, self.request, self.request.sampling
+        if sampling.seed is None and sampling.temperature:
+            sampling = replace(sampling, seed=self._seed)
+        prompt = request.prompt(model)
+        self._run = run = model._run(prompt, request.max_new_tokens, sampling)
+        self._seed, self.n_tokens = run.sampling.seed, extent(run)[1]  # type: ignore[assignment]
+        program, room = model._engine.program, min(_MOST_KEPT, HOST.available() // 8)
+        for keep in (OUTPUTS, OUTPUTS[:-1]):  # the logits are the largest
+            sites = (program.sites[n] for n in Selection(keep, program).resolve(program))
+            if sum(site_bytes(site, program, *extent(run)) for site in sites) <= room:
+                return Tracing(model, prompt, run, keep)
+        return Tracing(model, prompt, run, None)
+
+    def _release(self) -> None:
+        self._hub.worker.cancel("pass")
+        self._trace = self.trace
+        if self._run is not None:
+            self._run.caches.clear()
+        self._run = self._tracing = None
+        self.running = False

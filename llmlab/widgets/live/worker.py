@@ -1,0 +1,136 @@
+"""One background thread, which exists only while there is work."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+_AFTER_CELL = 0.03  # seconds, in which "Run all" starts its next cell
+
+
+class Cancelled(Exception):
+    """Raised inside a long job whose result nobody wants any more."""
+
+
+class _Job(NamedTuple):
+    run: Callable[[], None]
+    heavy: bool
+    due: float
+
+
+class Worker:
+    """Jobs run in order, light ones first. A job replaces a waiting one with the same key.
+
+    Heavy jobs run the model. They wait while the worker is `held`, unless someone waits for them.
+    """
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self.closed = False
+        self._on_error, self._held, self._resumed, self._waiters = on_error, False, 0.0, 0
+        self._jobs: dict[Hashable, _Job] = {}
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def held(self) -> bool:
+        return self._held and not self._waiters
+
+    def submit(
+        self, key: Hashable, run: Callable[[], None], *, heavy: bool = False, delay: float = 0.0
+    ) -> None:
+        with self._changed:
+            if not self.closed:
+                self._jobs.pop(key, None)
+                self._jobs[key] = _Job(run, heavy, time.monotonic() + delay if delay else 0.0)
+                self._wake()
+
+    def cancel(self, key: Hashable) -> None:
+        with self._changed:
+            self._jobs.pop(key, None)
+
+    def hold(self, held: bool) -> None:
+        with self._changed:
+            self._held, self._resumed = held, time.monotonic() + _AFTER_CELL
+            self._wake()
+
+    def breathe(self) -> None:
+        """Called by a long job, so that light ones need not wait for its end."""
+        while (job := self._take(light_only=True)) is not None:
+            self._run(job)
+        if self.closed:
+            raise Cancelled
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether all the work was done in time."""
+        if threading.current_thread() is self._thread:
+            return False
+        with self._changed:
+            self._waiters += 1
+            try:
+                self._wake()
+                return self._changed.wait_for(lambda: self._thread is None, timeout)
+            finally:
+                self._waiters -= 1
+
+    def close(self) -> None:
+        """Drop the waiting jobs, and wait for the one that is running."""
+        with self._changed:
+            self.closed, thread = True, self._thread
+            self._jobs.clear()
+            self._changed.notify_all()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _wake(self) -> None:
+        if self._thread is None and self._pause() is not None:
+            self._thread = threading.Thread(target=self._work, name="llmlab-widgets", daemon=True)
+            atexit.register(self.close)  # PyTorch aborts if Python ends in the middle of an op
+            self._thread.start()
+        self._changed.notify_all()
+
+    def _due(self, job: _Job) -> float | None:
+        if self._waiters:
+            return 0.0
+        if job.heavy:
+            return None if self._held else max(job.due, self._resumed)
+        return job.due
+
+    def _pause(self) -> float | None:
+        """The seconds until a job may start, if one ever will."""
+        times = [due for job in self._jobs.values() if (due := self._due(job)) is not None]
+        return max(0.0, min(times) - time.monotonic()) if times else None
+
+    def _take(self, *, light_only: bool = False) -> _Job | None:
+        with self._changed:
+            now = time.monotonic()
+            ready = [
+                (key, job)
+                for key, job in self._jobs.items()
+                if (due := self._due(job)) is not None and due <= now
+                if not (light_only and job.heavy)
+            ]
+            if not ready:
+                return None
+            return self._jobs.pop(min(ready, key=lambda e: (e[1].due > now, e[1].heavy))[0])
+
+    def _work(self) -> None:
+        while True:
+            if (job := self._take()) is not None:
+                self._run(job)
+                continue
+            with self._changed:
+                if (pause := self._pause()) is None:
+                    self._thread = None
+                    atexit.unregister(self.close)
+                    self._changed.notify_all()
+                    return
+                self._changed.wait(pause)
+
+    def _run(self, job: _Job) -> None:
+        try:
+            job.run()
+        except Cancelled:
+            pass
+        except BaseException as error:  # a user's kernel may raise anything, even SystemExit
+            self._on_error(error)

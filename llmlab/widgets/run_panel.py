@@ -1,0 +1,97 @@
+"""`llmlab.widgets.RunPanel`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from llmlab.inspect.record import changed_at
+from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.words import change_words, progress_words
+
+_MOST_CHARACTERS, _MOST_MARKS = 50_000, 50
+
+
+class RunPanel(ModelView):
+    """The prompt, the length and the sampling, with Run, Stop and the text as it comes."""
+
+    _esm, _css = module("run"), styles("run")
+    _needs_run = True
+    _by_arguments = {"ask": ("typed",)}  # noqa: RUF012
+
+    def _state(self) -> dict[str, Any]:
+        model, runner = self._hub.model, self._hub.runner
+        spec, request, trace = model._engine.spec, runner.request, runner.trace
+        done = 0 if runner.stale or trace is None else len(runner.text_ends)
+        return {
+            "name": clip(model.name, 200),
+            "about": f"{spec.family}, {spec.n_blocks} blocks",
+            "takes_ids": model.tokenizer is None,
+            "fields": {"prompt": clip(request.text, _MOST_CHARACTERS), **request.fields()},
+            "too_long": len(request.text) > _MOST_CHARACTERS,
+            "running": runner.running,
+            "stale": runner.stale,
+            "status": progress_words(self._hub) or self._outcome(),
+            "share": done / max(request.max_new_tokens, 1),
+            "error": clip(runner.error),
+            "given": "" if trace is None else clip(_prompt_text(trace.prompt), 600),
+            "pieces": self._pieces(),
+        }
+
+    def _outcome(self) -> str:
+        runner = self._hub.runner
+        if runner.error or (runner.stopped and runner.stale) or runner.trace is None:
+            return "Stopped" if runner.stopped else ""
+        n = len(runner.trace.token_ids)
+        seed = "" if runner.trace.seed is None else f", seed {runner.trace.seed}"
+        ended = "Stopped after " if runner.stopped else "Not finite after " * self._spoiled()
+        return f"{ended}{n:,} token{'s' * (n != 1)}{seed}"
+
+    def _spoiled(self) -> bool:
+        trace = self._hub.runner.trace
+        return trace is not None and bool(trace._steps[-1].worst.bad.values[-1].any())
+
+    def _pieces(self) -> list[dict[str, str]]:
+        """The new text, cut wherever the settings changed."""
+        runner = self._hub.runner
+        if (trace := runner.trace) is None:
+            return []
+        steps, text = trace._steps, str(trace.text)
+        if self._hub.model.tokenizer is None:
+            ids = [f" {token_id}" for token_id in trace.token_ids]
+            cut = lambda a, b: "".join(ids[a:b])  # noqa: E731
+        else:
+            ends = [0, *runner.text_ends] if trace._complete else [0] + [len(text)] * len(steps)
+            cut = lambda a, b: text[ends[a] : None if b is None else ends[b]]  # noqa: E731
+        starts = [0, *changed_at(steps)[-_MOST_MARKS:]]
+        return [
+            {
+                "text": clip(cut(a, b), _MOST_CHARACTERS // len(starts)),
+                "change": clip(change_words(steps[a - 1].settings, steps[a].settings), 200)
+                if a
+                else "",
+            }
+            for a, b in pairwise([*starts, None])
+            if a is not None
+        ]
+
+    def _on_ask(self, typed: Mapping[str, str], now: bool) -> None:
+        runner, numbers = self._hub.runner, dict(typed)
+        request = replace(runner.request, text=numbers.pop("prompt", runner.request.text))
+        try:
+            request = request.with_fields(numbers)
+        except Exception:
+            self._hub.ask(request)  # a bad number must not cost the prompt that was typed
+            raise
+        self._hub.ask(request, now=now)
+
+    def _on_stop(self) -> None:
+        self._hub.runner.stop()
+
+    def _still(self) -> str:  # type: ignore[override]
+        trace = self._hub.runner.trace
+        return "" if trace is None else trace._text_html()
+
+
+def _prompt_text(prompt: Any) -> str:
+    return prompt if isinstance(prompt, str) else " ".join(map(str, prompt[0]))

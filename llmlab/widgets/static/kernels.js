@@ -1,0 +1,110 @@
+import { h } from "./dom.js";
+import { button, clamp, drag, ends, header, rangeAfterKey, span, stretches, unitAxis, view } from "./common.js";
+
+const LABELS = 84; // pixels for the names of the rows
+
+function draw(page) {
+  const { state, ui } = page;
+  const n = state.units.length;
+  const width = page.root.clientWidth - 28 - LABELS;
+  const index = state.rows.findIndex((row) => row.name === ui.picked?.row);
+  const picked = index < 0 ? null : ui.picked;
+  const select = (next) => {
+    ui.picked = next;
+    const [first, last] = next ? ends(next) : [0, 0];
+    page.send("select", { row: next?.row ?? null, first, last });
+  };
+
+  const onkeydown = (event) => {
+    const rows = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    const row = state.rows[clamp(index + (rows ?? 0), 0, state.rows.length - 1)].name;
+    const moved = rangeAfterKey(event, picked, n);
+    if (moved) select({ row, ...moved });
+    else if (rows) select({ anchor: 0, focus: n - 1, ...picked, row });
+    else if (event.key === "a" || event.key === " ") select({ row, anchor: 0, focus: n - 1 });
+    else if (event.key === "Escape") select(null);
+    else if (event.key === "Enter") page.root.querySelector(".ll-choices button")?.focus();
+    else return;
+    event.preventDefault();
+  };
+
+  const line = ({ name, cells }) => {
+    const onpointerdown = (event) => {
+      let anchor = event.shiftKey && picked ? picked.anchor : null;
+      const move = (x) => {
+        const focus = Math.min(Math.floor(x * n), n - 1);
+        page.set({ picked: { row: name, anchor: (anchor ??= focus), focus } });
+      };
+      drag(event, event.currentTarget, move, (released) => select(released ? ui.picked : null));
+      page.root.querySelector(".ll-grid").focus({ preventScroll: true });
+    };
+    const bands = stretches(cells).map(({ value, first, last }) => {
+      const { text, how, fill } = state.kinds[value];
+      const room = ((last + 1 - first) * width) / n / 6.6;
+      const where = first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
+      return h(
+        "div.ll-band",
+        {
+          class: `ll-${how}`,
+          style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
+          title: text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
+        },
+        (how !== "idle" || room > text.length) && room > 3 && shorten(text, room),
+        how === "auto" && room > text.length + 6 && h("span.ll-faint", {}, " auto"),
+      );
+    });
+    const all = () => select({ row: name, anchor: 0, focus: n - 1 });
+    return [
+      h("button.ll-name", { type: "button", tabindex: -1, title: `Select all of ${name}`, onclick: all }, name),
+      h(
+        "div.ll-line",
+        { "data-row": name, style: `--ll-units: ${width / n < 7 ? 1 : n}`, onpointerdown },
+        bands,
+        picked?.row === name && h("div.ll-selected", { style: span(...ends(picked), n) }),
+      ),
+    ];
+  };
+
+  const help = "Kernels by op and unit. Arrows select, Shift extends, Space takes the row, Enter goes to the choices.";
+  return [
+    header("Kernels and precision"),
+    h(
+      "div.ll-grid",
+      { tabindex: 0, role: "application", "aria-label": help, onkeydown, style: `grid-template-columns: ${LABELS}px 1fr` },
+      h("span"),
+      unitAxis(state.units, width),
+      state.rows.map(line),
+    ),
+    h("div.ll-offer", { "aria-live": "polite" }, offer(page, picked)),
+  ];
+}
+
+function shorten(text, room) {
+  return text.length <= room ? text : text.replace(/^(b?)float/, (_, b) => (b ? "bf" : "fp"));
+}
+
+function offer(page, picked) {
+  if (!picked) return h("p.ll-faint", {}, "Select a cell, drag over a range, or click a row's name.");
+  const [first, last] = ends(picked);
+  const { offer: known, units } = page.state;
+  if (String(known?.selection) !== String([picked.row, first, last])) {
+    return h("p.ll-faint", {}, `${picked.row} in ${units[first]}${last > first ? ` to ${units[last]}` : ""}`);
+  }
+  if (!known.choices.length) return h("p.ll-faint", {}, `There is no ${picked.row} op in this selection.`);
+  const target = `${picked.row} ${known.blocks}`;
+  const assumed = page.assumed[target];
+  const chip = ({ name, current, refusal }) =>
+    button(name, () => page.send("choose", { row: picked.row, first, last, name }, { [target]: name }), {
+      off: refusal,
+      title: refusal || null,
+      "aria-pressed": assumed ? assumed === name : current,
+    });
+  const reasons = Map.groupBy(known.choices.filter((c) => c.refusal), (c) => c.refusal);
+  return [
+    h("div.ll-row.ll-choices", {}, h("span", {}, h("b", {}, picked.row), ` in ${known.blocks}`), known.choices.map(chip)),
+    [...reasons].map(([why, all]) => h("p.ll-faint.ll-small", {}, `${all.map((c) => c.name).join(", ")}: ${why}`)),
+    known.note && h("p.ll-faint.ll-small", {}, known.note),
+  ];
+}
+
+export default view("kernels", draw);

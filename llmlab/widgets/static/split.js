@@ -1,0 +1,243 @@
+import { h } from "./dom.js";
+import { button, choice, clamp, drag, ends, field, header, rangeAfterKey, spacer, span, stretches, swatch, unitAxis, unitName, view } from "./common.js";
+import { size, usage } from "./usage.js";
+
+const PARTS = { weights: "weights", cache: "KV cache", working: "working" };
+
+function draw(page) {
+  const { state, ui } = page;
+  const settled = page.assumed.placement ?? state.placement;
+  const shown = ui.dragging?.placement ?? ui.hovered ?? settled;
+  const edit = (name) => (text) => page.send("edit", { field: name, text }, { [name]: text });
+  const save = (type) => button(type.toUpperCase(), () => page.request("save", { file_type: type }));
+  return [
+    header(
+      state.title || "Devices",
+      spacer(),
+      state.is_plan && [
+        choice("Dtype", state.fields.dtype, state.dtypes.map((name) => [name, name]), edit("dtype")),
+        field(page, "batch", "Batch", state.fields.batch, edit("batch")),
+      ],
+      field(page, "context", "Tokens", state.fields.context, edit("context"), {
+        title: "The length, prompt included, that the cache and working memory are sized for",
+      }),
+      button("Auto", () => page.send("auto"), { title: "Let the planner fill the devices in order" }),
+      button("Add device", () => page.set({ adding: !ui.adding }), { "aria-expanded": Boolean(ui.adding) }),
+    ),
+    ui.adding && addDevice(page),
+    h("div", {}, unitAxis(state.units, page.root.clientWidth - 28), strip(page, settled, shown)),
+    targets(page, settled),
+    bars(page, shown, edit),
+    h(
+      "div.ll-row.ll-key.ll-faint.ll-small",
+      {},
+      Object.entries(PARTS).map(([part, label]) => h("span", {}, h("span.ll-swatch", { class: `ll-${part}` }), label)),
+      spacer(),
+      h("span", { role: "status" }, page.assumed.placement && !state.is_plan ? "Moving…" : state.outcome),
+      state.is_plan && h("span.ll-group", {}, ["png", "svg", "pdf"].map(save)),
+    ),
+  ];
+}
+
+function commit(page, placement, settled) {
+  Object.assign(page.ui, { dragging: null, hovered: null });
+  if (String(placement) === String(settled)) return page.redraw();
+  page.send("move", { devices: placement.map((i) => page.state.devices[i].name) }, { placement });
+}
+
+function strip(page, settled, shown) {
+  const { state, ui } = page;
+  const n = shown.length;
+  const width = page.root.clientWidth - 28;
+  const onpointerdown = (event) => {
+    let anchor = event.shiftKey && ui.picked ? ui.picked.anchor : null;
+    const move = (x) => {
+      const focus = Math.min(Math.floor(x * n), n - 1);
+      page.set({ picked: { anchor: (anchor ??= focus), focus } });
+    };
+    drag(event, event.currentTarget, move, (released) => released || page.set({ picked: null }));
+  };
+  const onkeydown = (event) => {
+    const picked = rangeAfterKey(event, ui.picked, n);
+    if (picked || event.key === "Escape") page.set({ picked });
+  };
+  const bands = stretches(shown).map(({ value, first, last }) => {
+    const { colour, ink, label, name } = state.devices[value];
+    const count = last + 1 - first;
+    const room = (count * width) / n / 7 - 2;
+    const text = [label, name, ""].find((each) => each.length <= Math.max(room, 0));
+    const style = `${span(first, last, n)}; background-color: ${colour}; color: ${ink}; --ll-units: ${count}`;
+    return h("div.ll-device", { style, title: `${state.units[first]} to ${state.units[last]}: ${label}` }, text);
+  });
+  const help = "Units by device. Arrows select, and Shift extends.";
+  return h(
+    "div.ll-strip",
+    {},
+    h(
+      "div.ll-cells",
+      { tabindex: 0, role: "application", "aria-label": help, onpointerdown, onkeydown },
+      bands,
+      ui.picked && h("div.ll-selected", { style: span(...ends(ui.picked), n) }),
+    ),
+    boundaries(state, settled).map((boundary, index) => handle(page, settled, boundary, index)),
+  );
+}
+
+// Each has the devices to its `left` and `right`. On a single device, its two ends pull in another.
+function boundaries({ devices }, placement) {
+  const inner = stretches(placement).slice(1);
+  if (inner.length) return inner.map(({ first, value }) => ({ at: first, left: placement[first - 1], right: value }));
+  const [only] = placement;
+  const named = (name) => devices.findIndex((device) => device.name === name);
+  const faster = devices.findIndex((_, index) => index !== only);
+  const slower = only === named("cpu") ? named("disk") : named("cpu");
+  return [
+    { at: 0, left: faster, right: only },
+    { at: placement.length, left: only, right: slower },
+  ];
+}
+
+function handle(page, settled, { at, left, right }, index) {
+  const { state, ui } = page;
+  const n = settled.length;
+  const movedTo = (to) => settled.map((now, i) => (i >= at && i < to ? left : i >= to && i < at ? right : now));
+  const position = ui.dragging?.index === index ? ui.dragging.to : at;
+  const onpointerdown = (event) => {
+    const move = (x) => {
+      const to = Math.round(x * n);
+      if (to !== ui.dragging?.to) page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
+    };
+    const end = (released) => commit(page, released ? ui.dragging.placement : settled, settled);
+    drag(event, event.currentTarget.parentNode, move, end);
+  };
+  const onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -8, PageDown: 8, Home: -n, End: n }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    const to = clamp(at + step, 0, n);
+    commit(page, movedTo(to), settled);
+    const handles = [...page.root.querySelectorAll(".ll-handle")]; // their number may have changed
+    handles.find((each) => each.ariaValueNow === String(to))?.focus();
+  };
+  const sides = `${state.devices[left].label} and ${state.devices[right].label}`;
+  return h("div.ll-handle", {
+    style: `left: ${(100 * position) / n}%`,
+    tabindex: 0,
+    role: "slider",
+    title: `Drag to split between ${sides}`,
+    "aria-label": `Boundary between ${sides}`,
+    "aria-valuemin": 0,
+    "aria-valuemax": n,
+    "aria-valuenow": position,
+    "aria-valuetext": position < n ? `before ${unitName(state.units[position])}` : "after head",
+    onpointerdown,
+    onkeydown,
+  });
+}
+
+function targets(page, settled) {
+  const { devices, units } = page.state;
+  const [first, last] = page.ui.picked ? ends(page.ui.picked) : [0, units.length - 1];
+  const placed = (device) => settled.map((now, i) => (i >= first && i <= last ? device : now));
+  const all = [...devices.entries()];
+  const streamed = all.filter(([, { name }]) => name.includes("->"));
+  const chip = ([index, { name, label, colour }]) =>
+    button([swatch(colour), name], () => commit(page, placed(index), settled), {
+      title: label,
+      onpointerenter: () => page.ui.dragging || page.set({ hovered: page.ui.picked && placed(index) }),
+      onpointerleave: () => page.set({ hovered: null }),
+    });
+  const what = first === last ? unitName(units[first]) : `${units[first]} to ${units[last]}`;
+  const options = [["", "streamed…"], ...streamed.map(([index, { name }]) => [String(index), name])];
+  return h(
+    "div.ll-row.ll-targets",
+    {},
+    h("span", { "aria-live": "polite" }, "Move ", h("b", {}, page.ui.picked ? what : "all"), " onto"),
+    all.filter((entry) => !streamed.includes(entry)).map(chip),
+    streamed.length > 0 && choice("Stream the weights", "", options, (i) => commit(page, placed(Number(i)), settled)),
+  );
+}
+
+function bars(page, placement, edit) {
+  const { state } = page;
+  const model = state.needs.weights.reduce((a, b) => a + b);
+  const rows = usage(state, placement).map((used, index) => {
+    const { name, label, colour, budget } = state.memories[index];
+    const over = budget !== null && used.total > budget;
+    const full = Math.max(budget ?? model, used.total, 1);
+    const part = (key) =>
+      h("div", {
+        class: `ll-${key}`,
+        style: `width: ${(100 * used[key]) / full}%; min-width: ${used[key] ? 2 : 0}px`,
+        title: `${PARTS[key]}: ${size(used[key])}`,
+      });
+    const editable = state.is_plan && name !== "disk";
+    const props = { "aria-label": `Memory of ${label}`, class: "ll-budget" };
+    const words = Object.keys(PARTS).map((key) => `${PARTS[key]} ${size(used[key])}`);
+    return [
+      h("span.ll-memory", { title: label }, swatch(colour), label),
+      h(
+        "div.ll-bar",
+        {
+          class: [over && "ll-over", budget === null && "ll-open"],
+          style: `--ll-fill: ${colour}`,
+          role: "img",
+          "aria-label": `${label}: ${words.join(", ")}`,
+          "data-memory": name,
+          "data-bytes": Object.keys(PARTS).map((key) => used[key]).join(" "),
+        },
+        Object.keys(PARTS).map(part),
+        over && h("div.ll-excess", { style: `left: ${(100 * budget) / full}%` }),
+      ),
+      h(
+        "span.ll-amount",
+        {},
+        over ? h("b.ll-too-much", {}, `${size(used.total - budget)} over`) : size(used.total),
+        (budget !== null || editable) && h("span.ll-faint", {}, over ? " " : " of "),
+        editable
+          ? field(page, `@${name}`, "", budget === null ? "" : size(budget), edit(`@${name}`), props)
+          : budget !== null && h("span.ll-faint", {}, size(budget)),
+      ),
+    ];
+  });
+  return h("div.ll-bars", {}, rows);
+}
+
+function addDevice(page) {
+  const { is_plan: isPlan, memories } = page.state;
+  const taken = (name) => memories.some((memory) => memory.name === name);
+  const free = memories.map((_, i) => `${isPlan ? "cuda:" : "sim"}${i}`).find((name) => !taken(name));
+  const form = (page.ui.form ??= { name: free, size: "16 GiB", lacks: "" });
+  // The form stays until the device is there, so that a refusal does not cost what was typed.
+  if (form.sent && !page.waiting) {
+    form.sent = false;
+    if (!page.state.notice) return void Object.assign(page.ui, { form: null, adding: false });
+  }
+  const add = () => ((form.sent = true), page.send("add", { name: form.name, size: form.size, lacks: form.lacks }));
+  const input = (key, label, placeholder) =>
+    h(
+      "label.ll-field",
+      {},
+      label,
+      h("input.ll-input", {
+        value: form[key],
+        placeholder,
+        oninput: (event) => (form[key] = event.target.value),
+        onkeydown: (event) => event.key === "Enter" && add(),
+      }),
+    );
+  const about = isPlan
+    ? "A name such as cuda:1 is that GPU. Any other is a simulated device."
+    : "A simulated device computes on the CPU, with a memory of its own.";
+  return h(
+    "div.ll-row.ll-add",
+    {},
+    input("name", "Name"),
+    input("size", "Memory"),
+    input("lacks", "Lacks", "nothing"),
+    button("Add", add, { class: "ll-primary" }),
+    h("p.ll-faint.ll-small", {}, about),
+  );
+}
+
+export default view("split", draw);

@@ -1,0 +1,186 @@
+"""`llmlab.widgets.Verdict`."""
+
+import os
+import statistics
+from typing import Any
+
+import torch
+
+from llmlab import colours, markup
+from llmlab.errors import LlmlabError
+from llmlab.inspect.repairing.repair import find_repair
+from llmlab.inspect.repairing.result import Repair
+from llmlab.inspect.trace import Trace
+from llmlab.sizes import format_size
+from llmlab.widgets.live.bench import Bench
+from llmlab.widgets.live.hub import error_words
+from llmlab.widgets.live.worker import Cancelled
+from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.words import change_words, progress_words
+
+_CAUSES = {
+    "overflow": "Overflow",
+    "weights": "Bad weight",
+    "hook": "Bad hook",
+    "transfer": "Bad transfer",
+    "undefined": "Undefined op",
+    "kernel": "Kernel fault",
+}
+
+
+class Verdict(ModelView):
+    """Where the run goes wrong and why, with Repair, Pin and Undo."""
+
+    _esm, _css = module("verdict"), styles("verdict")
+    _needs_run = True
+    _fix: Repair | None = None
+    _search: str | None = None  # what is being tried
+    _version = -1  # of the bench, when the search began
+
+    def _state(self) -> dict[str, Any]:
+        bench, runner = self._hub, self._hub.runner
+        if self._version != bench.version:
+            self._fix = self._search = None
+        undo = change_words(bench.model.settings, bench.history[-1]) if bench.history else None
+        return {
+            **self._judgement(),
+            "stale": runner.stale,
+            "ready": runner.trace is not None and not runner.running and not runner.stale,
+            "can_repair": runner.trace is not None and not runner.running,
+            "pinned": bench.pinned,
+            "has_baseline": bench.baseline is not None,
+            "against": self._against(),
+            "undo": undo and clip(undo, 300),
+            "search": self._search and clip(self._search, 200),
+            "fix": self._proposal(),
+        }
+
+    def _judgement(self) -> dict[str, Any]:
+        runner, trace = self._hub.runner, self._hub.runner.trace
+        if runner.running and runner.stale:
+            return _said("none", "Running", f"{progress_words(self._hub)}…")
+        if trace is None or runner.stale:
+            if runner.error:
+                return _said("doubt", "No verdict", runner.error)
+            return _said("none", "No verdict", "Nothing has run under these settings. Press Run.")
+        notes = trace._notes() + [runner.error] * bool(runner.error)
+        if trace.onset is not None:
+            return _said("bad", _CAUSES.get(trace.onset.cause, "Onset"), trace._verdict(), notes)
+        if trace._mood() == "doubt":
+            label = "Absorbed" if trace._complete else "No verdict"
+            return _said("doubt", label, trace._verdict(), notes)
+        label = "Finite so far" if runner.running or runner.stopped else "All finite"
+        return _said("good", label, notes[0] if notes else "", notes[1:])
+
+    def _against(self) -> dict[str, Any] | None:
+        bench, trace = self._hub, self._hub.runner.trace
+        if (difference := bench.difference) is None or trace is None or bench.baseline is None:
+            return None
+        pair = bench.baseline, trace
+        texts = [str(t.text) if bench.model.tokenizer else str(t.token_ids) for t in pair]
+        same = len(os.path.commonprefix(texts))
+        changes = change_words(*(each._steps[-1].settings for each in pair))
+        return {
+            "kl": difference.words(),
+            "changes": clip(changes, 300) or "the same settings",
+            "shared": clip(texts[0][:same], 300),
+            "rests": [clip(text[same:], 300) for text in texts],
+            "rows": [_figures(each) for each in pair],
+        }
+
+    def _proposal(self) -> dict[str, Any] | None:
+        if (fix := self._fix) is None:
+            return None
+        summary, *calls = repr(fix).removeprefix("# ").split("\n")
+        trace = self._hub.runner.trace
+        if fix.found and not fix.changes and trace is not None and trace.onset is not None:
+            summary = (
+                f"No proposal. With this run's tokens as one prompt, the result is close to "
+                f"float32 (KL {fix.kl:.2g}), so the search has nothing to go by."
+            )
+        return {"summary": clip(summary), "calls": [clip(call, 600) for call in calls[:40]]}
+
+    def _on_repair(self) -> None:
+        trace = self._hub.runner.trace
+        if trace is None:
+            raise LlmlabError("There is no run to repair. Press Run.")
+        ids = torch.cat([step.ids for step in trace._steps], 1)
+        self._fix, self._search, self._version = None, "Starting", self._hub.version
+        job = lambda: self._repair(ids, len(trace._steps) > 1)  # noqa: E731
+        self._hub.worker.submit((id(self), "search"), job, heavy=True)
+
+    def _repair(self, ids: torch.Tensor, decodes: bool) -> None:
+        bench, tried = self._hub, 0
+
+        def tick(words: str) -> None:
+            nonlocal tried
+            bench.worker.breathe()
+            if self._search is None or self._version != bench.version:
+                raise Cancelled
+            tried += 1
+            self._search = f"Run {tried}: {words}"
+            self._sync()
+
+        context = bench.model._engine.spec.context
+        fits = context is None or ids.shape[1] + 2 <= context
+        try:  # two new tokens take one step with the cache, which has kernels of its own
+            self._fix = find_repair(bench.model, ids, 2 if decodes and fits else 0, tick)
+        except Cancelled:
+            raise
+        except Exception as error:
+            self._notice = error_words(error)
+        self._search = None
+        bench.refresh()
+
+    def _on_apply(self) -> None:
+        fix, self._fix = self._fix, None
+        if fix is None or fix.settings is None or self._version != self._hub.version:
+            raise LlmlabError("The model has changed since that proposal. Press Repair again.")
+        self._hub.model.apply(fix.settings)
+
+    def _on_discard(self) -> None:
+        self._fix = self._search = None
+
+    def _on_pin(self) -> None:
+        if self._hub.runner.running:
+            raise LlmlabError("A run can be pinned once it has ended. Wait, or press Stop.")
+        self._hub.pin(self._require_trace())
+
+    def _on_unpin(self) -> None:
+        self._hub.pin(None)
+
+    _by_arguments = {"undo": ("click",)}  # noqa: RUF012
+
+    def _on_undo(self, click: object = None) -> None:
+        self._hub.undo()
+
+    def _still(self) -> str:  # type: ignore[override]
+        return still_of_run(self._hub) or self._require_trace()._verdict_html()
+
+
+def still_of_run(bench: Bench) -> str:
+    """What a saved notebook says in place of a run, if there is none to show."""
+    runner = bench.runner
+    if runner.trace is not None and not runner.stale:
+        return ""
+    return markup.verdict(runner.error or "Nothing has run under these settings", colours.GREY)
+
+
+def _said(mood: str, label: str, sentence: str, notes: list[str] | None = None) -> dict[str, Any]:
+    notes = [clip(note) for note in notes or []]
+    return {"mood": mood, "label": label, "sentence": clip(sentence), "notes": notes}
+
+
+def _figures(trace: Trace) -> dict[str, str]:
+    seconds = [
+        sum(t.compute + t.transfer + t.read for t in step.times.values()) for step in trace._steps
+    ]
+    devices = trace._steps[-1].settings.placement._devices
+    held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace._sizes.items())
+    onset = trace.onset
+    return {
+        "verdict": f"{onset.kind} at {onset.site}" if onset else "finite",
+        "prompt": f"{1e3 * seconds[0]:,.0f} ms",
+        "token": f"{1e3 * statistics.median(seconds[1:]):,.1f} ms" if seconds[1:] else "none",
+        "memory": format_size(held),
+    }

@@ -1,0 +1,140 @@
+"""What every view is built on: its page, its messages, and its picture in a saved notebook."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.resources import files
+from typing import Any, ClassVar
+
+import anywidget
+import traitlets
+from IPython.display import display
+
+from llmlab.errors import LlmlabError
+from llmlab.widgets.live.bench import Bench, bench_of
+from llmlab.widgets.live.hub import Hub, error_words
+
+_CHUNK = 2**19  # bytes of a file in one message
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+)\.js";\n', re.MULTILINE)
+
+
+def module(name: str) -> str:
+    """A module after those that it imports, as one text. The page has no way to fetch them."""
+    parts: dict[str, str] = {}
+
+    def read(each: str) -> None:
+        source = _static(f"{each}.js")
+        for needed in _IMPORT.findall(source):
+            read(needed)
+        parts[each] = _IMPORT.sub("", source)
+
+    read(name)
+    return "\n".join(parts.values())
+
+
+def styles(name: str) -> str:
+    return _static("common.css") + _static(f"{name}.css")
+
+
+def _static(name: str) -> str:
+    return files("llmlab.widgets").joinpath("static", name).read_text("utf-8")
+
+
+def clip(text: str, most: int = 2000) -> str:
+    """Text that is fit to send: no longer than `most`, and with no half of a surrogate pair."""
+    text = text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+    return text.encode(errors="replace").decode()
+
+
+def show(widget: Any, hub: Hub, still: Callable[[], str] | None) -> None:
+    bundle = widget._repr_mimebundle_()
+    display(bundle[0] if isinstance(bundle, tuple) else bundle, raw=True)
+    if still is not None and not hub.worker.closed:
+        hub.show_still(widget, still)
+
+
+class View(anywidget.AnyWidget):
+    """The page gets `_shown`, and sends back actions, which the methods `_on_<action>` carry out.
+
+    Each action has an id. Once `_shown` names it as answered, the page drops what it had assumed.
+    """
+
+    _shown = traitlets.Dict().tag(sync=True)
+    _needs_run = False
+    _by_arguments: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what tells two actions apart
+    _still: Callable[[], str] | None = None
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__()
+        self._hub, self._answered, self._notice, self._action_id = hub, "", "", ""
+        self.on_msg(lambda _, message, __: self._receive(message))
+        hub.join(self)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Let the run and any other work finish. False means that `timeout` came first."""
+        return self._hub.worker.wait(timeout)
+
+    def close(self) -> None:
+        """Remove the view. With a model's last view, its thread and its traces go too."""
+        if hasattr(self, "_hub") and self in self._hub.views:
+            self._hub.leave(self)
+            self.layout.close()
+        super().close()  # type: ignore[no-untyped-call]
+
+    def __repr__(self) -> str:
+        return f"<llmlab.widgets.{type(self).__name__}>"
+
+    def _ipython_display_(self) -> None:
+        show(self, self._hub, self._still)
+
+    def _state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _sync(self) -> None:
+        self._publish(self._state())
+
+    def _publish(self, state: Mapping[str, Any]) -> None:
+        notice = clip(self._notice)
+        self._shown = {**state, "answered": self._answered, "notice": notice, "hub": self._hub.name}
+
+    def _fail(self, error: BaseException) -> None:
+        self._notice = error_words(error)
+        self._publish(self._shown or {"broken": True})
+
+    def _receive(self, message: Mapping[str, Any]) -> None:
+        action, arguments = message["action"], message.get("arguments", {})
+        target = tuple(str(arguments.get(name)) for name in self._by_arguments.get(action, ()))
+        job = partial(self._carry_out, message.get("id", ""), action, arguments)
+        self._hub.worker.submit((id(self), action, target), job)
+
+    def _carry_out(self, action_id: str, action: str, arguments: Mapping[str, Any]) -> None:
+        self._action_id, self._notice = action_id, ""
+        try:
+            getattr(self, f"_on_{action}")(**arguments)
+        except Exception as error:  # a traceback would go to a log that nobody reads
+            self._notice = error_words(error)
+        self._answered = action_id
+        self._hub.changed()
+
+    def _on_dismiss(self) -> None:
+        """Any action clears the notice."""
+
+    def _deliver(self, name: str | None, data: bytes) -> None:
+        """Send a file to the page that asked for it, or without a `name`, text to its clipboard."""
+        starts = range(0, len(data), _CHUNK)
+        for start in starts:
+            message = {"to": self._action_id, "name": name, "last": start == starts[-1]}
+            self.send(message, [data[start : start + _CHUNK]])
+
+
+class ModelView(View):
+    _hub: Bench
+
+    def __init__(self, model: Any, prompt: str | None = None) -> None:
+        super().__init__(bench_of(type(self).__name__, model, prompt))
+
+    def _require_trace(self) -> Any:
+        runner = self._hub.runner
+        if runner.trace is None or runner.stale:
+            raise LlmlabError("There is no run under the present settings yet. Press Run.")
+        return runner.trace

@@ -1,0 +1,39 @@
+"""Phrases that several views use."""
+
+import re
+
+from llmlab.models.settings import Settings
+from llmlab.placement.units import selector_for
+from llmlab.widgets.live.bench import Bench
+
+
+def change_words(before: Settings, after: Settings) -> str:
+    """`6-11 → disk; attention in 5-11 → sdpa`."""
+    rows = [("", before.placement, after.placement), ("", before.dtypes, after.dtypes)]
+    rows += [(op, before.kernels[op], choices) for op, choices in after.kernels.items()]
+    ops: dict[tuple[str, str], list[str]] = {}
+    for op, old, new in rows:
+        for value in dict.fromkeys(new.values()):
+            if units := [unit for unit in new if old[unit] != new[unit] == value]:
+                where = "all units" if len(units) == len(new) else selector_for(units)
+                ops.setdefault((where, value), []).append(op)
+    return "; ".join(
+        f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
+        for (where, value), names in ops.items()
+    )
+
+
+def progress_words(bench: Bench) -> str:
+    runner = bench.runner
+    if not runner.running:
+        return ""
+    if bench.worker.held:
+        return "Waiting for the running cell"
+    if runner.stale:
+        return "Running the prompt"
+    return f"Token {len(runner.text_ends):,} of {runner.request.max_new_tokens:,}"
+
+
+def file_stem(name: str) -> str:
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return re.sub(r"[^\w.]+", "-", last).strip("-.")[:60] or "llmlab"

@@ -14,7 +14,7 @@ from llmlab.inspect.trace import Trace
 from llmlab.placement.units import all_units
 from llmlab.widgets.block_panel import block_state, token_texts
 from llmlab.widgets.verdict import still_of_run
-from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import change_words
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MARKS = 256, 24_576, 100
@@ -23,7 +23,7 @@ _MOST_COLUMNS, _MOST_CELLS, _MOST_MARKS = 256, 24_576, 100
 class ActivationMap(ModelView):
     """Depth × token, with the onset marked. A click opens a block."""
 
-    _esm, _css = module("map"), styles("map")
+    _esm = module("map")
     _block = traitlets.Dict().tag(sync=True)  # apart, so that a stream does not send it again
     _needs_run = True
     _metric = "overview"
@@ -115,7 +115,7 @@ class ActivationMap(ModelView):
     def _on_head(self, head: int) -> None:
         self._hub.opened.head = head
 
-    def _still(self) -> str:  # type: ignore[override]
+    def _still(self) -> str:
         if words := still_of_run(self._hub):
             return words
         metric = "overview" if self._metric == "error" and self._why_no_errors() else self._metric
@@ -128,7 +128,8 @@ def _cells(grid: Grid) -> dict[str, Any]:
     assert grid.sites is not None
     index: dict[str, int] = {}
     local: dict[str, int] = {}
-    for name in set(grid.sites.flat):
+    names: list[str] = grid.sites.ravel().tolist()
+    for name in dict.fromkeys(names):
         short = name.split(".", 2)[2] if name.startswith("blocks.") else name
         index[name] = local.setdefault(short, len(local))
     return {
@@ -138,6 +139,6 @@ def _cells(grid: Grid) -> dict[str, Any]:
         "values": grid.values.astype("<f4").tobytes(),
         "kinds": grid.kinds.tobytes(),
         "tokens": grid.tokens.astype("<u4").tobytes(),
-        "sites": np.array([index[name] for name in grid.sites.flat], np.uint8).tobytes(),
+        "sites": np.array([index[name] for name in names], np.uint8).tobytes(),
         "site_names": list(local),
     }

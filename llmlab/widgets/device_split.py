@@ -14,7 +14,7 @@ from llmlab.placement.plan import Plan
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
 from llmlab.widgets.live.sizing import PlanSizing, Sizing
-from llmlab.widgets.view import View, clip, module, styles
+from llmlab.widgets.view import View, clip, module
 from llmlab.widgets.words import file_stem
 
 
@@ -27,8 +27,8 @@ class DeviceSplit(View):
     On a model, a move is made at once. On a plan nothing is loaded, and `plan` is the result.
     """
 
-    _esm, _css = module("split"), styles("split")
-    _by_arguments = {"edit": ("field",), "add": ("name",), "save": ("file_type",)}  # noqa: RUF012
+    _esm = module("split")
+    _by_arguments = {"edit": ("field",), "add": ("name",), "save": ("file_type",)}
     _outcome: tuple[object, str] = None, ""  # a placement, and what it took to get there
 
     def __init__(self, model: Model | Plan) -> None:
@@ -113,7 +113,7 @@ class DeviceSplit(View):
         name = f"{file_stem(plan.name)}-plan.{file_type}"
         self._deliver(name, render(plan.plot(), file_type, 200))
 
-    def _still(self) -> str:  # type: ignore[override]
+    def _still(self) -> str:
         plan = self._sizing.plan
         picture = markup.image(render(plan.plot(), "png"), "Memory on each device")
         return plan.placement._repr_html_() + picture

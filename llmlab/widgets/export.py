@@ -15,7 +15,7 @@ from llmlab.inspect import report, reproduce
 from llmlab.inspect.tracing import origin_of
 from llmlab.inspect.zooming.result import PATTERN
 from llmlab.placement.units import describe_unit
-from llmlab.widgets.view import ModelView, module, styles
+from llmlab.widgets.view import ModelView, module
 from llmlab.widgets.words import file_stem
 
 _DPI = 200
@@ -25,9 +25,9 @@ _MAPS = {"overview": "magnitude", "range": "share of range", "time": "time"}
 class Export(ModelView):
     """Downloads of any picture, the report, the trace and its table, and the settings as code."""
 
-    _esm, _css = module("export"), styles("export")
+    _esm = module("export")
     _needs_run = True
-    _by_arguments = {"picture": ("name", "file_type"), "file": ("kind",)}  # noqa: RUF012
+    _by_arguments = {"picture": ("name", "file_type"), "file": ("kind",)}
 
     def _state(self) -> dict[str, Any]:
         runner = self._hub.runner

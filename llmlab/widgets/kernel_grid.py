@@ -11,7 +11,7 @@ from llmlab.models.model import Model, choose_kernels
 from llmlab.models.program import Program, UnitProgram, ops_of_unit
 from llmlab.models.settings import Settings
 from llmlab.placement.units import Unit, selector_for
-from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.view import ModelView, clip, module
 
 _DTYPE = "dtype"
 _FUSED = "It is fused into attention here. Choose eager attention first"
@@ -20,8 +20,8 @@ _FUSED = "It is fused into attention here. Choose eager attention first"
 class KernelGrid(ModelView):
     """The dtype of each unit and the backend that really runs each op. Select cells to change."""
 
-    _esm, _css = module("kernels"), styles("kernels")
-    _by_arguments = {"choose": ("row", "first", "last")}  # noqa: RUF012
+    _esm = module("kernels")
+    _by_arguments = {"choose": ("row", "first", "last")}
     _selection: tuple[str, int, int] | None = None
     _known: tuple[object, dict[str, Any]] = None, {}
 
@@ -41,7 +41,7 @@ class KernelGrid(ModelView):
         for op in OPS:
             if any(op in ops for ops in has.values()):
                 rows[op] = [_cell(settings, u, op, op in has[n]) for n, u in program.units.items()]
-        fills = colours.tints([*DTYPES, *registry.backends()])
+        fills = colours.tints(DTYPES) | colours.tints(registry.backends())
         kinds = list(dict.fromkeys(cell for cells in rows.values() for cell in cells))
         return {
             "units": list(map(str, program.units)),
@@ -100,7 +100,7 @@ class KernelGrid(ModelView):
         units = self._units(row, first, last)
         self._hub.model._engine.change(lambda now: self._changed(now, row, units, name))
 
-    def _still(self) -> str:  # type: ignore[override]
+    def _still(self) -> str:
         return self._hub.model._repr_html_()
 
 

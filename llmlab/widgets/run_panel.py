@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from llmlab.inspect.record import changed_at
-from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import change_words, progress_words
 
 _MOST_CHARACTERS, _MOST_MARKS = 50_000, 50
@@ -15,9 +15,9 @@ _MOST_CHARACTERS, _MOST_MARKS = 50_000, 50
 class RunPanel(ModelView):
     """The prompt, the length and the sampling, with Run, Stop and the text as it comes."""
 
-    _esm, _css = module("run"), styles("run")
+    _esm = module("run")
     _needs_run = True
-    _by_arguments = {"ask": ("typed",)}  # noqa: RUF012
+    _by_arguments = {"ask": ("typed",)}
 
     def _state(self) -> dict[str, Any]:
         model, runner = self._hub.model, self._hub.runner
@@ -44,35 +44,26 @@ class RunPanel(ModelView):
             return "Stopped" if runner.stopped else ""
         n = len(runner.trace.token_ids)
         seed = "" if runner.trace.seed is None else f", seed {runner.trace.seed}"
-        ended = "Stopped after " if runner.stopped else "Not finite after " * self._spoiled()
-        return f"{ended}{n:,} token{'s' * (n != 1)}{seed}"
-
-    def _spoiled(self) -> bool:
-        trace = self._hub.runner.trace
-        return trace is not None and bool(trace._steps[-1].worst.bad.values[-1].any())
+        tokens = f"{n:,} token{'s' * (n != 1)}" if n else "no token"
+        if runner.trace._steps[-1].worst.bad.values[-1].any():
+            return f"Logits not finite after {tokens}{seed}" if n else "Logits not finite"
+        return f"Stopped after {tokens}{seed}" if runner.stopped else f"{tokens.capitalize()}{seed}"
 
     def _pieces(self) -> list[dict[str, str]]:
         """The new text, cut wherever the settings changed."""
         runner = self._hub.runner
         if (trace := runner.trace) is None:
             return []
-        steps, text = trace._steps, str(trace.text)
+        steps, text, ends = trace._steps, str(trace.text), runner.text_ends
         if self._hub.model.tokenizer is None:
             ids = [f" {token_id}" for token_id in trace.token_ids]
-            cut = lambda a, b: "".join(ids[a:b])  # noqa: E731
-        else:
-            ends = [0, *runner.text_ends] if trace._complete else [0] + [len(text)] * len(steps)
-            cut = lambda a, b: text[ends[a] : None if b is None else ends[b]]  # noqa: E731
-        starts = [0, *changed_at(steps)[-_MOST_MARKS:]]
+            text, ends = "".join(ids), list(accumulate(map(len, ids)))
+        changed = changed_at(steps)[-_MOST_MARKS:]
+        cuts = pairwise([0, *(ends[step - 1] for step in changed), len(text)])
+        words = ["", *(change_words(steps[i - 1].settings, steps[i].settings) for i in changed)]
         return [
-            {
-                "text": clip(cut(a, b), _MOST_CHARACTERS // len(starts)),
-                "change": clip(change_words(steps[a - 1].settings, steps[a].settings), 200)
-                if a
-                else "",
-            }
-            for a, b in pairwise([*starts, None])
-            if a is not None
+            {"text": clip(text[a:b], _MOST_CHARACTERS // len(words)), "change": clip(change, 200)}
+            for (a, b), change in zip(cuts, words, strict=True)
         ]
 
     def _on_ask(self, typed: Mapping[str, str], now: bool) -> None:
@@ -88,7 +79,7 @@ class RunPanel(ModelView):
     def _on_stop(self) -> None:
         self._hub.runner.stop()
 
-    def _still(self) -> str:  # type: ignore[override]
+    def _still(self) -> str:
         trace = self._hub.runner.trace
         return "" if trace is None else trace._text_html()
 

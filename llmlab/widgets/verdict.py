@@ -1,7 +1,8 @@
 """`llmlab.widgets.Verdict`."""
 
-import os
 import statistics
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.live.hub import error_words
 from llmlab.widgets.live.worker import Cancelled
-from llmlab.widgets.view import ModelView, clip, module, styles
+from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import change_words, progress_words
 
 _CAUSES = {
@@ -31,8 +32,9 @@ _CAUSES = {
 class Verdict(ModelView):
     """Where the run goes wrong and why, with Repair, Pin and Undo."""
 
-    _esm, _css = module("verdict"), styles("verdict")
+    _esm = module("verdict")
     _needs_run = True
+    _by_arguments = {"undo": ("click",)}  # two clicks undo two changes
     _fix: Repair | None = None
     _search: str | None = None  # what is being tried
     _version = -1  # of the bench, when the search began
@@ -78,7 +80,7 @@ class Verdict(ModelView):
             return None
         pair = bench.baseline, trace
         texts = [str(t.text) if bench.model.tokenizer else str(t.token_ids) for t in pair]
-        same = len(os.path.commonprefix(texts))
+        same = len(list(takewhile(lambda ab: ab[0] == ab[1], zip(*texts, strict=False))))
         changes = change_words(*(each._steps[-1].settings for each in pair))
         return {
             "kl": difference.words(),
@@ -106,7 +108,7 @@ class Verdict(ModelView):
             raise LlmlabError("There is no run to repair. Press Run.")
         ids = torch.cat([step.ids for step in trace._steps], 1)
         self._fix, self._search, self._version = None, "Starting", self._hub.version
-        job = lambda: self._repair(ids, len(trace._steps) > 1)  # noqa: E731
+        job = partial(self._repair, ids, len(trace._steps) > 1)
         self._hub.worker.submit((id(self), "search"), job, heavy=True)
 
     def _repair(self, ids: torch.Tensor, decodes: bool) -> None:
@@ -149,12 +151,10 @@ class Verdict(ModelView):
     def _on_unpin(self) -> None:
         self._hub.pin(None)
 
-    _by_arguments = {"undo": ("click",)}  # noqa: RUF012
-
     def _on_undo(self, click: object = None) -> None:
         self._hub.undo()
 
-    def _still(self) -> str:  # type: ignore[override]
+    def _still(self) -> str:
         return still_of_run(self._hub) or self._require_trace()._verdict_html()
 
 

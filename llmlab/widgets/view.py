@@ -11,10 +11,13 @@ import traitlets
 from IPython.display import display
 
 from llmlab.errors import LlmlabError
+from llmlab.inspect.trace import Trace
+from llmlab.models.model import Model
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub, error_words
 
 _CHUNK = 2**19  # bytes of a file in one message
+_SHEETS = ("common", "run", "verdict", "map", "split", "kernels", "export")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+)\.js";\n', re.MULTILINE)
 
 
@@ -30,10 +33,6 @@ def module(name: str) -> str:
 
     read(name)
     return "\n".join(parts.values())
-
-
-def styles(name: str) -> str:
-    return _static("common.css") + _static(f"{name}.css")
 
 
 def _static(name: str) -> str:
@@ -57,12 +56,14 @@ class View(anywidget.AnyWidget):
     """The page gets `_shown`, and sends back actions, which the methods `_on_<action>` carry out.
 
     Each action has an id. Once `_shown` names it as answered, the page drops what it had assumed.
+    A view with a method `_still` leaves that HTML in the saved notebook.
     """
 
+    # All views carry the same sheet, so that it does not matter which one the page gets last.
+    _css = "".join(_static(f"{name}.css") for name in _SHEETS)
     _shown = traitlets.Dict().tag(sync=True)
     _needs_run = False
     _by_arguments: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what tells two actions apart
-    _still: Callable[[], str] | None = None
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
@@ -79,13 +80,13 @@ class View(anywidget.AnyWidget):
         if hasattr(self, "_hub") and self in self._hub.views:
             self._hub.leave(self)
             self.layout.close()
-        super().close()  # type: ignore[no-untyped-call]
+        super().close()
 
     def __repr__(self) -> str:
         return f"<llmlab.widgets.{type(self).__name__}>"
 
     def _ipython_display_(self) -> None:
-        show(self, self._hub, self._still)
+        show(self, self._hub, getattr(self, "_still", None))
 
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -130,10 +131,10 @@ class View(anywidget.AnyWidget):
 class ModelView(View):
     _hub: Bench
 
-    def __init__(self, model: Any, prompt: str | None = None) -> None:
+    def __init__(self, model: Model, prompt: str | None = None) -> None:
         super().__init__(bench_of(type(self).__name__, model, prompt))
 
-    def _require_trace(self) -> Any:
+    def _require_trace(self) -> Trace:
         runner = self._hub.runner
         if runner.trace is None or runner.stale:
             raise LlmlabError("There is no run under the present settings yet. Press Run.")

@@ -63,7 +63,10 @@ def test_it_is_called_simulated_wherever_it_is_shown(model, t4):
     plan = llmlab.plan(model.path, memory=[t4], context=8)
     assert model.placement[1] == run.onset.device == "t4"
     shown = [model, model.placement, model.settings, run.onset, plan, model.placement._repr_html_()]
-    for thing in (*shown, plan._repr_html_(), llmlab.Lab(model, "hi")._state.value):
+    split = llmlab.widgets.DeviceSplit(model)
+    split.wait()
+    split.close()
+    for thing in (*shown, plan._repr_html_(), split._shown["memories"]):
         assert "t4 (simulated)" in str(thing)
     for table in (run.stats, run.costs):
         assert table.simulated.tolist() == (table.device == "t4").tolist()

@@ -1,75 +1,220 @@
+"""Runs, changes and closing, with no browser."""
+
+import gc
+import threading
+import weakref
+
 import pytest
 import torch
 
 import llmlab
-from tests.support import edit_weight, tiny
+from llmlab import LlmlabError
+from tests.support import plant, tiny
+from tests.widgets.page import act, paused_at, send
 
 
-@pytest.fixture
-def overflowing():
-    """Block 1's q·k overflows float16, and nothing else does."""
-    model = tiny(dtype="float16", kernels="eager")
-    for x in "qk":
-        model.weights[f"model.layers.1.self_attn.{x}_proj.weight"] *= 200
-    return model
+def test_it_runs_at_once_and_again_after_a_change_from_code(overflowing, make):
+    lab = make("Lab", overflowing, "hello")
+    expected = llmlab.trace(overflowing, "hello", max_new_tokens=16)
+    assert lab.trace.onset == expected.onset
+    assert lab._verdict._shown["sentence"] == str(expected.onset)
 
-
-def test_swap_the_kernel_move_to_disk_and_save(overflowing, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lab = llmlab.Lab(overflowing)
-    controls, picture = lab._controls, lab._picture.value
-    assert "blocks.1.attn.qk" in lab._verdict.value
-    assert controls.kernel.value == "eager"
-
-    controls.kernel.value = "sdpa"
-    controls.blocks.value = "2-"
-    controls.device.value = "disk"
-    assert set(overflowing.kernels.attention) == {"", "sdpa"}
-    assert [unit for unit, device in overflowing.placement.items() if device == "disk"] == [2, 3]
+    overflowing.use_kernels("sdpa")
     assert lab.trace.onset is None
-    assert "All finite" in lab._verdict.value
-    assert lab._picture.value != picture
-    controls.blocks.value = "*"
-    assert controls.device.value == "(mixed)"
-
-    for _ in range(2):
-        lab._save_button.click()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["llmlab-2.png", "llmlab.png"]
-    assert (tmp_path / "llmlab.png").read_bytes().startswith(b"\x89PNG")
-    lab._file.value = "no/such/folder.png"
-    lab._save_button.click()
-    assert "Not saved" in lab._saved.value
+    assert lab.trace.text == overflowing.generate("hello", max_new_tokens=16).text
+    assert lab._verdict._shown["label"] == "All finite"
+    assert "Tightest headroom" in lab._verdict._shown["sentence"]
+    assert lab._map._shown["map"]["onset"] is None
 
 
-def test_a_refused_change_is_shown_and_the_control_goes_back(model):
-    llmlab.kernels.register("add", "single", dtypes="float32")(torch.add)
-    model.use_kernels("single")
-    lab = llmlab.Lab(model, "hi")
-    lab._controls.dtype.value = "float16"
-    assert "only in float32" in lab._notice.value
-    assert lab._controls.dtype.value == "float32"
-    lab._controls.blocks.value = "<b>"
-    assert "&lt;b&gt;" in lab._notice.value
-    assert lab._controls.device.disabled
+def test_separate_views_of_a_model_stay_in_step_and_other_models_apart(overflowing, model, make):
+    grid, verdict = make("KernelGrid", overflowing), make("Verdict", overflowing)
+    other = make("Lab", model)
+    before = other.trace
+    assert verdict._shown["mood"] == "bad"
+    act(grid, "choose", row="attention", first=2, last=2, name="sdpa")
+    assert verdict._shown["mood"] == "good"
+    assert other.trace is before
 
 
-def test_a_failed_run_leaves_no_old_verdict(model):
-    lab = llmlab.Lab(model, "<script>")
-    assert "&lt;script&gt;" in lab._verdict.value
-    lab._prompt.value = ""
-    lab._run_button.click()
-    assert "empty" in lab._notice.value
-    assert (lab.trace, lab._verdict.value, lab._save_button.disabled) == (None, "", True)
+def test_the_split_and_the_grid_alone_never_run_the_model(model, make):
+    passes = []
+    with model.hook("logits", lambda x, site: passes.append(site)):
+        make("DeviceSplit", model)
+        act(make("KernelGrid", model), "choose", row="dtype", first=0, last=5, name="float16")
+    assert passes == []
 
 
-def test_it_follows_changes_made_from_code_until_closed(model):
-    lab = llmlab.Lab(model, "hi")
-    model.cast("bfloat16")
-    assert lab._controls.dtype.value == "bfloat16"
-    assert "has changed" in lab._notice.value
-    edit_weight(model, "model.norm.weight", 0, torch.nan)
-    lab._run_button.click()
-    assert (lab.trace.onset.cause, lab._notice.value) == ("weights", "")
+def test_a_change_in_mid_generation_lands_at_the_next_token_and_is_marked(model, make):
+    lab = make("Lab", model, "hello")
+    with paused_at(model, 3) as reached:
+        send(lab._run, "ask", typed={"max_new_tokens": "8"}, now=True)
+        assert reached()
+        send(lab._kernels, "choose", row="attention", first=0, last=5, name="sdpa")
+    assert list(lab.trace.changes) == [4]
+    assert len(lab.trace.token_ids) == 8
+    (mark,) = lab._map._shown["map"]["changes"]
+    assert mark == {"token": 5 + 3, "words": "attention in 0-3 → sdpa"}
+    pieces = lab._run._shown["pieces"]
+    assert [piece["change"] for piece in pieces] == ["", mark["words"]]
+    assert "".join(piece["text"] for piece in pieces) == lab.trace.text
+
+
+def test_stop_keeps_the_tokens_so_far_and_claims_no_more(model, make):
+    lab = make("Lab", model, "hello")
+    with paused_at(model, 2) as reached:
+        send(lab._run, "ask", typed={"max_new_tokens": "50"}, now=True)
+        assert reached()
+        send(lab._run, "stop")
+    assert lab.trace.token_ids == model.generate("hello", max_new_tokens=3).token_ids
+    assert lab._run._shown["status"] == "Stopped after 3 tokens"
+    assert lab._verdict._shown["label"] == "Finite so far"
+    assert not any(model._engine.cache_bytes().values())
+
+
+def test_a_run_of_earlier_settings_never_passes_for_the_verdict(overflowing, make):
+    overflowing.use_kernels("sdpa")
+    lab = make("Lab", overflowing)
+    with paused_at(overflowing, 2) as reached:
+        send(lab._run, "ask", typed={}, now=True)
+        assert reached()
+        send(lab._kernels, "choose", row="attention", first=0, last=5, name="eager")
+        send(lab._run, "stop")
+    assert lab.trace is None
+    assert lab._verdict._shown["label"] == "No verdict"
+    assert "Press Run" in act(lab._export, "file", kind="report")["notice"]
+
+
+def test_rapid_changes_collapse_to_the_last(model, make):
+    lab, before = make("Lab", model), model.settings
+    with paused_at(model, 15) as reached:
+        send(lab._run, "ask", typed={}, now=True)
+        assert reached()
+        for n in range(1, 6):
+            send(lab._split, "move", devices=["cpu"] * n + ["disk"] * (6 - n))
+    assert list(lab.trace.settings.placement.values()) == ["cpu"] * 5 + ["disk"]
+    assert list(lab._bench.history) == [before]
+
+
+def test_a_sampled_run_keeps_its_seed_over_a_change_but_not_over_run(model, make):
+    lab = make("Lab", model)
+    act(lab._run, "ask", typed={"temperature": "1.5", "top_k": "50"}, now=True)
+    first = lab.trace
+    model.place({"2-": "disk"})
+    assert lab.trace is not first
+    assert (lab.trace.seed, lab.trace.token_ids) == (first.seed, first.token_ids)
+    act(lab._run, "ask", typed={}, now=True)
+    assert lab.trace.seed != first.seed
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("temperature", "-1"), ("temperature", "nan"), ("top_p", "2"), ("max_new_tokens", "1.5")],
+)
+def test_a_bad_number_is_refused_and_the_typed_prompt_is_kept(model, make, name, text):
+    panel = make("RunPanel", model)
+    before = panel._shown["fields"]
+    shown = act(panel, "ask", typed={"prompt": "new", name: text}, now=True)
+    assert name in shown["notice"]
+    assert shown["fields"] == before | {"prompt": "new"}
+
+
+def test_a_run_that_cannot_be_made_says_why_and_shows_no_old_picture(model, make):
+    lab = make("Lab", model)
+    assert "context" in act(lab._run, "ask", typed={"max_new_tokens": "999999"}, now=True)["error"]
+    assert (lab.trace, lab._map._shown["map"]) == (None, None)
+    assert lab._verdict._shown["label"] == "No verdict"
+    assert act(lab._run, "ask", typed={"max_new_tokens": "2"}, now=False)["error"] == ""
+    assert len(lab.trace.token_ids) == 2
+
+
+@pytest.mark.parametrize("error", [ValueError("boom"), SystemExit("boom")])
+def test_a_kernel_that_raises_is_reported_in_words(model, make, error):
+    @llmlab.kernels.register("add", "mine")
+    def add(a, b):
+        raise error
+
+    lab = make("Lab", model)
+    act(lab._kernels, "choose", row="add", first=3, last=3, name="mine")
+    assert "boom" in lab._run._shown["error"]
+    assert lab._verdict._shown["label"] == "No verdict"
+    assert [view._shown["notice"] for view in lab._views] == [""] * 6
+    act(lab._verdict, "undo")
+    assert lab._verdict._shown["label"] == "All finite"
+
+
+def test_an_edited_weight_runs_the_prompt_again(model, make):
+    lab = make("Lab", model)
+    name = "model.layers.2.mlp.down_proj.weight"
+    model.weights[name] = model.weights[name] * torch.nan
+    assert lab.trace.onset.cause == "weights"
+    assert lab._verdict._shown["label"] == "Bad weight"
+
+
+def test_a_model_without_a_tokenizer_takes_ids(make):
+    path = (whole := tiny()).path
+    for file in path.glob("token*"):
+        file.unlink()
+    lab = make("Lab", llmlab.load(path), "[5, 6 7]")
+    assert lab.trace.prompt == [[5, 6, 7]]
+    assert lab._run._shown["pieces"][0]["text"].split() == list(map(str, lab.trace.token_ids))
+    assert "token ids" in act(lab._run, "ask", typed={"prompt": "words"}, now=True)["error"]
+    del whole
+
+
+def test_runs_wait_for_a_running_cell_so_that_its_hooks_see_only_its_own_passes(model, make):
+    lab = make("Lab", model)
+    lab._bench._cell(True)
+    with model.hook("blocks.0.ln1", plant((0, 0, 0), torch.nan)):
+        model.cast("bfloat16")
+        lab._bench.worker.submit("probe", (done := threading.Event()).set, delay=0.2)
+        assert done.wait(60)
+        assert lab._run._shown["status"] == "Waiting for the running cell"
+    lab._bench._cell(False)
+    assert lab.trace.onset is None
+
+
+def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
+    model = tiny()
+    lab = llmlab.Lab(model)
+    assert lab.wait()
+    act(lab._verdict, "pin")
+    act(lab._map, "open", depth=2)
+    held = [weakref.ref(thing) for thing in (lab.trace, lab.baseline._steps[0], model)]
+    with paused_at(model, 1) as reached:
+        send(lab._run, "ask", typed={"max_new_tokens": "60"}, now=True)
+        assert reached()
     lab.close()
-    model.cast("float32")
-    assert lab._controls.dtype.value == "bfloat16"
+    assert not [t for t in threading.enumerate() if t.name == "llmlab-widgets" and t.is_alive()]
+    assert model._engine.listeners == []
+    assert not any(model._engine.cache_bytes().values())
+    del model, reached
+    gc.collect()
+    assert [ref() for ref in held] == [None] * 3
+    lab.close()
+    with pytest.raises(LlmlabError, match="closed"):
+        _ = lab.trace
+
+
+def test_closing_one_view_leaves_the_others_working(model, make):
+    lab, split = make("Lab", model), make("DeviceSplit", model)
+    trace = weakref.ref(lab.trace)
+    lab.close()
+    model.place("disk")
+    assert split.wait()
+    assert {split._shown["devices"][i]["name"] for i in split._shown["placement"]} == {"disk"}
+    gc.collect()
+    assert trace() is None
+    assert make("Lab", model).trace.settings == model.settings
+
+
+@pytest.mark.parametrize("name", llmlab.widgets.__all__)
+def test_a_view_of_something_else_is_refused(name):
+    with pytest.raises(LlmlabError, match=f"{name} takes a model"):
+        getattr(llmlab.widgets, name)(torch.nn.Linear(2, 2))
+
+
+def test_a_prompt_must_be_one_string(model):
+    with pytest.raises(LlmlabError, match="one string"):
+        llmlab.Lab(model, ["a", "b"])
+    assert model._engine.listeners == []

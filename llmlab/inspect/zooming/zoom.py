@@ -63,7 +63,7 @@ def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -
     units = units[: units.index(unit) + 1]
     given = f"blocks.{units[-2]}.resid_post" if len(units) > 2 else ""
     shortcut = all(given in step.kept for step in steps) and not any(b.repeated for b in batches)
-    caches = {u: BlockCache(n_tokens) for u in units if isinstance(u, int) and steps[1:]}
+    caches: dict[Unit, BlockCache] = {u: BlockCache(n_tokens) for u in units if steps[1:]}
     held: dict[Key, Tensor] = {}
     source, listener = Snapshot(engine, live=True), _Listener(steps, row, n_tokens)
     program = programs[0]
@@ -141,7 +141,8 @@ class _PatternTap:
 def _patterns(call: Call, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:
     """What `eager` makes of a fused call's q and k in float32, a few queries at a time."""
     q, k = (x[row : row + 1].to("cpu", torch.float32) for x in call.args[:2])
-    options = {n: v.cpu() if isinstance(v, Tensor) else v for n, v in call.options.items()}
+    options = dict(call.options)
+    options |= {name: value.cpu() for name, value in options.items() if isinstance(value, Tensor)}
     padding, tap = options.pop("padding"), _PatternTap()
     step = max(1, CHUNK // (q.shape[1] * k.shape[2]))
     for start in range(batch.repeated, q.shape[2], step):

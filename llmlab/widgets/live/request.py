@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class Request:
         return {n: "" if values[n] is None else str(values[n]).removesuffix(".0") for n in _NUMBERS}
 
     def with_fields(self, typed: Mapping[str, str]) -> "Request":
-        values = {}
+        values: dict[str, Any] = {}
         for name, text in (self.fields() | dict(typed)).items():
             try:
                 values[name] = _NUMBERS[name](text) if text.strip() else None

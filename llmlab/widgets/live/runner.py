@@ -33,7 +33,8 @@ class Runner:
         self._trace: Trace | None = None
         self._run: Run | None = None
         self._tracing: Tracing | None = None
-        self._asked, self._started, self._seed = False, 0.0, None
+        self._asked, self._started = False, 0.0
+        self._seed: int | None = None
 
     @property
     def trace(self) -> Trace | None:
@@ -103,7 +104,7 @@ class Runner:
             sampling = replace(sampling, seed=self._seed)
         prompt = request.prompt(model)
         self._run = run = model._run(prompt, request.max_new_tokens, sampling)
-        self._seed, self.n_tokens = run.sampling.seed, extent(run)[1]  # type: ignore[assignment]
+        self._seed, self.n_tokens = run.sampling.seed, extent(run)[1]
         program, room = model._engine.program, min(_MOST_KEPT, HOST.available() // 8)
         for keep in (OUTPUTS, OUTPUTS[:-1]):  # the logits are the largest
             sites = (program.sites[n] for n in Selection(keep, program).resolve(program))

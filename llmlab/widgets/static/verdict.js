@@ -25,7 +25,7 @@ function draw(page) {
   return [
     h(
       "div.ll-said",
-      { class: `ll-${state.mood}` },
+      { class: `ll-${state.mood}`, after: (said) => holdHeight(said, state.mood === "none") },
       h("span.ll-sign", { "aria-hidden": true }, SIGNS[state.mood]),
       h(
         "div.ll-words",
@@ -40,6 +40,12 @@ function draw(page) {
     state.fix && proposal(state.fix, act),
     state.against && against(state, act),
   ];
+}
+
+// Between two verdicts, so that the controls below do not jump under the pointer.
+function holdHeight(element, hold) {
+  element.style.minHeight = hold ? `${element.llHeight ?? 0}px` : "";
+  element.llHeight = element.offsetHeight;
 }
 
 function proposal({ summary, calls }, act) {

@@ -10,13 +10,10 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 USE_THE_LAB = """
 assert lab.trace.onset.site == "blocks.5.attn.qk"
-lab._controls.kernel.value = "sdpa"
-lab._controls.blocks.value = "6-"
-lab._controls.device.value = "disk"
-lab._save_button.click()
+model.use_kernels("sdpa")
+model.place({"6-": "disk"})
 assert model.placement[7] == "disk" and lab.trace.onsets == []
 assert "banana" in lab.trace.text
-assert open("llmlab.png", "rb").read(4) == b"\\x89PNG"
 """
 # A last cell to add, the words that the outputs must contain, and the number of pictures.
 EXPECTED = {

@@ -52,27 +52,26 @@ def plan(
     config = files.config()
     spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
-    sizer = _Sizer(spec, parameters(spec, layout), fused)
-    needs = sizer(dtype_name(chosen), context, batch)
+    sizer = _Sizer(spec, parameters(spec, layout))
+    needs = sizer(dtype_name(chosen), context, batch, fused)
     devices = planner.fit(needs, budgets, balance=balance)
     used, modules = planner.usage(needs, devices), files.modules()
     choices = dtype_name(chosen), context, batch
-    return Plan(files.name, Placement(devices), *choices, used, budgets, modules, sizer)
+    return Plan(files.name, Placement(devices), *choices, used, budgets, modules, sizer, fused)
 
 
 @dataclass(frozen=True)
 class _Sizer:
     spec: Spec
     params: Params
-    fused: bool
 
     @property
     def most_context(self) -> int | None:
         return self.spec.context
 
-    def __call__(self, dtype: str, context: int, batch: int) -> list[planner.Need]:
+    def __call__(self, dtype: str, context: int, batch: int, fused: bool) -> list[planner.Need]:
         settings = default_settings(self.spec.n_blocks, DTYPES[dtype])
-        return unit_needs(self.spec, self.params, settings, context, batch, fused=self.fused)
+        return unit_needs(self.spec, self.params, settings, context, batch, fused=fused)
 
 
 def usual_context(spec: Spec) -> int:

@@ -31,7 +31,7 @@ class Sizer(Protocol):
     @property
     def most_context(self) -> int | None: ...
 
-    def __call__(self, dtype: str, context: int, batch: int) -> list[Need]: ...
+    def __call__(self, dtype: str, context: int, batch: int, fused: bool) -> list[Need]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +47,7 @@ class Plan:
     _budgets: Budgets = field(compare=False)
     _modules: Mapping[Unit, list[str]] = field(compare=False)
     _sizer: Sizer | None = field(default=None, compare=False)
+    _fused: bool = field(default=False, compare=False)  # the attention that it leaves room for
 
     @property
     def usage(self) -> "pd.DataFrame":

@@ -1,5 +1,6 @@
 """`llmlab.widgets.ActivationMap`."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -82,13 +83,18 @@ class ActivationMap(ModelView):
         steps, onset = trace._steps, trace.onset
         limit, limit_name = limit_of(metric, trace._dtypes())
         low, high, limit = colour_range(grid, limit)
-        labels = [device.label for device in steps[-1].settings.placement._devices.values()]
-        fills = colours.device_colours([*(d.label for d in self._hub.sizing.devices()), *labels])
-        length = steps[0].ids.shape[1]
+        length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
+        labels = [
+            [device.label for device in steps[index].settings.placement._devices.values()]
+            for index in (changed[0] - 1 if changed else 0, *changed)
+        ]
+        offered = (device.label for device in self._hub.sizing.devices())
+        fills = colours.device_colours(chain(offered, *labels))
         return {
             "scale": {"low": low, "high": high, "limit": limit, "limit_name": limit_name},
             "onset": onset and spot_of(onset, len(grid.units))._asdict(),
-            "devices": [{"label": label, "colour": fills[label]} for label in labels],
+            "devices": [{"label": label, "colour": fill} for label, fill in fills.items()],
+            "placements": [list(map(list(fills).index, each)) for each in labels],
             "texts": token_texts(trace),
             "prompt_length": length,
             "changes": [
@@ -96,7 +102,7 @@ class ActivationMap(ModelView):
                     "token": length + index - 1,
                     "words": clip(change_words(*(s.settings for s in steps[index - 1 :][:2])), 200),
                 }
-                for index in changed_at(steps)[-_MOST_MARKS:]
+                for index in changed
             ],
         }
 

@@ -90,6 +90,7 @@ class DeviceSplit(View):
             "host": memories.index(HOST),
             "needs": {part: [need[part] for need in needs] for part in needs[0]},
             "fields": {"context": str(plan.context), "batch": str(plan.batch), "dtype": plan.dtype},
+            "attention": "fused" if plan._fused else "eager",
             "dtypes": list(DTYPES),
             "outcome": self._outcome[1] if self._outcome[0] == plan.placement else "",
         }

@@ -21,9 +21,10 @@ _SETTINGS = {
     "cell-toolbar-extension/plugin": {"showToolbar": False},
 }
 _EXECUTE = """async (code) => {
-  const future = jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code});
+  const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+  const future = kernel.requestExecute({code});
   let text = "";
-  future.onIOPub = (message) => (text += message.content.name === "stdout" ? message.content.text : "");
+  future.onIOPub = ({content}) => (text += content.name === "stdout" ? content.text : "");
   const {content} = await future.done;
   return {text, error: content.status === "ok" ? null : content.traceback.join("\\n")};
 }"""
@@ -111,7 +112,9 @@ class Notebook:
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("websocket", lambda socket: socket.on("framereceived", self._received))
         page.goto(url)
-        ready = "sessionContext?.session?.kernel?.status === 'idle'" if kernel else "context?.isReady"
+        ready = (
+            "sessionContext?.session?.kernel?.status === 'idle'" if kernel else "context?.isReady"
+        )
         page.wait_for_function(f"window.jupyterapp?.shell.currentWidget?.{ready}")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         page.evaluate("jupyterapp.shell.collapseLeft()")
@@ -132,7 +135,7 @@ class Notebook:
         self.page.evaluate(
             "(theme) => jupyterapp.commands.execute('apputils:change-theme', {theme})", theme
         )
-        self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]')
+        self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]', state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def button(self, name):

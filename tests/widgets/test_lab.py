@@ -9,7 +9,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
-from tests.support import plant, tiny
+from tests.support import load, plant, tiny
 from tests.widgets.page import act, paused_at, send
 
 
@@ -155,7 +155,7 @@ def test_a_model_without_a_tokenizer_takes_ids(make):
     path = (whole := tiny()).path
     for file in path.glob("token*"):
         file.unlink()
-    lab = make("Lab", llmlab.load(path), "[5, 6 7]")
+    lab = make("Lab", load(path), "[5, 6 7]")
     assert lab.trace.prompt == [[5, 6, 7]]
     assert lab._run._shown["pieces"][0]["text"].split() == list(map(str, lab.trace.token_ids))
     assert "token ids" in act(lab._run, "ask", typed={"prompt": "words"}, now=True)["error"]

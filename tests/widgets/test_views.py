@@ -74,11 +74,14 @@ def test_a_70b_model_is_sized_from_its_config_alone(model, make, tmp_path):
     split = make("DeviceSplit", llmlab.plan(tmp_path, memory=memory, dtype="bfloat16"))
     assert "cuda:0 would need" in act(split, "move", devices=["cuda:0"] * 82)["notice"]
     act(split, "add", name="cuda:1", size="80 GiB")
+    act(split, "edit", field="attention", text="fused")
     act(split, "edit", field="context", text="8,192")
     act(split, "edit", field="@cuda:0", text="40GiB")
     act(split, "auto")
     memory = {"cuda:0": "40GiB", "cuda:1": "80GiB", "cpu": "64GiB"}
-    expected = llmlab.plan(tmp_path, memory=memory, dtype="bfloat16", context=8192)
+    expected = llmlab.plan(
+        tmp_path, memory=memory, dtype="bfloat16", context=8192, attention="sdpa"
+    )
     assert split.plan == expected
     assert split.plan.usage.equals(expected.usage)
     assert "does not fit" in act(split, "edit", field="batch", text="4000")["notice"]

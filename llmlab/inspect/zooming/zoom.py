@@ -21,7 +21,7 @@ from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.program import Program
 from llmlab.models.residency import Key
-from llmlab.models.sites import Site
+from llmlab.models.sites import Site, unit_sites
 from llmlab.placement.units import Selector, Unit, select
 from llmlab.progress import Tick, progress_line
 
@@ -80,7 +80,9 @@ def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -
                 x = source.run_unit(program, earlier, batch, x, caches.get(earlier))
             keep = held if steps[1:] and not program.units[unit].device.streamed else None
             source.run_unit(program, unit, batch, x, caches.get(unit), listener, keep)
-    return Zoom(run, unit, row, listener.summaries, listener.recomputed, listener.differs)
+    order = [site.local for site in unit_sites(engine.spec, unit, None, transfer=True, fused=False)]
+    summaries = {name: listener.summaries[name] for name in order if name in listener.summaries}
+    return Zoom(run, unit, row, summaries, listener.recomputed, listener.differs)
 
 
 class _Listener:

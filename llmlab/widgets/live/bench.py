@@ -99,6 +99,10 @@ class Bench(Hub):
         if now or (new and self._shows_runs):
             self.runner.start(asked=now)
 
+    def stop(self) -> None:
+        self._follow_model()  # a change that came before must not start another run afterwards
+        self.runner.stop()
+
     def pin(self, trace: Trace | None) -> None:
         self.baseline, self._difference = trace, None
 

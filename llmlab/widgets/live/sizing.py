@@ -139,7 +139,10 @@ class PlanSizing(Sizing):
         return self._plan
 
     def needs(self) -> Sequence[Need]:
-        return self._sizer(self._plan.dtype, self._plan.context, self._plan.batch)
+        return self._needs(self._plan)
+
+    def _needs(self, plan: Plan) -> Sequence[Need]:
+        return self._sizer(plan.dtype, plan.context, plan.batch, plan._fused)
 
     def accelerators(self) -> list[Memory]:
         return [m for m in self._plan._budgets if m is not None and m != HOST]
@@ -159,6 +162,8 @@ class PlanSizing(Sizing):
             self._resize(context=_count("The context", text, self._sizer.most_context))
         elif field == "batch":
             self._resize(batch=_count("The batch", text, None))
+        elif field == "attention":
+            self._resize(_fused=text == "fused")
         elif field == "dtype":
             self._resize(dtype=dtype_name(parse_dtype(text)))
         else:
@@ -174,8 +179,7 @@ class PlanSizing(Sizing):
     def _resize(self, **changes: object) -> None:
         """The split stays if it still fits. Otherwise the planner makes a new one."""
         plan = replace(self._plan, **changes)  # type: ignore[arg-type]
-        needs = self._sizer(plan.dtype, plan.context, plan.batch)
-        placement = plan.placement
+        needs, placement = self._needs(plan), plan.placement
         used = planner.usage(needs, list(placement._devices.values()))
         if any(u.total > plan._budgets.get(memory, u.total) for memory, u in used.items()):
             placement = Placement(planner.fit(needs, plan._budgets))

@@ -46,9 +46,10 @@ function plot(page, outer) {
     const [token, site, value] = [tokens[at], map.site_names[sites[at]], values[at]];
     const amount = Number.isNaN(value) ? "no value" : SPELL[metric](value);
     const change = map.changes.find((each) => Math.floor(each.token / stride) === column);
+    const placement = map.placements[map.changes.filter((each) => each.token <= token).length];
     return [
       (kinds[at] ? MARKS[kinds[at]].label : amount) + (site ? ` at ${site}` : ""),
-      `${unitName(units[row])} on ${map.devices[row].label}`,
+      `${unitName(units[row])} on ${map.devices[placement[row]].label}`,
       `token ${whole(token)} ${texts[token] === undefined ? "" : JSON.stringify(texts[token])}`,
       kinds[at] > 0 && !Number.isNaN(value) && metric !== "time" && `finite values reach ${amount}`,
       stride > 1 && `the worst of ${stride} tokens`,
@@ -80,8 +81,8 @@ function plot(page, outer) {
   const overlay = h(
     "svg.ll-overlay",
     { "aria-hidden": true },
-    stretches(map.devices.map((device) => device.colour)).map(({ value, first, last }) =>
-      h("rect.ll-lane", { x: LEFT - 12, y: y(first), width: 8, height: y(last + 1) - y(first) - 1, rx: 2, fill: value }),
+    stretches(map.placements.at(-1)).map(({ value, first, last }) =>
+      h("rect.ll-lane", { x: LEFT - 12, y: y(first), width: 8, height: y(last + 1) - y(first) - 1, rx: 2, fill: map.devices[value].colour }),
     ),
     labelled(rows, height / 13).map((row) => h("text", { x: LEFT - 17, y: y(row + 0.5) + 3.5, "text-anchor": "end" }, units[row])),
     labels,
@@ -137,7 +138,7 @@ function tokenAxis(map, x, y, cellWidth) {
 function legend({ map, metric }) {
   const { low, high, limit, limit_name: limitName } = map.scale;
   const present = new Set(typed(Uint8Array, map.kinds));
-  const devices = new Map(map.devices.map(({ label, colour }) => [label, colour]));
+  const devices = [...new Set(map.placements.at(-1))].map((index) => map.devices[index]);
   const stop = limit !== null && h("span.ll-stop", { style: `left: ${100 * share(map.scale, limit)}%` });
   return h(
     "div.ll-row.ll-legend.ll-small",
@@ -145,7 +146,7 @@ function legend({ map, metric }) {
     h("span.ll-row", {}, SPELL[metric](low), h("span.ll-ramp", { style: gradient(VIRIDIS) }, stop), stop ? h("span.ll-alarm", {}, `${limitName}, ${SPELL[metric](limit)}`) : SPELL[metric](high)),
     map.onset && h("span", {}, h("span.ll-ring-key"), "onset"),
     MARKS.map((mark, kind) => mark && present.has(kind) && markKey(mark)),
-    [...devices].map(([label, colour]) => h("span", {}, swatch(colour), label)),
+    devices.map(({ label, colour }) => h("span", {}, swatch(colour), label)),
     spacer(),
     h("span.ll-faint", {}, map.stride > 1 ? `Each cell is the worst of ${map.stride} tokens. ` : "", "Click to open a block."),
   );

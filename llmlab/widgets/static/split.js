@@ -16,6 +16,7 @@ function draw(page) {
       spacer(),
       state.is_plan && [
         choice("Dtype", state.fields.dtype, state.dtypes.map((name) => [name, name]), edit("dtype")),
+        choice("Attention", state.attention, ["eager", "fused"].map((kind) => [kind, `${kind} attention`]), edit("attention")),
         field(page, "batch", "Batch", state.fields.batch, edit("batch")),
       ],
       field(page, "context", "Tokens", state.fields.context, edit("context"), {

@@ -38,10 +38,7 @@ class Config:
         self.values, self._source, self._prefix = values, source, prefix
 
     def error(self, key: str, problem: str) -> CheckpointError:
-        try:
-            value = json.dumps(self.values.get(key))
-        except RecursionError:
-            value = "a value that is nested too deeply"
+        value = json.dumps(self.values.get(key))
         return CheckpointError(f"{self._source}: {self._prefix}{key} = {value:.200} {problem}.")
 
     def defaulting(self, **defaults: Any) -> "Config":

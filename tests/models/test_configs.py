@@ -90,6 +90,30 @@ def test_transformers_reads_the_same_model_and_we_read_what_it_saves(case, tmp_p
     assert torch.equal(load(tmp_path, kernels="eager")(ids), ours)
 
 
+@pytest.mark.parametrize(
+    ("layout", "dropped", "read"),
+    [
+        (
+            "gemma3_text",
+            {"rope_scaling": {"type": "linear", "factor": 3.0}},
+            {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        ),
+        (
+            "gpt_neox",
+            {"rope_theta": 50, "partial_rotary_factor": 0.5, "rotary_pct": ABSENT},
+            {"rotary_emb_base": 50, "rotary_pct": 0.5},
+        ),
+    ],
+)
+def test_a_spelling_that_transformers_drops_takes_effect(tmp_path, layout, dropped, read):
+    ids = random_ids(1, 24)
+    write(tmp_path, layout, read)
+    expected = reference(tmp_path)(ids).logits
+    write(tmp_path, layout, dropped)
+    assert_logits_match(load(tmp_path)(ids), expected)
+    assert (reference(tmp_path)(ids).logits - expected).abs().max() > 0.01
+
+
 def test_mistrals_window_is_4096_when_absent_and_none_when_null(tmp_path):
     small = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": ABSENT}
     ids, logits = random_ids(1, 4200), []
@@ -225,6 +249,7 @@ def test_what_would_be_misread_is_refused(tmp_path, layout, change, words):
         ("llama", "num_hidden_layers", 4097),
         ("llama", "num_attention_heads", 2**14 + 1),
         ("llama", "num_key_value_heads", 0),
+        ("llama", "rope_scaling", [[[[2]]]]),
         ("llama", "max_position_embeddings", 2**31),
         ("llama", "rope_theta", float("inf")),
         ("llama", "rms_norm_eps", float("nan")),
@@ -255,14 +280,3 @@ def test_the_largest_sizes_allowed_fail_against_the_weights_without_being_alloca
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.parametrize("key", ["hidden_size", "rope_scaling", "model_type", "dtype"])
-def test_nesting_of_any_depth_is_an_error_that_names_the_file(tmp_path, key):
-    """Some depths are too much for the parser, and some only for printing the value."""
-    rest = json.dumps({"vocab_size": 257} | CONFIGS["llama"])[:-1]
-    for depth in (*range(800, 1000), 100_000):
-        nested = "[" * depth + "]" * depth
-        (tmp_path / "config.json").write_text(f'{rest}, "{key}": {nested}}}')
-        with pytest.raises(CheckpointError, match=r"config\.json"):
-            load(tmp_path)

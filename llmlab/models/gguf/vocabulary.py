@@ -85,6 +85,14 @@ def _from_pieces(
     scores = _listed(stated, "scores", float, [0.0] * len(texts))
     if any(map(math.isnan, scores)):
         raise stated.error("scores", "has a NaN. Download the file again")
+    ranked = [s for s, kind in zip(scores, kinds, strict=True) if kind == Kind.NORMAL]
+    if len(ranked) > 256 and min(ranked) == max(ranked):
+        warnings.warn(
+            f"{path} gives every piece the same score, as the converter does without a "
+            "tokenizer.model. llmlab merges them in the order of their ids, so prompts may get "
+            "other ids than in llama.cpp or the original. To be sure of them, pass token ids.",
+            stacklevel=5,
+        )
     prefixed = stated.flag("add_space_prefix", default=True)
     vocabulary = pieces.Pieces(
         list(map(Piece, texts, scores, kinds)),

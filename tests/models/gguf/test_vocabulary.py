@@ -46,6 +46,23 @@ def test_pieces_give_the_ids_of_sentencepiece(prefix):
     assert ours.encode("a</s>b") == [1, *theirs.encode("a"), 2, *theirs.encode("b")]
 
 
+def test_gemmas_runs_of_white_space_are_tokens_of_their_own():
+    proto = sentencepiece_model(add_dummy_prefix=False, user_defined_symbols="\n,\n\n,▁▁")
+    metadata = pieces_of(proto)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    tokens[tokens.index("▁▁")] = "  "  # as the converter spells it
+    ours, _ = read(metadata, add_space_prefix=False)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto)
+    assert [ours.encode(text) for text in texts()] == theirs.encode(texts(), add_bos=True)
+
+
+def test_pieces_without_scores_are_flagged():
+    metadata = pieces_of(sentencepiece_model())
+    size = len(metadata["tokenizer.ggml.tokens"])
+    with pytest.warns(UserWarning, match="every piece the same score"):
+        read(metadata, scores=[-1000.0] * size, token_type=[1] * size)
+
+
 def test_phi_3s_markers_swallow_white_space():
     metadata = pieces_of(sentencepiece_model(control_symbols="<|end|>"))
     (plain, ends), (phi, _) = read(metadata), read(metadata | {"general.name": "Phi3"})

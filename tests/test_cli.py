@@ -1,10 +1,15 @@
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 
+import llmlab
 from llmlab.cli import main
+from tests.support import editing_tensors
 
 
 def test_the_installed_command():
@@ -35,3 +40,82 @@ def test_exit_statuses(arguments, status, words, capsys, tmp_path, monkeypatch):
     )
     assert main(["check", *arguments]) == status
     assert words in "".join(capsys.readouterr())
+
+
+@pytest.fixture
+def overflowing(model):
+    with editing_tensors(model.path) as tensors:
+        for x in "qk":
+            tensors[f"model.layers.1.self_attn.{x}_proj.weight"] *= 200
+    return str(model.path)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "words"),
+    [
+        ("--dtype fp16 --kernels eager", 1, "inf at blocks.1.attn.qk"),
+        ("--dtype fp16 --kernels eager --kernels attention=sdpa", 0, "All finite\nTightest"),
+        ("--dtype fp16 --kernels eager --placement 1-=disk --ids 1 2 3", 1, "on disk"),
+        ("--kernels eager --temperature 1 --seed 7 --prompt 漢😀", 0, "Seed: 7"),
+        ("--dtype float17", 2, "Did you mean"),
+        ("--kernels rope=sdpa", 2, "no rope kernel"),
+        ("--kernels eager --report absent/out.html", 2, "folder does not exist"),
+        ("--ids 99999", 2, "99"),
+    ],
+)
+def test_trace_exits_with_its_verdict(overflowing, options, status, words, capsys):
+    assert main(["trace", overflowing, *options.split()]) == status
+    assert words in "".join(capsys.readouterr())
+
+
+def test_trace_writes_the_report_and_the_trace(overflowing, tmp_path, capsys):
+    report, saved = tmp_path / "out.html", tmp_path / "run.safetensors"
+    options = f"--dtype float16 --kernels eager --report {report} --save {saved}".split()
+    assert main(["trace", overflowing, *options]) == 1
+    assert str(llmlab.load_trace(saved).onset) == capsys.readouterr().out.splitlines()[0]
+    assert "blocks.1.attn.qk" in report.read_text()
+
+
+def test_a_crash_is_an_error_and_never_passes_for_an_onset(model, monkeypatch, capsys):
+    monkeypatch.setattr("llmlab.cli.trace.trace", lambda *_, **__: 1 / 0)
+    assert main(["trace", str(model.path)]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """Gives the arguments that JupyterLab would get."""
+    commands = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command) or sys.exit())
+
+    def lab(*arguments):
+        with pytest.raises(SystemExit):
+            main(["lab", *arguments])
+        return [word for word in commands.pop()[3:] if word != "--allow-root"]
+
+    return lab
+
+
+def test_lab_opens_the_tutorial_and_never_overwrites_it(lab):
+    notebook, *options = lab("--port", "8889")
+    assert (Path(notebook).name, options) == ("01-find-the-nan.ipynb", ["--port", "8889"])
+    Path(notebook).write_text("mine")
+    assert lab() == [notebook]
+    assert Path(notebook).read_text() == "mine"
+
+
+def test_lab_keeps_a_starter_for_each_model(lab):
+    Path('a "b"/model').mkdir(parents=True)
+    (first,) = lab('a "b"/model')
+    notebook = nbformat.read(first, 4)
+    nbformat.validate(notebook)
+    assert repr(str(Path('a "b"/model').absolute())) in notebook.cells[1].source
+    notebook.cells.pop()
+    nbformat.write(notebook, first)
+    (second,) = lab("owner/model")
+    assert (
+        'llmlab.load("owner/model")' in json.loads(Path(second).read_text())["cells"][1]["source"]
+    )
+    assert lab('a "b"/model') == [first]
+    assert nbformat.read(first, 4) == notebook

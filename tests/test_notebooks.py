@@ -20,16 +20,22 @@ EXPECTED = {
     "01-find-the-nan.ipynb": (
         USE_THE_LAB,
         ['+inf at blocks.5.attn.qk, step 0, token 9 ":", head 6', "69,400", "All finite"],
-        1,
+        4,
     ),
     "02-split-across-devices.ipynb": (
         "assert 0 < left.peak <= left.memory",
         ["-ngl", "too much", "Moved 0-3", "Changed values at blocks.10.transfer"],
-        3,
+        4,
     ),
     "03-swap-a-kernel.ipynb": (
         'assert model.kernels.loc[12, "rms_norm"] == "mine"',
-        ["mine on cpu: failed", "one huge channel", "mine on cpu: passed", "largest change"],
+        [
+            "mine on cpu: failed",
+            "one huge channel",
+            "mine on cpu: passed",
+            "largest change",
+            "Tightest headroom",
+        ],
         0,
     ),
     "04-wrong-but-finite.ipynb": (
@@ -42,7 +48,7 @@ EXPECTED = {
             "with no extra memory",
             "3 wrong",
         ],
-        3,
+        4,
     ),
     "05-watch-any-model.ipynb": (
         "assert run.onsets == [] and run.steps == 8",
@@ -60,6 +66,8 @@ def test_notebook(name, tmp_path):
     notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    text = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    shown = [output.get("data", {}) for output in outputs]
+    html = "".join(data.get("text/html", "") for data in shown)
+    text = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs) + html
     assert [phrase for phrase in words if phrase not in text] == []
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == n_pictures
+    assert html.count("<img") + sum("image/png" in data for data in shown) == n_pictures

@@ -21,6 +21,9 @@ from llmlab.models.prompts import PromptLike, plain
 from llmlab.models.sampling import Sampling
 from llmlab.progress import progress_line
 
+# What the Lab and the command line run, unless they are told otherwise.
+USUAL_PROMPT, USUAL_LENGTH = "This is a description of what a banana is:", 16
+
 
 def trace(
     model: Model,

@@ -1,6 +1,7 @@
-"""How results spell their numbers."""
+"""How results spell their numbers and names."""
 
 import math
+import re
 
 
 def percent(share: float) -> str:
@@ -15,3 +16,8 @@ def percent(share: float) -> str:
 
 def spell_kl(kl: float) -> str:
     return f"KL {kl:.2g}" if math.isfinite(kl) else "not finite"
+
+
+def file_stem(name: str) -> str:
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return re.sub(r"[^\w.]+", "-", last).strip("-.")[:60] or "llmlab"

@@ -8,6 +8,7 @@ from llmlab import colours, markup
 from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError
 from llmlab.figures import render
+from llmlab.inspect.words import file_stem
 from llmlab.models.model import Model
 from llmlab.placement.memory import HOST, memory_label
 from llmlab.placement.plan import Plan
@@ -15,7 +16,6 @@ from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
 from llmlab.widgets.live.sizing import PlanSizing, Sizing
 from llmlab.widgets.view import View, clip, module
-from llmlab.widgets.words import file_stem
 
 
 class DeviceSplit(View):

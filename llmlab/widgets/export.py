@@ -13,10 +13,10 @@ from llmlab.errors import LlmlabError
 from llmlab.figures import render
 from llmlab.inspect import report, reproduce
 from llmlab.inspect.tracing import origin_of
+from llmlab.inspect.words import file_stem
 from llmlab.inspect.zooming.result import PATTERN
 from llmlab.placement.units import describe_unit
 from llmlab.widgets.view import ModelView, module
-from llmlab.widgets.words import file_stem
 
 _DPI = 200
 _MAPS = {"overview": "magnitude", "range": "share of range", "time": "time"}

@@ -1,7 +1,5 @@
 """Phrases that several views use."""
 
-import re
-
 from llmlab.models.settings import Settings
 from llmlab.placement.units import selector_for
 from llmlab.widgets.live.bench import Bench
@@ -32,8 +30,3 @@ def progress_words(bench: Bench) -> str:
     if runner.stale:
         return "Running the prompt"
     return f"Token {len(runner.text_ends):,} of {runner.request.max_new_tokens:,}"
-
-
-def file_stem(name: str) -> str:
-    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
-    return re.sub(r"[^\w.]+", "-", last).strip("-.")[:60] or "llmlab"

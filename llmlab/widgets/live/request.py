@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, whole_number
+from llmlab.inspect.tracing import USUAL_LENGTH, USUAL_PROMPT
 from llmlab.models.model import Model
 from llmlab.models.sampling import Sampling
 
-_PROMPT, _IDS = "This is a description of what a banana is:", "1 2 3 4 5 6 7 8"
+_IDS = "1 2 3 4 5 6 7 8"
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 
 
 @dataclass(frozen=True)
 class Request:
     text: str
-    max_new_tokens: int = 16
+    max_new_tokens: int = USUAL_LENGTH
     sampling: Sampling = field(default_factory=Sampling)
 
     @staticmethod
     def default(model: Model) -> "Request":
-        return Request(_IDS if model.tokenizer is None else _PROMPT)
+        return Request(_IDS if model.tokenizer is None else USUAL_PROMPT)
 
     def prompt(self, model: Model) -> str | Tensor:
         if model.tokenizer is not None:

@@ -102,23 +102,25 @@ function handle(page, settled, { at, left, right }, index) {
   const { state, ui } = page;
   const n = settled.length;
   const movedTo = (to) => settled.map((now, i) => (i >= at && i < to ? left : i >= to && i < at ? right : now));
+  const drop = (to) => {
+    commit(page, movedTo(to), settled);
+    const handles = [...page.root.querySelectorAll(".ll-handle")]; // their number may have changed
+    handles.find((each) => each.ariaValueNow === String(to))?.focus({ preventScroll: true });
+  };
   const position = ui.dragging?.index === index ? ui.dragging.to : at;
   const onpointerdown = (event) => {
     const move = (x) => {
       const to = Math.round(x * n);
       if (to !== ui.dragging?.to) page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
     };
-    const end = (released) => commit(page, released ? ui.dragging.placement : settled, settled);
+    const end = (released) => drop(released ? ui.dragging.to : at);
     drag(event, event.currentTarget.parentNode, move, end);
   };
   const onkeydown = (event) => {
     const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -8, PageDown: 8, Home: -n, End: n }[event.key];
     if (!step) return;
     event.preventDefault();
-    const to = clamp(at + step, 0, n);
-    commit(page, movedTo(to), settled);
-    const handles = [...page.root.querySelectorAll(".ll-handle")]; // their number may have changed
-    handles.find((each) => each.ariaValueNow === String(to))?.focus();
+    drop(clamp(at + step, 0, n));
   };
   const sides = `${state.devices[left].label} and ${state.devices[right].label}`;
   return h("div.ll-handle", {

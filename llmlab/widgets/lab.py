@@ -76,9 +76,9 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         return [self._run, self._verdict, self._map, self._split, self._kernels, self._export]
 
     def _settle(self) -> None:
+        self.wait()
         if self._run not in self._bench.views:
             raise LlmlabError("This Lab is closed. Make another with llmlab.Lab(model).")
-        self.wait()
 
     def _still(self) -> str:
         run = still_of_run(self._bench)

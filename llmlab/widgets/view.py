@@ -103,6 +103,9 @@ class View(anywidget.AnyWidget):
         self._publish(self._shown or {"broken": True})
 
     def _receive(self, message: Mapping[str, Any]) -> None:
+        if "page" in message:
+            self._hub.note_page(message["page"], message["visible"])
+            return
         action, arguments = message["action"], message.get("arguments", {})
         target = tuple(str(arguments.get(name)) for name in self._by_arguments.get(action, ()))
         job = partial(self._carry_out, message.get("id", ""), action, arguments)

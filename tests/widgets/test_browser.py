@@ -224,3 +224,11 @@ def test_126_blocks_and_2000_tokens_fit_700_pixels_in_both_themes(nb, tmp_path):
         widths = page.locator(".ll").evaluate_all("(all) => all.map((e) => e.scrollWidth)")
         assert max(widths) <= 700
     assert inks[0] != inks[1]
+
+    nb.cell("import gc, weakref\nengine = weakref.ref(model._engine)\ndel model")
+    page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+    for _ in range(100):
+        if nb.value("gc.collect() >= 0 and engine() is None"):
+            return
+        page.wait_for_timeout(200)
+    pytest.fail("A Lab that is no longer on display still holds its model")

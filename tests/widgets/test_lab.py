@@ -196,6 +196,24 @@ def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
         _ = lab.trace
 
 
+def test_a_lab_whose_output_was_cleared_lets_the_model_go():
+    model = tiny(kernels="eager")
+    lab, engine = llmlab.Lab(model), weakref.ref(model._engine)
+    for page, visible in [("a", True), ("b", True), ("a", False)]:
+        lab._map._receive({"page": page, "visible": visible})
+    del model
+    assert lab.wait()
+    gc.collect()
+    assert lab.trace is not None
+    lab._map._receive({"page": "b", "visible": False})
+    assert lab.wait()
+    gc.collect()
+    assert lab.wait()
+    assert engine() is None
+    with pytest.raises(LlmlabError, match="closed"):
+        _ = lab.trace
+
+
 def test_closing_one_view_leaves_the_others_working(model, make):
     lab, split = make("Lab", model), make("DeviceSplit", model)
     trace = weakref.ref(lab.trace)

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import replace
+from typing import cast
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.baseline import Difference
@@ -36,7 +37,13 @@ def bench_of(view: str, model: Model, prompt: object = None) -> "Bench":
 
 class Bench(Hub):
     def __init__(self, model: Model) -> None:
-        self.model = model
+        # Jupyter keeps a widget until it is closed. Views whose outputs have all been cleared must
+        # not keep the weights too, or running a cell again would hold one more copy each time.
+        self._held: Model | None = model
+        self._reference = weakref.ref(model)
+        self._finalizer = weakref.finalize(model, self._model_gone)
+        self._finalizer.atexit = False
+        self.model = model = cast(Model, weakref.proxy(model))
         self.runner = Runner(model, self, self._run_ended)
         self.opened = Opened(model, self, self.runner)
         self.sizing = LiveSizing(model, self.runner)
@@ -77,6 +84,7 @@ class Bench(Hub):
         return self.baseline is not None and self.baseline is self.runner.trace
 
     def join(self, view: Member) -> None:
+        self._hide(False)
         super().join(view)
         self.worker.submit("members", self._members_changed)
 
@@ -85,12 +93,14 @@ class Bench(Hub):
         self.worker.submit("members", self._members_changed)
 
     def close(self) -> None:
-        engine = self.model._engine
-        engine.listeners = [each for each in engine.listeners if each is not self._listener]
+        self._finalizer.detach()
+        if (model := self._reference()) is not None:
+            engine = model._engine
+            engine.listeners = [each for each in engine.listeners if each is not self._listener]
         super().close()
         self._drop_runs()
         self.history.clear()
-        del self.model, self.runner, self.opened, self.sizing
+        self._held = None
 
     def ask(self, request: Request, *, now: bool = False) -> None:
         """Run `request` if it is a new one, or with `now` in any case."""
@@ -120,6 +130,19 @@ class Bench(Hub):
     @property
     def _shows_runs(self) -> bool:
         return any(view._needs_run for view in self.views)
+
+    def _hide(self, hidden: bool) -> None:
+        super()._hide(hidden)
+        if hidden and not self.runner.stale:  # a run that has begun holds the weights
+            self.runner.stop()
+        self._held = None if hidden or self.worker.closed else self._reference()
+
+    def _model_gone(self) -> None:
+        def close_views() -> None:
+            for view in self.views:
+                view.close()
+
+        self.worker.submit("gone", close_views)
 
     def _members_changed(self) -> None:
         if not self._shows_runs:

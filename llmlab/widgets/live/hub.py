@@ -23,6 +23,8 @@ class Member(Protocol):
 
     def _fail(self, error: BaseException) -> None: ...
 
+    def close(self) -> None: ...
+
 
 def error_words(error: BaseException) -> str:
     return str(error) if isinstance(error, LlmlabError) else f"{type(error).__name__}: {error}"
@@ -37,6 +39,8 @@ class Hub:
         self.worker = Worker(self._failed)
         self._stills: dict[object, tuple[Callable[[], str], list[Any]]] = {}
         self._next_frame = 0.0
+        self._pages: set[str] = set()  # the places in a browser where a view is on display
+        self._in_cell = self._hidden = False
         self._stop_following = follow_cells(self._cell)
 
     def join(self, view: Member) -> None:
@@ -46,13 +50,21 @@ class Hub:
     def leave(self, view: Member) -> None:
         self.views = [other for other in self.views if other is not view]
         self.forget_still(view)
-        if not self.views:
+        if not self.views and not self.worker.closed:
             self.close()
 
     def close(self) -> None:
         self._stop_following()
         self.worker.close()
         self._stills.clear()
+
+    def note_page(self, page: str, visible: bool) -> None:
+        self._pages = self._pages | {page} if visible else self._pages - {page}
+        if visible:
+            self.worker.cancel("hide")
+            self._hide(False)
+        elif not self._pages:  # moving a cell takes its output away for a moment
+            self.worker.submit("hide", lambda: self._hide(not self._pages), delay=_QUIET)
 
     def refresh(self, *, throttled: bool = False) -> None:
         """Have every view show the present state."""
@@ -71,7 +83,7 @@ class Hub:
             self.worker.wait()
             display(self._bundle(draw()), raw=True)
             return
-        bundle = self._bundle(markup.text("This llmlab view needs a running kernel."))
+        bundle = self._bundle(markup.text("This llmlab view ended before it had a picture."))
         handle = display(bundle, raw=True, display_id=True)
         self._stills.setdefault(owner, (draw, []))[1].append(handle)
         self.changed()
@@ -104,9 +116,14 @@ class Hub:
         self._next_frame = end + max(_FRAME, 5 * (end - start))  # leave most time to the model
 
     def _cell(self, running: bool) -> None:
-        self.worker.hold(running)
+        self._in_cell = running
+        self.worker.hold(running or self._hidden)
         if self.busy:
             self.refresh()
+
+    def _hide(self, hidden: bool) -> None:
+        self._hidden = hidden
+        self.worker.hold(self._in_cell or hidden)
 
     def _failed(self, error: BaseException) -> None:
         for view in self.views[:1]:

@@ -68,7 +68,14 @@ export function view(name, draw, traits = []) {
       });
       resized.observe(root);
       page.redraw();
+      const id = Math.random().toString(36).slice(2);
+      model.send({ page: id, visible: true });
       return () => {
+        try {
+          model.send({ page: id, visible: false });
+        } catch {
+          // the kernel has gone, and with it all that this would release
+        }
         resized.disconnect();
         for (const [event, listener] of events) model.off(event, listener);
         root.remove();
@@ -96,7 +103,7 @@ export function button(label, onclick, { off, ...props } = {}) {
 }
 
 export function header(title, ...rest) {
-  return h("div.ll-header", {}, h("span.ll-title", { role: "heading", "aria-level": 3 }, title), rest);
+  return h("div.ll-header", {}, h("span.ll-title", { role: "heading", "aria-level": 3, title }, title), rest);
 }
 
 export const spacer = () => h("span.ll-spacer");
@@ -153,7 +160,7 @@ export function unitAxis(units, width) {
   const n = units.length;
   const roomy = width / n >= 36;
   const far = (i) => roomy || Math.min(i + 0.5, n - i - 0.5) * (width / n) > 44;
-  const ticks = labelled(n, width / 24).filter((i) => i === 0 || i === n - 1 || far(i));
+  const ticks = labelled(n, width / (n > 100 ? 32 : 24)).filter((i) => i === 0 || i === n - 1 || far(i));
   const place = (i) => {
     if (!roomy && (i === 0 || i === n - 1)) return i ? "right: 0" : "left: 0";
     return `left: ${(100 * (i + 0.5)) / n}%; transform: translateX(-50%)`;

@@ -45,11 +45,11 @@ function draw(page) {
       return h(
         "div.ll-band",
         {
-          class: `ll-${how}`,
+          class: [`ll-${how}`, room < 6 && "ll-tight"],
           style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
           title: text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
         },
-        (how !== "idle" || room > text.length) && room > 3 && shorten(text, room),
+        room > 3 && shorten(text, how, room),
         how === "auto" && room > text.length + 6 && h("span.ll-faint", {}, " auto"),
       );
     });
@@ -79,8 +79,10 @@ function draw(page) {
   ];
 }
 
-function shorten(text, room) {
-  return text.length <= room ? text : text.replace(/^(b?)float/, (_, b) => (b ? "bf" : "fp"));
+function shorten(text, how, room) {
+  if (text.length <= room) return text;
+  if (how === "idle") return text.startsWith("fused") && room > 5 && "fused";
+  return text.replace(/^(b?)float/, (_, b) => (b ? "bf" : "fp"));
 }
 
 function offer(page, picked) {

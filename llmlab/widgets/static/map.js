@@ -92,7 +92,7 @@ function plot(page, outer) {
       clear && LEFT + width - x(map.prompt_length) > 66 && h("text", { x: x(map.prompt_length) + 5, y: TOP - 4 }, "generated"),
     ],
     changes,
-    opened !== null && h("rect.ll-opened", { x: LEFT - 1, y: y(opened) - 1, width: width + 1, height: height / rows + 1, rx: 2 }),
+    opened !== null && h("rect.ll-opened", { x: LEFT - 1, y: y(opened) - 1.5, width: width + 1, height: height / rows + 2.5, rx: 2 }),
   );
   const [cx, cy] = start ? [x((start.column + 0.5) * stride), y(start.row + 0.5)] : [];
   const callout = () => {

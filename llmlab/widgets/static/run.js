@@ -41,7 +41,7 @@ function draw(page) {
     h("span.ll-new", {}, text),
   ]);
   return [
-    header(state.name, h("span.ll-faint", {}, state.about), spacer(), numbers),
+    header(state.name, h("span.ll-faint", {}, state.about), spacer(), h("div.ll-row", {}, numbers)),
     h(
       "div.ll-ask",
       {},

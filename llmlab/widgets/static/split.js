@@ -10,21 +10,26 @@ function draw(page) {
   const shown = ui.dragging?.placement ?? ui.hovered ?? settled;
   const edit = (name) => (text) => page.send("edit", { field: name, text }, { [name]: text });
   const save = (type) => button(type.toUpperCase(), () => page.request("save", { file_type: type }));
+  const context = field(page, "context", "Tokens", state.fields.context, edit("context"), {
+    title: "The length, prompt included, that the cache and working memory are sized for",
+  });
   return [
     header(
       state.title || "Devices",
       spacer(),
-      state.is_plan && [
-        choice("Dtype", state.fields.dtype, state.dtypes.map((name) => [name, name]), edit("dtype")),
-        choice("Attention", state.attention, ["eager", "fused"].map((kind) => [kind, `${kind} attention`]), edit("attention")),
-        field(page, "batch", "Batch", state.fields.batch, edit("batch")),
-      ],
-      field(page, "context", "Tokens", state.fields.context, edit("context"), {
-        title: "The length, prompt included, that the cache and working memory are sized for",
-      }),
+      !state.is_plan && context,
       button("Auto", () => page.send("auto"), { title: "Let the planner fill the devices in order" }),
       button("Add device", () => page.set({ adding: !ui.adding }), { "aria-expanded": Boolean(ui.adding) }),
     ),
+    state.is_plan &&
+      h(
+        "div.ll-row",
+        {},
+        context,
+        field(page, "batch", "Batch", state.fields.batch, edit("batch")),
+        choice("Dtype", state.fields.dtype, state.dtypes.map((name) => [name, name]), edit("dtype")),
+        choice("Attention", state.attention, ["eager", "fused"].map((kind) => [kind, `${kind} attention`]), edit("attention")),
+      ),
     ui.adding && addDevice(page),
     h("div", {}, unitAxis(state.units, page.root.clientWidth - 28), strip(page, settled, shown)),
     targets(page, settled),

@@ -14,7 +14,7 @@ COMMA := ,
 PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: lab test quick bench bench-widgets screenshot test-gpu lint format
+.PHONY: lab test quick bench bench-widgets screenshot api test-gpu lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
@@ -36,6 +36,9 @@ bench-widgets: .venv/.installed-dev
 
 screenshot: .venv/.installed-dev
 	$(BIN)/python -m docs.screenshot
+
+api: .venv/.installed-dev
+	$(BIN)/python -m docs.api
 
 # Installs nothing, and needs neither the network nor Jupyter.
 test-gpu:

@@ -44,7 +44,10 @@ def sites(zoom: "Zoom") -> Figure:
     dtype = min((row.dtype for row in rows), key=largest_value)
     key, right = _limit(axes, dtype, high)
     axes.set(xlim=(low, right * (right / low) ** 0.3), xlabel="largest finite magnitude")
-    labels = [row.site + (f"  ({row.backend})" if row.backend else "") for row in rows]
+    notes = [", ".join(filter(None, [r.backend, r.dtype * (r.dtype != dtype)])) for r in rows]
+    labels = [
+        f"{r.site}  ({note})" if note else r.site for r, note in zip(rows, notes, strict=True)
+    ]
     axes.set_yticks(range(len(rows)), map(figures.printable, labels), fontsize=9, parse_math=False)
     figures.legend(figure, [*keys, key])
     return figure
@@ -75,7 +78,11 @@ def values(zoom: "Zoom", name: str, head: int) -> Figure:
     axes = figure.subplots()
     image, keys = _plane(axes, summary, head, height)
     label = "attention weight" if name == PATTERN else "value"
-    figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30, label=label)
+    bar = figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30, label=label)
+    if name != PATTERN:
+        ticks = image.norm.inverse(np.linspace(0, 1, 7))
+        bar.set_ticks(ticks, labels=[spell(float(f"{t:.2g}")) for t in ticks * (np.arange(7) != 3)])
+        bar.minorticks_off()
     label_tokens(axes.yaxis, tokens, summary.strides[0], 36)
     if summary.by_key:
         label_tokens(axes.xaxis, tokens, summary.strides[1])
@@ -118,7 +125,7 @@ def _figure(zoom: "Zoom", what: str, height: float, site: str = "") -> Figure:
     run = zoom._run
     row = f", row {zoom.row}" if len(run._generations) > 1 else ""
     notes = [f"The pattern is {RECOMPUTED}."] * (site == PATTERN and zoom.recomputed)
-    subtitle = " ".join([*notes, zoom._warning(), run._verdict()]).strip()
+    subtitle = " ".join(filter(None, [*notes, zoom._warning(), run._verdict()]))
     return figures.new_picture(10, height, f"{run._title()}{row}: {what}", subtitle)
 
 

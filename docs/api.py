@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 import llmlab
+from llmlab.placement.memory import Memory
 
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# API reference
 
-Made from the docstrings by `make api`. `help()` gives each in full, with its example. A name that is
-not here, or that starts with an underscore, is private.
+Made from the docstrings by `make api`. `help()` gives each in full, with its example. A name that
+is not here, or that starts with an underscore, is private.
 """
 MADE_BY_USERS = {"Lab", "SimulatedDevice", *llmlab.widgets.__all__}
 
@@ -36,9 +37,11 @@ def members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("llmlab")]
     for name in dict.fromkeys(name for base in ours for name in vars(base) if name[0] != "_"):
         member = inspect.getattr_static(kind, name)
+        if hasattr(Memory, name) and issubclass(kind, Memory):  # the runtime's side of a device
+            continue
         if isinstance(member, property | cached_property):
             yield f"`.{name}`", summary(member)
-        elif callable(member) and (kind is not llmlab.SimulatedDevice):
+        elif callable(member):
             yield call(f".{name}", getattr(kind, name)), summary(getattr(kind, name))
 
 
@@ -48,10 +51,7 @@ def section(name, kind):
     names = ", ".join(f"`{field.name}`" for field in fields if field.name[0] != "_")
     paragraphs = inspect.getdoc(kind).split("\n\n")
     prose = " ".join(" ".join(p.split()) for p in paragraphs if not p.startswith("  "))
-    rows = (
-        [] if kind.__name__ in llmlab.widgets.__all__ and kind is not llmlab.Lab else members(kind)
-    )
-    rows = list(rows)
+    rows = list(members(kind))
     parts = [f"### {title}\n", f"{prose}{f' Fields: {names}.' * bool(names)}\n"]
     return "\n".join(parts + [table(rows)] * bool(rows))
 

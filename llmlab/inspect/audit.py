@@ -51,6 +51,7 @@ class Audit:
 
     @property
     def table(self) -> "pd.DataFrame":
+        """A row for each problem."""
         import pandas as pd
 
         columns = ["name", "problem", "count", "index", "value", "dtype"]

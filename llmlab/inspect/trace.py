@@ -64,11 +64,13 @@ class Trace:
 
     @property
     def text(self) -> str | list[str]:
+        """The new text."""
         texts = [generation.text for generation in self._generations]
         return texts if len(texts) > 1 else texts[0]
 
     @property
     def token_ids(self) -> list[int] | list[list[int]]:
+        """The new tokens."""
         ids = [generation.token_ids for generation in self._generations]
         return ids if len(ids) > 1 else ids[0]
 

@@ -119,10 +119,12 @@ class Model:
 
     @property
     def settings(self) -> Settings:
+        """Placement, dtypes and kernel choices, as one immutable value."""
         return self._engine.settings
 
     @property
     def placement(self) -> Placement:
+        """The device of each unit."""
         return self.settings.placement
 
     @property

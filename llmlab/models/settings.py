@@ -60,6 +60,7 @@ class Settings:
         return replace(self, kernels=MappingProxyType({**self.kernels, **chosen}))
 
     def to_json(self) -> str:
+        """Text for `from_json`, with a format version."""
         document = {
             "format": _FORMAT,
             "version": _VERSION,

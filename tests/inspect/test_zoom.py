@@ -9,7 +9,8 @@ from llmlab.inspect.tracing import Tracing
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.models.sampling import Sampling
 from llmlab.models.sites import Site
-from tests.support import LAYOUTS, fused_backend, plant, tiny
+from llmlab.models.tiny import write_checkpoint
+from tests.support import LAYOUTS, LONGROPE, fused_backend, load, plant, tiny
 
 PROMPTS = ["a longer prompt", "short"]
 
@@ -61,12 +62,16 @@ def test_it_repeats_a_run_whose_settings_changed_and_leaves_the_model_alone(mode
     assert model.settings == before
 
 
-def test_it_repeats_a_run_across_longropes_threshold():
-    model = tiny("phi3", kernels="eager")
-    threshold = model._engine.spec.rotary.threshold
-    prompt = "x" * (threshold - 2)
-    run = llmlab.trace(model, prompt, max_new_tokens=6, keep="*.resid_post", stop_at_eos=False)
-    assert llmlab.zoom(model, run, 2).differs is None
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+def test_it_repeats_a_run_across_longropes_threshold(tmp_path, backend):
+    write_checkpoint(tmp_path, LONGROPE, seed=0)
+    model = load(tmp_path, kernels="eager")
+    model.use_kernels(backend)
+    run = llmlab.trace(model, "ten tokens", max_new_tokens=6, keep="*.resid_post")
+    block = llmlab.zoom(model, run, 2)
+    assert block.differs is None
+    assert np.array_equal(block._summaries["resid_post"].cells, run["blocks.2.resid_post"])
+    np.testing.assert_allclose(block._summaries["attn.pattern"].cells.sum(-1), 1, rtol=1e-5)
 
 
 def test_it_says_when_the_block_no_longer_gives_the_traces_values(model):

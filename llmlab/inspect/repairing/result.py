@@ -43,6 +43,7 @@ class Repair:
 
     @property
     def found(self) -> bool:
+        """Whether there are `settings` that work."""
         return self.settings is not None
 
     def __repr__(self) -> str:

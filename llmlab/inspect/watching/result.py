@@ -24,6 +24,7 @@ class Watch:
 
     @property
     def onsets(self) -> list[Onset]:
+        """All of them, in order."""
         return list(self._log.onsets)
 
     @property

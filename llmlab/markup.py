@@ -4,11 +4,16 @@ Styles are inline and set no text colour, so that they suit any theme.
 """
 
 import base64
+import io
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from llmlab.colours import device_colours, ink_on
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def verdict(words: str, colour: str, note: str = "") -> str:
@@ -34,8 +39,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return f'<table style="margin: 6px 0">{head}<tbody>{body}</tbody></table>'
 
 
-def image(png: bytes, description: str) -> str:
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+def image(figure: "Figure", description: str) -> str:
+    figure.savefig(png := io.BytesIO(), format="png", dpi="figure")
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     return f'<img src="{source}" alt="{escape(description)}" style="max-width: 100%">'
 
 

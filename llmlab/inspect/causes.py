@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
-from llmlab.inspect.onset import Cause, Cell, exceeds, spell
+from llmlab.inspect.onset import Cause, Cell
 from llmlab.inspect.replay import replay
+from llmlab.inspect.words import exceeds, spell
 from llmlab.models.events import Call
 from llmlab.models.store import WeightStore
 

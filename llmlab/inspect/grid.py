@@ -66,7 +66,7 @@ def grid_of(
         if metric in ("time", "error"):
             cells = Peaks.blank(bad.values.shape)
         if metric == "time":
-            seconds = [t.compute + t.transfer + t.read for t in step.times.values()]
+            seconds = [times.total for times in step.times.values()]
             cells.values[:] = np.array(seconds)[:, None, None] / step.ids.shape[1]
         elif metric == "error" and index < len(errors):
             cells = errors[index]

@@ -10,13 +10,12 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect import keeping, stats
 from llmlab.inspect.tracing import check_model
 from llmlab.inspect.trials import reference_run
-from llmlab.models.events import Batch, Call
+from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.program import Program
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
-from llmlab.placement.units import Unit
 
 if TYPE_CHECKING:
     from llmlab.inspect.headroom_table import Headroom
@@ -53,15 +52,12 @@ def headroom(
     return Headroom.of(rows, model.name, dtype_name(target))
 
 
-class _Meter:
+class _Meter(Observer):
     def __init__(self) -> None:
         self.absmax: dict[str, float] = {}
 
     def begin(self, program: Program, batch: Batch) -> None:
         self.program, self._batch = program, batch
-
-    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
-        pass
 
     def computed(self, call: Call, hooked: bool) -> None:
         self.replaced(call, call.output)

@@ -9,8 +9,8 @@ from matplotlib.ticker import FuncFormatter
 
 from llmlab import colours, figures
 from llmlab.dtypes import DTYPES
-from llmlab.inspect.onset import spell
-from llmlab.inspect.plots import depth_axis
+from llmlab.inspect.drawing import depth_axis
+from llmlab.inspect.words import spell
 
 _STYLES = list(
     zip((colours.BLUE, colours.ORANGE, colours.GREEN, colours.PINK), "os^D", strict=True)

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from llmlab import colours, figures
-from llmlab.inspect.plots import depth_axis
+from llmlab.inspect.drawing import depth_axis
 from llmlab.placement.units import Unit
 
 _WIDTH = 10

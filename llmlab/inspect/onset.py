@@ -1,19 +1,15 @@
 """The place where values go wrong."""
 
-import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.files.calls import Case
-from llmlab.models.events import Batch
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
 Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel", "input"]
@@ -89,35 +85,3 @@ def first_cell(mask: Tensor) -> Cell:
 
 def kind_of(value: float) -> Kind:
     return "nan" if math.isnan(value) else "+inf" if value > 0 else "-inf"
-
-
-def spell(value: float) -> str:
-    """A value for a sentence."""
-    if math.isfinite(value):
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
-    return "NaN" if math.isnan(value) else kind_of(value)
-
-
-def token_words(batch: Batch, row: int, token: int, token_text: Callable[[int], str]) -> str:
-    """Names one of a pass's tokens."""
-    text = token_text(int(batch.ids[row, token]))
-    return (
-        (f"row {row}, " if len(batch.ids) > 1 else "")
-        + f"token {batch.past + token}"
-        + (f" {quote(text)}" if text else "")
-        + (" (run again at longrope's threshold)" if token < batch.repeated else "")
-    )
-
-
-def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def exceeds(value: float, dtype: torch.dtype) -> str:
-    """`about 69,400 exceeds float16's 65,504`."""
-    largest = torch.finfo(dtype).max
-    limit = f"{dtype_name(dtype)}'s {spell(largest)}" + (" in magnitude" if value < 0 else "")
-    if abs(value) <= largest:
-        return f"about {spell(value)} is within rounding error of {limit}"
-    rounded = float(f"{value:.3g}")
-    return f"about {spell(rounded if abs(rounded) > largest else value)} exceeds {limit}"

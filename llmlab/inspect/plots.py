@@ -4,20 +4,18 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import numpy.typing as npt
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis, XAxis
-from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
-from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
+from llmlab.inspect.drawing import MARKS, callout, cell_image, draw_non_finite, label_tokens
 from llmlab.inspect.grid import (
     METRICS,
     MOST_COLUMNS,
@@ -29,7 +27,8 @@ from llmlab.inspect.grid import (
     spot_of,
 )
 from llmlab.inspect.record import StepRecord, UnitBytes, changed_at
-from llmlab.inspect.worst import KINDS, Peaks
+from llmlab.inspect.words import distinct
+from llmlab.inspect.worst import Peaks
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
 from llmlab.placement.planner import Usage
@@ -39,13 +38,6 @@ from llmlab.placement.units import Unit
 if TYPE_CHECKING:
     from llmlab.inspect.trace import Trace
 
-_MARKS = {  # label, marker, the cell's colour
-    "nan": ("NaN", "X", "#DDDDDD"),
-    "+inf": ("+inf", "^", "#F7B48A"),
-    "-inf": ("−inf", "v", "#EBC4DD"),
-}
-_MOST_LABELS = 64
-
 
 def token_map(
     trace: "Trace", metric: str, row: int, subtitle: str, errors: Sequence[Peaks]
@@ -54,7 +46,7 @@ def token_map(
     grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
     title = trace._title() + (f", row {row}" if len(steps[0].ids) > 1 else "")
     spot = spot_of(onset, len(grid.units)) if onset is not None and onset.row == row else None
-    devices = [device.label for device in steps[-1].settings.placement._devices.values()]
+    devices = list(steps[-1].settings.placement._labels().values())
     figure, axes = heat_map(
         title, subtitle, grid, trace._dtypes(), spot, devices, _timeline(steps), metric
     )
@@ -91,39 +83,6 @@ def heat_map(
     return figure, axes
 
 
-def pooling_note(stride: int) -> str:
-    return f" (each cell is the worst of {stride})" if stride > 1 else ""
-
-
-def depth_axis(axes: Axes, n_blocks: int) -> None:
-    """Units along x: `embed` at -1, each block at its index, and `head` after them."""
-    every = -(-n_blocks // 20) or 1
-    blocks = range(0 if every == 1 else every, n_blocks - every + 1, every)
-    axes.set_xticks([-1, *blocks, n_blocks], ["embed", *map(str, blocks), "head"])
-    axes.set(xlim=(-1.5, n_blocks + 0.5), xlabel="block")
-    axes.grid(axis="y", color="#EEEEEE")
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def callout(axes: Axes, at: tuple[float, float], words: str, left: bool, below: bool) -> None:
-    axes.annotate(
-        figures.printable(words),
-        at,
-        (-48 if left else 48, -24 if below else 24),
-        textcoords="offset points",
-        ha="right" if left else "left",
-        va="center",
-        fontsize=9.5,
-        fontweight="bold",
-        color=colours.INK,
-        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": colours.RED, "lw": 1.5},
-        arrowprops={"arrowstyle": "-", "color": colours.RED, "lw": 2, "shrinkB": 12},
-        zorder=6,
-        parse_math=False,
-    )
-
-
 def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> Figure:
     settings = steps[-1].settings
     used: dict[Memory | None, Usage] = defaultdict(Usage)
@@ -133,18 +92,11 @@ def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitByte
     budgets: dict[Memory | None, int] = {
         m: m.memory for m in used if isinstance(m, SimulatedDevice)
     }
-    title = f"{name}, {' and '.join(dict.fromkeys(settings.dtypes.values()))}"
+    title = f"{name}, {distinct(settings.dtypes.values())}"
     subtitle = (
         f"Held at step {len(steps) - 1}, without working memory. {settings.placement._words()}"
     )
     return memory_plot(used, budgets, title, subtitle)
-
-
-def cell_image(axes: Axes, cells: npt.NDArray[Any], strides: tuple[int, int], **style: Any) -> Any:
-    """An image in which a cell stands for `strides` rows and columns."""
-    bottom, right = (n * stride - 0.5 for n, stride in zip(cells.shape, strides, strict=True))
-    extent = (-0.5, right, bottom, -0.5)
-    return axes.imshow(cells, aspect="auto", interpolation="nearest", extent=extent, **style)
 
 
 def _draw_magnitudes(
@@ -172,28 +124,6 @@ def _draw_magnitudes(
         )
 
 
-def draw_non_finite(
-    axes: Axes, kinds: npt.NDArray[Any], strides: tuple[int, int], height: float
-) -> list[Line2D | Patch]:
-    """Gives the legend's keys. `height` is that of the axes, in inches."""
-    fills = ListedColormap([_MARKS[kind][2] for kind in KINDS])
-    marked = np.ma.masked_equal(kinds, 0)
-    cell_image(axes, marked, strides, cmap=fills, vmin=0.5, vmax=len(KINDS) + 0.5)
-    cell_points = 72 * min(8 / kinds.shape[1], height / kinds.shape[0])
-    legend: list[Line2D | Patch] = []
-    for code, kind in enumerate(KINDS, 1):
-        label, marker, _ = _MARKS[kind]
-        y, x = (
-            (at + 0.5) * n - 0.5 for at, n in zip(np.nonzero(kinds == code), strides, strict=True)
-        )
-        if len(x):
-            style = {"marker": marker, "linestyle": "", "color": colours.INK, "markeredgewidth": 0}
-            size = min(8, max(0.7 * cell_points, 5 if len(x) < 200 else 0))  # a few must stand out
-            axes.add_line(Line2D(x, y, markersize=size, rasterized=len(x) > 2000, **style))  # type: ignore[arg-type]
-            legend.append(Line2D([], [], label=label, markersize=8, **style))  # type: ignore[arg-type]
-    return legend
-
-
 def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
     ring = Line2D(
         [onset.token],
@@ -210,7 +140,7 @@ def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
         label="onset",
     )
     axes.add_line(ring)
-    words = f"{_MARKS[onset.kind][0] if onset.kind in _MARKS else onset.kind} at {onset.site}"
+    words = f"{MARKS[onset.kind][0] if onset.kind in MARKS else onset.kind} at {onset.site}"
     left, below = onset.token >= grid.n_tokens / 2, onset.depth < len(grid.units) / 4
     callout(axes, (onset.token, onset.depth), words, left, below)
     key = Line2D([], [])
@@ -248,16 +178,3 @@ def _draw_devices(strip: Axes, labels: Sequence[str], grid: Grid) -> list[Line2D
     strip.tick_params(length=0)
     strip.spines[:].set_visible(False)
     return [Patch(color=c, label=figures.printable(label)) for label, c in fills.items()]
-
-
-def label_tokens(axis: Axis, texts: Sequence[str], stride: int, most: int = _MOST_LABELS) -> None:
-    axis.set_label_text(f"token{pooling_note(stride)}")
-    if len(texts) > most:
-        axis.set_major_locator(MaxNLocator(integer=True))
-        return
-    labels: list[str] = []
-    for text in map(figures.printable, texts):
-        text = text.strip() or "␣" * len(text)
-        labels.append(f"{text if len(text) <= 14 else text[:13] + '…'}  {len(labels)}")
-    rotation = 90 if isinstance(axis, XAxis) else 0
-    axis.set_ticks(range(len(labels)), labels, rotation=rotation, fontsize=8.5, parse_math=False)

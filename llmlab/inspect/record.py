@@ -16,8 +16,10 @@ from llmlab.dtypes import dtype_name
 from llmlab.inspect.stats import Measurement
 from llmlab.inspect.worst import Worst, worst_of
 from llmlab.models.events import Batch
+from llmlab.models.history import History
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
+from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit
 
 
@@ -37,6 +39,10 @@ class UnitTimes:
     compute: float = 0.0
     transfer: float = 0.0  # activations, and weights streamed to an accelerator
     read: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.transfer + self.read
 
 
 class Stretch(NamedTuple):
@@ -89,6 +95,12 @@ def batch_of(steps: Sequence[StepRecord], index: int) -> Batch:
     positions = (past + torch.arange(step.ids.shape[1], device="cpu") - pads).clamp(min=0)
     padding = None if padding is None else functional.pad(padding, (0, index))
     return Batch(index, past, step.ids, positions, padding, step.idle)
+
+
+def batches_of(steps: Sequence[StepRecord], spec: Spec) -> list[Batch]:
+    """The passes that run these steps again in a model of this spec."""
+    history = History(spec)
+    return [history.extend(batch_of(steps, index)) for index in range(len(steps))]
 
 
 def changed_at(steps: Sequence[StepRecord]) -> list[int]:

@@ -12,7 +12,7 @@ from llmlab.inspect import stats
 from llmlab.inspect.keeping import Arena, Packer
 from llmlab.inspect.record import SiteRecord, StepRecord, Stretch, UnitTimes
 from llmlab.inspect.tracker import Tracker
-from llmlab.models.events import Batch, Call, Summary
+from llmlab.models.events import Batch, Call, Summariser, Summary
 from llmlab.models.hooks import Selection
 from llmlab.models.program import Program
 from llmlab.models.sites import Site
@@ -21,7 +21,7 @@ from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
 
-class Recorder:
+class Recorder(Summariser):
     def __init__(
         self,
         store: WeightStore,

@@ -50,11 +50,10 @@ def write_report(trace: "Trace", path: archive.PathLike) -> Report:
 
 
 def page(trace: "Trace") -> str:
-    from llmlab.figures import render
     from llmlab.inspect import tables
 
     def picture(kind: str, description: str) -> str:
-        return markup.image(render(trace.plot(kind), "png"), description)
+        return markup.image(trace.plot(kind), description)
 
     stages, later = {0: trace.settings, **trace.changes}, bool(trace.changes)
     sections = {

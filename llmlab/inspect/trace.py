@@ -14,10 +14,10 @@ from llmlab.inspect import keeping, reproduce, stats
 from llmlab.inspect.baseline import OUTPUTS, Difference
 from llmlab.inspect.files import archive
 from llmlab.inspect.grid import METRICS
-from llmlab.inspect.onset import Onset, spell, verdict_of
+from llmlab.inspect.onset import Onset, verdict_of
 from llmlab.inspect.record import Origin, StepRecord, UnitBytes, changed_at
 from llmlab.inspect.report import Report, write_report
-from llmlab.inspect.words import percent
+from llmlab.inspect.words import distinct, percent, spell
 from llmlab.inspect.worst import largest_value
 from llmlab.models.generation import Generation
 from llmlab.models.settings import Settings
@@ -201,9 +201,7 @@ class Trace:
         return f"<Trace of {self._name}: {self._verdict()}; text {self.text!r}>"
 
     def _repr_html_(self) -> str:
-        from llmlab.figures import render
-
-        picture = markup.image(render(self.plot(), "png"), "Largest magnitude by block and token")
+        picture = markup.image(self.plot(), "Largest magnitude by block and token")
         return self._verdict_html() + self._text_html() + picture
 
     def _verdict_html(self) -> str:
@@ -242,11 +240,11 @@ class Trace:
 
     def _title(self) -> str:
         firsts = [self._steps[index] for index in (0, *changed_at(self._steps))]
-        attention = dict.fromkeys(
+        attention = distinct(
             str(r.backend) for s in firsts for r in s.sites.values() if r.site.local == "attn.z"
         )
-        title = f"{self._name}, {' and '.join(self._dtypes())}"
-        return title + (f", {' and '.join(attention)} attention" if attention else "")
+        title = f"{self._name}, {distinct(self._dtypes())}"
+        return title + (f", {attention} attention" if attention else "")
 
     def _dtypes(self) -> list[str]:
         settings = [self.settings, *self.changes.values()]

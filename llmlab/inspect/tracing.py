@@ -72,13 +72,13 @@ class Tracing:
         self.ended = False
         self._model, self._prompt, self._run = model, prompt, run
         self._selection, kept_bytes = None, 0
-        engine, tokenizer = model._engine, model.tokenizer
+        engine = model._engine
         if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
             self._selection = Selection(keep, engine.program)
             kept_bytes = keeping.check_room(
                 self._selection.resolve(engine.program), engine.program, *extent(run)
             )
-        self._text = cache(lambda i: tokenizer.decode([i]) if tokenizer else "")
+        self._text = cache(model._token_text)
         self._recorder = Recorder(engine.store, self._text, self._selection, kept_bytes)
         self._so_far = [Generation("", [], run.sampling.seed) for _ in run.prompt.rows]
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.causes import Finding, explain
 from llmlab.inspect.files.calls import Case
-from llmlab.inspect.onset import Cell, Kind, Onset, exceeds, first_cell, kind_of, spell, token_words
+from llmlab.inspect.onset import Cell, Kind, Onset, first_cell, kind_of
 from llmlab.inspect.stats import Cells
+from llmlab.inspect.words import exceeds, spell, token_words
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import Program
 from llmlab.models.sites import Site

@@ -2,11 +2,12 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from llmlab.inspect.divergence import counted, mean_kl
+from llmlab.models.cache import new_caches
 from llmlab.models.events import Batch, Observer
 from llmlab.models.generation import Run
 from llmlab.models.private import Snapshot, reference_settings
@@ -16,21 +17,26 @@ from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
 
+def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Batch, Tensor]]:
+    """Each pass of `run`, and the logits that `forward` gives. It ends at one not finite."""
+    while True:
+        batch = run.next_batch()
+        yield batch, (logits := forward(batch))
+        if run.finished or not is_finite([logits], [batch]):
+            return
+        run.sample(logits)
+        if run.finished:
+            return
+
+
 def reference_run(
     source: Snapshot, run: Run, observer: Observer | None = None
 ) -> tuple[list[Batch], list[Tensor]]:
-    """Each pass of `run` and its logits, in float32 with `eager`. It ends at one not finite."""
+    """The passes of `run` and their logits, in float32 with `eager`."""
     program = Program(source.spec, reference_settings(source.spec.n_blocks))
-    caches = source.new_caches(run.prompt.length + run.max_new_tokens) if run.caches else {}
-    batches, logits = [], []
-    while True:
-        batches.append(run.next_batch())
-        logits.append(source.forward(program, batches[-1], caches, observer))
-        if run.finished or not is_finite(logits[-1:], batches[-1:]):
-            return batches, logits
-        run.sample(logits[-1])
-        if run.finished:
-            return batches, logits
+    caches = new_caches(source.spec.n_blocks, run.cache_limit)
+    passes = list(passes_of(run, lambda batch: source.forward(program, batch, caches, observer)))
+    return [batch for batch, _ in passes], [logits for _, logits in passes]
 
 
 def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:

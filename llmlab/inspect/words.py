@@ -1,7 +1,31 @@
 """How results spell their numbers and names."""
 
+import json
 import math
 import re
+from collections.abc import Callable, Iterable
+
+import torch
+
+from llmlab.dtypes import dtype_name
+from llmlab.models.events import Batch
+
+
+def spell(value: float) -> str:
+    """A value for a sentence."""
+    if math.isfinite(value):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "NaN" if math.isnan(value) else f"{value:+}"
+
+
+def exceeds(value: float, dtype: torch.dtype) -> str:
+    """`about 69,400 exceeds float16's 65,504`."""
+    largest = torch.finfo(dtype).max
+    limit = f"{dtype_name(dtype)}'s {spell(largest)}" + (" in magnitude" if value < 0 else "")
+    if abs(value) <= largest:
+        return f"about {spell(value)} is within rounding error of {limit}"
+    rounded = float(f"{value:.3g}")
+    return f"about {spell(rounded if abs(rounded) > largest else value)} exceeds {limit}"
 
 
 def percent(share: float) -> str:
@@ -16,6 +40,22 @@ def percent(share: float) -> str:
 
 def spell_kl(kl: float) -> str:
     return f"KL {kl:.2g}" if math.isfinite(kl) else "not finite"
+
+
+def distinct(names: Iterable[str]) -> str:
+    """`float16 and float32`, however often each comes."""
+    return " and ".join(dict.fromkeys(names))
+
+
+def token_words(batch: Batch, row: int, token: int, token_text: Callable[[int], str]) -> str:
+    """Names one of a pass's tokens."""
+    text = token_text(int(batch.ids[row, token]))
+    return (
+        (f"row {row}, " if len(batch.ids) > 1 else "")
+        + f"token {batch.past + token}"
+        + (f" {json.dumps(text, ensure_ascii=False)}" if text else "")
+        + (" (run again at longrope's threshold)" if token < batch.repeated else "")
+    )
 
 
 def file_stem(name: str) -> str:

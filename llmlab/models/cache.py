@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from llmlab.placement.memory import HOST, Memory
+from llmlab.placement.units import Unit
 
 _FIRST_CAPACITY = 256
 
@@ -54,3 +55,8 @@ class BlockCache:
         ):
             self.buffer = memory.take(self.buffer, dtype)
         self.memory = memory
+
+
+def new_caches(n_blocks: int, limit: int) -> dict[Unit, BlockCache]:
+    """One for each block, or with a `limit` of 0 none."""
+    return {block: BlockCache(limit) for block in range(n_blocks) if limit}

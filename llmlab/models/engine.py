@@ -14,9 +14,9 @@ from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.kernels import registry
 from llmlab.kernels.modes import plain_torch
 from llmlab.models import decoder
-from llmlab.models.cache import BlockCache
+from llmlab.models.cache import BlockCache, new_caches
 from llmlab.models.dispatch import Pass
-from llmlab.models.events import Batch, Observer
+from llmlab.models.events import Batch, Observer, Summariser
 from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import Hook, Selection, hooks_by_site
 from llmlab.models.migration import migrate
@@ -84,7 +84,7 @@ class Engine:
 
     def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
         """A run's caches. They follow their blocks for as long as the run keeps them."""
-        caches: dict[Unit, BlockCache] = {b: BlockCache(limit) for b in range(self.spec.n_blocks)}
+        caches = new_caches(self.spec.n_blocks, limit)
         with self._lock:
             self._caches.update({cache: block for block, cache in caches.items()})
         return caches
@@ -133,7 +133,7 @@ class Engine:
             if observer is not None:
                 observer.begin(program, batch)
             feed = WeightFeed(program, self.store, dict(self.residency.tensors), observer)
-            tapes = self._tapes if observer is None or hasattr(observer, "summarised") else None
+            tapes = self._tapes if observer is None or isinstance(observer, Summariser) else None
             run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
             self._passes += 1
             try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -60,7 +60,9 @@ class Summary(NamedTuple):
     seconds: npt.NDArray[np.float64]
 
 
-class Observer(Protocol):
+class Observer:
+    """Listens to passes. A subclass overrides what it cares about."""
+
     def begin(self, program: Program, batch: Batch) -> None:
         """A pass starts."""
 
@@ -74,8 +76,9 @@ class Observer(Protocol):
         """The hooks are done, and the pass goes on with `value`."""
 
 
-class Summariser(Observer, Protocol):
+class Summariser(Observer):
     """An observer that does not need to see every call."""
 
     def summarised(self, summary: Summary) -> bool:
         """False has the blocks run again, op by op."""
+        raise NotImplementedError

@@ -76,8 +76,8 @@ class Run:
             )
         ]
         total = self.prompt.length + self.max_new_tokens
-        limit = min(total, engine.spec.context or total)
-        self.caches = engine.new_caches(limit) if self.max_new_tokens else {}
+        self.cache_limit = min(total, engine.spec.context or total) if self.max_new_tokens else 0
+        self.caches = engine.new_caches(self.cache_limit) if self.cache_limit else {}
 
     def __enter__(self) -> "Run":
         return self

@@ -111,9 +111,6 @@ class Snapshot:
         assert x is not None
         return x
 
-    def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
-        return {block: BlockCache(limit) for block in range(self.spec.n_blocks)}
-
 
 class _Feed(WeightFeed):
     """Fetches a weight when its op asks for it, straight to the device that computes."""

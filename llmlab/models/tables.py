@@ -41,7 +41,7 @@ def by_unit(
     """Rows of devices, of dtypes, and of each op's backends. Those are empty where it has none."""
     ops = {op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in OPS}
     return {
-        "device": {unit: device.label for unit, device in settings.placement._devices.items()},
+        "device": settings.placement._labels(),
         "dtype": dict(settings.dtypes),
     } | {op: row for op, row in ops.items() if any(row.values())}
 

@@ -7,7 +7,7 @@ from llmlab.errors import LlmlabError
 from llmlab.placement.devices import Device, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.simulated import SimulatedDevice
-from llmlab.placement.units import UnitMap, assign, runs
+from llmlab.placement.units import Unit, UnitMap, assign, runs
 
 
 class Placement(UnitMap[str]):
@@ -44,18 +44,17 @@ class Placement(UnitMap[str]):
         first = max(numbers.values(), default=-1) + 1
         return numbers | {device: index for index, device in enumerate(self._simulated, first)}
 
-    def _labels(self) -> list[tuple[str, str]]:
-        return runs({unit: device.label for unit, device in self._devices.items()})
+    def _labels(self) -> dict[Unit, str]:
+        return {unit: device.label for unit, device in self._devices.items()}
 
     def _words(self) -> str:
-        parts = [
-            f"{'all' if units == '*' else units} on {label}" for units, label in self._labels()
-        ]
+        stretches = runs(self._labels())
+        parts = [f"{'all' if units == '*' else units} on {label}" for units, label in stretches]
         return f"Units: {'; '.join(parts)}"
 
     def __repr__(self) -> str:
-        return repr(dict(self._labels()))
+        return repr(dict(runs(self._labels())))
 
     def _repr_html_(self) -> str:
-        strip = markup.device_strip([device.label for device in self._devices.values()])
-        return strip + markup.table(["units", "device"], self._labels())
+        strip = markup.device_strip(list(self._labels().values()))
+        return strip + markup.table(["units", "device"], runs(self._labels()))

@@ -8,7 +8,6 @@ import traitlets
 
 from llmlab import colours, markup
 from llmlab.errors import unknown
-from llmlab.figures import render
 from llmlab.inspect.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
 from llmlab.inspect.record import changed_at
 from llmlab.inspect.trace import Trace
@@ -85,7 +84,7 @@ class ActivationMap(ModelView):
         low, high, limit = colour_range(grid, limit)
         length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
         labels = [
-            [device.label for device in steps[index].settings.placement._devices.values()]
+            list(steps[index].settings.placement._labels().values())
             for index in (changed[0] - 1 if changed else 0, *changed)
         ]
         offered = (device.label for device in self._hub.sizing.devices())
@@ -127,7 +126,7 @@ class ActivationMap(ModelView):
         metric = "overview" if self._metric == "error" and self._why_no_errors() else self._metric
         baseline = self._hub.baseline if metric == "error" else None
         figure = self._require_trace().plot(metric, baseline=baseline)
-        return markup.image(render(figure, "png"), METRICS[metric])
+        return markup.image(figure, METRICS[metric])
 
 
 def _cells(grid: Grid) -> dict[str, Any]:

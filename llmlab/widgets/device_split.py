@@ -116,5 +116,5 @@ class DeviceSplit(View):
 
     def _still(self) -> str:
         plan = self._sizing.plan
-        picture = markup.image(render(plan.plot(), "png"), "Memory on each device")
+        picture = markup.image(plan.plot(), "Memory on each device")
         return plan.placement._repr_html_() + picture

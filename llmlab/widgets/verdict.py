@@ -172,9 +172,7 @@ def _said(mood: str, label: str, sentence: str, notes: list[str] | None = None) 
 
 
 def _figures(trace: Trace) -> dict[str, str]:
-    seconds = [
-        sum(t.compute + t.transfer + t.read for t in step.times.values()) for step in trace._steps
-    ]
+    seconds = [sum(times.total for times in step.times.values()) for step in trace._steps]
     devices = trace._steps[-1].settings.placement._devices
     held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace._sizes.items())
     onset = trace.onset

@@ -15,10 +15,11 @@ from llmlab.inspect.comparing.references import LiveReference, TraceReference, o
 from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import Trials, is_finite
+from llmlab.inspect.trials import Trials, passes_of
+from llmlab.inspect.words import distinct
+from llmlab.models.engine import Engine
 from llmlab.models.events import Batch
 from llmlab.models.generation import Run
-from llmlab.models.history import History
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.prompts import PromptLike
@@ -46,23 +47,18 @@ def compare(
     total error at the sites that it kept.
     """
     check_model("compare", model)
-    engine, tokenizer = model._engine, model.tokenizer
-
-    def token_text(token_id: int) -> str:
-        return tokenizer.decode([token_id]) if tokenizer else ""
-
+    engine, token_text = model._engine, model._token_text
     positions: list[Position] = []
     wanted: list[Tensor] = []
     with model._run(prompt, max_new_tokens, Sampling()) as run:
-        limit = run.prompt.length + run.max_new_tokens if run.caches else 0
-        other = open_reference(model, reference, limit)
+        other = open_reference(model, reference, run.cache_limit)
         examiner = Examiner(other, token_text)
         with engine.locked():
             settings, source = model.settings, Snapshot(engine, live=True)
-            for logits in _passes(model, run, other, examiner):
+            for batch, logits in _passes(engine, run, other, examiner):
                 if (theirs := other.logits()) is not None:
                     wanted.append(HOST.take(theirs))
-                    positions += _positions(examiner.batches[-1], logits, wanted[-1], token_text)
+                    positions += _positions(batch, logits, wanted[-1], token_text)
     if not any(examiner.steps):
         raise LlmlabError(
             "The model has none of the sites that this trace kept. Apply the trace's settings, or "
@@ -75,12 +71,11 @@ def compare(
             _blame, source, settings, other.source, other.settings, examiner.batches, wanted
         )
     kls = [position.kl for position in positions] or [math.nan]
-    dtypes = " and ".join(dict.fromkeys(settings.dtypes.values()))
     return Comparison(
         first=examiner.first,
         kl=math.inf if math.inf in kls else statistics.fmean(kls),
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
-        _title=f"{model.name}, {dtypes}, against {other.name}",
+        _title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
         _steps=examiner.steps,
         _spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
         _positions=positions,
@@ -89,21 +84,14 @@ def compare(
 
 
 def _passes(
-    model: Model, run: Run, other: LiveReference | TraceReference, examiner: Examiner
-) -> Iterator[Tensor]:
-    """The model's logits at each step. It stops after a pass that is not finite."""
-    if isinstance(other, TraceReference):
-        history = History(model._engine.spec)
-        for batch in map(history.extend, other.batches(run.next_batch(), run.max_new_tokens)):
-            yield model._engine.forward(batch, run.caches, examiner)
-        return
-    while True:
-        yield (logits := run.forward(examiner))
-        if run.finished or not is_finite([logits], examiner.batches[-1:]):
-            return
-        run.sample(logits)
-        if run.finished:
-            return
+    engine: Engine, run: Run, other: LiveReference | TraceReference, examiner: Examiner
+) -> Iterator[tuple[Batch, Tensor]]:
+    """Each of the model's passes and its logits. A trace supplies the tokens."""
+    forward = partial(engine.forward, caches=run.caches, observer=examiner)
+    if isinstance(other, LiveReference):
+        return passes_of(run, forward)
+    batches = other.batches(run.next_batch(), run.max_new_tokens, engine.spec)
+    return ((batch, forward(batch)) for batch in batches)
 
 
 def _positions(

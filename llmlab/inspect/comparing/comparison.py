@@ -149,11 +149,9 @@ class Comparison:
         return f"<Comparison of {self._title}: {self._verdict()}>"
 
     def _repr_html_(self) -> str:
-        from llmlab.figures import render
-
         close = self._blame is not None and self.kl <= _NOTABLE_KL
         colour = colours.RED if self.first else colours.GREEN if close else colours.ORANGE
-        picture = markup.image(render(self.plot(), "png"), "Errors by depth")
+        picture = markup.image(self.plot(), "Errors by depth")
         return markup.verdict(self._verdict(), colour, self._title) + picture
 
 

@@ -15,16 +15,14 @@ from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors, judge, total_only
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
-from llmlab.inspect.onset import token_words
-from llmlab.inspect.words import percent
+from llmlab.inspect.words import percent, token_words
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.taps import Stages
-from llmlab.models.events import Batch, Call
+from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.program import Program
 from llmlab.models.steps import STEPS
 from llmlab.placement.memory import HOST
-from llmlab.placement.units import Unit
 
 _WHY: dict[FaultCause, str] = {
     "hook": "a hook changed it",
@@ -36,7 +34,7 @@ _WHY: dict[FaultCause, str] = {
 }
 
 
-class Examiner:
+class Examiner(Observer):
     def __init__(
         self, reference: LiveReference | TraceReference, token_text: Callable[[int], str]
     ) -> None:
@@ -53,9 +51,6 @@ class Examiner:
         self.steps.append({})
         self.batches.append(batch)
         self._reference.start(batch)
-
-    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
-        pass
 
     def computed(self, call: Call, hooked: bool) -> None:
         if hooked:  # a hook may write in place

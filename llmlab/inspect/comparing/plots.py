@@ -13,9 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from llmlab import colours, figures
 from llmlab.inspect.comparing.comparison import Position, largest
 from llmlab.inspect.comparing.fault import Fault, SiteErrors
-from llmlab.inspect.plots import callout, depth_axis
-
-_MOST_LABELS = 64
+from llmlab.inspect.drawing import MOST_LABELS, callout, depth_axis
 
 
 def by_depth(
@@ -87,11 +85,11 @@ def by_position(title: str, verdict: str, positions: Sequence[Position]) -> Figu
         (~finite, "x", colours.INK, "not finite"),
     ):
         if chosen.any():
-            size = 6 if len(x) <= _MOST_LABELS else 3
+            size = 6 if len(x) <= MOST_LABELS else 3
             axes.plot(x[chosen], y[chosen], marker, c=colour, ms=size, label=label, clip_on=False)
     if decoded := [p.token for p in positions if p.step]:
         axes.axvline(min(decoded) - 0.5, color=colours.INK, ls="--", lw=1, label="end of prompt")
-    if len(x) <= _MOST_LABELS and not any(p.row for p in positions):
+    if len(x) <= MOST_LABELS and not any(p.row for p in positions):
         labels = [f"{figures.printable(p.text).strip()[:14]}  {p.token}" for p in positions]
         axes.set_xticks(x, labels, rotation=90, fontsize=8.5, parse_math=False)
     else:

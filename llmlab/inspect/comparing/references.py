@@ -11,10 +11,11 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.files import archive
 from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.judging.opcall import OpCall
-from llmlab.inspect.record import batch_of
+from llmlab.inspect.record import batches_of
 from llmlab.inspect.trace import Trace
 from llmlab.models import positions
-from llmlab.models.events import Batch, Call
+from llmlab.models.cache import new_caches
+from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.load import load
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot, reference_settings
@@ -30,13 +31,13 @@ from llmlab.placement.units import Unit
 _MOST_PADDING = 128  # rows that a GGUF converter may have cut from a vocabulary
 
 
-class LiveReference:
+class LiveReference(Observer):
     """Runs one unit ahead of the model, and holds only that unit's weights and values."""
 
     def __init__(self, name: str, source: Snapshot, settings: Settings, limit: int) -> None:
         self.name, self.source, self.settings = name, source, settings
         self._program = Program(source.spec, settings)
-        self._caches = source.new_caches(limit) if limit else {}
+        self._caches = new_caches(source.spec.n_blocks, limit)
         self._unit: Unit | None = None
         self._x: Tensor | None = None
         self._values: dict[str, Tensor] = {}
@@ -95,12 +96,6 @@ class LiveReference:
 
     # It observes its own run.
 
-    def begin(self, program: Program, batch: Batch) -> None:
-        pass
-
-    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
-        pass
-
     def computed(self, call: Call, hooked: bool) -> None:
         self._values[call.site.local] = call.output
         if call.site.op in STEPS:
@@ -126,14 +121,13 @@ class TraceReference:
                 'keep=["*.resid_post", "logits"].'
             )
 
-    def batches(self, first: Batch, max_new_tokens: int) -> list[Batch]:
+    def batches(self, first: Batch, max_new_tokens: int, spec: Spec) -> list[Batch]:
         if first.ids.shape != self._steps[0].ids.shape or (first.ids != self._steps[0].ids).any():
             raise LlmlabError(
                 "This trace was made from other tokens. Give its prompt, which is `trace.prompt`, "
                 "to a model with the same tokenizer."
             )
-        steps = range(1, min(max_new_tokens, len(self._steps)))
-        return [first, *(batch_of(self._steps, index) for index in steps)]
+        return [first, *batches_of(self._steps[:max_new_tokens], spec)[1:]]
 
     def start(self, batch: Batch) -> None:
         self._kept, self._repeated = self._steps[batch.step].kept, batch.repeated

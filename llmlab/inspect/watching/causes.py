@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from llmlab.inspect.causes import Finding
-from llmlab.inspect.onset import exceeds, spell
 from llmlab.inspect.watching import ops
+from llmlab.inspect.words import exceeds, spell
 
 
 class TorchCall(NamedTuple):

@@ -7,9 +7,11 @@ from matplotlib.ticker import MaxNLocator
 from llmlab import figures
 from llmlab.dtypes import dtype_name
 from llmlab.inspect import plots
+from llmlab.inspect.drawing import pooling_note
 from llmlab.inspect.grid import Spot, pooled
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.watching.record import Log, Step
+from llmlab.inspect.words import distinct
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
 from llmlab.placement.planner import Usage
@@ -42,15 +44,15 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
         words = f"{log.steps[onset.step].ops[number].place.label}, {onset.op}"
         row = rows_of_steps[onset.step][number]
         spot = Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
-    dtypes = log.dtypes or dict.fromkeys(dtype_name(r.dtype) for r in log.steps[0].ops)
-    title = f"{log.name}, {' and '.join(dtypes)}"
+    dtypes = log.dtypes or [dtype_name(r.dtype) for r in log.steps[0].ops]
+    title = f"{log.name}, {distinct(dtypes)}"
     title += ", worst of the batch" if any(step.batch > 1 for step in log.steps) else ""
     has_tokens = any(step.batch for step in log.steps)
     prompt = log.steps[0].tokens if log.steps[1:] and log.steps[1].past else None
     lines = [] if prompt is None else [(prompt - 0.5, "end of prompt")]
     labels = [devices[unit] for unit in units]
     figure, axes = plots.heat_map(title, verdict, grid, dtypes, spot, labels, lines)
-    axes.set_xlabel(("token" if has_tokens else "step") + plots.pooling_note(grid.stride))
+    axes.set_xlabel(("token" if has_tokens else "step") + pooling_note(grid.stride))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 

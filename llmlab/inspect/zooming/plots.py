@@ -12,8 +12,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
-from llmlab.inspect.onset import spell
-from llmlab.inspect.plots import cell_image, draw_non_finite, label_tokens, pooling_note
+from llmlab.inspect.drawing import cell_image, draw_non_finite, label_tokens, pooling_note
+from llmlab.inspect.words import spell
 from llmlab.inspect.worst import largest_value
 from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED, SiteRow
 from llmlab.inspect.zooming.summary import SiteSummary, kinds_of, signed_scale

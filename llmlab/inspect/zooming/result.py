@@ -99,9 +99,7 @@ class Zoom:
         return f"<Zoom into {describe_unit(self.block)} of {self._run._name}>"
 
     def _repr_html_(self) -> str:
-        from llmlab.figures import render
-
-        return markup.image(render(self.plot(), "png"), "The largest magnitude at each site")
+        return markup.image(self.plot(), "The largest magnitude at each site")
 
     @cached_property
     def _rows(self) -> dict[str, SiteRow]:

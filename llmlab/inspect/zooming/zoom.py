@@ -8,15 +8,14 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect import stats
-from llmlab.inspect.record import StepRecord, batch_of, changed_at
+from llmlab.inspect.record import StepRecord, batches_of, changed_at
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model
 from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.kernels import eager
 from llmlab.models.cache import BlockCache
-from llmlab.models.events import CHUNK, Batch, Call
-from llmlab.models.history import History
+from llmlab.models.events import CHUNK, Batch, Call, Observer
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.program import Program
@@ -56,8 +55,7 @@ def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -
         raise LlmlabError(f"This trace is of {run._name}, and its tokens are not {model.name}'s.")
     if not run._complete:
         raise LlmlabError("A kernel's error cut this trace short, so it cannot be run again.")
-    history, n_tokens = History(engine.spec), sum(step.ids.shape[1] for step in steps)
-    batches = [history.extend(batch_of(steps, index)) for index in range(len(steps))]
+    batches, n_tokens = batches_of(steps, engine.spec), sum(step.ids.shape[1] for step in steps)
 
     units = list(programs[0].units)
     units = units[: units.index(unit) + 1]
@@ -85,7 +83,7 @@ def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -
     return Zoom(run, unit, row, summaries, listener.recomputed, listener.differs)
 
 
-class _Listener:
+class _Listener(Observer):
     def __init__(self, steps: Sequence[StepRecord], row: int, n_tokens: int) -> None:
         self.summaries: dict[str, SiteSummary] = {}
         self.recomputed = False
@@ -94,9 +92,6 @@ class _Listener:
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._batch, self._first_token = batch, batch.past + batch.repeated
-
-    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
-        pass
 
     def computed(self, call: Call, hooked: bool) -> None:
         if call.site.local == "attn.z" and "pattern" not in call.stages:

@@ -8,6 +8,7 @@ import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, OutOfMemoryError, whole_number
+from llmlab.inspect.words import distinct
 from llmlab.models.model import Model
 from llmlab.models.needs import unit_needs
 from llmlab.models.planning import usual_context
@@ -85,9 +86,8 @@ class LiveSizing(Sizing):
     @property
     def plan(self) -> Plan:
         model, (needs, budgets) = self._model, self._measure()
-        placement, dtypes = model.placement, dict.fromkeys(model.settings.dtypes.values())
+        placement, dtype = model.placement, distinct(model.settings.dtypes.values())
         used = planner.usage(needs, list(placement._devices.values()))
-        dtype = " and ".join(dtypes)
         return Plan(model.name, placement, dtype, self.context, 1, used, budgets, model._modules)
 
     def needs(self) -> Sequence[Need]:

@@ -18,13 +18,13 @@ from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.inspect.comparing.fault import Fault
 from llmlab.inspect.files.calls import Replayed, replay
 from llmlab.inspect.files.traces import load_trace
-from llmlab.inspect.headroom import headroom
+from llmlab.inspect.headroom.headroom import headroom
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.repairing.repair import repair
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.report import Report
-from llmlab.inspect.survey import survey
-from llmlab.inspect.survey_table import Survey
+from llmlab.inspect.surveying.result import Survey
+from llmlab.inspect.surveying.survey import survey
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import trace
 from llmlab.inspect.watching.result import Watch

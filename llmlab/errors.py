@@ -1,8 +1,9 @@
 """The errors that a user can cause. Each says what to do next."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 
 class LlmlabError(Exception):
@@ -83,3 +84,12 @@ def whole_number(name: str, value: object, minimum: int, maximum: int = 2**63 - 
         limit = f"of at least {minimum}" if maximum == 2**63 - 1 else f"from {minimum} to {maximum}"
         raise LlmlabError(f"{name} must be a whole number {limit}, not {value!r}.")
     return int(index())
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def several(value: object) -> tuple[Any, ...]:
+    """An argument that may be one thing or many. A string is one."""
+    return (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)

@@ -1,9 +1,8 @@
 """Byte counts as people write and read them."""
 
-import numbers
 import re
 
-from llmlab.errors import LlmlabError
+from llmlab.errors import LlmlabError, is_number
 
 # A comma groups thousands only where it cannot be a decimal comma: before a point, or repeated.
 _PLAIN = r"(?:\d{1,20}(?:\.\d*)?|\.\d+)(?:e\+?\d{1,2})?"
@@ -28,7 +27,7 @@ def format_size(n_bytes: float) -> str:
 
 def parse_size(size: object) -> int:
     """Bytes from a number, `"16GiB"` (powers of 1,024) or `"16 GB"` (powers of 1,000)."""
-    if isinstance(size, numbers.Real) and not isinstance(size, bool):
+    if is_number(size):
         if size < 2**100 and not size < 0:  # NaN fails the first
             return int(float(size))
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):

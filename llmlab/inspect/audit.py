@@ -58,12 +58,11 @@ class Audit:
         return pd.DataFrame(map(astuple, self.problems), columns=columns)
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}: {len(self.problems) or 'no'} problems in {self.tensors} tensors"]
-        if len(self.problems) == 1:
-            lines[0] = lines[0].replace("1 problems", "1 problem")
+        n = len(self.problems)
+        lines = [f"{self.name}: {n or 'no'} problem{'s' * (n != 1)} in {self.tensors} tensors"]
         lines += map(str, self.problems[:_MOST_SHOWN])
-        if self.problems[_MOST_SHOWN:]:
-            lines.append(f"and {len(self.problems) - _MOST_SHOWN} more, which are in .table")
+        if n > _MOST_SHOWN:
+            lines.append(f"and {n - _MOST_SHOWN} more, which are in .table")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llmlab.errors import CheckpointError
 from llmlab.inspect.onset import Cause, Cell
-from llmlab.inspect.replay import replay
+from llmlab.inspect.recompute import recompute
 from llmlab.inspect.words import exceeds, spell
 from llmlab.models.events import Call
 from llmlab.models.store import WeightStore
@@ -19,6 +19,15 @@ class Finding(NamedTuple):
     words: str
     value: float | None = None
 
+    @staticmethod
+    def overflow(value: float, dtype: torch.dtype, where: str = "") -> "Finding":
+        return Finding("overflow", where + exceeds(value, dtype), value)
+
+    @staticmethod
+    def overflow_on_the_way(true: float) -> "Finding":
+        words = f"the true value is {spell(true)}, but a step on the way to it is out of range"
+        return Finding("overflow", words, true)
+
 
 def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
     """The first cause that applies at `cell`. `bad` marks the non-finite outputs."""
@@ -26,24 +35,23 @@ def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
         return finding
 
     here, dtype = bad[cell.row, cell.head, cell.token].cpu(), call.output.dtype
-    exact = replay(call, cell, exact=True)
+    exact = recompute(call, cell, exact=True)
     true = exact.output.masked_fill(~here, 0)
     if (value := _beyond(true, dtype)) is not None:
-        return Finding("overflow", _subject(call) + exceeds(value, dtype), value)
+        return Finding.overflow(value, dtype, _subject(call))
     for words, values, holder in exact.intermediates:
         if (value := _beyond(values, holder)) is not None:
-            return Finding("overflow", f"in {words}, {exceeds(value, holder)}", value)
+            return Finding.overflow(value, holder, f"in {words}, ")
 
     value = float(true[cell.column])
     if not math.isfinite(value):
         return Finding("undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is")
     is_definition = call.backend == "eager" and call.output.device.type == "cpu"
-    if is_definition or not replay(call, cell, exact=False).output[cell.column].isfinite():
+    if is_definition or not recompute(call, cell, exact=False).output[cell.column].isfinite():
         # The op's own definition fails too, so the backend is not to blame.
         if abs(value) > torch.finfo(dtype).max / 2:
-            return Finding("overflow", exceeds(value, dtype), value)
-        words = f"the true value is {spell(value)}, but a step on the way to it is out of range"
-        return Finding("overflow", words, value)
+            return Finding.overflow(value, dtype)
+        return Finding.overflow_on_the_way(value)
     return Finding("kernel", f"this kernel is at fault, since the true value is {spell(value)}")
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llmlab.models.events import Batch
 
+NOTABLE_KL = 0.05  # what a comparison remarks on, and a repair aims for by default
 _TOKENS = 64  # taken to float64 at a time
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -56,11 +56,14 @@ class Onset:
         return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")
 
 
+def first_unabsorbed(onsets: Iterable[Onset]) -> Onset | None:
+    return next((onset for onset in onsets if not onset.absorbed), None)
+
+
 def verdict_of(onsets: Sequence[Onset]) -> str:
     """The first onset that is not absorbed, or else what there is to say."""
-    for onset in onsets:
-        if not onset.absorbed:
-            return str(onset)
+    if onset := first_unabsorbed(onsets):
+        return str(onset)
     if onsets:
         first = onsets[0]._sentence
         return f"The output is finite. Onsets absorbed: {len(onsets)}, the first {first}"

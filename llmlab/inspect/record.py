@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from llmlab.inspect.stats import Measurement
 from llmlab.inspect.worst import Worst, worst_of
 from llmlab.models.events import Batch
 from llmlab.models.history import History
-from llmlab.models.settings import Settings
+from llmlab.models.settings import Settings, steps_changed
 from llmlab.models.sites import Site
 from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit
@@ -104,12 +103,7 @@ def batches_of(steps: Sequence[StepRecord], spec: Spec) -> list[Batch]:
 
 
 def changed_at(steps: Sequence[StepRecord]) -> list[int]:
-    """The steps that ran under other settings than the one before."""
-    return [
-        index
-        for index, (before, after) in enumerate(pairwise(steps), 1)
-        if after.settings is not before.settings and after.settings != before.settings
-    ]
+    return steps_changed(step.settings for step in steps)
 
 
 class UnitBytes(NamedTuple):

@@ -10,6 +10,7 @@ from llmlab.kernels.ops import OPS
 from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site
+from llmlab.placement.memory import memory_name
 from llmlab.placement.placement import Placement
 from llmlab.placement.units import Unit, runs, selector_for
 
@@ -63,7 +64,7 @@ def placement_code(placement: Placement) -> tuple[list[str], str]:
     parts = {}
     for units, device in runs(placement._devices):
         variable = next((v for d, v in variables.items() if d is device.compute), None)
-        home = literal(device.home.name if device.home else "disk")
+        home = literal(memory_name(device.home))
         pair = f"({home}, {variable})" if device.streamed else variable
         parts[units] = str(pair) if variable else literal(device.name)
     mapping = "{" + ", ".join(f'"{units}": {device}' for units, device in parts.items()) + "}"

@@ -14,7 +14,7 @@ from llmlab.inspect import keeping, reproduce, stats
 from llmlab.inspect.baseline import OUTPUTS, Difference
 from llmlab.inspect.files import archive
 from llmlab.inspect.grid import METRICS
-from llmlab.inspect.onset import Onset, verdict_of
+from llmlab.inspect.onset import Onset, first_unabsorbed, verdict_of
 from llmlab.inspect.record import Origin, StepRecord, UnitBytes, changed_at
 from llmlab.inspect.report import Report, write_report
 from llmlab.inspect.words import distinct, percent, spell
@@ -60,7 +60,7 @@ class Trace:
     @property
     def onset(self) -> Onset | None:
         """The first onset that is not absorbed."""
-        return next((onset for onset in self.onsets if not onset.absorbed), None)
+        return first_unabsorbed(self.onsets)
 
     @property
     def text(self) -> str | list[str]:

@@ -11,7 +11,7 @@ from llmlab.inspect.causes import Finding, explain
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.onset import Cell, Kind, Onset, first_cell, kind_of
 from llmlab.inspect.stats import Cells
-from llmlab.inspect.words import exceeds, spell, token_words
+from llmlab.inspect.words import spell, token_words
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import Program
 from llmlab.models.sites import Site
@@ -130,10 +130,10 @@ class Tracker:
             ("values", call.args[2], sites["attn.z"].reads[1]),
         ):
             if not cached[:, :, : self._batch.past].isfinite().all():
-                value = self._largest_so_far(self._sites[source].part_of or source)
+                value = self._largest_so_far(self._sites[source].shown_as)
                 if value > torch.finfo(cached.dtype).max:
-                    words = f"when the cached {name} were cast, {exceeds(value, cached.dtype)}"
-                    return Finding("overflow", words, value)
+                    where = f"when the cached {name} were cast, "
+                    return Finding.overflow(value, cached.dtype, where)
         return None
 
     def _add(
@@ -146,7 +146,7 @@ class Tracker:
         kind: Kind | None = None,
     ) -> Taint:
         site, batch, value = call.site, self._batch, float(cells.values[cell])
-        shown = self._sites[site.part_of or site.name]
+        shown = self._sites[site.shown_as]
         what = "Changed values" if kind else spell(value)
         where = self._where(site, cell)
         actor = "" if finding.cause == "hook" or not call.backend else f"{call.backend} "

@@ -29,6 +29,11 @@ class Op:
     options: Mapping[str, Any] = field(default_factory=dict)  # each with its default
     activations: int = 1  # how many of the leading arguments are activations
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The options that are values, which is all but `tap`."""
+        return {name: value for name, value in self.options.items() if name != "tap"}
+
 
 OPS: Mapping[str, Op] = {
     "linear": Op(("x", "weight", "bias")),

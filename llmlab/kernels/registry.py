@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
-from llmlab.errors import LlmlabError, unknown
+from llmlab.errors import LlmlabError, several, unknown
 from llmlab.kernels.ops import OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,7 +18,6 @@ AUTO = "auto"
 _FASTEST_FIRST = ("numba", "cupy", "sdpa", "triton", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
 OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
-_RESERVED = (AUTO, *OURS)
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
 
@@ -82,13 +81,13 @@ def register(
     check_op(op)
     if not isinstance(backend, str) or not backend.strip():
         raise LlmlabError(f"A backend's name must be a non-empty string, not {backend!r}.")
-    if backend in _RESERVED:
+    if backend in (AUTO, *OURS):
         raise LlmlabError(f"The backend name {backend!r} is llmlab's own. Choose another.")
-    device_types = None if devices is None else _several(devices)
+    device_types = None if devices is None else several(devices)
     for device_type in device_types or ():
         if device_type not in _DEVICE_TYPES:
             raise unknown("device type", device_type, _DEVICE_TYPES)
-    parsed = None if dtypes is None else tuple(map(parse_dtype, _several(dtypes)))
+    parsed = None if dtypes is None else tuple(map(parse_dtype, several(dtypes)))
     return lambda fn: _add(op, backend, fn, devices=device_types, dtypes=parsed)
 
 
@@ -132,10 +131,6 @@ def candidates(op: str, choice: str) -> list[Kernel]:
     if choice != AUTO:
         return [find(op, choice)]
     return [_kernels[op, name] for name in _FASTEST_FIRST if (op, name) in _kernels]
-
-
-def _several(value: Any) -> tuple[Any, ...]:
-    return (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
 
 
 def _add(op: str, backend: str, fn: F, **limits: Any) -> F:

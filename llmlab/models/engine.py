@@ -123,7 +123,7 @@ class Engine:
         """One pass. `selection` holds the sites that the observer counts on."""
         with self.locked():
             program, hooks = self.program, list(self.hooks)
-            by_site = hooks_by_site(hooks, program)
+            by_site = hooks_by_site(hooks, program, strict=True)
             selections = [hook.selection for hook in hooks] + ([selection] if selection else [])
             named = frozenset(name for each in selections for name in each.named)
             if program.reads_disk:
@@ -139,7 +139,7 @@ class Engine:
             try:
                 return decoder.forward(run, caches)
             except BaseException as error:
-                self._discard_altered_weights()
+                self.discard_altered_weights()
                 if not is_out_of_memory(error):
                     raise
                 error.__traceback__ = None  # a notebook would keep it, and every activation in it
@@ -201,7 +201,7 @@ class Engine:
                 raise
         self._notify()
 
-    def _discard_altered_weights(self) -> None:
+    def discard_altered_weights(self) -> None:
         """A kernel may have written to a weight. The next pass reads such a weight again."""
         self._tapes = {}
         self.store.unmap()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from llmlab.models.history import History
 from llmlab.models.hooks import Selection
 from llmlab.models.prompts import PromptLike, read_prompt
 from llmlab.models.sampling import Sampling
-from llmlab.models.settings import Settings
+from llmlab.models.settings import Settings, steps_changed
 from llmlab.models.tokenizer import TextStream, Tokenizer
 
 
@@ -152,9 +151,7 @@ class Run:
             if value != defaults[name]
         )
         so_far = self.generations()[index]
-        changed = [
-            step for step, (a, b) in enumerate(pairwise(self._settings), 1) if a is not b and a != b
-        ]
+        changed = steps_changed(self._settings)
         error = NonFiniteError(
             f"The logits are not finite at step {self.step}"
             + (f" in row {index}" if len(self._rows) > 1 else "")

@@ -62,10 +62,14 @@ class Hook:
         self._attached.remove(self)
 
 
-def hooks_by_site(hooks: Iterable[Hook], program: Program) -> dict[str, list[HookFn]]:
+def hooks_by_site(
+    hooks: Iterable[Hook], program: Program, *, strict: bool
+) -> dict[str, list[HookFn]]:
+    """If `strict`, it is an error that a hook has lost a site that it named."""
     by_site: dict[str, list[HookFn]] = {}
     for hook in hooks:
-        for name in hook.selection.require(program):
+        names = hook.selection.require(program) if strict else hook.selection.resolve(program)
+        for name in names:
             by_site.setdefault(name, []).append(hook.fn)
     return by_site
 

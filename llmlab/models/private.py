@@ -14,7 +14,7 @@ from llmlab.models.dispatch import Pass
 from llmlab.models.engine import Engine
 from llmlab.models.events import Batch, Observer
 from llmlab.models.feed import WeightFeed
-from llmlab.models.hooks import HookFn
+from llmlab.models.hooks import hooks_by_site
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.residency import Key
 from llmlab.models.settings import Settings, default_settings
@@ -66,10 +66,7 @@ class Snapshot:
         held: dict[Key, Tensor] | None = None,
     ) -> Tensor:
         """One unit's part of a pass. Weights are dropped after use, unless `held` keeps them."""
-        hooks: dict[str, list[HookFn]] = {}
-        for hook in self.hooks:
-            for name in hook.selection.resolve(program):
-                hooks.setdefault(name, []).append(hook.fn)
+        hooks = hooks_by_site(self.hooks, program, strict=False)
         whole = Pass(self.spec, program, batch, _Feed(self, held), hooks, frozenset(), observer)
         try:
             with plain_torch():
@@ -80,7 +77,7 @@ class Snapshot:
         except BaseException:
             if engine := self._engine():
                 with engine.locked():
-                    engine._discard_altered_weights()
+                    engine.discard_altered_weights()
             raise
 
     def run_steps(

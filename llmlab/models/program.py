@@ -101,9 +101,8 @@ def _require(refusal: str | None, op: str | None, context: str) -> None:
 def _bind(
     spec: Spec, unit: Unit, op: str, choice: str, device: Device, dtype: torch.dtype
 ) -> Binding:
-    options = {name: default for name, default in OPS[op].options.items() if name != "tap"}
     needed = _needed_options(spec, unit, op, dtype)
-    options |= needed
+    options = OPS[op].defaults | needed
     if op == "attention":
         options["scale"] = spec.attention_scale(int(unit))
     passed_over: list[str] = []

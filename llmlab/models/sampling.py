@@ -1,7 +1,6 @@
 """Picks the next token, in float32 on the CPU, without touching PyTorch's global generator."""
 
 import math
-import numbers
 import secrets
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, whole_number
+from llmlab.errors import LlmlabError, is_number, whole_number
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,9 @@ class Sampling:
 
     def checked(self) -> "Sampling":
         """The same as plain numbers, with a seed drawn if sampling needs one."""
-        if not _is_number(self.temperature) or not 0 <= self.temperature < math.inf:
+        if not is_number(self.temperature) or not 0 <= self.temperature < math.inf:
             raise LlmlabError(f"temperature must be 0 (greedy) or more, not {self.temperature!r}.")
-        if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
+        if self.top_p is not None and not (is_number(self.top_p) and 0 < self.top_p <= 1):
             raise LlmlabError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
         seed = None if self.seed is None else whole_number("seed", self.seed, 0)
         if seed is None and self.temperature:
@@ -59,7 +58,3 @@ class Sampling:
         if self.top_p is not None and self.top_p < 1:
             probabilities[1:][probabilities.cumsum(-1)[:-1] >= self.top_p] = 0
         return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

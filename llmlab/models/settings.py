@@ -1,8 +1,9 @@
 """Placement, dtypes and kernel choices, as one immutable value."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -131,6 +132,11 @@ class Settings:
     def __repr__(self) -> str:
         chosen = {op: c for op, c in self.kernels.items() if set(c.values()) != {registry.AUTO}}
         return f"Settings(placement={self.placement}, dtypes={self.dtypes}, kernels={chosen})"
+
+
+def steps_changed(by_step: Iterable[Settings]) -> list[int]:
+    """The steps that ran under other settings than the one before."""
+    return [step for step, (a, b) in enumerate(pairwise(by_step), 1) if a is not b and a != b]
 
 
 def default_settings(n_blocks: int, dtype: torch.dtype) -> Settings:

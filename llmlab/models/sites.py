@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, unknown
+from llmlab.errors import LlmlabError, several, unknown
 from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit, selector_for
 
@@ -36,6 +36,11 @@ class Site:
     @property
     def block(self) -> int | None:
         return self.unit if isinstance(self.unit, int) else None
+
+    @property
+    def shown_as(self) -> str:
+        """The name that users know it by."""
+        return self.part_of or self.name
 
     @property
     def module(self) -> str:
@@ -169,7 +174,7 @@ def canonical(name: str) -> str:
 
 def site_patterns(sites: object) -> list[str]:
     """A name, a glob or several of them, as a list in our spelling."""
-    patterns = [sites] if isinstance(sites, str) or not isinstance(sites, Iterable) else list(sites)
+    patterns = several(sites)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise LlmlabError(
             f'{sites!r} names no site. Give a name such as "blocks.0.resid_post", a glob such as '

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from llmlab.errors import LlmlabError, unknown
-from llmlab.placement.memory import HOST, Memory
+from llmlab.placement.memory import HOST, Memory, memory_name
 from llmlab.placement.simulated import SimulatedDevice
 
 _ADVICE = (
@@ -42,7 +42,7 @@ class Device:
     def _spell(self, compute: str) -> str:
         if not self.streamed:
             return compute
-        home = self.home.name if self.home else "disk"
+        home = memory_name(self.home)
         return home if self.compute == HOST else f"{home}->{compute}"
 
 

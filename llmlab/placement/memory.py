@@ -111,8 +111,12 @@ def seconds_between(start: Moment, end: Moment) -> float:
     return float(start.elapsed_time(end)) / 1e3
 
 
-def memory_label(memory: Memory | None) -> str:
+def memory_name(memory: Memory | None) -> str:
     """`None` stands for the disk."""
+    return memory.name if memory else "disk"
+
+
+def memory_label(memory: Memory | None) -> str:
     return memory.label if memory else "disk"
 
 

@@ -10,7 +10,7 @@ import torch
 
 from llmlab.errors import LlmlabError
 from llmlab.placement.devices import DISK, parse_device, simulated_among
-from llmlab.placement.memory import HOST, Memory, memory_label
+from llmlab.placement.memory import HOST, Memory, memory_label, memory_name
 from llmlab.placement.placement import Placement
 from llmlab.placement.planner import Budgets, Need, Usage
 from llmlab.placement.simulated import SimulatedDevice
@@ -90,7 +90,7 @@ def usage_table(used: Mapping[Memory | None, Usage], budgets: Budgets) -> "pd.Da
         for memory in memories
         for u in [used.get(memory, Usage())]
     ]
-    names = [memory.name if memory else "disk" for memory in memories]
+    names = list(map(memory_name, memories))
     table = pd.DataFrame(rows, columns=_PARTS, index=pd.Index(names, name="device"))
     simulated = [isinstance(memory, SimulatedDevice) for memory in memories]
     return table.assign(simulated=simulated) if any(simulated) else table

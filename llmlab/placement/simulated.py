@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
-from llmlab.errors import LlmlabError, OutOfMemoryError, unknown
+from llmlab.errors import LlmlabError, OutOfMemoryError, several, unknown
 from llmlab.kernels.ops import OPS
 from llmlab.placement.memory import Memory
 from llmlab.sizes import format_size, parse_size
@@ -67,10 +67,9 @@ class SimulatedDevice(Memory):
             raise LlmlabError(f'A simulated device needs a plain name such as "t4", not {name!r}.')
         if re.fullmatch(r"(cpu|cuda|mps|disk|auto)(:\d+)?", name.lower()):
             raise LlmlabError(f'{name!r} names a real device. Call it "sim0" or "t4" instead.')
-        items = [lacks] if isinstance(lacks, str) or not isinstance(lacks, Iterable) else lacks
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "memory", parse_size(memory))
-        object.__setattr__(self, "lacks", tuple(sorted(set(map(_parse_lack, items)))))
+        object.__setattr__(self, "lacks", tuple(sorted(set(map(_parse_lack, several(lacks))))))
         object.__setattr__(self, "_ledger", _Ledger(self.label))
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ import torch
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError, unknown
 from llmlab.inspect.comparing.fault import Fault, SiteErrors
+from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.judging.errors import Errors
 from llmlab.models.sites import canonical
 from llmlab.placement.units import Unit
@@ -18,8 +19,6 @@ from llmlab.placement.units import Unit
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-_NOTABLE_KL = 0.05  # `repair`'s default target
 
 
 class Position(NamedTuple):
@@ -141,7 +140,7 @@ class Comparison:
             whose = "The reference's" if math.isnan(self.kl) else "The"
             return f"{verdict}. {whose} logits are not finite; llmlab.trace shows where that starts"
         verdict += f". KL {self.kl:.2g}, top-1 agreement {self.top1:.0%}"
-        if self.first is None and self._blame is not None and self.kl > _NOTABLE_KL:
+        if self.first is None and self._blame is not None and self.kl > NOTABLE_KL:
             verdict += ". The predictions differ all the same; .blame shows which unit matters"
         return verdict
 
@@ -149,7 +148,7 @@ class Comparison:
         return f"<Comparison of {self._title}: {self._verdict()}>"
 
     def _repr_html_(self) -> str:
-        close = self._blame is not None and self.kl <= _NOTABLE_KL
+        close = self._blame is not None and self.kl <= NOTABLE_KL
         colour = colours.RED if self.first else colours.GREEN if close else colours.ORANGE
         picture = markup.image(self.plot(), "Errors by depth")
         return markup.verdict(self._verdict(), colour, self._title) + picture

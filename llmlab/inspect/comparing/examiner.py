@@ -103,7 +103,7 @@ class Examiner(Observer):
         site, unit, idle = call.site, call.unit, self._batch.idle
         if idle is not None:
             errors = Errors(*(x.masked_fill(idle, torch.nan) for x in errors))
-        shown = self._program.sites[site.part_of or site.name]
+        shown = self._program.sites[site.shown_as]
         found = SiteErrors(
             shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
         )
@@ -125,7 +125,7 @@ class Examiner(Observer):
         token, row = flagged.T.nonzero()[0].tolist()
         own, limit = float(errors.own[row, token]), float(errors.limit[row, token])
         cause = _cause(ours, theirs, computed, (row, token), own)
-        site = self._program.sites[call.site.part_of or call.site.name]
+        site = self._program.sites[call.site.shown_as]
         dtype, count = dtype_name(call.unit.dtype), int(flagged.sum())
 
         where = token_words(batch, row, token, self._token_text)

@@ -1,10 +1,10 @@
 """`llmlab.repair`."""
 
 import math
-import numbers
 
-from llmlab.errors import LlmlabError
+from llmlab.errors import LlmlabError, is_number
 from llmlab.inspect.audit import audit
+from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.repairing.search import Search
 from llmlab.inspect.tracing import check_model
@@ -16,14 +16,12 @@ from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
 from llmlab.progress import Tick, progress_line
 
-_MAX_KL = 0.05
-
 
 def repair(
     model: Model,
     prompt: PromptLike,
     *,
-    max_kl: float = _MAX_KL,
+    max_kl: float = NOTABLE_KL,
     max_new_tokens: int = 0,
     progress: bool = True,
 ) -> Repair:
@@ -36,18 +34,14 @@ def repair(
     the result can be left out. The model stays as it was, also after an interrupt.
     """
     check_model("repair", model)
-    if (
-        isinstance(max_kl, bool)
-        or not isinstance(max_kl, numbers.Real)
-        or not 0 <= max_kl < math.inf
-    ):
+    if not is_number(max_kl) or not 0 <= max_kl < math.inf:
         raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
     with progress_line("repair", " runs", progress) as tick:
         return find_repair(model, prompt, max_new_tokens, tick, float(max_kl))
 
 
 def find_repair(
-    model: Model, prompt: PromptLike, max_new_tokens: int, tick: Tick, max_kl: float = _MAX_KL
+    model: Model, prompt: PromptLike, max_new_tokens: int, tick: Tick, max_kl: float = NOTABLE_KL
 ) -> Repair:
     engine = model._engine
     tick("the reference")

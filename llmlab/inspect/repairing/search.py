@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
@@ -14,6 +14,7 @@ from llmlab.models.engine import Engine
 from llmlab.models.program import Program, ops_of_unit
 from llmlab.models.settings import Settings
 from llmlab.placement.units import Unit, selector_for
+from llmlab.progress import Tick
 
 _DTYPE = "dtype"
 # Never to float16, which would trade this fault for an overflow on some other prompt.
@@ -30,9 +31,7 @@ Edits = frozenset[Edit]
 
 
 class Search:
-    def __init__(
-        self, engine: Engine, trials: Trials, max_kl: float, tick: Callable[[str], None]
-    ) -> None:
+    def __init__(self, engine: Engine, trials: Trials, max_kl: float, tick: Tick) -> None:
         self.base = engine.settings
         self.obstacle: LlmlabError | None = None  # why the latest refused candidate was refused
         self._engine, self._trials, self._max_kl, self._tick = engine, trials, max_kl, tick

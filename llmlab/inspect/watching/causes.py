@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llmlab.inspect.causes import Finding
 from llmlab.inspect.watching import ops
-from llmlab.inspect.words import exceeds, spell
+from llmlab.inspect.words import spell
 
 
 class TorchCall(NamedTuple):
@@ -34,14 +34,14 @@ def explain(call: TorchCall, out: Tensor, which: int, index: tuple[int, ...]) ->
         source = sources[-1 if call.name in ("copy", "setitem") else 0]
         true = float(source.broadcast_to(out.shape)[index])
         if abs(true) > torch.finfo(out.dtype).max:
-            return Finding("overflow", exceeds(true, out.dtype), true)
+            return Finding.overflow(true, out.dtype)
         return Finding("transfer", f"the transfer changed it from {spell(true)}")
 
     exact = _again(call, which, index, widen=True)
     if exact is None:
         return Finding("kernel", f"{call.name} made it from finite inputs, and cannot be replayed")
     if math.isfinite(exact) and abs(exact) > torch.finfo(out.dtype).max:
-        return Finding("overflow", exceeds(exact, out.dtype), exact)
+        return Finding.overflow(exact, out.dtype)
     if math.isinf(exact) and call.name in ("exp", "exp2", "expm1", "cosh", "sinh", "prod"):
         return Finding("overflow", "the true value exceeds even float64")
     if not math.isfinite(exact):
@@ -50,11 +50,10 @@ def explain(call: TorchCall, out: Tensor, which: int, index: tuple[int, ...]) ->
     for operand in ops.floats(call.arguments):  # autocast narrows them inside the op
         largest = float(operand.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
         if largest > torch.finfo(out.dtype).max:
-            return Finding("overflow", f"in an input, {exceeds(largest, out.dtype)}", largest)
+            return Finding.overflow(largest, out.dtype, "in an input, ")
     plain = _again(call, which, index, widen=False)
     if plain is not None and not math.isfinite(plain):
-        words = f"the true value is {spell(exact)}, but a step on the way to it is out of range"
-        return Finding("overflow", words, exact)
+        return Finding.overflow_on_the_way(exact)
     words = f"the {call.name} kernel is at fault, since the true value is {spell(exact)}"
     return Finding("kernel", words)
 

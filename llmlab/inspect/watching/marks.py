@@ -54,8 +54,8 @@ class Marks:
         """The cells of an op's output that only carry a mask, whether or not it rounded to -inf."""
         cells = torch.zeros_like(out, dtype=torch.bool)
         operands = ops.floats(arguments)
-        constants = [c for c in ops.leaves(arguments) if type(c) in (int, float)]
-        for constant in (float(c) for c in constants if isinstance(c, int | float)):
+        constants: list[Any] = [c for c in ops.leaves(arguments) if type(c) in (int, float)]
+        for constant in map(float, constants):
             if not is_mask_constant(constant):
                 continue
             if name in ops.FILLS and (operands or constant < -6e4 or name == "where"):

@@ -81,10 +81,7 @@ class OpMode(TorchFunctionMode):
                 if not tracker.measure(self.step, self.place, name, x):
                     call = TorchCall(name, func, _detached(args), kwargs)
                     tracker.examine(self.step, self.place, call, x, which)
-            except (
-                RuntimeError,
-                TypeError,
-            ):  # meta, sparse, nested or under vmap; the verdict says so
+            except (RuntimeError, TypeError):  # meta, sparse, nested or under vmap
                 self._log.unread += 1
 
     def _copies(self, args: tuple[Any, ...], targets: object) -> tuple[Any, ...]:

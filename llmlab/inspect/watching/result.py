@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError, unknown
-from llmlab.inspect.onset import Onset, verdict_of
+from llmlab.inspect.onset import Onset, first_unabsorbed, verdict_of
 from llmlab.inspect.watching.record import Log
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Watch:
     @property
     def onset(self) -> Onset | None:
         """The first onset whose values left their block, or the module."""
-        return next((onset for onset in self._log.onsets if not onset.absorbed), None)
+        return first_unabsorbed(self._log.onsets)
 
     @property
     def steps(self) -> int:

@@ -19,9 +19,7 @@ def make_inputs(case: Case, dtype: torch.dtype) -> tuple[list[Any], dict[str, An
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
     shape, width = case.shape, case.shape[-1]
-    options = {name: v for name, v in OPS[case.op].options.items() if name != "tap"} | {
-        **case.options
-    }
+    options = {**OPS[case.op].defaults, **case.options}
     args: list[Any] = [case.mean + case.spread * noise(*shape)]
     match case.op:
         case "linear":

@@ -50,9 +50,8 @@ class Report:
     def _cells(self) -> dict[str, dict[str, str]]:
         counts: dict[str, dict[str, Counter[str]]] = {}
         for result in self.results:
-            counts.setdefault(result.op, {}).setdefault(result.dtype, Counter())[
-                result.outcome
-            ] += 1
+            row = counts.setdefault(result.op, {})
+            row.setdefault(result.dtype, Counter())[result.outcome] += 1
         return {op: {d: _tally(c) for d, c in row.items()} for op, row in counts.items()}
 
     def _headline(self) -> str:

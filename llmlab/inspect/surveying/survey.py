@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
-from llmlab.errors import KernelError, LlmlabError, UnsupportedError, whole_number
+from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
 from llmlab.inspect.comparing.compare import compare
-from llmlab.inspect.survey_table import Outcome, Survey, SurveyCell
+from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
 from llmlab.inspect.tracing import trace
 from llmlab.kernels import registry
 from llmlab.models.engine import Engine
@@ -53,12 +53,12 @@ def survey(
     `placements` is what `llmlab.load` takes. A cell that fails does not stop the others.
     """
     whole_number("max_new_tokens", max_new_tokens, 0)
-    chosen = _several("sources", sources)
+    chosen = _at_least_one("sources", sources)
     columns = list(
         product(
-            [parse_dtype(dtype) for dtype in _several("dtypes", dtypes)],
-            [(each, _kernels_label(each)) for each in _several("kernels", kernels)],
-            [(each, _placement_label(each)) for each in _several("placements", placements)],
+            [parse_dtype(dtype) for dtype in _at_least_one("dtypes", dtypes)],
+            [(each, _kernels_label(each)) for each in _at_least_one("kernels", kernels)],
+            [(each, _placement_label(each)) for each in _at_least_one("placements", placements)],
         )
     )
     cells: list[SurveyCell] = []
@@ -72,17 +72,16 @@ def survey(
             for dtype, (backends, backend_label), (placement, placement_label) in columns:
                 labels = (name, dtype_name(dtype), backend_label, placement_label)
                 tick(", ".join(labels))
-                outcome = base
                 if isinstance(base, Model):
                     outcome = _try(base, dtype, backends, placement, prompt, max_new_tokens)
-                assert isinstance(outcome, Outcome)
+                else:
+                    outcome = base
                 cells.append(SurveyCell(*labels, **outcome._asdict()))
     return Survey(tuple(cells))
 
 
-def _several(name: str, value: object) -> list[Any]:
-    one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
-    values = list(value) if isinstance(value, Iterable) and not one else [value]
+def _at_least_one(name: str, value: object) -> tuple[Any, ...]:
+    values = (value,) if isinstance(value, Mapping) else several(value)
     if not values:
         raise LlmlabError(f"{name} is empty. Give at least one.")
     return values

@@ -1,4 +1,4 @@
-"""The result of `llmlab.headroom`, and its picture. Importing it loads pandas."""
+"""The result of `llmlab.headroom`. Importing it loads pandas."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -27,14 +27,16 @@ class Headroom(pd.DataFrame):
 
     def plot(self) -> "Figure":  # type: ignore[override]
         """A matplotlib figure, with a line for each kind of site that comes closest."""
-        from llmlab.inspect.headroom_plot import headroom_plot
+        from llmlab.inspect.headroom.plots import headroom_plot
 
         title = f"{self.attrs['model']}: headroom in {self.attrs['dtype']}"
-        used = dict(zip(self["site"], self["used"], strict=True))
-        return headroom_plot(title, self._verdict(), used, self.attrs["dtype"])
+        return headroom_plot(title, self._verdict(), self._used(), self.attrs["dtype"])
+
+    def _used(self) -> dict[str, float]:
+        return dict(zip(self["site"], self["used"], strict=True))
 
     def _verdict(self) -> str:
-        used = dict(zip(self["site"], self["used"], strict=True))
+        used = self._used()
         worst = max(used, key=used.__getitem__)
         largest = f"{worst} uses {percent(used[worst])} of the range"
         # Scores that are out of range after their product was do not add a place to fix.

@@ -21,13 +21,13 @@ _SELECT_OR_WIDEN = ("eager", "sdpa", "numba", "triton")
 
 
 @dataclass
-class Replay:
+class Recomputed:
     output: Tensor  # [width], at the cell's row, head and token
     # What eager computes on the way: a description, the values, and the dtype that must hold them.
     intermediates: list[tuple[str, Tensor, torch.dtype]] = field(default_factory=list)
 
 
-def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
+def recompute(call: Call, cell: Cell, *, exact: bool) -> Recomputed:
     """In float64 if `exact`, and otherwise in the call's own dtypes."""
 
     def fetch(tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
         return _attention(call, cell, at_token, fetch)
 
     if op in STEPS:
-        return Replay(STEPS[op](at_token(call.args[0]), call.args[1]).flatten())
+        return Recomputed(STEPS[op](at_token(call.args[0]), call.args[1]).flatten())
 
     n_per_token = 3 if op == "rope" else OPS[op].activations
     args: list[Any] = list(call.args)
@@ -53,7 +53,7 @@ def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
         out = args[0] if exact else args[0].to(call.output.dtype)
     else:
         out = registry.get(op)(*args, **call.options)
-    result = Replay(out.reshape(site.heads, -1)[cell.head])
+    result = Recomputed(out.reshape(site.heads, -1)[cell.head])
     if op in ("rms_norm", "layer_norm"):
         x = (args[0][:, cell.head] if args[0].ndim == 4 else args[0]).flatten()
         x = x - x.mean() if op == "layer_norm" else x
@@ -61,16 +61,16 @@ def replay(call: Call, cell: Cell, *, exact: bool) -> Replay:
     return result
 
 
-def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Replay:
+def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Recomputed:
     """Reported inner sites are taken as they were, since a hook may have replaced them."""
     q, k, v = call.args
     target = call.site.local.removeprefix("attn.")
     stages = {name: at_token(value) for name, value in call.stages.items()}
     if target == "pattern" and "scores" in stages:
-        return Replay(eager.softmax(stages["scores"])[0, cell.head, 0])
+        return Recomputed(eager.softmax(stages["scores"])[0, cell.head, 0])
     if target == "z" and "pattern" in stages:
         values = fetch(v[cell.row, None])
-        return Replay(
+        return Recomputed(
             eager.grouped_product(stages["pattern"].to(values.dtype), values)[0, cell.head, 0]
         )
 
@@ -95,7 +95,7 @@ def _attention(call: Call, cell: Cell, at_token: _Fetch, fetch: _Fetch) -> Repla
     def holder(stage: str) -> torch.dtype:
         return at_least_float32(q.dtype) if options["upcast"] in (True, stage) else q.dtype
 
-    result = Replay(found[target])
+    result = Recomputed(found[target])
     order = list(found)
     for name, words in (("qk", "the product of q and k"), ("scores", "the scaled score")):
         if name not in stages and order.index(name) < order.index(target):

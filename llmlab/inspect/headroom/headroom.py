@@ -18,7 +18,7 @@ from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
 
 if TYPE_CHECKING:
-    from llmlab.inspect.headroom_table import Headroom
+    from llmlab.inspect.headroom.result import Headroom
 
 
 def headroom(
@@ -36,7 +36,7 @@ def headroom(
     It is a DataFrame of `site, block, absmax, used`, with the sites that fused attention hides.
     `used` is a share of the dtype's range, or of float32's where the family keeps a site in it.
     """
-    from llmlab.inspect.headroom_table import Headroom
+    from llmlab.inspect.headroom.result import Headroom
 
     check_model("headroom", model)
     target, meter = parse_dtype(dtype), _Meter()
@@ -63,7 +63,7 @@ class _Meter(Observer):
         self.replaced(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:
-        name = call.site.part_of or call.site.name
+        name = call.site.shown_as
         absmax = stats.cells_of(value, call, self._batch).values.abs().max()
         if not absmax.isfinite():
             raise LlmlabError(

@@ -1,0 +1,1 @@
+"""`llmlab.headroom`: how near a float32 run comes to a narrower dtype's limit."""

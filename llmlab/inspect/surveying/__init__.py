@@ -1,0 +1,1 @@
+"""`llmlab.survey`: what works, by source, dtype, backend and placement."""

@@ -3,18 +3,23 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from llmlab.inspect.divergence import counted, mean_kl
 from llmlab.models.cache import new_caches
-from llmlab.models.events import Batch, Observer
+from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.generation import Run
 from llmlab.models.private import Snapshot, reference_settings
 from llmlab.models.program import Program
 from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
 from llmlab.placement.memory import HOST
-from llmlab.placement.units import Unit
+from llmlab.placement.units import Unit, describe_unit
+from llmlab.progress import progress_line
+
+Reached = Callable[[Call, Batch], None]
 
 
 def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Batch, Tensor]]:
@@ -27,6 +32,19 @@ def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Ba
         run.sample(logits)
         if run.finished:
             return
+
+
+@contextmanager
+def unit_progress(label: str, spec: Spec, run: Run, show: bool | None = None) -> Iterator[Reached]:
+    """A progress line that counts units. An observer passes every call to what it gives."""
+    total = (spec.n_blocks + 2) * max(run.max_new_tokens, 1)
+    with progress_line(label, " units", show, total) as tick:
+
+        def reached(call: Call, batch: Batch) -> None:
+            if call.site is next(iter(call.unit.sites.values())):
+                tick(f"step {batch.step}, {describe_unit(call.site.unit)}")
+
+        yield reached
 
 
 def reference_run(

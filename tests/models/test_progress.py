@@ -1,6 +1,9 @@
 import io
 import sys
 
+import pytest
+import tqdm.auto
+
 import llmlab
 from llmlab import progress
 from tests.support import load
@@ -29,6 +32,47 @@ def test_long_loads_moves_casts_and_audits_show_progress(model, monkeypatch):
         shown = shown_by(action, monkeypatch)
         assert f"{label}:" in shown
         assert f"0/{total} " in shown
+
+
+UNITS = ["the embed unit", "block 0", "block 1", "block 2", "block 3", "the head unit"]
+TWO_PASSES = [f"step {step}, {unit}" for step in (0, 1) for unit in UNITS]
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """The words of each piece of work, by its line's label and total."""
+    lines = {}
+
+    class Bar(tqdm.auto.tqdm):
+        def __init__(self, desc, total, **options):
+            super().__init__(disable=True)
+            self.words = lines.setdefault((desc, total), [])
+
+        def set_postfix_str(self, words, refresh):
+            self.words.append(words)
+
+    monkeypatch.setattr(tqdm.auto, "tqdm", Bar)
+    monkeypatch.setattr(progress, "_DELAY", -1)
+    return lines
+
+
+def test_compare_blame_and_headroom_count_each_unit_once(half, counted):
+    half.cast("float32", "2-")  # so that some units start with a transfer
+    counted.clear()
+    with half.hook("blocks.*.resid_pre", lambda x, site: None):
+        assert len(llmlab.compare(half, "hi", max_new_tokens=2).blame) == len(UNITS)
+        llmlab.headroom(half, "hi")
+    assert counted == {
+        ("compare", 12): TWO_PASSES,
+        ("blame", 7): ["as it is", *UNITS],
+        ("headroom", 6): TWO_PASSES[:6],
+    }
+
+
+def test_a_survey_does_not_show_its_comparisons(model, counted):
+    survey = llmlab.survey(model, dtypes="float32", kernels="eager")
+    assert [cell.status for cell in survey.cells] == ["ok"]
+    assert "compare" not in dict(counted.keys())
 
 
 def test_quick_ones_show_nothing(model, monkeypatch):

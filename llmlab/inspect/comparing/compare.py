@@ -15,7 +15,7 @@ from llmlab.inspect.comparing.references import LiveReference, TraceReference, o
 from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import Trials, passes_of
+from llmlab.inspect.trials import Trials, passes_of, unit_progress
 from llmlab.inspect.words import distinct
 from llmlab.models.engine import Engine
 from llmlab.models.events import Batch
@@ -26,7 +26,8 @@ from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings
 from llmlab.placement.memory import HOST
-from llmlab.placement.units import Unit
+from llmlab.placement.units import Unit, describe_unit
+from llmlab.progress import progress_line
 
 
 def compare(
@@ -47,13 +48,24 @@ def compare(
     total error at the sites that it kept.
     """
     check_model("compare", model)
+    return run_comparison(model, prompt, reference, max_new_tokens, show_progress=None)
+
+
+def run_comparison(
+    model: Model,
+    prompt: PromptLike,
+    reference: object,
+    max_new_tokens: int,
+    *,
+    show_progress: bool | None,
+) -> Comparison:
     engine, token_text = model._engine, model._token_text
     positions: list[Position] = []
     wanted: list[Tensor] = []
     with model._run(prompt, max_new_tokens, Sampling()) as run:
         other = open_reference(model, reference, run.cache_limit)
-        examiner = Examiner(other, token_text)
-        with engine.locked():
+        with unit_progress("compare", engine.spec, run, show_progress) as reached, engine.locked():
+            examiner = Examiner(other, token_text, reached)
             settings, source = model.settings, Snapshot(engine, live=True)
             for batch, logits in _passes(engine, run, other, examiner):
                 if (theirs := other.logits()) is not None:
@@ -123,11 +135,14 @@ def _blame(
 ) -> tuple[float, dict[Unit, float]]:
     """The KL as it is, and with each unit in turn taken from the reference."""
     trials = Trials(source, batches, wanted)
-    before, after = trials.kl(settings), {}
-    for unit in settings.dtypes:
-        mixed = settings.with_dtype(theirs.dtypes[unit], unit)
-        mixed = mixed.with_placement({unit: theirs.placement._devices[unit]})
-        for op, choices in theirs.kernels.items():
-            mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
-        after[unit] = trials.kl(mixed, {unit: other})
+    with progress_line("blame", " runs", total=1 + len(settings.dtypes)) as tick:
+        tick("as it is")
+        before, after = trials.kl(settings), {}
+        for unit in settings.dtypes:
+            tick(describe_unit(unit))
+            mixed = settings.with_dtype(theirs.dtypes[unit], unit)
+            mixed = mixed.with_placement({unit: theirs.placement._devices[unit]})
+            for op, choices in theirs.kernels.items():
+                mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
+            after[unit] = trials.kl(mixed, {unit: other})
     return before, after

@@ -15,6 +15,7 @@ from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors, judge, total_only
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.trials import Reached
 from llmlab.inspect.words import percent, token_words
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
@@ -36,12 +37,15 @@ _WHY: dict[FaultCause, str] = {
 
 class Examiner(Observer):
     def __init__(
-        self, reference: LiveReference | TraceReference, token_text: Callable[[int], str]
+        self,
+        reference: LiveReference | TraceReference,
+        token_text: Callable[[int], str],
+        reached: Reached,
     ) -> None:
         self.steps: list[dict[str, SiteErrors]] = []
         self.batches: list[Batch] = []
         self.first: Fault | None = None
-        self._reference, self._token_text = reference, token_text
+        self._reference, self._token_text, self._reached = reference, token_text, reached
         self._before_hooks: Tensor | None = None
         self._scores: Tensor | None = None  # as the current attention kernel reported them
 
@@ -53,6 +57,7 @@ class Examiner(Observer):
         self._reference.start(batch)
 
     def computed(self, call: Call, hooked: bool) -> None:
+        self._reached(call, self._batch)
         if hooked:  # a hook may write in place
             self._before_hooks = HOST.take(call.output)
         else:

@@ -9,7 +9,7 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError
 from llmlab.inspect import keeping, stats
 from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import reference_run
+from llmlab.inspect.trials import Reached, reference_run, unit_progress
 from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
@@ -39,27 +39,33 @@ def headroom(
     from llmlab.inspect.headroom.result import Headroom
 
     check_model("headroom", model)
-    target, meter = parse_dtype(dtype), _Meter()
-    with model._run(prompt, max_new_tokens, Sampling()) as run, model._engine.locked():
-        reference_run(Snapshot(model._engine, live=True), run, meter)
+    target, engine = parse_dtype(dtype), model._engine
+    with (
+        model._run(prompt, max_new_tokens, Sampling()) as run,
+        unit_progress("headroom", engine.spec, run) as reached,
+        engine.locked(),
+    ):
+        reference_run(Snapshot(engine, live=True), run, meter := _Meter(reached))
 
     rows = []
     for name, site in meter.program.sites.items():
         if site.part_of is None:
-            holder = torch.float32 if keeping.is_upcast(site, model._engine.spec.upcast) else target
+            holder = torch.float32 if keeping.is_upcast(site, engine.spec.upcast) else target
             absmax = meter.absmax[name]
             rows.append((name, site.block, absmax, absmax / torch.finfo(holder).max))
     return Headroom.of(rows, model.name, dtype_name(target))
 
 
 class _Meter(Observer):
-    def __init__(self) -> None:
+    def __init__(self, reached: Reached) -> None:
+        self._reached = reached
         self.absmax: dict[str, float] = {}
 
     def begin(self, program: Program, batch: Batch) -> None:
         self.program, self._batch = program, batch
 
     def computed(self, call: Call, hooked: bool) -> None:
+        self._reached(call, self._batch)
         self.replaced(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import llmlab
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny import CONFIGS, write_checkpoint
 
 ALL_LAYOUTS = list(CONFIGS)
 # Other layouts have all their features, so only parity, the survey and the campaign run these.
@@ -17,6 +17,7 @@ LONGROPE = {  # its positions change when a row gets its 13th token
     "original_max_position_embeddings": 12,
     "rope_scaling": {"type": "longrope", "short_factor": [1.2] * 6, "long_factor": [3, 5, 8] * 2},
 }
+UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.down_proj.weight"
 DTYPES = ["float32", "float16", "bfloat16"]
 BANANA = "This is a description of what a banana is:"
 GPT2 = "openai-community/gpt2"
@@ -43,6 +44,12 @@ def load(source, **options):
     return llmlab.load(source, **{"placement": "cpu", **options})
 
 
+def load_config(folder, config, **options):
+    """A tiny model of a config that `llmlab.tiny` does not have."""
+    write_checkpoint(folder, config, seed=0)
+    return load(folder, **options)
+
+
 def random_ids(batch, tokens, vocab=256, seed=0):
     return torch.randint(vocab, (batch, tokens), generator=torch.Generator().manual_seed(seed))
 
@@ -57,6 +64,18 @@ def edit_weight(model, name, index, value):
     weight = model.weights[name]
     weight[index] = value
     model.weights[name] = weight
+
+
+def overflow_qk(weights, block=2, factor=100):
+    """Scales a tiny llama's q and k. By default their product then overflows float16."""
+    for x in "qk":
+        weights[f"model.layers.{block}.self_attn.{x}_proj.weight"] *= factor
+
+
+def use(model, op, fn, blocks):
+    """Runs `fn` as the backend "bad"."""
+    llmlab.kernels.register(op, "bad")(fn)
+    model.use_kernels("bad", op=op, blocks=blocks)
 
 
 def plant(index, value):

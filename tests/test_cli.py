@@ -9,7 +9,7 @@ import pytest
 
 import llmlab
 from llmlab.cli import main
-from tests.support import editing_tensors
+from tests.support import editing_tensors, overflow_qk
 
 
 def test_the_installed_command():
@@ -45,8 +45,7 @@ def test_exit_statuses(arguments, status, words, capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def overflowing(model):
     with editing_tensors(model.path) as tensors:
-        for x in "qk":
-            tensors[f"model.layers.1.self_attn.{x}_proj.weight"] *= 200
+        overflow_qk(tensors, 1, 200)
     return str(model.path)
 
 

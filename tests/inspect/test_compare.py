@@ -10,13 +10,8 @@ from llmlab.inspect.judging import errors
 from llmlab.kernels import eager, masks
 from llmlab.models.store import WeightStore
 from tests.inspect import campaign
-from tests.inspect.test_plots import texts
-from tests.support import edit_weight, editing_config, load, plant, random_ids, tiny
-
-
-def use(model, op, fn, blocks):
-    llmlab.kernels.register(op, "bad")(fn)
-    model.use_kernels("bad", op=op, blocks=blocks)
+from tests.inspect.pictures import texts
+from tests.support import DOWN, UP, edit_weight, editing_config, load, plant, random_ids, tiny, use
 
 
 def place_of(fault):
@@ -206,7 +201,7 @@ def test_a_sum_without_a_site_is_shown_at_the_next_site():
 
 
 def test_an_overflow_is_not_blamed_on_the_kernel(half):
-    half.weights["model.layers.1.mlp.down_proj.weight"] *= 1e5
+    half.weights[DOWN] *= 1e5
     result = llmlab.compare(half, "abc", max_new_tokens=3)
     assert place_of(result.first) == ("blocks.1.mlp_out", "linear", "eager", "overflow")
     assert result.kl == math.inf
@@ -215,7 +210,7 @@ def test_an_overflow_is_not_blamed_on_the_kernel(half):
 
 
 def test_a_nan_in_both_runs_is_not_called_healthy(model):
-    edit_weight(model, "model.layers.1.mlp.up_proj.weight", (3, 4), math.nan)
+    edit_weight(model, UP, (3, 4), math.nan)
     assert "logits are not finite" in repr(llmlab.compare(model, "abc"))
     first = llmlab.compare(model, "abc", reference=model.path).first
     assert place_of(first) == ("blocks.1.mlp.pre_linear", "linear", "eager", "weights")

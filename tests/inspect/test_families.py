@@ -1,4 +1,4 @@
-"""Verdicts on what the newer families add: post norms, caps, windows, QK norms and scaling."""
+"""Verdicts on what only some families have: post norms, caps, windows, QK norms and scaling."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import torch
 import llmlab
 from llmlab import LlmlabError, NonFiniteError, UnsupportedError, kernels
 from llmlab.kernels import eager
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import CONFIGS
 from tests.models.oracle import reference
-from tests.support import LONGROPE, edit_weight, editing_tensors, load, plant, tiny
+from tests.support import LONGROPE, edit_weight, editing_tensors, load, load_config, plant, tiny
 
 PROMPT = "The capital of France is"
 
@@ -76,8 +76,7 @@ def test_the_scaling_of_an_embedding_overflows(tmp_path):
 
 
 def test_a_logit_scale_that_float16_cannot_hold_is_no_fault(tmp_path):
-    write_checkpoint(tmp_path, {**CONFIGS["mpt"], "logit_scale": 1e-6}, seed=0)
-    model = load(tmp_path, dtype="float16")
+    model = load_config(tmp_path, {**CONFIGS["mpt"], "logit_scale": 1e-6}, dtype="float16")
     model.weights["transformer.norm_f.weight"] *= 1000
     assert llmlab.compare(model, PROMPT).first is None
 
@@ -193,8 +192,7 @@ def test_a_faulty_projection_shows_through_the_cap_on_the_logits():
 )
 @pytest.mark.parametrize("backend", ["eager", "numba"])
 def test_a_config_that_differs_from_the_original_is_blamed(layout, change, site, backend, tmp_path):
-    write_checkpoint(tmp_path, CONFIGS[layout] | change, seed=0)
-    model = load(tmp_path, kernels=backend)
+    model = load_config(tmp_path, CONFIGS[layout] | change, kernels=backend)
     first = llmlab.compare(model, PROMPT, reference=tiny(layout).path).first
     if backend == "eager":
         site = site.replace("attn.z", "attn.scores")
@@ -220,8 +218,7 @@ class TestPastLongropesThreshold:
 
     @pytest.fixture
     def model(self, tmp_path):
-        write_checkpoint(tmp_path, LONGROPE, seed=0)
-        return load(tmp_path, kernels="eager")
+        return load_config(tmp_path, LONGROPE, kernels="eager")
 
     @pytest.mark.parametrize("backend", ["eager", "numba"])
     def test_a_healthy_run_raises_no_alarm(self, model, backend, tmp_path):

@@ -14,10 +14,8 @@ from safetensors.torch import load_file, save_file
 import llmlab
 from llmlab.inspect.files import archive
 from llmlab.kernels import eager
-from tests.inspect.test_compare import use
-from tests.inspect.test_plots import texts
-from tests.inspect.test_repair import UP, overflow_qk
-from tests.support import edit_weight, plant, tiny
+from tests.inspect.pictures import texts
+from tests.support import UP, edit_weight, overflow_qk, plant, tiny, use
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -136,7 +134,7 @@ def test_foreign_and_newer_files(model, path):
 
 
 def test_an_onsets_call_replays_on_any_backend(half, path):
-    overflow_qk(half)
+    overflow_qk(half.weights)
     run = llmlab.trace(half, ["hello", "hi"], keep="blocks.2.attn.rot_q")
     run.onset.save(path)
     tensors = load_file(path)

@@ -7,8 +7,17 @@ import llmlab
 from llmlab import kernels
 from llmlab.kernels import eager
 from llmlab.kernels.ops import OPS
-from llmlab.models.tiny import CONFIGS, write_checkpoint
-from tests.support import DTYPES, edit_weight, layouts_with, plant, tiny
+from llmlab.models.tiny import CONFIGS
+from tests.support import (
+    DOWN,
+    DTYPES,
+    edit_weight,
+    layouts_with,
+    load_config,
+    overflow_qk,
+    plant,
+    tiny,
+)
 
 NAN, INF = torch.nan, torch.inf
 
@@ -97,7 +106,7 @@ def test_only_the_residual_sum_overflows(half):
     """Both output projections write 40,000 to one channel of every token."""
     with half.hook(["blocks.1.attn.z", "blocks.1.mlp.post"], fill(1.0)):
         edit_weight(half, "model.layers.1.self_attn.o_proj.weight", 7, 40_000 / 96)
-        edit_weight(half, "model.layers.1.mlp.down_proj.weight", 7, 40_000 / 136)
+        edit_weight(half, DOWN, 7, 40_000 / 136)
         onset = verdict(half)
     assert (onset.site, onset.op, onset.channel) == ("blocks.1.resid_post", "add", 7)
     assert (onset.cause, onset.value) == ("overflow", pytest.approx(80_000, rel=2e-3))
@@ -209,7 +218,7 @@ def test_a_hook_that_puts_nan_in_a_masked_score_is_blamed(model):
 
 
 def test_a_hook_that_only_spreads_a_nan_is_not_blamed(model):
-    edit_weight(model, "model.layers.1.mlp.down_proj.weight", (0, 0), NAN)
+    edit_weight(model, DOWN, (0, 0), NAN)
     with model.hook("blocks.1.mlp_out", lambda x, site: x - x.mean()):
         assert [onset.cause for onset in llmlab.trace(model, "hello").onsets] == ["weights"]
 
@@ -231,8 +240,7 @@ def test_a_kernel_that_makes_a_nan_is_blamed(op, dtype):
 
 
 def test_zero_over_zero_is_undefined(tmp_path):
-    write_checkpoint(tmp_path, {**CONFIGS["llama"], "rms_norm_eps": 0}, 0)
-    model = llmlab.load(tmp_path, placement="cpu")
+    model = load_config(tmp_path, {**CONFIGS["llama"], "rms_norm_eps": 0})
     edit_weight(model, "model.embed_tokens.weight", ord("l"), 0.0)
     onset = verdict(model)
     assert (onset.site, onset.token, onset.cause) == ("blocks.0.ln1", 2, "undefined")
@@ -283,8 +291,7 @@ def test_a_key_that_is_absorbed_at_first_is_blamed_when_it_surfaces(model):
 
 def test_a_clamp_absorbs_an_infinity(tmp_path):
     config = {**CONFIGS["mpt"], "attn_config": {"clip_qkv": 6}}
-    write_checkpoint(tmp_path, config, 0)
-    model = llmlab.load(tmp_path, placement="cpu")
+    model = load_config(tmp_path, config)
     with model.hook("blocks.1.attn.v", plant((0, 0, 1, 0), INF)):
         assert [onset.absorbed for onset in llmlab.trace(model, "hello").onsets] == [True]
 
@@ -302,8 +309,7 @@ def test_an_overflow_and_a_corruption_in_one_transfer_are_both_found(model):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_partial_sum_past_float32_is_not_the_kernels_fault(backend, dtype):
     model = tiny(dtype=dtype, kernels=backend)
-    for x in "qk":
-        model.weights[f"model.layers.1.self_attn.{x}_proj.weight"] *= 1e19
+    overflow_qk(model.weights, 1, 1e19)
     assert verdict(model, "hello there").cause == "overflow"
 
 

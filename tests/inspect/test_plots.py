@@ -1,22 +1,10 @@
-import io
-
 import pytest
 import torch
-from matplotlib.text import Text
 
 import llmlab
 from llmlab.inspect.grid import grid_of
+from tests.inspect.pictures import marks, texts
 from tests.support import plant, random_ids, tiny
-
-
-def texts(figure):
-    figure.savefig(io.BytesIO(), format="png")
-    return " ".join(text.get_text() for text in figure.findobj(Text))
-
-
-def marks(figure, marker):
-    lines = [line for line in figure.axes[1].lines if line.get_marker() == marker]
-    return [tuple(point) for line in lines for point in line.get_xydata().tolist()]
 
 
 def test_the_overview_marks_the_onset_in_its_row(half):

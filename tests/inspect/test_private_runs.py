@@ -15,7 +15,8 @@ def test_autocast_changes_no_verdict(model):
     assert report.passed
 
 
-def test_a_weight_that_a_kernel_changed_is_read_again_after_an_interrupted_repair(model):
+@pytest.mark.parametrize("run", [llmlab.Model.__call__, llmlab.repair], ids=["live", "private"])
+def test_a_weight_that_an_interrupted_kernel_changed_is_read_again(model, run):
     @kernels.register("rms_norm", "mine")
     def interrupted(x, weight, eps):
         weight.add_(1)
@@ -24,6 +25,6 @@ def test_a_weight_that_a_kernel_changed_is_read_again_after_an_interrupted_repai
     expected = model("hi")
     model.use_kernels("mine")
     with pytest.raises(KeyboardInterrupt):
-        llmlab.repair(model, "hi", progress=False)
+        run(model, "hi")
     model.use_kernels("eager")
     assert torch.equal(model("hi"), expected)

@@ -6,8 +6,7 @@ import transformers
 
 import llmlab
 from tests.inspect.campaign import register_rewrites
-from tests.inspect.test_compare import use
-from tests.support import BANANA, DTYPES, GPT2, LAYOUTS, PYTHIA, SMOLLM, load, random_ids, tiny
+from tests.support import BANANA, DTYPES, GPT2, LAYOUTS, PYTHIA, SMOLLM, load, random_ids, tiny, use
 
 pytestmark = pytest.mark.slow
 

@@ -9,22 +9,14 @@ import torch
 import llmlab
 from llmlab import progress
 from llmlab.kernels import eager
-from tests.inspect.test_compare import use
-from tests.inspect.test_plots import texts
-from tests.support import edit_weight, editing_tensors, tiny
-
-UP, DOWN = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.down_proj.weight"
+from tests.inspect.pictures import texts
+from tests.support import DOWN, UP, edit_weight, editing_tensors, overflow_qk, tiny, use
 
 
 def overflow_mlp(model):
     """Block 1's MLP leaves float16's range inside, and comes back before its output."""
     model.weights[UP] *= 6e4
     model.weights[DOWN] /= 6e2
-
-
-def overflow_qk(model):
-    for name in ("q_proj", "k_proj"):
-        model.weights[f"model.layers.2.self_attn.{name}.weight"] *= 100
 
 
 def calls(fix):
@@ -38,7 +30,7 @@ def test_a_healthy_model_needs_nothing(half):
 
 
 def test_a_kernel_swap_comes_first_and_its_calls_apply_it(half):
-    overflow_qk(half)
+    overflow_qk(half.weights)
     before = half.settings
     fix = llmlab.repair(half, ["hello", "hi"], max_new_tokens=3)
     assert calls(fix) == ['model.use_kernels("sdpa", op="attention", blocks="2")']
@@ -121,7 +113,7 @@ def test_a_bad_target(model, max_kl):
 
 
 def test_headroom_forecasts_the_onset(model):
-    overflow_qk(model)
+    overflow_qk(model.weights)
     stats = llmlab.trace(model, ["hello", "hi"], max_new_tokens=3).stats
     model.apply(model.settings.with_dtype("float16").with_kernels("sdpa"))
     room = llmlab.headroom(model, ["hello", "hi"], max_new_tokens=3)

@@ -3,8 +3,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import eager
-from tests.inspect.test_repair import overflow_qk
-from tests.support import ALL_LAYOUTS
+from tests.support import ALL_LAYOUTS, overflow_qk
 
 
 def test_each_kind_of_cell(model, tmp_path):
@@ -14,7 +13,7 @@ def test_each_kind_of_cell(model, tmp_path):
             raise RuntimeError("\"rsqrt\" not implemented for 'Half'")
         return eager.rms_norm(x, weight, eps * 1e3)
 
-    overflow_qk(model)
+    overflow_qk(model.weights)
     old = llmlab.SimulatedDevice("old", "1GiB", lacks=[("softmax", "float32")])
     result = llmlab.survey(
         [model, tmp_path / "missing", "gpt2"],

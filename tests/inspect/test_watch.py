@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import llmlab
-from tests.inspect.test_plots import marks, texts
+from tests.inspect.pictures import marks, texts
 
 LOWEST = torch.finfo(torch.float16).min
 

@@ -9,8 +9,7 @@ from llmlab.inspect.tracing import Tracing
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.models.sampling import Sampling
 from llmlab.models.sites import Site
-from llmlab.models.tiny import write_checkpoint
-from tests.support import LAYOUTS, LONGROPE, fused_backend, load, plant, tiny
+from tests.support import LAYOUTS, LONGROPE, fused_backend, load_config, plant, tiny
 
 PROMPTS = ["a longer prompt", "short"]
 
@@ -64,8 +63,7 @@ def test_it_repeats_a_run_whose_settings_changed_and_leaves_the_model_alone(mode
 
 @pytest.mark.parametrize("backend", ["eager", "sdpa"])
 def test_it_repeats_a_run_across_longropes_threshold(tmp_path, backend):
-    write_checkpoint(tmp_path, LONGROPE, seed=0)
-    model = load(tmp_path, kernels="eager")
+    model = load_config(tmp_path, LONGROPE, kernels="eager")
     model.use_kernels(backend)
     run = llmlab.trace(model, "ten tokens", max_new_tokens=6, keep="*.resid_post")
     block = llmlab.zoom(model, run, 2)

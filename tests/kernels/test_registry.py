@@ -164,17 +164,3 @@ def test_a_tap_that_stays_silent_is_an_error_only_for_who_asks(model):
 def test_bad_registration(op, backend, fn, words):
     with pytest.raises(LlmlabError, match=words):
         kernels.register(op, backend)(fn)
-
-
-def test_a_weight_that_an_interrupted_kernel_changed_is_read_again(model):
-    @kernels.register("rms_norm", "mine")
-    def interrupted(x, weight, eps):
-        weight.add_(1)
-        raise KeyboardInterrupt
-
-    expected = model("hi")
-    model.use_kernels("mine")
-    with pytest.raises(KeyboardInterrupt):
-        model("hi")
-    model.use_kernels("eager")
-    assert torch.equal(model("hi"), expected)

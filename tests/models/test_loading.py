@@ -4,9 +4,7 @@ from safetensors.torch import save_file
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
-from tests.support import editing_config, editing_tensors, load, random_ids, tiny
-
-UP = "model.layers.1.mlp.up_proj.weight"
+from tests.support import UP, editing_config, editing_tensors, load, random_ids, tiny
 
 
 @pytest.mark.parametrize(

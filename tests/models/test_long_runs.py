@@ -7,7 +7,7 @@ import llmlab
 from llmlab import LlmlabError
 from llmlab.models.tiny import CONFIGS, write_checkpoint
 from tests.models.oracle import reference
-from tests.support import LONGROPE, assert_logits_match, load, random_ids
+from tests.support import LONGROPE, assert_logits_match, load, load_config, random_ids
 
 DYNAMIC = {
     **CONFIGS["llama"],
@@ -58,8 +58,7 @@ def test_scaling_at_a_published_head_size_and_base(tmp_path, scaling):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [9, 20])
 def test_dynamic_scaling_leaves_cached_keys_as_they_were_turned(tmp_path, backend, length):
-    write_checkpoint(tmp_path, DYNAMIC, seed=0)
-    model, ids = load(tmp_path, kernels=backend), random_ids(1, length)
+    model, ids = load_config(tmp_path, DYNAMIC, kernels=backend), random_ids(1, length)
     model(random_ids(1, 40))  # in transformers, a longer call would change the next
     run = stepwise(model, ids, 10)
     theirs = reference(tmp_path).generate(
@@ -82,8 +81,8 @@ def test_longrope_gives_each_step_the_logits_of_a_whole_pass(tmp_path, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("config", [DYNAMIC, LONGROPE], ids=["dynamic", "longrope"])
 def test_each_row_of_a_batch_is_scaled_for_its_own_length(tmp_path, config, backend):
-    write_checkpoint(tmp_path, config, seed=0)
-    model, prompts = load(tmp_path, kernels=backend), ["ab", "8 tokens", "11 tokens..", "x" * 15]
+    model = load_config(tmp_path, config, kernels=backend)
+    prompts = ["ab", "8 tokens", "11 tokens..", "x" * 15]
     together = stepwise(model, prompts, 8)["logits"]
     for row, prompt in enumerate(prompts):
         alone = stepwise(model, prompt, 8)["logits"][0]
@@ -92,8 +91,7 @@ def test_each_row_of_a_batch_is_scaled_for_its_own_length(tmp_path, config, back
 
 def test_scaling_sets_the_context_length(tmp_path):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 12}
-    write_checkpoint(tmp_path, {**DYNAMIC, "rope_scaling": scaling}, seed=0)
-    model = load(tmp_path)
+    model = load_config(tmp_path, {**DYNAMIC, "rope_scaling": scaling})
     assert model(random_ids(1, 48)).isfinite().all()
     with pytest.raises(LlmlabError, match="context length is 48"):
         model(random_ids(1, 49))

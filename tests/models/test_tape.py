@@ -7,7 +7,7 @@ from pandas.testing import assert_frame_equal
 import llmlab
 from llmlab.kernels.numba import machine
 from llmlab.models import tape
-from tests.support import DTYPES, LAYOUTS, edit_weight, tiny
+from tests.support import DOWN, DTYPES, LAYOUTS, edit_weight, tiny
 
 OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
 
@@ -88,7 +88,7 @@ def test_a_weight_set_between_two_tokens_takes_effect():
     model = tiny()
     stream = model.stream("hi", stop_at_eos=False)
     next(stream), next(stream)
-    edit_weight(model, "model.layers.1.mlp.down_proj.weight", (0, 0), torch.nan)
+    edit_weight(model, DOWN, (0, 0), torch.nan)
     with pytest.raises(llmlab.NonFiniteError):
         next(stream)
 

@@ -1,15 +1,14 @@
 import pytest
 
 import llmlab
-from tests.support import tiny
+from tests.support import overflow_qk, tiny
 
 
 @pytest.fixture
 def overflowing():
     """Block 1's q·k overflows float16, and nothing else does."""
     model = tiny(dtype="float16", kernels="eager")
-    for x in "qk":
-        model.weights[f"model.layers.1.self_attn.{x}_proj.weight"] *= 200
+    overflow_qk(model.weights, 1, 200)
     return model
 
 

@@ -13,9 +13,8 @@ from llmlab import CheckpointError, LlmlabError
 from llmlab.models.checkpoint import mapped_file, matching
 from llmlab.models.checkpoint.torch_file import TorchFile
 from tests.models.checkpoint.saving import FORMATS, convert, save, take_tensors
-from tests.support import GPT2, LAYOUTS, PYTHIA, editing_config, load, random_ids, tiny
+from tests.support import GPT2, LAYOUTS, PYTHIA, UP, editing_config, load, random_ids, tiny
 
-UP = "model.layers.1.mlp.up_proj.weight"
 PICKLED = FORMATS[1:]
 
 

@@ -1,23 +1,27 @@
 """Chat templates. They come with a checkpoint, so they run in Jinja's immutable sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from llmlab.errors import CheckpointError, LlmlabError
 
 Messages = Sequence[Mapping[str, Any]]
 
 _LONGEST = 2**24  # characters
+_SLOWEST = 10.0  # seconds of the thread's own time, so a busy machine does not count
+_DEADLINE = "llmlab.deadline"  # a variable that no template can spell
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _CUT = "LLMLAB_CONTINUES_HERE"
 
@@ -53,7 +57,9 @@ class ChatTemplate:
     def _compiled(self) -> jinja2.Template:
         """At first use, so that a broken template does not keep the model from loading."""
         try:
-            return _Sandbox().from_string(self._text)
+            sandbox = _Sandbox()
+            guarded = _Guards().visit(sandbox.parse(self._text))
+            return sandbox.from_string(guarded.set_environment(sandbox))
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise CheckpointError(
                 f"The chat template in {self._origin} is not valid Jinja: {error}. Restore it, or "
@@ -63,6 +69,7 @@ class ChatTemplate:
     def _render(self, messages: Messages, variables: Mapping[str, object]) -> str:
         template, parts, length = self._compiled, [], 0
         given = {"tools": None, "documents": None, **self._tokens, **variables}
+        given[_DEADLINE] = time.thread_time() + _SLOWEST
         try:
             for part in template.generate(given, messages=messages):
                 parts.append(part)
@@ -111,23 +118,44 @@ class _Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Guards(NodeTransformer):
+    """Jinja's sandbox has no hook for a loop's turns or for `~`, so these become filters."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = self._through("llmlab.timed", node.iter)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return self._through("llmlab.limited", node)
+
+    def _through(self, name: str, node: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The settings and helpers that templates are written against, which are transformers'."""
 
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"+", "*", "**"})
 
     def __init__(self) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         self.filters["tojson"] = _to_json
+        self.filters["llmlab.timed"], self.filters["llmlab.limited"] = _timed, _limited
         self.globals["raise_exception"] = _refuse
         self.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _check_time(context)  # a macro that calls itself needs no loop
+        return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for value, times in ((left, right), (right, left)):
@@ -135,7 +163,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 _limit(len(value) * times)
         if operator == "**" and isinstance(left, int) and isinstance(right, int):
             _limit(left.bit_length() * right * 64)
-        return super().call_binop(context, operator, left, right)
+        if operator == "*" and isinstance(left, int) and isinstance(right, int):
+            _limit((left.bit_length() + right.bit_length()) * 64)
+        return _limited(super().call_binop(context, operator, left, right))
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
@@ -150,3 +180,21 @@ def _refuse(reason: object) -> NoReturn:
 def _limit(size: int) -> None:
     if size > _LONGEST:
         raise jinja2.exceptions.SecurityError("it makes a value of absurd size")
+
+
+def _limited(value: object) -> object:
+    if isinstance(value, Sized):
+        _limit(len(value))
+    return value
+
+
+@jinja2.pass_context
+def _timed(context: Context, items: Iterable[object]) -> Iterator[object]:
+    for item in items:
+        _check_time(context)
+        yield item
+
+
+def _check_time(context: Context) -> None:
+    if time.thread_time() > context[_DEADLINE]:
+        raise jinja2.exceptions.SecurityError(f"it runs for more than {_SLOWEST:g} seconds")

@@ -137,10 +137,30 @@ def test_errors_say_what_is_wrong(model, template, prompt, words):
         "{{ 'a' * 10**8 }}",
         "{{ 9 ** 999999 }}",
         "{% for _ in range(999) %}{{ 'a' * 99999 }}{% endfor %}",
+        *(
+            f"{{% set n = namespace(x={start}) %}}{{% for _ in range(26) %}}"
+            f"{{% set n.x = n.x {operator} n.x %}}{{% endfor %}}a"
+            for start, operator in (("'a'", "~"), ("'a'", "+"), ("2", "*"))
+        ),
     ],
 )
 def test_a_template_stays_in_its_sandbox(model, template):
     with pytest.raises(CheckpointError, match="stopped by the sandbox"):
+        chatting(model, template)(ASK)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r if b < 0 %}"
+        "{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}"
+        "{{ f(50) }}",
+    ],
+)
+def test_a_template_that_would_never_end_is_stopped(model, template, monkeypatch):
+    monkeypatch.setattr("llmlab.models.tokenizer.chat._SLOWEST", 0.05)
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json was stopped.*seconds"):
         chatting(model, template)(ASK)
 
 

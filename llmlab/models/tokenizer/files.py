@@ -32,9 +32,13 @@ def read_text(path: Path) -> str:
 def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+        inner = tokenizers.Tokenizer.from_str(text)
+        inner.encode("")  # its start and end tokens are looked up only now
+    except BaseException as error:  # the library raises a bare Exception, or a panic from Rust
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise CheckpointError(f"{path} is not a valid tokenizer: {error}. Restore it.") from None
+    return inner
 
 
 def read_ids(path: Path) -> dict[str, int]:

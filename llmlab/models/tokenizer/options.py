@@ -82,7 +82,10 @@ def read_options(source: "Source", model: Config) -> Options:
             added[token_id] = AddedToken(
                 text, special=text in special, normalized=text not in special
             )
-    return Options(config, _kind(config, model), added, named, unnamed)
+    kind = _kind(config, model)
+    if kind == "CodeLlama":  # Llama's rules, with other defaults
+        kind, config = "Llama", config.defaulting(add_bos_token=True).overriding(legacy=False)
+    return Options(config, kind, added, named, unnamed)
 
 
 def _kind(config: Config, model: Config) -> str:

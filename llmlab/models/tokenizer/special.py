@@ -34,6 +34,6 @@ def set_ends(inner: tokenizers.Tokenizer, start: str | None, end: str | None) ->
 
 def start_ids(inner: tokenizers.Tokenizer) -> list[int]:
     """What it puts before a text."""
-    encoded = inner.encode("a")
+    encoded = inner.encode(inner.id_to_token(0) or "")  # a small vocabulary may lack any letter
     first = next((i for i, part in enumerate(encoded.sequence_ids) if part is not None), None)
     return list(encoded.ids[:first])

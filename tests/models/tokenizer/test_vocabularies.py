@@ -61,6 +61,7 @@ def assert_as_transformers(folder, samples):
         ("llama", LLAMA, {"user_defined_symbols": "[tool]"}),
         ("llama", LLAMA, {"remove_extra_whitespaces": True}),
         ("llama", {"add_bos_token": True}, {}),
+        ("llama", {"tokenizer_class": "CodeLlamaTokenizer"}, {}),
         ("mistral", LLAMA, {}),
         ("mistral", LLAMA | {"legacy": False}, {"user_defined_symbols": "[tool]"}),
         ("phi3", LLAMA | {"legacy": False}, {}),
@@ -132,6 +133,10 @@ def test_llama_2s_tokenizer_json_gives_the_ids_of_transformers(tmp_path, model_t
     write(tmp_path, model_type, tokenizer_config=LLAMA | stated)
     assert ours(tmp_path).encode("a")[0] == 1
     assert_as_transformers(tmp_path, PIECE_TEXTS)
+    if model_type == "llama":
+        code_llama = LLAMA | stated | {"tokenizer_class": "CodeLlamaTokenizer"}
+        write(tmp_path, model_type, tokenizer_config=code_llama)
+        assert_as_transformers(tmp_path, PIECE_TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -242,6 +247,33 @@ def test_nonsense_is_refused(tmp_path, files, words):
     write(tmp_path, "gpt2", **files)
     with pytest.raises(CheckpointError, match=words):
         ours(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AA=="}},
+        {
+            "post_processor": {
+                "type": "TemplateProcessing",
+                "single": [{"SpecialToken": {"id": "<unlisted>", "type_id": 0}}],
+                "pair": [],
+                "special_tokens": {},
+            }
+        },
+    ],
+)
+def test_rules_that_make_the_library_panic_are_refused(tmp_path, rules):
+    write(tmp_path, "gpt2", tokenizer=json.loads(byte_level_json()) | rules)
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is not a valid tokenizer"):
+        ours(tmp_path)
+
+
+def test_a_vocabulary_need_not_have_letters(tmp_path):
+    digits = tokenizers.Tokenizer(tokenizers.models.WordLevel({"0": 0, "1": 1, "<s>": 2}))
+    digits.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, "llama", tokenizer_config={"bos_token": "<s>", "add_bos_token": False})
+    assert ours(tmp_path).encode("1") == [1]
 
 
 def test_a_vocabulary_needs_its_merges(tmp_path):

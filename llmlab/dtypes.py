@@ -35,3 +35,8 @@ def parse_dtype(dtype: object) -> torch.dtype:
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on `dtype` accumulates."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def is_auto(choice: object) -> bool:
+    """Whether a dtype or a placement is `"auto"`, in any case."""
+    return isinstance(choice, str) and choice.strip().lower() == "auto"

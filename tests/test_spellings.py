@@ -52,3 +52,11 @@ def test_the_calls_take_them(model):
     assert (plan.dtype, plan.usage.budget["cuda:0"]) == ("bfloat16", 16 * 2**30)
     again = llmlab.load(model.path, dtype="half", placement="DISK")
     assert (again.settings.dtypes[0], again.placement[0]) == ("float16", "disk")
+
+
+def test_auto_is_taken_in_any_case(model):
+    plan = llmlab.plan(model.path, memory={"cpu": "1GB"}, dtype="BF16")
+    assert llmlab.load(model.path, dtype=" Auto", placement=plan).settings.dtypes[0] == "bfloat16"
+    assert llmlab.plan(model.path, memory={"cpu": "1GB"}, dtype="AUTO").dtype == "float32"
+    assert llmlab.load(model.path, dtype="AUTO", placement="AUTO").settings.dtypes[0] == "float32"
+    assert llmlab.audit(model, dtype="AUTO").problems == ()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
+from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.inspect.words import exceeds, spell
 from llmlab.models.load import load
 from llmlab.models.model import Model
@@ -78,7 +78,7 @@ def audit(source: Model | str | os.PathLike[str], *, dtype: str | torch.dtype = 
     It reads one tensor at a time. `"auto"` is the dtype of each tensor's unit in a model, or the
     config's. What `model.weights` has set is checked in place of the checkpoint's.
     """
-    chosen = None if dtype == "auto" else parse_dtype(dtype)
+    chosen = None if is_auto(dtype) else parse_dtype(dtype)
     model = source if isinstance(source, Model) else load(source, placement="disk")
     store = model._engine.store
     dtypes: dict[str, dict[torch.dtype, None]] = {}  # a tied tensor may be used in two

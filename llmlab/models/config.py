@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from llmlab.dtypes import parse_dtype
+from llmlab.dtypes import is_auto, parse_dtype
 from llmlab.errors import CheckpointError, LlmlabError
 
 _REQUIRED: Any = object()
@@ -92,7 +92,7 @@ class Config:
 
     def dtype(self, asked: object) -> torch.dtype:
         """The dtype that was asked for; for `"auto"` the config's, else float32."""
-        if asked != "auto":
+        if not is_auto(asked):
             return parse_dtype(asked)
         key = "dtype" if self.values.get("dtype") is not None else "torch_dtype"
         try:

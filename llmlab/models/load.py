@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
@@ -41,12 +42,12 @@ def load(
 
     if not isinstance(kernels, str | Mapping):
         raise LlmlabError(f"kernels is a backend or a mapping of op to backend, not {kernels!r}.")
-    if isinstance(placement, Plan) and dtype == "auto":
+    if isinstance(placement, Plan) and is_auto(dtype):
         dtype = placement.dtype
     settings = default_settings(spec.n_blocks, config.dtype(dtype))
     for op, backend in [(None, kernels)] if isinstance(kernels, str) else kernels.items():
         settings = choose_kernels(settings, spec, backend, op, "*")
-    automatic = isinstance(placement, str) and placement == "auto"
+    automatic = is_auto(placement)
     if not automatic:  # refuse bad settings before any weights are downloaded
         settings = place(settings, placement, spec, parameters(spec, layout), Counter())
         Program(spec, settings)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from llmlab.dtypes import DTYPES, dtype_name
+from llmlab.dtypes import DTYPES, dtype_name, is_auto
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.kernels import registry
 from llmlab.models.checkpoint.opening import open_source
@@ -94,7 +94,7 @@ def place(
                 "takes more room. Cast it first, or pass plan.placement to place it regardless."
             )
         return settings.with_placement(where.placement)
-    if not isinstance(where, str) or where != "auto":
+    if not is_auto(where):
         return settings.with_placement(where)
 
     choices = {settings.kernels["attention"][block] for block in range(spec.n_blocks)}

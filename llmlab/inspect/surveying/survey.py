@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
+from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
 from llmlab.inspect.comparing.compare import run_comparison
 from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
@@ -103,7 +103,7 @@ def _placement_label(placement: object) -> str:
         return repr(placement.placement)
     if isinstance(placement, Mapping):
         return ", ".join(f"{units}: {parse_device(d).label}" for units, d in placement.items())
-    return "auto" if placement == "auto" else parse_device(placement).label
+    return "auto" if is_auto(placement) else parse_device(placement).label
 
 
 def _open(source: Source) -> Model | Outcome:

@@ -131,7 +131,7 @@ def _gemma(file: Stated, *, window: int | None, period: int, blocks_at_27b: int)
     # The scale is not recorded. Only the 27B models do not take it from the head's size.
     scalar = file.d_model // file.n_heads if file.n_blocks == blocks_at_27b else file.d_head
     return _llama(file) | {
-        "sliding_window": window,
+        "sliding_window": window or file.context,  # the layer types say whether any block has it
         "layer_types": [SLIDING if window and each else FULL for each in slides],
         "query_pre_attn_scalar": scalar,
     }

@@ -22,7 +22,7 @@ _SPECIAL = (Kind.CONTROL, Kind.UNKNOWN)
 _ENDS = frozenset(
     {
         *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-        *("<end_of_turn>", "<eos>", "</s>", "<EOT>"),
+        *("<end_of_turn>", "<eos>", "<EOT>"),
     }
 )
 
@@ -46,6 +46,8 @@ def read(metadata: Config, path: str) -> tuple[Tokenizer | None, frozenset[int]]
     }  # some files write -1 for none
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
     ends |= {i for i, text in enumerate(texts) if text in _ENDS and kinds[i] != Kind.NORMAL}
+    # Among Gemma's user-defined pieces, this one is the HTML tag.
+    ends |= {i for i, text in enumerate(texts) if text == "</s>" and kinds[i] == Kind.CONTROL}
 
     if model == "llama":
         inner = _from_pieces(stated, texts, kinds, path)

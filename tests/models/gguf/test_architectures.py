@@ -60,6 +60,13 @@ def test_a_converted_model_is_the_original(tmp_path, path, family, changes):
     assert torch.equal(model(ids), logits)
 
 
+def test_gemma3_may_have_no_window(tmp_path, path):
+    folder = checkpoint(tmp_path, "gemma3_text", query_pre_attn_scalar=24, sliding_window_pattern=1)
+    convert(folder).set(attention__sliding_window=None).write(path)
+    ids = random_ids(1, 24)
+    assert_logits_match(load(path, kernels="eager")(ids), load(folder, kernels="eager")(ids))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama3", "gemma2", "falcon_40b", "gpt2"])
 def test_compare_finds_no_fault_in_a_faithful_file(tmp_path, path, family, dtype):

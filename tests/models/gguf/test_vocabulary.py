@@ -56,6 +56,11 @@ def test_gemmas_runs_of_white_space_are_tokens_of_their_own():
     assert [ours.encode(text) for text in texts()] == theirs.encode(texts(), add_bos=True)
 
 
+def test_gemmas_html_tag_ends_no_text():
+    proto = sentencepiece_model(eos_piece="<eos>", user_defined_symbols="<end_of_turn>,</s>")
+    assert read(pieces_of(proto))[1] == {2, 3}
+
+
 def test_pieces_without_scores_are_flagged():
     metadata = pieces_of(sentencepiece_model())
     size = len(metadata["tokenizer.ggml.tokens"])

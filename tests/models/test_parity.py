@@ -75,6 +75,10 @@ CASES = {
         {**GEMMA, **LAYER_TYPES, "attn_logit_softcapping": None, "final_logit_softcapping": None},
     ),
     "gemma3": ("gemma3_text", {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": LINEAR}),
+    "gemma3-two-original-lengths": (
+        "gemma3_text",
+        {**GEMMA, **LAYER_TYPES, "rope_scaling": LLAMA3, "original_max_position_embeddings": 4},
+    ),
     "phi3": ("phi3", {**PHI, "sliding_window": 5, "partial_rotary_factor": 0.6}),
     "phi3-short": ("phi3", longrope(40)),
     "phi3-long": ("phi3", longrope(16)),

@@ -75,6 +75,13 @@ class Source:
                 "weights do not include it, merge it first with peft's merge_and_unload().",
                 stacklevel=3,
             )
+        if code := families.foreign_code(self.config()):
+            warnings.warn(
+                f"{self.name} names code of its own, {code:.100}, which llmlab never runs. It is "
+                "run as its model_type says. If that code computes something else, load it with "
+                "transformers and use llmlab.watch.",
+                stacklevel=3,
+            )
         return files
 
     def listing(self) -> set[str]:

@@ -43,6 +43,8 @@ FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
     "bloom": bloom.describe,
     "mpt": mpt.describe,
 }
+# These were published with their code, and that code is what their files here follow.
+_PUBLISHED_WITH_CODE = ("phi3", "falcon", "RefinedWeb", "RefinedWebModel", "mpt")
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
@@ -60,3 +62,12 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     spec, layout = FAMILIES[model_type](config)
     config.quotient(spec.n_heads, spec.n_kv_heads, "the KV heads must divide the attention heads")
     return spec, layout
+
+
+def foreign_code(config: Config) -> str | None:
+    """The class that a checkpoint wants to be run by, if that may differ from its family's."""
+    classes = config.values.get("auto_map")
+    if not isinstance(classes, dict) or config.values.get("model_type") in _PUBLISHED_WITH_CODE:
+        return None
+    named = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")
+    return str(named) if named else None

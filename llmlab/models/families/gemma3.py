@@ -13,6 +13,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config = config.defaulting(
         **gemma2.DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072, rope_theta=1e6
     )
+    config = config.overriding(original_max_position_embeddings=None)  # each layer type has its own
     config.size("sliding_window")  # without one, no block would take the local base
     by_type = config.section("rope_parameters")
     for key in by_type.values.keys() - {common.FULL, common.SLIDING}:

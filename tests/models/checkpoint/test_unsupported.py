@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import llmlab
 from llmlab import CheckpointError
 from tests.models.checkpoint.saving import FORMATS, save, take_tensors
-from tests.support import editing_config, load
+from tests.support import editing_config, load, tiny
 
 UP = "model.layers.1.mlp.up_proj"
 PACKED, SCALES = torch.zeros(12, 136, dtype=torch.int32), torch.ones(1, 136)
@@ -78,3 +79,14 @@ def test_an_adapter_is_refused_alone_and_never_passed_over_in_silence(model):
         for source in (model.path, settings, weights):
             with pytest.raises(CheckpointError, match=r"PEFT adapter.*some/base.*merge_and_unload"):
                 load(source)
+
+
+def test_code_that_is_not_run_is_flagged_unless_it_is_the_familys_own(model):
+    phi3 = tiny("phi3").path
+    for folder in (model.path, phi3):
+        with editing_config(folder) as config:
+            config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
+    with pytest.warns(UserWarning, match=r"modeling_own\.OwnForCausalLM, which llmlab never runs"):
+        load(model.path)
+    with warnings.catch_warnings(action="error"):
+        load(phi3)

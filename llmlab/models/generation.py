@@ -64,7 +64,7 @@ class Run:
         self.prompt = read_prompt(prompt, engine.spec, tokenizer, self.max_new_tokens)
         self.step = -1  # of the latest pass
         self._engine, self._given = engine, prompt
-        self._history = History(engine.spec)
+        self.history = History(engine.spec)
         self._settings: list[Settings] = []  # at each step
         self._eos_ids = eos_ids if self.sampling.stop_at_eos else frozenset()
         self._pads = torch.tensor(self.prompt.pads, device="cpu")[:, None]
@@ -108,7 +108,7 @@ class Run:
         idle = padding[:, past:] | padding.new_tensor([[row.done] for row in self._rows])
         positions = (columns[past:] - self._pads).clamp(min=0)
         batch = Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
-        return self._history.extend(batch)
+        return self.history.extend(batch)
 
     def sample(self, logits: Tensor) -> list[Token]:
         """Extend every unfinished row by one token."""

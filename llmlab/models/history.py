@@ -11,9 +11,14 @@ class History:
     """When a row outgrows `longrope`'s threshold, every one of its positions turns differently."""
 
     def __init__(self, spec: Spec) -> None:
-        rotaries = (spec.rotary, spec.window_rotary)
-        self._thresholds = {r.threshold for r in rotaries if r and r.long_divisors}
+        self._thresholds: set[int | None] = set()
         self._ids: list[Tensor] = []
+        self.include(spec)
+
+    def include(self, spec: Spec) -> None:
+        """Serve another model that is fed the same passes. Call it before the first."""
+        rotaries = (spec.rotary, spec.window_rotary)
+        self._thresholds |= {r.threshold for r in rotaries if r and r.long_divisors}
 
     def extend(self, batch: Batch) -> Batch:
         """The pass to run for the next step: `batch`, or one over all the tokens so far."""

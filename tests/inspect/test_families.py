@@ -5,6 +5,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError, NonFiniteError, UnsupportedError, kernels
+from llmlab.inspect.divergence import kl_by_token
 from llmlab.kernels import eager
 from llmlab.models.tiny import CONFIGS
 from tests.models.oracle import reference
@@ -197,6 +198,19 @@ def test_a_config_that_differs_from_the_original_is_blamed(layout, change, site,
     if backend == "eager":
         site = site.replace("attn.z", "attn.scores")
     assert (first.site, first.cause) == (site, "config")
+    assert "config.json" not in str(first)  # either may be a GGUF file
+
+
+@pytest.mark.parametrize(
+    ("layout", "shorter"),
+    [("gpt2", {"n_positions": 8}), ("mistral", {"max_position_embeddings": 8})],
+)
+def test_a_reference_is_not_run_past_its_context(layout, shorter, tmp_path):
+    model, other = tiny(layout), load_config(tmp_path, CONFIGS[layout] | shorter)
+    llmlab.compare(model, "0123456", reference=other, max_new_tokens=2)
+    for prompt, new in (("012345678", 0), ("0123456", 3)):
+        with pytest.raises(LlmlabError, match=r"takes in 9 tokens.*context length of .* is 8"):
+            llmlab.compare(model, prompt, reference=other, max_new_tokens=new)
 
 
 @pytest.mark.parametrize("layout", ["gemma2", "gemma3_text"])
@@ -234,6 +248,15 @@ class TestPastLongropesThreshold:
             assert result.by_token("logits").total[0].isfinite().tolist() == [True] * 18
         assert llmlab.repair(model, self.prompts, max_new_tokens=10, progress=False).changes == []
         assert llmlab.headroom(model, self.prompts, max_new_tokens=10).used.max() < 0.01
+
+    def test_a_reference_that_alone_has_it_keeps_no_stale_keys(self, model, tmp_path_factory):
+        plain = load_config(tmp_path_factory.mktemp("plain"), CONFIGS["phi3"], kernels="eager")
+        result = llmlab.compare(plain, self.prompts[0], reference=model, max_new_tokens=8)
+        new = plain.generate(self.prompts[0], max_new_tokens=7).token_ids
+        ids = torch.tensor([plain.tokenizer.encode(self.prompts[0]) + new])
+        kls = [kl_by_token(plain(ids[:, :n]), model(ids[:, :n]))[0, -1] for n in range(1, 17)]
+        assert result.first.cause == "config"
+        assert result.kl == pytest.approx(torch.stack(kls).mean().item(), rel=1e-4)
 
     def test_an_earlier_token_that_fails_only_then_is_named(self, model, tmp_path):
         @kernels.register("rope", "short")

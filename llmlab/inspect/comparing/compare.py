@@ -101,6 +101,14 @@ def _passes(
     """Each of the model's passes and its logits. A trace supplies the tokens."""
     forward = partial(engine.forward, caches=run.caches, observer=examiner)
     if isinstance(other, LiveReference):
+        context = other.source.spec.context
+        length = run.prompt.length + max(run.max_new_tokens - 1, 0)  # the last is never fed back
+        if context is not None and length > context:
+            raise LlmlabError(
+                f"This run takes in {length} tokens, and the context length of {other.name} is "
+                f"{context}. Use a shorter prompt, or fewer new tokens."
+            )
+        run.history.include(other.source.spec)
         return passes_of(run, forward)
     batches = other.batches(run.next_batch(), run.max_new_tokens, engine.spec)
     return ((batch, forward(batch)) for batch in batches)

@@ -28,7 +28,7 @@ from llmlab.placement.memory import HOST
 _WHY: dict[FaultCause, str] = {
     "hook": "a hook changed it",
     "weights": "its weights differ from the reference's",
-    "config": "its tables or options differ from the reference's, so check config.json",
+    "config": "its tables or options differ from the reference's, so compare the two configs",
     "overflow": "it overflows {dtype}, as eager does",
     "transfer": "the transfer changed it",
     "kernel": "the {op} kernel is at fault",

@@ -81,7 +81,9 @@ def whole_number(name: str, value: object, minimum: int, maximum: int = 2**63 - 
     """`value` as an int, or an error that names the argument."""
     index = getattr(value, "__index__", None)
     if isinstance(value, bool) or index is None or not minimum <= index() <= maximum:
-        limit = f"of at least {minimum}" if maximum == 2**63 - 1 else f"from {minimum} to {maximum}"
+        too_large = isinstance(value, int) and value > maximum
+        open_ended = maximum == 2**63 - 1 and not too_large
+        limit = f"of at least {minimum}" if open_ended else f"from {minimum} to {maximum}"
         raise LlmlabError(f"{name} must be a whole number {limit}, not {value!r}.")
     return int(index())
 

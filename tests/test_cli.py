@@ -75,10 +75,11 @@ def test_trace_writes_the_report_and_the_trace(overflowing, tmp_path, capsys):
     assert "blocks.1.attn.qk" in report.read_text()
 
 
-def test_a_crash_is_an_error_and_never_passes_for_an_onset(model, monkeypatch, capsys):
-    monkeypatch.setattr("llmlab.cli.trace.trace", lambda *_, **__: 1 / 0)
+@pytest.mark.parametrize("crash", [lambda: 1 / 0, sys.exit])
+def test_a_crash_is_an_error_and_never_passes_for_a_verdict(model, crash, monkeypatch, capsys):
+    monkeypatch.setattr("llmlab.cli.trace.trace", lambda *_, **__: crash())
     assert main(["trace", str(model.path)]) == 2
-    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert "Traceback" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -86,11 +87,10 @@ def lab(tmp_path, monkeypatch):
     """Gives the arguments that JupyterLab would get."""
     commands = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command) or sys.exit())
+    monkeypatch.setattr(os, "execv", lambda _, command: commands.append(command) or 0)
 
     def lab(*arguments):
-        with pytest.raises(SystemExit):
-            main(["lab", *arguments])
+        main(["lab", *arguments])
         return [word for word in commands.pop()[3:] if word != "--allow-root"]
 
     return lab

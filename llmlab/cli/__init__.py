@@ -25,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.command(arguments))
     except LlmlabError as error:
         print(f"llmlab: {error}", file=sys.stderr)
-    except Exception:  # Python would exit with 1, which here is a verdict
+    except (Exception, SystemExit):  # a status of 0 or 1 would pass for a verdict
         traceback.print_exc()
     return 2

@@ -58,7 +58,7 @@ def _lab(arguments: Namespace) -> int:
         return subprocess.call(command)
     if os.geteuid() == 0 and "--allow-root" not in command:  # GPU containers have no other user
         command.append("--allow-root")
-    os.execv(sys.executable, command)
+    return os.execv(sys.executable, command)
 
 
 def _copy_tutorial(folder: Path) -> Path:

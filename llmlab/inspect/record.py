@@ -117,4 +117,6 @@ class Origin(NamedTuple):
     prompt: str | list[Any]  # of strings, messages, conversations or rows of ids
     checkpoint: dict[str, str | None]
     versions: dict[str, str]
-    options: dict[str, Any] | None  # the length and the sampling, if they were recorded
+    # The length and the sampling, if they were recorded. There may also be "hooked", and the
+    # length that was "planned" for a run which did not get there.
+    options: dict[str, Any] | None

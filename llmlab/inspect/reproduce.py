@@ -28,6 +28,8 @@ def script(
         lines.append(f"# These weights had been set through model.weights: {edited!r}")
     if steps := list(changed_at):
         lines.append(f"# The settings changed at the steps {steps}. These are the first ones.")
+    if origin.options and origin.options.get("hooked"):
+        lines.append("# A hook was attached. Attach it again.")
     if origin.options is None:
         lines.append("# This trace does not record its length or sampling. Add them.")
     defaults = {"max_new_tokens": 0, **asdict(Sampling())}

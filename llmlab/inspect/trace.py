@@ -177,8 +177,8 @@ class Trace:
 
     def to_code(self) -> str:
         """A script that loads the model as it was at step 0, and traces the same prompt."""
-        sites = [record.site for record in self._steps[0].sites.values()]
-        sites = sites if self._complete else list(self._sites.values())
+        first = self._steps[0].sites if self._complete else self._sites
+        sites = [site for site in self._sites.values() if site.name in first or site.part_of]
         return reproduce.script(self._origin, self.settings, sites, self.changes)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
@@ -195,7 +195,15 @@ class Trace:
     def _verdict(self) -> str:
         if self.onset is None and not self._complete:
             return "Cut short by a kernel's error, with no onset before it"
+        if self.onset is None and self._planned:
+            so_far = verdict_of(self.onsets) if self.onsets else "Finite so far"
+            return f"{so_far}, after {len(self._steps):,} of {self._planned:,} tokens"
         return verdict_of(self.onsets)
+
+    @property
+    def _planned(self) -> int | None:
+        """The length that a run would have had, if it was stopped or is still going."""
+        return (self._origin.options or {}).get("planned")
 
     def __repr__(self) -> str:
         return f"<Trace of {self._name}: {self._verdict()}; text {self.text!r}>"

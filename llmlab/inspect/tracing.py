@@ -110,6 +110,8 @@ class Tracing:
         weights = model._engine.weight_bytes(recorder.program.units.values())
         length = run.max_new_tokens if self.ended else len(recorder.steps)
         options = {"max_new_tokens": length, **asdict(run.sampling)}
+        if not self.ended:
+            options["planned"] = run.max_new_tokens
         return Trace(
             name=model.name,
             origin=origin_of(model, self._prompt, options),
@@ -139,4 +141,6 @@ def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Orig
         "revision": commit_of(model.path),
         "edited": ", ".join(model._engine.store.overlay) or None,
     } | model._made_from
+    if model._engine.hooks:
+        options = options | {"hooked": True}
     return Origin(plain(prompt), checkpoint, library_versions(), options)

@@ -63,8 +63,9 @@ def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:
 
 class Trials:
     def __init__(
-        self, source: Snapshot, batches: Sequence[Batch], reference: Sequence[Tensor]
+        self, source: Snapshot, batches: Sequence[Batch], reference: Sequence[Tensor] | None
     ) -> None:
+        """With no `reference`, a run need only be finite, and its KL is then zero."""
         self._source, self._batches, self._reference = source, batches, reference
         # A unit's outputs, by how it and all the units before it ran. The oldest go first.
         self._outputs: OrderedDict[Hashable, list[Tensor]] = OrderedDict()
@@ -92,7 +93,7 @@ class Trials:
             if not is_finite(values, self._batches):
                 return math.inf
             memory = bound.device.compute
-        return mean_kl(values, self._reference, self._batches)
+        return 0.0 if self._reference is None else mean_kl(values, self._reference, self._batches)
 
     def _remember(self, prefix: Hashable, values: list[Tensor], most: int) -> None:
         self._outputs[prefix] = values

@@ -72,7 +72,9 @@ class ActivationMap(ModelView):
         bench = self._hub
         if bench.baseline is None or bench.pinned:
             return "Pin a run as the baseline, and then change something"
-        if (difference := bench.difference) is None or not difference.errors:
+        if (difference := bench.difference) is None:
+            return "There is no whole run to compare"
+        if not difference.errors:
             return "This run and the baseline share no prompt"
         if not difference.errors[0].sites.any():
             return "These runs were too large to keep the blocks' outputs"

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from llmlab.placement.units import describe_unit
 from llmlab.widgets.view import ModelView, module
 
 _DPI = 200
+_OF_BLOCK = ("sites", "histogram", "values", "attention", "head")
 _MAPS = {"overview": "magnitude", "range": "share of range", "time": "time"}
 
 
@@ -33,6 +34,7 @@ class Export(ModelView):
         runner = self._hub.runner
         return {
             "ready": runner.trace is not None and not runner.stale,
+            "version": self._hub.version,
             "pictures": [[name, label] for name, (label, _) in self._pictures().items()],
         }
 
@@ -67,6 +69,10 @@ class Export(ModelView):
     def _on_picture(self, name: str, file_type: str) -> None:
         if name not in (pictures := self._pictures()):
             raise LlmlabError("That picture is no longer on display. Choose another.")
+        if name in _OF_BLOCK and not self._hub.opened.current:
+            raise LlmlabError(
+                "That block is from the run before. It is redrawn when this one ends."
+            )
         self._send_file(f"{name}.{file_type}", render(pictures[name][1](), file_type, _DPI))
 
     def _on_file(self, kind: str) -> None:
@@ -82,12 +88,12 @@ class Export(ModelView):
 
     def _on_code(self) -> None:
         model, runner = self._hub.model, self._hub.runner
-        request, sampling = runner.request, runner.request.sampling
-        if sampling.temperature and sampling.seed is None and runner.trace is not None:
-            sampling = replace(sampling, seed=runner.trace.seed)
-        options = {"max_new_tokens": request.max_new_tokens, **asdict(sampling)}
+        request = runner.request
+        options = {"max_new_tokens": request.max_new_tokens, **asdict(runner.sampling)}
         origin, program = origin_of(model, request.prompt(model), options), self._hub.program
         code = reproduce.script(origin, program.settings, program.sites.values())
+        if runner.trace is not None and runner.trace.changes and not runner.stale:
+            code += "# The run on display came to these settings on its way, so it may differ.\n"
         self._deliver(None, code.encode(errors="backslashreplace"))
 
     def _send_file(self, ending: str, data: bytes) -> None:

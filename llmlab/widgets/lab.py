@@ -31,6 +31,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         self._run, self._verdict, self._map = RunPanel(model), Verdict(model), ActivationMap(model)
         self._split, self._kernels = DeviceSplit(model), KernelGrid(model)
         self._export = Export(model)
+        self._bench.run_again()  # a kernel's helper, say, may have changed without a trace
         self._controls = ipywidgets.Box([self._split, self._kernels])
         self._controls.add_class("ll-controls")
         if model._engine.spec.n_blocks > _SIDE_BY_SIDE:
@@ -57,7 +58,6 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
     def close(self) -> None:
         """Remove the Lab. Unless the model has other views, its thread and its traces go too."""
         if hasattr(self, "_controls"):
-            self._bench.forget_still(self)
             for view in self._views:
                 view.close()
             for widget in (self._controls.layout, self._controls, self.layout):
@@ -69,7 +69,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         return "<llmlab.Lab>"
 
     def _ipython_display_(self) -> None:
-        show(self, self._bench, self._still)
+        show(self, self._verdict, self._still)
 
     @property
     def _views(self) -> list[View]:

@@ -12,6 +12,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.repairing.repair import find_repair
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.trace import Trace
+from llmlab.models.sampling import Sampling
 from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.live.hub import error_words
@@ -71,7 +72,7 @@ class Verdict(ModelView):
         if trace._mood() == "doubt":
             label = "Absorbed" if trace._complete else "No verdict"
             return _said("doubt", label, trace._verdict(), notes)
-        label = "Finite so far" if runner.running or runner.stopped else "All finite"
+        label = "Finite so far" if trace._planned else "All finite"
         return _said("good", label, notes[0] if notes else "", notes[1:])
 
     def _against(self) -> dict[str, Any] | None:
@@ -84,7 +85,7 @@ class Verdict(ModelView):
         changes = change_words(*(each._steps[-1].settings for each in pair))
         return {
             "kl": difference.words(),
-            "changes": clip(changes, 300) or "the same settings",
+            "changes": clip(changes, 300),
             "shared": clip(texts[0][:same], 300),
             "rests": [clip(text[same:], 300) for text in texts],
             "rows": [_figures(each) for each in pair],
@@ -97,7 +98,7 @@ class Verdict(ModelView):
         trace = self._hub.runner.trace
         if fix.found and not fix.changes and trace is not None and trace.onset is not None:
             summary = (
-                f"No proposal. With this run's tokens as one prompt, the result is close to "
+                f"No proposal. Run again under the present settings, this is finite and close to "
                 f"float32 (KL {fix.kl:.2g}), so the search has nothing to go by."
             )
         return {"summary": clip(summary), "calls": [clip(call, 600) for call in calls[:40]]}
@@ -106,12 +107,11 @@ class Verdict(ModelView):
         trace = self._hub.runner.trace
         if trace is None:
             raise LlmlabError("There is no run to repair. Press Run.")
-        ids = torch.cat([step.ids for step in trace._steps], 1)
         self._fix, self._search, self._version = None, "Starting", self._hub.version
-        job = partial(self._repair, ids, len(trace._steps) > 1)
+        job = partial(self._repair, trace)
         self._hub.worker.submit((id(self), "search"), job, heavy=True)
 
-    def _repair(self, ids: torch.Tensor, decodes: bool) -> None:
+    def _repair(self, trace: Trace) -> None:
         bench, tried = self._hub, 0
 
         def tick(words: str) -> None:
@@ -123,10 +123,13 @@ class Verdict(ModelView):
             self._search = f"Run {tried}: {words}"
             self._sync()
 
-        context = bench.model._engine.spec.context
-        fits = context is None or ids.shape[1] + 2 <= context
-        try:  # two new tokens take one step with the cache, which has kernels of its own
-            self._fix = find_repair(bench.model, ids, 2 if decodes and fits else 0, tick)
+        # As one prompt, the run's tokens take each candidate a single pass.
+        model, request = bench.model, bench.runner.request
+        ids = torch.cat([step.ids for step in trace._steps], 1)
+        try:
+            again = request.prompt(model), request.max_new_tokens, bench.runner.sampling
+            judged = partial(model._run, ids, 0, Sampling())
+            self._fix = find_repair(model, judged, partial(model._run, *again), tick)
         except Cancelled:
             raise
         except Exception as error:
@@ -176,8 +179,9 @@ def _figures(trace: Trace) -> dict[str, str]:
     devices = trace._steps[-1].settings.placement._devices
     held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace._sizes.items())
     onset = trace.onset
+    outcome = "finite so far" if trace._planned else "finite" if trace._complete else "kernel error"
     return {
-        "verdict": f"{onset.kind} at {onset.site}" if onset else "finite",
+        "verdict": f"{onset.kind} at {onset.site}" if onset else outcome,
         "prompt": f"{1e3 * seconds[0]:,.0f} ms",
         "token": f"{1e3 * statistics.median(seconds[1:]):,.1f} ms" if seconds[1:] else "none",
         "memory": format_size(held),

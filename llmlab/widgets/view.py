@@ -45,11 +45,16 @@ def clip(text: str, most: int = 2000) -> str:
     return text.encode(errors="replace").decode()
 
 
-def show(widget: Any, hub: Hub, still: Callable[[], str] | None) -> None:
+def show(widget: Any, view: "View", still: Callable[[], str] | None) -> None:
+    """Display `widget`, which is `view` or holds it."""
+    if view not in view._hub.views:
+        words = f"This {type(widget).__name__} is closed, or its model is gone. Make another."
+        display({"text/plain": words}, raw=True)
+        return
     bundle = widget._repr_mimebundle_()
     display(bundle[0] if isinstance(bundle, tuple) else bundle, raw=True)
-    if still is not None and not hub.worker.closed:
-        hub.show_still(widget, still)
+    if still is not None:
+        view._hub.show_still(view, still)
 
 
 class View(anywidget.AnyWidget):
@@ -73,7 +78,7 @@ class View(anywidget.AnyWidget):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Let the run and any other work finish. False means that `timeout` came first."""
-        return self._hub.worker.wait(timeout)
+        return self._hub.wait(timeout)
 
     def close(self) -> None:
         """Remove the view. With a model's last view, its thread and its traces go too."""
@@ -86,7 +91,7 @@ class View(anywidget.AnyWidget):
         return f"<llmlab.widgets.{type(self).__name__}>"
 
     def _ipython_display_(self) -> None:
-        show(self, self._hub, getattr(self, "_still", None))
+        show(self, self, getattr(self, "_still", None))
 
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -100,11 +105,11 @@ class View(anywidget.AnyWidget):
 
     def _fail(self, error: BaseException) -> None:
         self._notice = error_words(error)
-        self._publish(self._shown or {"broken": True})
+        self._publish({**(self._shown or {"empty": True}), "failed": True})
 
     def _receive(self, message: Mapping[str, Any]) -> None:
-        if "page" in message:
-            self._hub.note_page(message["page"], message["visible"])
+        if "visible" in message:
+            self._hub.note_visible(self, message["visible"])
             return
         action, arguments = message["action"], message.get("arguments", {})
         target = tuple(str(arguments.get(name)) for name in self._by_arguments.get(action, ()))

@@ -63,6 +63,19 @@ def test_the_code_repeats_the_run_also_from_a_saved_trace(prompt, tmp_path):
     assert variables["run"].stats.drop(columns="seconds").equals(run.stats.drop(columns="seconds"))
 
 
+@pytest.mark.parametrize(
+    ("family", "op", "unit"), [("gemma2", "linear", "head"), ("gpt2", "add", "embed")]
+)
+def test_the_code_has_a_kernel_whose_output_is_no_site(family, op, unit, tmp_path):
+    llmlab.kernels.register(op, "mine")(lambda *args: llmlab.kernels.get(op)(*args) * torch.nan)
+    model = tiny(family, kernels="eager")
+    model.use_kernels("mine", blocks=unit)
+    (run := llmlab.trace(model, "hi")).save(tmp_path / "run")
+    exec(llmlab.load_trace(tmp_path / "run").to_code(), variables := {})
+    assert variables["run"].onset == run.onset
+    assert run.onset.backend == "mine"
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@a", "\t=1"])
 def test_no_cell_of_the_table_is_a_formula(model, text, tmp_path):
     run = llmlab.trace(model, text)

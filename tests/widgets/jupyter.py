@@ -111,7 +111,12 @@ class Notebook:
         page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("websocket", lambda socket: socket.on("framereceived", self._received))
-        page.goto(url)
+        self._url, self._kernel = url, kernel
+        self.open()
+
+    def open(self):
+        page, kernel = self.page, self._kernel
+        page.goto(self._url)
         ready = (
             "sessionContext?.session?.kernel?.status === 'idle'" if kernel else "context?.isReady"
         )

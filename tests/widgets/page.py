@@ -48,8 +48,8 @@ def paused_at(model, step):
             reached.set()
             assert go.wait(60)
 
-    with model.hook("logits", hook):
-        try:
-            yield lambda: reached.wait(60)
-        finally:
-            go.set()
+    model.hook("logits", hook).__enter__()  # it stays, since its leaving would start a new run
+    try:
+        yield lambda: reached.wait(60)
+    finally:
+        go.set()

@@ -82,6 +82,16 @@ def test_find_pythias_nan_swap_the_kernel_and_export(nb, tmp_path):
 
     nb.button("Undo").click()
     expect(page.locator(".ll-label")).to_have_text("Overflow")
+    expect(page.locator(".ll-export .ll-code")).to_have_count(0)
+    nb.button("Repair").click()
+    nb.button("Apply").click()
+    expect(page.locator(".ll-label")).to_have_text("All finite")
+    expect(page.locator(".ll-status")).to_have_text("16 tokens")
+
+    page.get_by_label("Temperature").fill("0,7")
+    nb.button("Run").click()
+    expect(page.get_by_role("alert")).to_contain_text("temperature must be a number")
+    expect(page.get_by_label("Temperature")).to_have_value("0")
 
 
 def test_drag_the_split_and_keep_in_step_with_code(nb):
@@ -192,7 +202,11 @@ def test_change_and_stop_in_mid_generation_then_save_and_close(nb, server):
     still = page.locator('[class^="llmlab-still"]')
     expect(still).to_contain_text(HOSTILE)
     expect(still).to_be_hidden()
-    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    nb.button("Run").focus()
+    with page.expect_response(
+        lambda response: response.request.method == "PUT" and nb.name in response.url
+    ):
+        page.keyboard.press("Control+s")
     nb.cell("lab.close()")
     expect(page.locator(".ll")).to_have_count(0)
     assert "llmlab-widgets" not in nb.value("[t.name for t in threading.enumerate()]")
@@ -202,6 +216,19 @@ def test_change_and_stop_in_mid_generation_then_save_and_close(nb, server):
     nbformat.write(saved, server.folder / "saved.ipynb")
     with server.notebook("saved.ipynb", kernel=False) as opened:
         expect(opened.page.locator('[class^="llmlab-still"] img')).to_be_visible()
+
+
+def test_a_reload_and_a_restart_are_noticed(nb):
+    page = nb.page
+    nb.cell(TINY + "lab = llmlab.Lab(model)\nlab")
+    expect(page.locator('[class^="llmlab-still"]')).to_contain_text("All finite")
+    page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    nb.open()
+    nb.drag(".ll-cells", 0.999, 0.5)
+    assert placement(nb) == ["cpu"] * 3 + ["disk"] * 3
+    expect(page.locator(".ll-unsaved")).to_contain_text("Run the cell again")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()")
+    expect(page.locator(".ll-verdict")).to_contain_text("lost its kernel")
 
 
 def test_126_blocks_and_2000_tokens_fit_700_pixels_in_both_themes(nb, tmp_path):
@@ -223,6 +250,8 @@ def test_126_blocks_and_2000_tokens_fit_700_pixels_in_both_themes(nb, tmp_path):
         inks.append(page.locator(".ll").first.evaluate("(e) => getComputedStyle(e).color"))
         widths = page.locator(".ll").evaluate_all("(all) => all.map((e) => e.scrollWidth)")
         assert max(widths) <= 700
+        page.wait_for_timeout(500)  # for any redraw that the theme sets off
+        assert page.locator(".ll-depth canvas").bounding_box()["width"] > 600
     assert inks[0] != inks[1]
 
     nb.cell("import gc, weakref\nengine = weakref.ref(model._engine)\ndel model")

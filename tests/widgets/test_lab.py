@@ -10,7 +10,7 @@ import torch
 import llmlab
 from llmlab import LlmlabError
 from tests.support import load, plant, tiny
-from tests.widgets.page import act, paused_at, send
+from tests.widgets.page import act, fetch, paused_at, send
 
 
 def test_it_runs_at_once_and_again_after_a_change_from_code(overflowing, make):
@@ -69,6 +69,9 @@ def test_stop_keeps_the_tokens_so_far_and_claims_no_more(model, make):
     assert lab.trace.token_ids == model.generate("hello", max_new_tokens=3).token_ids
     assert lab._run._shown["status"] == "Stopped after 3 tokens"
     assert lab._verdict._shown["label"] == "Finite so far"
+    report = fetch(lab._export, "file", kind="report")[1].decode()
+    assert "Finite so far, after 3 of 50 tokens" in report
+    assert "All finite" not in report + repr(lab.trace) + lab._still()
     assert not any(model._engine.cache_bytes().values())
 
 
@@ -151,6 +154,21 @@ def test_an_edited_weight_runs_the_prompt_again(model, make):
     assert lab._verdict._shown["label"] == "Bad weight"
 
 
+def test_it_follows_hooks_and_kernels_within_a_cell_and_a_new_lab_runs_afresh(model, make):
+    lab, factor = make("Lab", model), [1.0]
+    with model.hook("blocks.0.ln1", plant((0, 0, 0), torch.nan)):
+        assert lab.trace.onset.cause == "hook"
+        assert b"A hook was attached" in fetch(lab._export, "code")[1]
+    assert lab.trace.onset is None
+    llmlab.kernels.register("add", "mine")(lambda a, b: a + b)
+    model.use_kernels("mine")
+    before = lab.trace
+    llmlab.kernels.register("add", "mine")(lambda a, b: (a + b) * factor[0])
+    assert lab.trace is not before
+    factor[0] = torch.nan
+    assert make("Lab", model).trace.onset.backend == "mine"
+
+
 def test_a_model_without_a_tokenizer_takes_ids(make):
     path = (whole := tiny()).path
     for file in path.glob("token*"):
@@ -199,13 +217,14 @@ def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
 def test_a_lab_whose_output_was_cleared_lets_the_model_go():
     model = tiny(kernels="eager")
     lab, engine = llmlab.Lab(model), weakref.ref(model._engine)
-    for page, visible in [("a", True), ("b", True), ("a", False)]:
-        lab._map._receive({"page": page, "visible": visible})
+    for view in lab._views:
+        view._receive({"visible": False})
+    lab._map._receive({"visible": True})  # in answer to the roll call
     del model
     assert lab.wait()
     gc.collect()
     assert lab.trace is not None
-    lab._map._receive({"page": "b", "visible": False})
+    lab._map._receive({"visible": False})
     assert lab.wait()
     gc.collect()
     assert lab.wait()

@@ -153,9 +153,21 @@ def test_a_proposal_does_not_outlive_the_settings_that_it_was_made_for(overflowi
     assert overflowing.placement[3] == "disk"
 
 
+def test_a_block_of_the_run_before_is_not_exported(overflowing, make):
+    lab = make("Lab", overflowing)
+    act(lab._map, "open", depth=2)
+    with paused_at(overflowing, 2) as reached:
+        overflowing.use_kernels("sdpa")
+        assert reached()
+        send(lab._export, "picture", name="sites", file_type="png")
+    assert lab.wait()
+    assert "from the run before" in lab._export._shown["notice"]
+
+
 def test_a_search_can_be_cancelled(overflowing, make):
     verdict = make("Verdict", overflowing)
-    with paused_at(overflowing, 0) as reached:
+    with paused_at(overflowing, 1) as reached:
+        assert verdict.wait()  # for the run that the new hook starts
         send(verdict, "repair")
         assert reached()
         assert verdict._shown["search"].startswith("Run ")

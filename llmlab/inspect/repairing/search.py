@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
@@ -34,15 +34,26 @@ class Search:
     def __init__(self, engine: Engine, trials: Trials, max_kl: float, tick: Tick) -> None:
         self.base = engine.settings
         self.obstacle: LlmlabError | None = None  # why the latest refused candidate was refused
-        self._engine, self._trials, self._max_kl, self._tick = engine, trials, max_kl, tick
+        self._engine, self._trials, self._max_kl, self._tick = engine, [trials], max_kl, tick
         self._units = list(self.base.dtypes)
         self._base_bytes = self._bytes(Program(engine.spec, self.base))
         self.tried: dict[Edits, float] = {}
 
-    def run(self) -> Edits | None:
-        """The first candidate that works, pruned."""
-        found = next((edits for edits in self._candidates() if self._works(edits)), None)
-        return None if found is None else self._pruned(found)
+    def run(self, objection: Callable[[Settings], Trials | None]) -> Edits | None:
+        """The first candidate that works, pruned.
+
+        An `objection` to it gives more tokens on which every candidate must be finite.
+        """
+        while True:
+            found = next((edits for edits in self._candidates() if self._works(edits)), None)
+            if found is None:
+                return None
+            edits = self._pruned(found)
+            if (more := objection(self.settings(edits))) is None:
+                return edits
+            self._trials.append(more)
+            self.tried = {each: kl for each, kl in self.tried.items() if kl > self._max_kl}
+            self.tried[edits] = math.inf
 
     def settings(self, edits: Edits) -> Settings:
         settings = self.base
@@ -165,7 +176,9 @@ class Search:
                 self.obstacle = error.with_traceback(None)
                 return math.inf
             try:
-                return self._trials.kl(settings)
+                kl = self._trials[0].kl(settings)
+                more = (each.kl(settings) for each in self._trials[1:] if kl <= self._max_kl)
+                return math.inf if math.inf in more else kl
             except (KernelError, OutOfMemoryError, UnsupportedError) as error:
                 self.obstacle = LlmlabError(str(error))
                 return math.inf

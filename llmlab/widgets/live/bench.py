@@ -4,13 +4,14 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.baseline import Difference
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model
 from llmlab.kernels import registry
+from llmlab.models.hooks import Hook
 from llmlab.models.model import Model
 from llmlab.models.program import Program
 from llmlab.models.settings import Settings
@@ -35,6 +36,24 @@ def bench_of(view: str, model: Model, prompt: object = None) -> "Bench":
     return bench
 
 
+class _Code(NamedTuple):
+    """What decides a run's numbers, apart from the settings."""
+
+    weights: object
+    hooks: list[Hook]
+    kernels: dict[tuple[str, str], registry.Kernel]
+
+    @staticmethod
+    def of(model: Model) -> "_Code":
+        chosen = {(op, b) for op, row in model.settings.kernels.items() for b in row.values()}
+        kernels = {(op, b): registry.find(op, b) for op, b in chosen if b != registry.AUTO}
+        return _Code(model._engine.store.overlay, list(model._engine.hooks), kernels)
+
+    def replaces(self, old: "_Code") -> bool:
+        kernels = (self.kernels.get(name, k) is not k for name, k in old.kernels.items())
+        return self.weights is not old.weights or self.hooks != old.hooks or any(kernels)
+
+
 class Bench(Hub):
     def __init__(self, model: Model) -> None:
         # Jupyter keeps a widget until it is closed. Views whose outputs have all been cleared must
@@ -51,7 +70,7 @@ class Bench(Hub):
         self.history: deque[Settings] = deque(maxlen=_MOST_UNDOS)
         self.version = 0  # goes up whenever the model or the request changes
         self._difference: tuple[Difference, object] | None = None
-        self._settings, self._code = model.settings, self._weights_and_kernels()
+        self._settings, self._code = model.settings, _Code.of(model)
         self._handled, self._undoing = self._settings, False
         self._lock = threading.Lock()
         self._listener = weakref.WeakMethod(self._model_changed)
@@ -61,6 +80,10 @@ class Bench(Hub):
     @property
     def busy(self) -> bool:
         return self.runner.running
+
+    @property
+    def moment(self) -> object:
+        return self.version, self.runner.number
 
     @property
     def program(self) -> Program:
@@ -104,10 +127,18 @@ class Bench(Hub):
 
     def ask(self, request: Request, *, now: bool = False) -> None:
         """Run `request` if it is a new one, or with `now` in any case."""
+        self._follow_model()
         new, self.runner.request = request != self.runner.request, request
         self.version += new
         if now or (new and self._shows_runs):
             self.runner.start(asked=now)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self.worker.submit("model", self._follow_model)  # hooks and kernels change unannounced
+        return super().wait(timeout)
+
+    def run_again(self) -> None:
+        self.worker.submit("again", lambda: self.runner.start(asked=False))
 
     def stop(self) -> None:
         self._follow_model()  # a change that came before must not start another run afterwards
@@ -164,23 +195,20 @@ class Bench(Hub):
         self.worker.submit("model", self._follow_model)
 
     def _follow_model(self) -> None:
+        if self._reference() is None:
+            return
         before, self._handled = self._handled, self.model.settings
-        code, self._code = self._code, self._weights_and_kernels()
-        rewritten = code[0] is not self._code[0] or any(
-            self._code[1].get(name, kernel) is not kernel for name, kernel in code[1].items()
-        )
+        code, self._code = self._code, _Code.of(self.model)
+        rewritten = self._code.replaces(code)
         self.version += rewritten or before != self._handled
         if self._shows_runs and rewritten:  # a trace has no record of that, so it cannot go on
             self.runner.start(asked=False)
         elif self._shows_runs and (before != self._handled or self.runner.behind):
             self.runner.settings_changed()
-        self.changed()
-
-    def _weights_and_kernels(self) -> tuple[object, dict[tuple[str, str], registry.Kernel]]:
-        self._revision = registry.revision()
-        chosen = {(op, b) for op, row in self.model.settings.kernels.items() for b in row.values()}
-        kernels = {(op, b): registry.find(op, b) for op, b in chosen if b != registry.AUTO}
-        return self.model._engine.store.overlay, kernels
+        if rewritten or before != self._handled:
+            self.changed()
+        else:
+            self.refresh()
 
     def _run_ended(self) -> None:
         self.opened.update()
@@ -188,5 +216,5 @@ class Bench(Hub):
 
     def _cell(self, running: bool) -> None:
         super()._cell(running)
-        if not running and self._revision != registry.revision():
+        if not running:
             self.worker.submit("model", self._follow_model)

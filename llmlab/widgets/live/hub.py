@@ -5,11 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from IPython.display import display
-
-from llmlab import markup
 from llmlab.errors import LlmlabError
-from llmlab.widgets.live.notebook import follow_cells, unattended
+from llmlab.widgets.live.notebook import Still, follow_cells, unattended
 from llmlab.widgets.live.worker import Worker
 
 _FRAME = 0.1  # seconds between two pictures of a stream, at least
@@ -22,6 +19,8 @@ class Member(Protocol):
     def _sync(self) -> None: ...
 
     def _fail(self, error: BaseException) -> None: ...
+
+    def send(self, content: Any) -> None: ...
 
     def close(self) -> None: ...
 
@@ -37,9 +36,9 @@ class Hub:
         self.name = f"llmlab-still-{secrets.token_hex(4)}"
         self.views: list[Member] = []
         self.worker = Worker(self._failed)
-        self._stills: dict[object, tuple[Callable[[], str], list[Any]]] = {}
+        self._stills: list[tuple[Member, Callable[[], str], Still]] = []
         self._next_frame = 0.0
-        self._pages: set[str] = set()  # the places in a browser where a view is on display
+        self._gone: set[Member] = set()  # those whose outputs have all been cleared
         self._in_cell = self._hidden = False
         self._stop_following = follow_cells(self._cell)
 
@@ -49,7 +48,8 @@ class Hub:
 
     def leave(self, view: Member) -> None:
         self.views = [other for other in self.views if other is not view]
-        self.forget_still(view)
+        self._gone.discard(view)
+        self._stills = [each for each in self._stills if each[0] is not view]
         if not self.views and not self.worker.closed:
             self.close()
 
@@ -58,13 +58,20 @@ class Hub:
         self.worker.close()
         self._stills.clear()
 
-    def note_page(self, page: str, visible: bool) -> None:
-        self._pages = self._pages | {page} if visible else self._pages - {page}
+    def wait(self, timeout: float | None = None) -> bool:
+        return self.worker.wait(timeout)
+
+    def note_visible(self, view: Member, visible: bool) -> None:
+        """A page shows `view`, or has ceased to. In that case, any other that does will say so."""
         if visible:
-            self.worker.cancel("hide")
+            self._gone.discard(view)
             self._hide(False)
-        elif not self._pages:  # moving a cell takes its output away for a moment
-            self.worker.submit("hide", lambda: self._hide(not self._pages), delay=_QUIET)
+            self.changed()
+            return
+        self._gone.add(view)
+        view.send({"roll_call": True})
+        # Not at once, since moving a cell takes its output away for a moment.
+        self.worker.submit("hide", lambda: self._hide(not self._shown_views), delay=_QUIET)
 
     def refresh(self, *, throttled: bool = False) -> None:
         """Have every view show the present state."""
@@ -77,37 +84,39 @@ class Hub:
         if self._stills:
             self.worker.submit("stills", self._draw_stills, heavy=True, delay=_QUIET)
 
-    def show_still(self, owner: object, draw: Callable[[], str]) -> None:
+    def show_still(self, view: Member, draw: Callable[[], str]) -> None:
         """Add an output that shows without a kernel. The page hides it while a view is live."""
         if unattended():
-            self.worker.wait()
-            display(self._bundle(draw()), raw=True)
+            self.wait()
+            Still(self.name, draw(), view.send)
             return
-        bundle = self._bundle(markup.text("This llmlab view ended before it had a picture."))
-        handle = display(bundle, raw=True, display_id=True)
-        self._stills.setdefault(owner, (draw, []))[1].append(handle)
+        self._stills = [*self._stills, (view, draw, Still(self.name, None, view.send))]
         self.changed()
-
-    def forget_still(self, owner: object) -> None:
-        self._stills.pop(owner, None)
 
     @property
     def busy(self) -> bool:
         return False
 
-    def _bundle(self, html: str) -> dict[str, str]:
-        return {"text/html": f'<div class="{self.name}">{html}</div>', "text/plain": ""}
+    @property
+    def moment(self) -> object:
+        """Differs whenever a picture that was drawn before has ceased to be true."""
+        return None
+
+    @property
+    def _shown_views(self) -> list[Member]:
+        return [view for view in self.views if view not in self._gone]
 
     def _draw_stills(self) -> None:
-        for draw, handles in [] if self.busy else list(self._stills.values()):
-            bundle = self._bundle(draw())
-            for handle in handles:
-                handle.update(bundle, raw=True)
-            self.worker.breathe()
+        for view, draw, still in self._stills:
+            if not self.busy and view not in self._gone:
+                still.update(draw(), self.moment)
+                self.worker.breathe()
 
     def _refresh(self) -> None:
         start = time.monotonic()
-        for view in self.views:
+        for _, _, still in self._stills:
+            still.expire(self.moment)
+        for view in self._shown_views:
             try:
                 view._sync()
             except Exception as error:
@@ -126,5 +135,5 @@ class Hub:
         self.worker.hold(self._in_cell or hidden)
 
     def _failed(self, error: BaseException) -> None:
-        for view in self.views[:1]:
+        for view in self._shown_views[-1:]:
             view._fail(error)

@@ -20,11 +20,11 @@ class Opened:
 
     @property
     def current(self) -> bool:
-        return (
-            self.zoom is not None
-            and self.zoom._run is self._runner.trace
-            and not self._runner.stale
-        )
+        """Whether it is of the run on display, which may since have got further."""
+        zoom, trace = self.zoom, self._runner.trace
+        if zoom is None or trace is None or self._runner.stale:
+            return False
+        return zoom._run._steps[0] is trace._steps[0]
 
     def open(self, unit: Unit | None, site: str | None = None) -> None:
         self.site, self.head = site, None
@@ -36,7 +36,7 @@ class Opened:
         self.error = ""
         if self._runner.trace is None:
             self.zoom = None
-        elif self.unit is not None and not self.current:
+        elif self.unit is not None and not (self.zoom and self.zoom._run is self._runner.trace):
             self._hub.worker.submit("zoom", self._replay, heavy=True)
 
     def shown_site(self) -> str:
@@ -46,7 +46,9 @@ class Opened:
 
     def shown_head(self) -> int | None:
         assert self.zoom is not None
-        if self.head is not None or PATTERN not in self.zoom._summaries:
+        if PATTERN not in self.zoom._summaries:
+            return None
+        if self.head is not None:
             return self.head
         name = self.shown_site()
         return self.zoom._head(name if self.zoom._summaries[name].by_key else PATTERN)

@@ -12,6 +12,7 @@ from llmlab.inspect.tracing import Tracing, extent
 from llmlab.models.generation import Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
+from llmlab.models.sampling import Sampling
 from llmlab.placement.memory import HOST
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.request import Request
@@ -42,6 +43,13 @@ class Runner:
         if self._tracing is not None and self._trace is None:
             self._trace = self._tracing.result()
         return self._trace
+
+    @property
+    def sampling(self) -> Sampling:
+        """The request's, with the seed that the latest run drew."""
+        sampling = self.request.sampling
+        drawn = sampling.seed is None and sampling.temperature
+        return replace(sampling, seed=self._seed) if drawn else sampling
 
     @property
     def behind(self) -> bool:
@@ -99,11 +107,9 @@ class Runner:
         self._ended()
 
     def _begin(self) -> Tracing:
-        model, request, sampling = self._model, self.request, self.request.sampling
-        if sampling.seed is None and sampling.temperature:
-            sampling = replace(sampling, seed=self._seed)
+        model, request = self._model, self.request
         prompt = request.prompt(model)
-        self._run = run = model._run(prompt, request.max_new_tokens, sampling)
+        self._run = run = model._run(prompt, request.max_new_tokens, self.sampling)
         self._seed, self.n_tokens = run.sampling.seed, extent(run)[1]
         program, room = model._engine.program, min(_MOST_KEPT, HOST.available() // 8)
         for keep in (OUTPUTS, OUTPUTS[:-1]):  # the logits are the largest

@@ -1,20 +1,31 @@
 import { h, patch } from "./dom.js";
 
+const LOST = "This view has lost its kernel. Run the cell again.";
+const UNSAVED = "The notebook was reopened, so the picture that it saves is an earlier one. Run the cell again to renew it.";
+
 // `draw(page)` gives a view's content. `page.state` is Python's, and `page.ui` is the page's own.
 export function view(name, draw, traits = []) {
   return {
     render({ model, el }) {
       const root = el.appendChild(document.createElement("div"));
       root.className = `ll ll-${name}`;
-      root.setAttribute("data-lm-suppress-shortcuts", "true"); // or "d d" would delete the cell
-      root.addEventListener("keydown", (event) => event.stopPropagation());
+      keepKeys(root);
       const files = new Map();
-      let waitingFor = null;
+      let [waitingFor, stamp, stampTimer, lost, unsaved] = [null, null, null, false, false];
+
+      function tell(message) {
+        try {
+          model.send(message);
+        } catch {
+          [lost, waitingFor, page.assumed] = [true, null, {}];
+        }
+      }
 
       const page = {
         ui: {},
         assumed: {}, // what the page shows until Python has answered
         root,
+        width: 0, // inside the padding
         get: (trait) => model.get(trait),
         get state() {
           return model.get("_shown");
@@ -25,9 +36,10 @@ export function view(name, draw, traits = []) {
         send(action, args = {}, assumed = {}) {
           waitingFor = Math.random().toString(36).slice(2);
           Object.assign(page.assumed, assumed);
-          model.send({ action, id: waitingFor, arguments: args });
+          const id = waitingFor;
+          tell({ action, id, arguments: args });
           page.redraw();
-          return waitingFor;
+          return id;
         },
         request(action, args, onText) {
           files.set(page.send(action, args), { parts: [], onText });
@@ -40,19 +52,32 @@ export function view(name, draw, traits = []) {
           const { state } = page;
           if (!state?.hub) return patch(root, [h("p.ll-faint", {}, "Loading…")]);
           if (state.answered === waitingFor) [waitingFor, page.assumed] = [null, {}];
+          if (root.clientWidth) page.width = root.clientWidth - 28; // it is 0 while a theme loads
           root.setAttribute("aria-busy", String(page.waiting));
           const still = `.${state.hub}, .jp-OutputArea-child:has(.${state.hub})`;
           patch(root, [
             h("style", {}, `${still} { display: none !important }`),
-            h("div.ll-body", {}, state.broken ? null : draw(page)),
-            state.notice && notice(state.notice, () => page.send("dismiss")),
+            h("div.ll-body", { class: (lost || state.failed) && "ll-stale", inert: lost }, !state.empty && draw(page)),
+            lost ? notice(LOST) : state.notice && notice(state.notice, () => page.send("dismiss")),
+            unsaved && !lost && h("p.ll-unsaved.ll-faint.ll-small", {}, UNSAVED),
           ]);
         },
       };
 
-      function receive({ to, name: fileName, last }, [part]) {
+      function checkStill() {
+        unsaved = Boolean(document.querySelector(`.${page.state.hub}`)) && !document.querySelector(`.${stamp}`);
+        page.redraw();
+      }
+
+      function receive({ to, name: fileName, last, roll_call: rollCall, stamp: newStamp }, buffers) {
+        if (rollCall) tell({ visible: true });
+        if (newStamp) {
+          stamp = newStamp;
+          clearTimeout(stampTimer);
+          stampTimer = setTimeout(checkStill, 2000);
+        }
         const file = files.get(to);
-        file?.parts.push(part);
+        file?.parts.push(buffers[0]);
         if (!file || !last) return;
         files.delete(to);
         const blob = new Blob(file.parts);
@@ -60,28 +85,35 @@ export function view(name, draw, traits = []) {
       }
 
       const events = ["_shown", ...traits].map((trait) => [`change:${trait}`, page.redraw]);
-      events.push(["msg:custom", receive]);
+      const probe = () => ((lost = false), tell({ visible: true }), page.redraw());
+      events.push(["msg:custom", receive], ["comm_live_update", () => setTimeout(probe, 500)]);
       for (const [event, listener] of events) model.on(event, listener);
       let width = 0;
       const resized = new ResizeObserver(() => {
         if (width !== (width = root.clientWidth)) requestAnimationFrame(page.redraw);
       });
       resized.observe(root);
-      page.redraw();
-      const id = Math.random().toString(36).slice(2);
-      model.send({ page: id, visible: true });
+      probe();
       return () => {
-        try {
-          model.send({ page: id, visible: false });
-        } catch {
-          // the kernel has gone, and with it all that this would release
-        }
+        tell({ visible: false });
+        clearTimeout(stampTimer);
         resized.disconnect();
         for (const [event, listener] of events) model.off(event, listener);
         root.remove();
       };
     },
   };
+}
+
+// The notebook would take "d d" for "delete this cell". It gets only the key that saves.
+function keepKeys(root) {
+  const suppress = (on) => root.toggleAttribute("data-lm-suppress-shortcuts", on);
+  suppress(true);
+  root.addEventListener("keydown", (event) => {
+    if (!(event.ctrlKey || event.metaKey) || event.key !== "s") return event.stopPropagation();
+    suppress(false);
+    setTimeout(() => suppress(true));
+  });
 }
 
 function download(blob, name) {

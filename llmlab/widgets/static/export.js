@@ -17,6 +17,7 @@ function draw(page) {
   const file = ([kind, label, title]) =>
     button(label, () => page.request("file", { kind }), { off: !state.ready, title });
   const copy = async (code) => {
+    ui.version = page.state.version;
     try {
       await navigator.clipboard.writeText(code);
       page.set({ code, copied: "Copied to the clipboard" });
@@ -34,7 +35,7 @@ function draw(page) {
       FILES.map(file),
       button("Copy as code", () => page.request("code", {}, copy)),
     ),
-    ui.code && [
+    ui.code && ui.version === state.version && [
       h("pre.ll-code", { tabindex: 0 }, ui.code),
       h("div.ll-row", {}, h("span.ll-faint", { role: "status" }, ui.copied), spacer(), button("Hide", () => page.set({ code: null }))),
     ],

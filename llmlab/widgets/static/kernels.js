@@ -6,11 +6,15 @@ const LABELS = 84; // pixels for the names of the rows
 function draw(page) {
   const { state, ui } = page;
   const n = state.units.length;
-  const width = page.root.clientWidth - 28 - LABELS;
+  const width = page.width - LABELS;
+  if (!page.waiting && !ui.dragging && String(state.offer?.selection) !== String(ui.picked && [ui.picked.row, ...ends(ui.picked)])) {
+    const [row, anchor, focus] = state.offer?.selection ?? []; // made where it is also on display
+    ui.picked = row && { row, anchor, focus };
+  }
   const index = state.rows.findIndex((row) => row.name === ui.picked?.row);
   const picked = index < 0 ? null : ui.picked;
   const select = (next) => {
-    ui.picked = next;
+    Object.assign(ui, { picked: next, dragging: false });
     const [first, last] = next ? ends(next) : [0, 0];
     page.send("select", { row: next?.row ?? null, first, last });
   };
@@ -33,7 +37,7 @@ function draw(page) {
       let anchor = event.shiftKey && picked ? picked.anchor : null;
       const move = (x) => {
         const focus = Math.min(Math.floor(x * n), n - 1);
-        page.set({ picked: { row: name, anchor: (anchor ??= focus), focus } });
+        page.set({ dragging: true, picked: { row: name, anchor: (anchor ??= focus), focus } });
       };
       drag(event, event.currentTarget, move, (released) => select(released ? ui.picked : null));
       page.root.querySelector(".ll-grid").focus({ preventScroll: true });

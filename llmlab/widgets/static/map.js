@@ -12,7 +12,7 @@ const shade = palette(VIRIDIS);
 
 function draw(page) {
   const { state } = page;
-  const width = page.root.clientWidth - 28;
+  const width = page.width;
   const tab = ([metric, label]) =>
     button(label, () => page.send("metric", { metric }, { metric }), {
       "aria-pressed": metric === (page.assumed.metric ?? state.metric),
@@ -137,7 +137,8 @@ function tokenAxis(map, x, y, cellWidth) {
 
 function legend({ map, metric }) {
   const { low, high, limit, limit_name: limitName } = map.scale;
-  const present = new Set(typed(Uint8Array, map.kinds));
+  const [values, kinds] = [typed(Float32Array, map.values), typed(Uint8Array, map.kinds)];
+  const present = new Set(kinds);
   const devices = [...new Set(map.placements.at(-1))].map((index) => map.devices[index]);
   const stop = limit !== null && h("span.ll-stop", { style: `left: ${100 * share(map.scale, limit)}%` });
   return h(
@@ -145,6 +146,9 @@ function legend({ map, metric }) {
     {},
     h("span.ll-row", {}, SPELL[metric](low), h("span.ll-ramp", { style: gradient(VIRIDIS) }, stop), stop ? h("span.ll-alarm", {}, `${limitName}, ${SPELL[metric](limit)}`) : SPELL[metric](high)),
     map.onset && h("span", {}, h("span.ll-ring-key"), "onset"),
+    values.includes(0) && h("span", {}, "zero is drawn as the least"),
+    values.some((value, at) => Number.isNaN(value) && !kinds[at]) &&
+      h("span", {}, h("span.ll-swatch.ll-blank"), metric === "error" ? "not comparable" : "no value"),
     MARKS.map((mark, kind) => mark && present.has(kind) && markKey(mark)),
     devices.map(({ label, colour }) => h("span", {}, swatch(colour), label)),
     spacer(),

@@ -46,7 +46,8 @@ function draw(page) {
       "div.ll-ask",
       {},
       prompt,
-      button("Run", () => ask(true), { class: "ll-primary" }),
+      // The field keeps its focus, so that what was typed goes with this click, and can refuse it.
+      button("Run", () => ask(true), { class: "ll-primary", onpointerdown: (event) => event.preventDefault() }),
       button("Stop", () => page.send("stop"), { off: !state.running }),
     ),
     h(

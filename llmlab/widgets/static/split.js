@@ -31,7 +31,7 @@ function draw(page) {
         choice("Attention", state.attention, ["eager", "fused"].map((kind) => [kind, `${kind} attention`]), edit("attention")),
       ),
     ui.adding && addDevice(page),
-    h("div", {}, unitAxis(state.units, page.root.clientWidth - 28), strip(page, settled, shown)),
+    h("div", {}, unitAxis(state.units, page.width), strip(page, settled, shown)),
     targets(page, settled),
     bars(page, shown, edit),
     h(
@@ -54,7 +54,7 @@ function commit(page, placement, settled) {
 function strip(page, settled, shown) {
   const { state, ui } = page;
   const n = shown.length;
-  const width = page.root.clientWidth - 28;
+  const width = page.width;
   const onpointerdown = (event) => {
     let anchor = event.shiftKey && ui.picked ? ui.picked.anchor : null;
     const move = (x) => {
@@ -156,13 +156,19 @@ function targets(page, settled) {
       onpointerleave: () => page.set({ hovered: null }),
     });
   const what = first === last ? unitName(units[first]) : `${units[first]} to ${units[last]}`;
-  const options = [["", "streamed…"], ...streamed.map(([index, { name }]) => [String(index), name])];
+  const { streams } = page.ui;
   return h(
     "div.ll-row.ll-targets",
     {},
     h("span", { "aria-live": "polite" }, "Move ", h("b", {}, page.ui.picked ? what : "all"), " onto"),
     all.filter((entry) => !streamed.includes(entry)).map(chip),
-    streamed.length > 0 && choice("Stream the weights", "", options, (i) => commit(page, placed(Number(i)), settled)),
+    streamed.length > 0 &&
+      button(streams ? "less" : "more…", () => page.set({ streams: !streams }), {
+        class: "ll-quiet",
+        title: "Devices whose weights rest on the CPU or the disk",
+        "aria-expanded": Boolean(streams),
+      }),
+    streams && streamed.map(chip),
   );
 }
 

@@ -76,7 +76,7 @@ function against({ against: { kl, changes, shared, rests, rows }, stale }, act) 
   return h(
     "div.ll-part.ll-against",
     { class: stale && "ll-stale" },
-    h("div.ll-row", {}, h("b", {}, kl), h("span.ll-faint", {}, `with ${changes}`), spacer(), button("Unpin", act("unpin"))),
+    h("div.ll-row", {}, h("b", {}, kl), h("span.ll-faint", {}, changes && `with ${changes}`), spacer(), button("Unpin", act("unpin"))),
     h("table", {}, h("tbody", {}, h("tr", {}, titles.map((t) => h("th", {}, t))), ["Baseline", "This run"].map(row))),
   );
 }

@@ -4,11 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 Tick = Callable[[str], None]
 
 _DELAY = 1.0  # seconds; anything quicker shows nothing
+_inside = ContextVar("inside a progress line", default=False)
 
 
 @contextmanager
@@ -19,8 +21,10 @@ def progress_line(
 
     Unless `show` says otherwise, it appears in a notebook or a terminal, and not in a log. Another
     thread's work shows nothing, since it would land in the output of whichever cell is running.
+    Nor does work that is part of another line's.
     """
-    wanted = show is not False and threading.current_thread() is threading.main_thread()
+    wanted = show is not False and not _inside.get()
+    wanted = wanted and threading.current_thread() is threading.main_thread()
     due, started = time.monotonic() + _DELAY, 0
     bar: Any = None
 
@@ -38,4 +42,5 @@ def progress_line(
             bar.update()
 
     with ExitStack() as stack:
+        stack.callback(_inside.reset, _inside.set(True))
         yield tick

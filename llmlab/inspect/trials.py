@@ -35,10 +35,10 @@ def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Ba
 
 
 @contextmanager
-def unit_progress(label: str, spec: Spec, run: Run, show: bool | None = None) -> Iterator[Reached]:
+def unit_progress(label: str, spec: Spec, run: Run) -> Iterator[Reached]:
     """A progress line that counts units. An observer passes every call to what it gives."""
     total = (spec.n_blocks + 2) * max(run.max_new_tokens, 1)
-    with progress_line(label, " units", show, total) as tick:
+    with progress_line(label, " units", total=total) as tick:
 
         def reached(call: Call, batch: Batch) -> None:
             if call.site is next(iter(call.unit.sites.values())):

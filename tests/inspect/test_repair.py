@@ -40,6 +40,35 @@ def test_a_kernel_swap_comes_first_and_its_calls_apply_it(half):
     assert llmlab.trace(half, "hello", max_new_tokens=3).onset is None
 
 
+def test_a_repair_holds_on_its_own_tokens_where_they_are_not_the_references(model):
+    wanted = model.generate("abc", max_new_tokens=1).token_ids[0]
+    odd = (wanted + 1) % 256
+
+    def favour_the_odd_token(logits, site):
+        return logits.index_add(-1, torch.tensor([odd]), torch.full((*logits.shape[:2], 1), 20.0))
+
+    @llmlab.kernels.register("add", "mine")
+    def add(a, b):
+        return (a + b) * (torch.nan if torch.equal(b[0, -1], embedding) else 1)
+
+    embedding = model.weights["model.embed_tokens.weight"][odd]
+    model.use_kernels("mine", blocks=0)
+    with model.hook("logits", favour_the_odd_token):
+        assert llmlab.trace(model, "abc", max_new_tokens=2).onset.step == 1
+        fix = llmlab.repair(model, "abc", max_new_tokens=2, max_kl=100)
+        assert calls(fix) == ['model.use_kernels("eager", op="add", blocks="0")']
+        assert fix.kl_before == math.inf
+
+
+def test_a_quiet_survey_keeps_its_parts_quiet(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    llmlab.survey(["gpt2"], dtypes="float32", kernels="eager", progress=False)
+    assert capsys.readouterr().err == ""
+    llmlab.trace(tiny(kernels="eager"), "hi", max_new_tokens=2)
+    assert "trace" in capsys.readouterr().err
+
+
 def test_a_large_residual_needs_every_unit_from_there_on(half):
     half.weights[DOWN] *= 1e5
     fix = llmlab.repair(half, "hello")

@@ -85,7 +85,7 @@ def test_find_pythias_nan_swap_the_kernel_and_export(nb, tmp_path):
     expect(page.locator(".ll-export .ll-code")).to_have_count(0)
     nb.button("Repair").click()
     nb.button("Apply").click()
-    expect(page.locator(".ll-label")).to_have_text("All finite")
+    expect(page.locator(".ll-said .ll-label")).to_have_text("All finite")
     expect(page.locator(".ll-status")).to_have_text("16 tokens")
 
     page.get_by_label("Temperature").fill("0,7")

@@ -48,23 +48,12 @@ def compare(
     total error at the sites that it kept.
     """
     check_model("compare", model)
-    return run_comparison(model, prompt, reference, max_new_tokens, show_progress=None)
-
-
-def run_comparison(
-    model: Model,
-    prompt: PromptLike,
-    reference: object,
-    max_new_tokens: int,
-    *,
-    show_progress: bool | None,
-) -> Comparison:
     engine, token_text = model._engine, model._token_text
     positions: list[Position] = []
     wanted: list[Tensor] = []
     with model._run(prompt, max_new_tokens, Sampling()) as run:
         other = open_reference(model, reference, run.cache_limit)
-        with unit_progress("compare", engine.spec, run, show_progress) as reached, engine.locked():
+        with unit_progress("compare", engine.spec, run) as reached, engine.locked():
             examiner = Examiner(other, token_text, reached)
             settings, source = model.settings, Snapshot(engine, live=True)
             for batch, logits in _passes(engine, run, other, examiner):

@@ -13,7 +13,7 @@ import torch
 
 from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
-from llmlab.inspect.comparing.compare import run_comparison
+from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
 from llmlab.inspect.tracing import trace
 from llmlab.kernels import registry
@@ -139,7 +139,7 @@ def _try(
         onset = trace(model, prompt, max_new_tokens=max_new_tokens).onset
         if onset is not None and onset.kind != "changed":
             return Outcome("non-finite", math.inf, onset.op, onset.step, onset.site, str(onset))
-        result = run_comparison(model, prompt, None, max_new_tokens, show_progress=False)
+        result = compare(model, prompt, max_new_tokens=max_new_tokens)
     except UnsupportedError as error:
         return Outcome("not implemented", op=error.op, detail=str(error))
     except KernelError as error:

@@ -14,6 +14,7 @@ from llmlab.inspect.tracing import check_model
 from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.kernels import eager
+from llmlab.kernels.taps import Stages
 from llmlab.models.cache import BlockCache
 from llmlab.models.events import CHUNK, Batch, Call, Observer
 from llmlab.models.model import Model
@@ -124,30 +125,19 @@ class _Listener(Observer):
         return self.summaries[site.local]
 
 
-class _PatternTap:
-    pattern: Tensor
-
-    def __call__(self, stage: str, value: Tensor) -> Tensor:
-        return value
-
-    def softmax(self, scores: Tensor) -> Tensor:
-        self.pattern = eager.softmax(scores)
-        return self.pattern
-
-
 def _patterns(call: Call, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:
     """What `eager` makes of a fused call's q and k in float32, a few queries at a time."""
     q, k = (x[row : row + 1].to("cpu", torch.float32) for x in call.args[:2])
     options = dict(call.options)
     options |= {name: value.cpu() for name, value in options.items() if isinstance(value, Tensor)}
-    padding, tap = options.pop("padding"), _PatternTap()
+    padding, tap = options.pop("padding"), Stages()
     step = max(1, CHUNK // (q.shape[1] * k.shape[2]))
     for start in range(batch.repeated, q.shape[2], step):
         queries = q[:, :, start : start + step]
         keys = k[:, :, : batch.past + start + queries.shape[2]]
         pads = None if padding is None else padding[row : row + 1, : keys.shape[2]]
         eager.attention(queries, keys, keys[..., :1], **options, padding=pads, tap=tap)
-        pattern = tap.pattern[0]
+        pattern = tap.found["pattern"][0]
         if batch.idle is not None:
             pattern = pattern.masked_fill(batch.idle[row, start : start + step, None], 0)
         yield start - batch.repeated, pattern

@@ -5,12 +5,20 @@ import torch
 
 import llmlab
 from llmlab.kernels import registry
+from tests.support import ALL_LAYOUTS
+
+_SLOW_LAYOUTS = set(ALL_LAYOUTS) - {"llama", "gpt2", "bloom"}  # `make quick` runs these three
 
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and value in _SLOW_LAYOUTS for value in values):
+            item.add_marker(pytest.mark.slow)
     if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -12,6 +12,7 @@ from llmlab.cli import main
 from tests.support import editing_tensors, overflow_qk
 
 
+@pytest.mark.slow
 def test_the_installed_command():
     command = [Path(sys.executable).with_name("llmlab"), "check", "sdpa", "--device", "cpu"]
     assert subprocess.check_output(command, text=True).startswith("sdpa on cpu: passed")

@@ -77,7 +77,7 @@ class RunPanel(ModelView):
         self._hub.ask(request, now=now)
 
     def _on_stop(self) -> None:
-        self._hub.stop()
+        self._hub.runner.stop()
 
     def _still(self) -> str:
         trace = self._hub.runner.trace

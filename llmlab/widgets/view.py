@@ -119,6 +119,7 @@ class View(anywidget.AnyWidget):
     def _carry_out(self, action_id: str, action: str, arguments: Mapping[str, Any]) -> None:
         self._action_id, self._notice = action_id, ""
         try:
+            self._hub.catch_up()
             getattr(self, f"_on_{action}")(**arguments)
         except Exception as error:  # a traceback would go to a log that nobody reads
             self._notice = error_words(error)

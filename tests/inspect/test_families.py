@@ -11,6 +11,8 @@ from llmlab.models.tiny import CONFIGS
 from tests.models.oracle import reference
 from tests.support import LONGROPE, edit_weight, editing_tensors, load, load_config, plant, tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The capital of France is"
 
 

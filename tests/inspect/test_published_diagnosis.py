@@ -54,7 +54,13 @@ def test_pythia_in_bfloat16_needs_a_wider_head():
     assert result.blame.index[0] == "head"
     fix = llmlab.repair(model, BANANA)
     assert list(map(repr, fix.changes)) == ['model.cast("float32", blocks="head")']
-    assert (fix.kl, fix.extra_bytes) == (pytest.approx(0.014, abs=0.004), 2 * 768 * (50_304 + 2))
+    assert fix.extra_bytes == 2 * 768 * (50_304 + 2)
+    # What is left depends on the order in which this CPU adds, so it is worked out here.
+    model.apply(fix.settings)
+    ours = model(BANANA).double().log_softmax(-1)
+    true = load(PYTHIA, dtype="float32", kernels="eager")(BANANA).double().log_softmax(-1)
+    assert fix.kl == pytest.approx(float((true.exp() * (true - ours)).sum(-1).mean()), rel=1e-4)
+    assert fix.kl < result.kl / 20
 
 
 def test_smollms_huge_first_token_hides_nothing():

@@ -150,6 +150,7 @@ def test_a_trace_does_not_keep_its_model_alive():
     assert run.onset is None
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_200_traces_without_the_cycle_collector(model):
     device = llmlab.SimulatedDevice("t4", "1GiB")
     model.place({"0": device, "1": ("disk", device)})

@@ -80,6 +80,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("case", SPELLINGS)
+@pytest.mark.slow
 def test_transformers_reads_the_same_model_and_we_read_what_it_saves(case, tmp_path):
     write(tmp_path, *SPELLINGS[case])
     ids, oracle = random_ids(1, 24), reference(tmp_path)
@@ -268,6 +269,7 @@ def test_an_absurd_size_is_named_before_anything_is_built(tmp_path, layout, key,
         assert f"{key} = " in refusal(tmp_path, layout, {key: value}, call)
 
 
+@pytest.mark.slow
 def test_the_largest_sizes_allowed_fail_against_the_weights_without_being_allocated():
     folder = tiny("llama3").path
     with editing_config(folder) as config:

@@ -9,6 +9,8 @@ from llmlab.models.tiny import CONFIGS, write_checkpoint
 from tests.models.oracle import reference
 from tests.support import LONGROPE, assert_logits_match, load, load_config, random_ids
 
+pytestmark = pytest.mark.slow
+
 DYNAMIC = {
     **CONFIGS["llama"],
     "max_position_embeddings": 12,

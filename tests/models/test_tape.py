@@ -48,6 +48,7 @@ def test_a_replay_gives_the_same_bits_and_statistics(layout, dtype, replayed):
     assert (run.stats[run.stats.op == "linear"].seconds > 0).all()
 
 
+@pytest.mark.slow
 def test_tapes_serve_other_prompts_batches_and_a_growing_cache():
     model = tiny()
     for prompt, new in (("abc", 270), (["ab", "cd"], 3), (["a", "bcd"], 3), ("x", 3)):

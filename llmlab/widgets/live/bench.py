@@ -127,22 +127,13 @@ class Bench(Hub):
 
     def ask(self, request: Request, *, now: bool = False) -> None:
         """Run `request` if it is a new one, or with `now` in any case."""
-        self._follow_model()
         new, self.runner.request = request != self.runner.request, request
         self.version += new
         if now or (new and self._shows_runs):
             self.runner.start(asked=now)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        self.worker.submit("model", self._follow_model)  # hooks and kernels change unannounced
-        return super().wait(timeout)
-
     def run_again(self) -> None:
         self.worker.submit("again", lambda: self.runner.start(asked=False))
-
-    def stop(self) -> None:
-        self._follow_model()  # a change that came before must not start another run afterwards
-        self.runner.stop()
 
     def pin(self, trace: Trace | None) -> None:
         self.baseline, self._difference = trace, None
@@ -192,9 +183,9 @@ class Bench(Hub):
             before, self._settings = self._settings, self.model.settings
             if self._settings != before and not self._undoing:
                 self.history.append(before)
-        self.worker.submit("model", self._follow_model)
+        self.worker.submit("model", self.catch_up)
 
-    def _follow_model(self) -> None:
+    def catch_up(self) -> None:
         if self._reference() is None:
             return
         before, self._handled = self._handled, self.model.settings
@@ -216,5 +207,5 @@ class Bench(Hub):
 
     def _cell(self, running: bool) -> None:
         super()._cell(running)
-        if not running:
-            self.worker.submit("model", self._follow_model)
+        if not running:  # hooks and kernels change unannounced
+            self.worker.submit("model", self.catch_up)

@@ -59,7 +59,11 @@ class Hub:
         self._stills.clear()
 
     def wait(self, timeout: float | None = None) -> bool:
+        self.worker.submit("model", self.catch_up)
         return self.worker.wait(timeout)
+
+    def catch_up(self) -> None:
+        """Take in what has changed elsewhere, so that nothing acts on an earlier state."""
 
     def note_visible(self, view: Member, visible: bool) -> None:
         """A page shows `view`, or has ceased to. In that case, any other that does will say so."""

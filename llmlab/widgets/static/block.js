@@ -1,7 +1,19 @@
 // The open block: its sites, a histogram, token × channel values, and attention by head.
 import { h } from "./dom.js";
 import { button, clamp, header, notice, range, spacer, unitName, whole } from "./common.js";
-import { MARKS, VIRIDIS, gradient, kindOf, matrix, number, paint, palette, ticks, tokenText, typed } from "./cells.js";
+import {
+  MARKS,
+  VIRIDIS,
+  gradient,
+  kindOf,
+  matrix,
+  number,
+  paint,
+  palette,
+  ticks,
+  tokenText,
+  typed,
+} from "./cells.js";
 
 const viridis = palette(VIRIDIS);
 const weight = (x) => kindOf(x) || viridis(Math.sqrt(x));
@@ -11,7 +23,12 @@ export function blockPanel(page, width) {
   const block = page.get("_block");
   const depth = page.assumed.opened === undefined ? state.opened : page.assumed.opened;
   if (depth === null) return null;
-  const open = (to) => () => page.send("open", { depth: to, site: to === null ? null : block.site ?? null }, { opened: to });
+  const open = (to) => () =>
+    page.send(
+      "open",
+      { depth: to, site: to === null ? null : (block.site ?? null) },
+      { opened: to },
+    );
   const name = unitName(state.units[depth]);
   const ready = block.unit === state.units[depth];
   const side = width >= 820 ? 380 : 0;
@@ -27,7 +44,10 @@ export function blockPanel(page, width) {
         "span.ll-group",
         {},
         button("↑", open(depth - 1), { off: depth === 0, "aria-label": "The block before" }),
-        button("↓", open(depth + 1), { off: depth === state.units.length - 1, "aria-label": "The block after" }),
+        button("↓", open(depth + 1), {
+          off: depth === state.units.length - 1,
+          "aria-label": "The block after",
+        }),
       ),
       button("Close", open(null)),
     ),
@@ -35,11 +55,16 @@ export function blockPanel(page, width) {
     ready &&
       h(
         "div.ll-inside",
-        { class: state.block_stale && "ll-stale", style: `grid-template-columns: ${side ? `${side}px` : ""} 1fr` },
+        {
+          class: state.block_stale && "ll-stale",
+          style: `grid-template-columns: ${side ? `${side}px` : ""} 1fr`,
+        },
         sites(page, block),
         h("div.ll-details", {}, histogram(block, room), values(page, block, room)),
       ),
-    ready && block.attention && h("div", { class: state.block_stale && "ll-stale" }, attention(page, block, width)),
+    ready &&
+      block.attention &&
+      h("div", { class: state.block_stale && "ll-stale" }, attention(page, block, width)),
   );
 }
 
@@ -49,7 +74,9 @@ function counts({ nan, posinf, neginf }) {
 
 function sites(page, block) {
   const logs = block.sites.filter((row) => row.absmax > 0).map((row) => Math.log(row.absmax));
-  const limits = block.sites.filter((row) => row.dtype === "float16").map((row) => Math.log(row.limit));
+  const limits = block.sites
+    .filter((row) => row.dtype === "float16")
+    .map((row) => Math.log(row.limit));
   const [low, high] = [Math.min(...logs) - 1, Math.max(...logs, ...limits)];
   const chosen = page.assumed.site ?? block.site;
   const line = (row) => {
@@ -68,15 +95,28 @@ function sites(page, block) {
       h("span.ll-faint", {}, row.backend),
       h("span.ll-gauge", {}, h("span", { style: `width: ${100 * share}%` })),
       h("span.ll-number", {}, row.absmax === null ? "none" : number(row.absmax)),
-      h("span.ll-signs", { "aria-label": bad || null }, [row.nan, row.posinf, row.neginf].map((n, i) => n > 0 && MARKS[i + 1].sign)),
+      h(
+        "span.ll-signs",
+        { "aria-label": bad || null },
+        [row.nan, row.posinf, row.neginf].map((n, i) => n > 0 && MARKS[i + 1].sign),
+      ),
     );
   };
-  const about = limits.length ? "largest finite, up to float16's limit" : "largest finite magnitude";
+  const about = limits.length
+    ? "largest finite, up to float16's limit"
+    : "largest finite magnitude";
   return h("div.ll-sites", {}, caption("Sites", about), block.sites.map(line));
 }
 
 function caption(title, about, ...more) {
-  return h("div.ll-row.ll-caption", {}, h("b", {}, title), h("span.ll-faint", {}, about), spacer(), more);
+  return h(
+    "div.ll-row.ll-caption",
+    {},
+    h("b", {}, title),
+    h("span.ll-faint", {}, about),
+    spacer(),
+    more,
+  );
 }
 
 function histogram(block, width) {
@@ -94,27 +134,61 @@ function histogram(block, width) {
       count > 0 &&
       h(
         "rect.ll-bin",
-        { x: x(first + i), y: y(count), width: Math.max(x(1) - x(0) - 1, 1), height: top + height - y(count) },
-        h("title", {}, `${whole(count)} from ${number(2 ** (first + i))} to ${number(2 ** (first + i + 1))}`),
+        {
+          x: x(first + i),
+          y: y(count),
+          width: Math.max(x(1) - x(0) - 1, 1),
+          height: top + height - y(count),
+        },
+        h(
+          "title",
+          {},
+          `${whole(count)} from ${number(2 ** (first + i))} to ${number(2 ** (first + i + 1))}`,
+        ),
       ),
   );
-  const decades = range(90).map((i) => i - 45).filter((d) => d > low * 0.30103 && d < (high - 1) * 0.30103);
+  const decades = range(90)
+    .map((i) => i - 45)
+    .filter((d) => d > low * 0.30103 && d < (high - 1) * 0.30103);
   const every = Math.ceil(decades.length / (width / 64));
   const others = [...(zeros ? [`${whole(zeros)} zero`] : []), ...counts(row)];
   const limitWords = `${row.dtype}'s limit, ${number(row.limit)}`;
   return h(
     "div",
     {},
-    caption(block.site, "values by magnitude", others.length > 0 && h("span", { class: counts(row).length && "ll-alarm" }, `and ${others.join(", ")}`)),
+    caption(
+      block.site,
+      "values by magnitude",
+      others.length > 0 &&
+        h("span", { class: counts(row).length && "ll-alarm" }, `and ${others.join(", ")}`),
+    ),
     h(
       "svg.ll-histogram",
       { width, height: top + height + 18, role: "img", "aria-label": `Histogram of ${block.site}` },
       h("line.ll-rule", { x1: left, x2: width, y1: top + height, y2: top + height }),
-      [1, most].map((n) => h("text", { x: left - 4, y: y(n) + 4, "text-anchor": "end" }, n.toLocaleString("en-US", { notation: "compact" }))),
+      [1, most].map((n) =>
+        h(
+          "text",
+          { x: left - 4, y: y(n) + 4, "text-anchor": "end" },
+          n.toLocaleString("en-US", { notation: "compact" }),
+        ),
+      ),
       bars,
-      decades.filter((d) => d % every === 0).map((d) => h("text", { x: x(d / 0.30103), y: top + height + 14, "text-anchor": "middle" }, number(10 ** d))),
+      decades
+        .filter((d) => d % every === 0)
+        .map((d) =>
+          h(
+            "text",
+            { x: x(d / 0.30103), y: top + height + 14, "text-anchor": "middle" },
+            number(10 ** d),
+          ),
+        ),
       near && h("line.ll-limit", { x1: x(limit), x2: x(limit), y1: 2, y2: top + height }),
-      h("text.ll-limit-words", { x: near ? x(limit) - 5 : width, y: 11, "text-anchor": "end" }, near ? limitWords : `${limitWords} →`),
+      h(
+        "text.ll-limit-words",
+        { x: near ? x(limit) - 5 : width, y: 11, "text-anchor": "end" },
+        near ? limitWords : `${limitWords} →`,
+      ),
     ),
   );
 }
@@ -123,7 +197,12 @@ function values(page, block, width) {
   const plane = block.values;
   const about = plane.by_key ? `query × key, head ${block.head}` : "token × channel";
   const height = clamp(plane.size[0] * 14, 60, 180);
-  return h("div", {}, caption(block.site, about, scale(block, plane)), picture(page, "valueCursor", block, plane, width, height));
+  return h(
+    "div",
+    {},
+    caption(block.site, about, scale(block, plane)),
+    picture(page, "valueCursor", block, plane, width, height),
+  );
 }
 
 function scale(block, plane) {
@@ -138,23 +217,37 @@ function picture(page, name, block, plane, width, height) {
   const [rows, columns] = plane.size;
   const signed = plane.scale && palette(block.signed);
   const [linear, most] = plane.scale ?? [];
-  const colour = signed ? (x) => kindOf(x) || signed(0.5 + Math.asinh(x / linear) / Math.asinh(most / linear) / 2) : weight;
-  const covered = (index, axis) => [index * plane.strides[axis], Math.min((index + 1) * plane.strides[axis], plane.shape[axis]) - 1];
+  const colour = signed
+    ? (x) => kindOf(x) || signed(0.5 + Math.asinh(x / linear) / Math.asinh(most / linear) / 2)
+    : weight;
+  const covered = (index, axis) => [
+    index * plane.strides[axis],
+    Math.min((index + 1) * plane.strides[axis], plane.shape[axis]) - 1,
+  ];
   const spell = (word, [a, b]) => (a === b ? `${word} ${a}` : `${word}s ${a}–${b}`);
-  const token = (word, at) => spell(word, at) + (at[0] === at[1] && texts[at[0]] ? ` ${JSON.stringify(texts[at[0]])}` : "");
+  const token = (word, at) =>
+    spell(word, at) + (at[0] === at[1] && texts[at[0]] ? ` ${JSON.stringify(texts[at[0]])}` : "");
   const describe = (row, column) => {
     const across = covered(column, 1);
-    const heads = plane.head_width && spell("head", across.map((c) => Math.floor(c / plane.head_width)));
+    const heads =
+      plane.head_width &&
+      spell(
+        "head",
+        across.map((c) => Math.floor(c / plane.head_width)),
+      );
     return [
       plane.by_key && column > row ? "masked" : number(cells[row * columns + column]),
       token("token", covered(row, 0)),
-      plane.by_key ? token("key", across) : spell("channel", across) + (heads ? `, in ${heads}` : ""),
+      plane.by_key
+        ? token("key", across)
+        : spell("channel", across) + (heads ? `, in ${heads}` : ""),
       plane.strides[0] * plane.strides[1] > 1 && "the largest in magnitude among them",
     ];
   };
   const left = 72;
   const named = plane.strides[0] === 1 && height / rows >= 12 && texts.length >= rows;
-  const at = (position, axis, length) => ((position + 0.5) / (plane.size[axis] * plane.strides[axis])) * length;
+  const at = (position, axis, length) =>
+    ((position + 0.5) / (plane.size[axis] * plane.strides[axis])) * length;
   const inner = plane.by_key ? Math.min(width - left, Math.max(height * 1.6, 120)) : width - left;
   const label = (t) => (named ? `${[...tokenText(texts[t])].slice(0, 8).join("")} ${t}` : t);
   return h(
@@ -167,13 +260,18 @@ function picture(page, name, block, plane, width, height) {
       height,
       describe,
       label: plane.by_key ? "Query by key." : "Token by channel.",
-      cell: (row, column) => (plane.by_key && column > row ? null : colour(cells[row * columns + column])),
+      cell: (row, column) =>
+        plane.by_key && column > row ? null : colour(cells[row * columns + column]),
     }),
     h(
       "svg.ll-overlay",
       { "aria-hidden": true },
-      (named ? range(rows) : ticks(plane.shape[0], height / 30)).map((t) => h("text", { x: left - 6, y: at(t, 0, height) + 4, "text-anchor": "end" }, label(t))),
-      ticks(plane.shape[1], inner / (plane.shape[1] > 100 ? 56 : 20)).map((c) => h("text", { x: left + at(c, 1, inner), y: height + 13, "text-anchor": "middle" }, c)),
+      (named ? range(rows) : ticks(plane.shape[0], height / 30)).map((t) =>
+        h("text", { x: left - 6, y: at(t, 0, height) + 4, "text-anchor": "end" }, label(t)),
+      ),
+      ticks(plane.shape[1], inner / (plane.shape[1] > 100 ? 56 : 20)).map((c) =>
+        h("text", { x: left + at(c, 1, inner), y: height + 13, "text-anchor": "middle" }, c),
+      ),
     ),
   );
 }
@@ -184,8 +282,10 @@ function attention(page, block, width) {
   const size = heads > 32 ? 40 : heads > 16 ? 56 : 72;
   const chosen = page.assumed.head ?? block.head;
   const thumbnail = (head) => {
-    const cell = (row, column) => column <= row && weight(cells[(head * side + row) * side + column]);
-    const after = (canvas) => paint(canvas, [cells, head], { rows: side, columns: side, width: size, height: size, cell });
+    const cell = (row, column) =>
+      column <= row && weight(cells[(head * side + row) * side + column]);
+    const after = (canvas) =>
+      paint(canvas, [cells, head], { rows: side, columns: side, width: size, height: size, cell });
     const onclick = () => page.send("head", { head }, { head });
     return h(
       "button.ll-head",
@@ -201,7 +301,12 @@ function attention(page, block, width) {
       "div.ll-attention",
       {},
       h("div.ll-heads", {}, range(heads).map(thumbnail)),
-      h("div", {}, h("p.ll-faint.ll-small.ll-over-plot", {}, `head ${block.head}, query × key`), picture(page, "headCursor", block, pattern, Math.min(width / 2, 340), 168)),
+      h(
+        "div",
+        {},
+        h("p.ll-faint.ll-small.ll-over-plot", {}, `head ${block.head}, query × key`),
+        picture(page, "headCursor", block, pattern, Math.min(width / 2, 340), 168),
+      ),
     ),
   ];
 }

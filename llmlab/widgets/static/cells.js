@@ -2,7 +2,17 @@
 import { h } from "./dom.js";
 import { clamp } from "./common.js";
 
-export const VIRIDIS = ["#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30", "#fde725"];
+export const VIRIDIS = [
+  "#440154",
+  "#472d7b",
+  "#3b528b",
+  "#2c728e",
+  "#21918c",
+  "#28ae80",
+  "#5ec962",
+  "#addc30",
+  "#fde725",
+];
 // By kind, as in `worst.KINDS` and the exported plots.
 export const MARKS = [
   null,
@@ -69,7 +79,12 @@ export function paint(canvas, key, { rows, columns, width, height, cell, across 
       if (MARKS[value]) marked.push([(column + 0.5) * w, (row + 0.5) * tall, value]);
       const [x, y] = [Math.round(column * w), Math.round(row * tall)];
       pen.fillStyle = MARKS[value]?.fill ?? value;
-      pen.fillRect(x, y, Math.round((column + 1) * w) - x - gap, Math.round((row + 1) * tall) - y - gap);
+      pen.fillRect(
+        x,
+        y,
+        Math.round((column + 1) * w) - x - gap,
+        Math.round((row + 1) * tall) - y - gap,
+      );
     }
   }
   // A few marks must stand out however small their cells are.
@@ -80,7 +95,8 @@ export function paint(canvas, key, { rows, columns, width, height, cell, across 
   pen.strokeStyle = "#222";
   for (const [x, y, kind] of marked) {
     pen.fillStyle = MARKS[kind].fill;
-    if (radius > fitting) pen.fillRect(x - 1.6 * radius, y - 1.6 * radius, 3.2 * radius, 3.2 * radius);
+    if (radius > fitting)
+      pen.fillRect(x - 1.6 * radius, y - 1.6 * radius, 3.2 * radius, 3.2 * radius);
     const up = kind === 2 ? -radius : radius;
     pen.fillStyle = "#222";
     pen.beginPath();
@@ -100,7 +116,17 @@ export function paint(canvas, key, { rows, columns, width, height, cell, across 
 
 // The canvas, with a cursor and a tip from `describe(row, column)`. `page.ui[name]` is the cursor.
 export function matrix(page, name, key, options) {
-  const { rows, columns, width, height, describe, choose, label, start, across = columns } = options;
+  const {
+    rows,
+    columns,
+    width,
+    height,
+    describe,
+    choose,
+    label,
+    start,
+    across = columns,
+  } = options;
   const [w, tall] = [width / across, height / rows];
   const now = page.ui[name];
   const cursor = now && now.row < rows && now.column < columns ? now : null;
@@ -114,7 +140,9 @@ export function matrix(page, name, key, options) {
     return column < columns ? { row, column } : null;
   };
   const onkeydown = (event) => {
-    const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
+    const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[
+      event.key
+    ];
     const from = cursor ?? start ?? { row: 0, column: 0 };
     const far = !cursor ? 0 : event.shiftKey ? 10 : 1;
     if (step) {
@@ -132,7 +160,12 @@ export function matrix(page, name, key, options) {
     const [title, ...lines] = describe(cursor.row, cursor.column).filter(Boolean);
     return [
       h("div.ll-cursor", { style: `left: ${x}px; top: ${y}px; width: ${w}px; height: ${tall}px` }),
-      h("div.ll-tip", { role: "status", style: `${side}; ${level}` }, h("b", {}, title), lines.map((l) => h("p", {}, l))),
+      h(
+        "div.ll-tip",
+        { role: "status", style: `${side}; ${level}` },
+        h("b", {}, title),
+        lines.map((l) => h("p", {}, l)),
+      ),
     ];
   };
   return h(

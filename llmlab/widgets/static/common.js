@@ -1,7 +1,8 @@
 import { h, patch } from "./dom.js";
 
 const LOST = "This view has lost its kernel. Run the cell again.";
-const UNSAVED = "The notebook was reopened, so the picture that it saves is an earlier one. Run the cell again to renew it.";
+const UNSAVED =
+  "The notebook was reopened, so the picture that it saves is an earlier one. Run the cell again to renew it.";
 
 // `draw(page)` gives a view's content. `page.state` is Python's, and `page.ui` is the page's own.
 export function view(name, draw, traits = []) {
@@ -57,7 +58,11 @@ export function view(name, draw, traits = []) {
           const still = `.${state.hub}, .jp-OutputArea-child:has(.${state.hub})`;
           patch(root, [
             h("style", {}, `${still} { display: none !important }`),
-            h("div.ll-body", { class: (lost || state.failed) && "ll-stale", inert: lost }, !state.empty && draw(page)),
+            h(
+              "div.ll-body",
+              { class: (lost || state.failed) && "ll-stale", inert: lost },
+              !state.empty && draw(page),
+            ),
             lost ? notice(LOST) : state.notice && notice(state.notice, () => page.send("dismiss")),
             unsaved && !lost && h("p.ll-unsaved.ll-faint.ll-small", {}, UNSAVED),
           ]);
@@ -65,11 +70,16 @@ export function view(name, draw, traits = []) {
       };
 
       function checkStill() {
-        unsaved = Boolean(document.querySelector(`.${page.state.hub}`)) && !document.querySelector(`.${stamp}`);
+        unsaved =
+          Boolean(document.querySelector(`.${page.state.hub}`)) &&
+          !document.querySelector(`.${stamp}`);
         page.redraw();
       }
 
-      function receive({ to, name: fileName, last, roll_call: rollCall, stamp: newStamp }, buffers) {
+      function receive(
+        { to, name: fileName, last, roll_call: rollCall, stamp: newStamp },
+        buffers,
+      ) {
         if (rollCall) tell({ visible: true });
         if (newStamp) {
           stamp = newStamp;
@@ -135,7 +145,12 @@ export function button(label, onclick, { off, ...props } = {}) {
 }
 
 export function header(title, ...rest) {
-  return h("div.ll-header", {}, h("span.ll-title", { role: "heading", "aria-level": 3, title }, title), rest);
+  return h(
+    "div.ll-header",
+    {},
+    h("span.ll-title", { role: "heading", "aria-level": 3, title }, title),
+    rest,
+  );
 }
 
 export const spacer = () => h("span.ll-spacer");
@@ -192,12 +207,18 @@ export function unitAxis(units, width) {
   const n = units.length;
   const roomy = width / n >= 36;
   const far = (i) => roomy || Math.min(i + 0.5, n - i - 0.5) * (width / n) > 44;
-  const ticks = labelled(n, width / (n > 100 ? 32 : 24)).filter((i) => i === 0 || i === n - 1 || far(i));
+  const ticks = labelled(n, width / (n > 100 ? 32 : 24)).filter(
+    (i) => i === 0 || i === n - 1 || far(i),
+  );
   const place = (i) => {
     if (!roomy && (i === 0 || i === n - 1)) return i ? "right: 0" : "left: 0";
     return `left: ${(100 * (i + 0.5)) / n}%; transform: translateX(-50%)`;
   };
-  return h("div.ll-axis", { "aria-hidden": true }, ticks.map((i) => h("span", { style: place(i) }, units[i])));
+  return h(
+    "div.ll-axis",
+    { "aria-hidden": true },
+    ticks.map((i) => h("span", { style: place(i) }, units[i])),
+  );
 }
 
 // Calls `move` with how far along `element` the pointer is, from 0 to 1, until it is let go.

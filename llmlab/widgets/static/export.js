@@ -9,7 +9,9 @@ const FILES = [
 
 function draw(page) {
   const { state, ui } = page;
-  const name = state.pictures.some(([key]) => key === ui.picture) ? ui.picture : state.pictures[0][0];
+  const name = state.pictures.some(([key]) => key === ui.picture)
+    ? ui.picture
+    : state.pictures[0][0];
   const picture = (type) =>
     button(type.toUpperCase(), () => page.request("picture", { name, file_type: type }), {
       off: !state.ready && name !== "split",
@@ -22,7 +24,10 @@ function draw(page) {
       await navigator.clipboard.writeText(code);
       page.set({ code, copied: "Copied to the clipboard" });
     } catch {
-      page.set({ code, copied: "The browser keeps its clipboard closed. Select the code and copy it." });
+      page.set({
+        code,
+        copied: "The browser keeps its clipboard closed. Select the code and copy it.",
+      });
     }
   };
   return [
@@ -35,10 +40,17 @@ function draw(page) {
       FILES.map(file),
       button("Copy as code", () => page.request("code", {}, copy)),
     ),
-    ui.code && ui.version === state.version && [
-      h("pre.ll-code", { tabindex: 0 }, ui.code),
-      h("div.ll-row", {}, h("span.ll-faint", { role: "status" }, ui.copied), spacer(), button("Hide", () => page.set({ code: null }))),
-    ],
+    ui.code &&
+      ui.version === state.version && [
+        h("pre.ll-code", { tabindex: 0 }, ui.code),
+        h(
+          "div.ll-row",
+          {},
+          h("span.ll-faint", { role: "status" }, ui.copied),
+          spacer(),
+          button("Hide", () => page.set({ code: null })),
+        ),
+      ],
   ];
 }
 

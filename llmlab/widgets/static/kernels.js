@@ -1,5 +1,16 @@
 import { h } from "./dom.js";
-import { button, clamp, drag, ends, header, rangeAfterKey, span, stretches, unitAxis, view } from "./common.js";
+import {
+  button,
+  clamp,
+  drag,
+  ends,
+  header,
+  rangeAfterKey,
+  span,
+  stretches,
+  unitAxis,
+  view,
+} from "./common.js";
 
 const LABELS = 84; // pixels for the names of the rows
 
@@ -7,7 +18,11 @@ function draw(page) {
   const { state, ui } = page;
   const n = state.units.length;
   const width = page.width - LABELS;
-  if (!page.waiting && !ui.dragging && String(state.offer?.selection) !== String(ui.picked && [ui.picked.row, ...ends(ui.picked)])) {
+  if (
+    !page.waiting &&
+    !ui.dragging &&
+    String(state.offer?.selection) !== String(ui.picked && [ui.picked.row, ...ends(ui.picked)])
+  ) {
     const [row, anchor, focus] = state.offer?.selection ?? []; // made where it is also on display
     ui.picked = row && { row, anchor, focus };
   }
@@ -45,13 +60,15 @@ function draw(page) {
     const bands = stretches(cells).map(({ value, first, last }) => {
       const { text, how, fill } = state.kinds[value];
       const room = ((last + 1 - first) * width) / n / 6.6;
-      const where = first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
+      const where =
+        first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
       return h(
         "div.ll-band",
         {
           class: [`ll-${how}`, room < 6 && "ll-tight"],
           style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
-          title: text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
+          title:
+            text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
         },
         room > 3 && shorten(text, how, room),
         how === "auto" && room > text.length + 6 && h("span.ll-faint", {}, " auto"),
@@ -59,7 +76,11 @@ function draw(page) {
     });
     const all = () => select({ row: name, anchor: 0, focus: n - 1 });
     return [
-      h("button.ll-name", { type: "button", tabindex: -1, title: `Select all of ${name}`, onclick: all }, name),
+      h(
+        "button.ll-name",
+        { type: "button", tabindex: -1, title: `Select all of ${name}`, onclick: all },
+        name,
+      ),
       h(
         "div.ll-line",
         { "data-row": name, style: `--ll-units: ${width / n < 7 ? 1 : n}`, onpointerdown },
@@ -69,12 +90,19 @@ function draw(page) {
     ];
   };
 
-  const help = "Kernels by op and unit. Arrows select, Shift extends, Space takes the row, Enter goes to the choices.";
+  const help =
+    "Kernels by op and unit. Arrows select, Shift extends, Space takes the row, Enter goes to the choices.";
   return [
     header("Kernels and precision"),
     h(
       "div.ll-grid",
-      { tabindex: 0, role: "application", "aria-label": help, onkeydown, style: `grid-template-columns: ${LABELS}px 1fr` },
+      {
+        tabindex: 0,
+        role: "application",
+        "aria-label": help,
+        onkeydown,
+        style: `grid-template-columns: ${LABELS}px 1fr`,
+      },
       h("span"),
       unitAxis(state.units, width),
       state.rows.map(line),
@@ -90,25 +118,45 @@ function shorten(text, how, room) {
 }
 
 function offer(page, picked) {
-  if (!picked) return h("p.ll-faint", {}, "Select a cell, drag over a range, or click a row's name.");
+  if (!picked)
+    return h("p.ll-faint", {}, "Select a cell, drag over a range, or click a row's name.");
   const [first, last] = ends(picked);
   const { offer: known, units } = page.state;
   if (String(known?.selection) !== String([picked.row, first, last])) {
-    return h("p.ll-faint", {}, `${picked.row} in ${units[first]}${last > first ? ` to ${units[last]}` : ""}`);
+    return h(
+      "p.ll-faint",
+      {},
+      `${picked.row} in ${units[first]}${last > first ? ` to ${units[last]}` : ""}`,
+    );
   }
-  if (!known.choices.length) return h("p.ll-faint", {}, `There is no ${picked.row} op in this selection.`);
+  if (!known.choices.length)
+    return h("p.ll-faint", {}, `There is no ${picked.row} op in this selection.`);
   const target = `${picked.row} ${known.blocks}`;
   const assumed = page.assumed[target];
   const chip = ({ name, current, refusal }) =>
-    button(name, () => page.send("choose", { row: picked.row, first, last, name }, { [target]: name }), {
-      off: refusal,
-      title: refusal || null,
-      "aria-pressed": assumed ? assumed === name : current,
-    });
-  const reasons = Map.groupBy(known.choices.filter((c) => c.refusal), (c) => c.refusal);
+    button(
+      name,
+      () => page.send("choose", { row: picked.row, first, last, name }, { [target]: name }),
+      {
+        off: refusal,
+        title: refusal || null,
+        "aria-pressed": assumed ? assumed === name : current,
+      },
+    );
+  const reasons = Map.groupBy(
+    known.choices.filter((c) => c.refusal),
+    (c) => c.refusal,
+  );
   return [
-    h("div.ll-row.ll-choices", {}, h("span", {}, h("b", {}, picked.row), ` in ${known.blocks}`), known.choices.map(chip)),
-    [...reasons].map(([why, all]) => h("p.ll-faint.ll-small", {}, `${all.map((c) => c.name).join(", ")}: ${why}`)),
+    h(
+      "div.ll-row.ll-choices",
+      {},
+      h("span", {}, h("b", {}, picked.row), ` in ${known.blocks}`),
+      known.choices.map(chip),
+    ),
+    [...reasons].map(([why, all]) =>
+      h("p.ll-faint.ll-small", {}, `${all.map((c) => c.name).join(", ")}: ${why}`),
+    ),
     known.note && h("p.ll-faint.ll-small", {}, known.note),
   ];
 }

@@ -1,11 +1,39 @@
 import { h } from "./dom.js";
-import { button, clamp, header, labelled, range, spacer, stretches, swatch, unitName, view, whole } from "./common.js";
-import { MARKS, VIRIDIS, gradient, markKey, matrix, number, palette, ticks, tokenText, typed } from "./cells.js";
+import {
+  button,
+  clamp,
+  header,
+  labelled,
+  range,
+  spacer,
+  stretches,
+  swatch,
+  unitName,
+  view,
+  whole,
+} from "./common.js";
+import {
+  MARKS,
+  VIRIDIS,
+  gradient,
+  markKey,
+  matrix,
+  number,
+  palette,
+  ticks,
+  tokenText,
+  typed,
+} from "./cells.js";
 import { blockPanel } from "./block.js";
 
 const METRICS = { overview: "Magnitude", range: "Range", time: "Time", error: "Error" };
 const percent = (x) => `${number(100 * x)}%`;
-const SPELL = { overview: number, range: percent, time: (x) => `${number(1e3 * x)} ms`, error: percent };
+const SPELL = {
+  overview: number,
+  range: percent,
+  time: (x) => `${number(1e3 * x)} ms`,
+  error: percent,
+};
 const KINDS = { nan: "NaN", "+inf": "+inf", "-inf": "−inf", changed: "Changed" };
 const [LEFT, TOP] = [58, 16];
 const shade = palette(VIRIDIS);
@@ -19,10 +47,22 @@ function draw(page) {
       off: metric === "error" && state.no_errors,
       title: (metric === "error" && state.no_errors) || null,
     });
-  const empty = h("p.ll-empty.ll-faint", {}, state.running ? "Running the prompt…" : "No run to show");
+  const empty = h(
+    "p.ll-empty.ll-faint",
+    {},
+    state.running ? "Running the prompt…" : "No run to show",
+  );
   return [
-    header("Activations", h("span.ll-faint.ll-about", {}, state.about), h("span.ll-group", {}, Object.entries(METRICS).map(tab))),
-    h("div", { class: state.stale && "ll-stale" }, state.map && width > 0 ? [plot(page, width), legend(state)] : empty),
+    header(
+      "Activations",
+      h("span.ll-faint.ll-about", {}, state.about),
+      h("span.ll-group", {}, Object.entries(METRICS).map(tab)),
+    ),
+    h(
+      "div",
+      { class: state.stale && "ll-stale" },
+      state.map && width > 0 ? [plot(page, width), legend(state)] : empty,
+    ),
     width > 0 && blockPanel(page, width),
   ];
 }
@@ -33,7 +73,11 @@ function plot(page, outer) {
   const { units, map, metric, opened } = page.state;
   const { columns, stride, onset, texts } = map;
   const values = typed(Float32Array, map.values);
-  const [kinds, sites, tokens] = [typed(Uint8Array, map.kinds), typed(Uint8Array, map.sites), typed(Uint32Array, map.tokens)];
+  const [kinds, sites, tokens] = [
+    typed(Uint8Array, map.kinds),
+    typed(Uint8Array, map.sites),
+    typed(Uint32Array, map.tokens),
+  ];
   const rows = units.length;
   const across = Math.max(Math.ceil(map.extent / stride), columns);
   const width = Math.min(outer - LEFT, across * 120);
@@ -82,31 +126,65 @@ function plot(page, outer) {
     "svg.ll-overlay",
     { "aria-hidden": true },
     stretches(map.placements.at(-1)).map(({ value, first, last }) =>
-      h("rect.ll-lane", { x: LEFT - 12, y: y(first), width: 8, height: y(last + 1) - y(first) - 1, rx: 2, fill: map.devices[value].colour }),
+      h("rect.ll-lane", {
+        x: LEFT - 12,
+        y: y(first),
+        width: 8,
+        height: y(last + 1) - y(first) - 1,
+        rx: 2,
+        fill: map.devices[value].colour,
+      }),
     ),
-    labelled(rows, height / 13).map((row) => h("text", { x: LEFT - 17, y: y(row + 0.5) + 3.5, "text-anchor": "end" }, units[row])),
+    labelled(rows, height / 13).map((row) =>
+      h("text", { x: LEFT - 17, y: y(row + 0.5) + 3.5, "text-anchor": "end" }, units[row]),
+    ),
     labels,
     generated && [
       rule(map.prompt_length, "ll-prompt-end"),
-      x(map.prompt_length) > LEFT + 45 && h("text", { x: x(map.prompt_length) - 5, y: TOP - 4, "text-anchor": "end" }, "prompt"),
-      clear && LEFT + width - x(map.prompt_length) > 66 && h("text", { x: x(map.prompt_length) + 5, y: TOP - 4 }, "generated"),
+      x(map.prompt_length) > LEFT + 45 &&
+        h("text", { x: x(map.prompt_length) - 5, y: TOP - 4, "text-anchor": "end" }, "prompt"),
+      clear &&
+        LEFT + width - x(map.prompt_length) > 66 &&
+        h("text", { x: x(map.prompt_length) + 5, y: TOP - 4 }, "generated"),
     ],
     changes,
-    opened !== null && h("rect.ll-opened", { x: LEFT - 1, y: y(opened) - 1.5, width: width + 1, height: height / rows + 2.5, rx: 2 }),
+    opened !== null &&
+      h("rect.ll-opened", {
+        x: LEFT - 1,
+        y: y(opened) - 1.5,
+        width: width + 1,
+        height: height / rows + 2.5,
+        rx: 2,
+      }),
   );
   const [cx, cy] = start ? [x((start.column + 0.5) * stride), y(start.row + 0.5)] : [];
   const callout = () => {
     const side = cx - LEFT > width / 2 ? `right: ${outer - cx + 22}px` : `left: ${cx + 22}px`;
     return [
       h("div.ll-ring", { style: `left: ${cx}px; top: ${cy}px` }),
-      h("div.ll-callout", { style: `${side}; top: ${cy}px` }, `${KINDS[onset.kind]} at ${onset.site}`),
+      h(
+        "div.ll-callout",
+        { style: `${side}; top: ${cy}px` },
+        `${KINDS[onset.kind]} at ${onset.site}`,
+      ),
     ];
   };
   const label = "Activations by block and token. Enter opens a block.";
   return h(
     "div.ll-plot.ll-depth",
     { style: `padding: ${TOP}px 0 ${bottom}px ${LEFT}px` },
-    matrix(page, "cursor", [values], { rows, columns, across, width, height, cell, describe, choose, start, label }),
+    matrix(page, "cursor", [values], {
+      rows,
+      columns,
+      across,
+      width,
+      height,
+      cell,
+      describe,
+      choose,
+      start,
+      label,
+    }),
     overlay,
     onset && callout(),
   );
@@ -115,24 +193,41 @@ function plot(page, outer) {
 // The labels, and the pixels that they take.
 function tokenAxis(map, x, y, cellWidth) {
   const middle = (token) => x(token + 0.5);
-  const position = (token, below) => h("text", { x: middle(token), y: y + below, "text-anchor": "middle" }, whole(token));
+  const position = (token, below) =>
+    h("text", { x: middle(token), y: y + below, "text-anchor": "middle" }, whole(token));
   if (map.stride > 1 || cellWidth < 12 || !map.texts.length) {
     const fitting = ticks(map.extent, (x(map.extent) - x(0)) / 60);
-    return [fitting.filter((token) => x(map.extent) - middle(token) > 14).map((token) => position(token, 14)), 20];
+    return [
+      fitting
+        .filter((token) => x(map.extent) - middle(token) > 14)
+        .map((token) => position(token, 14)),
+      20,
+    ];
   }
   const words = map.texts.map((text) => [...tokenText(text)]);
-  const length = (letters) => letters.reduce((sum, c) => sum + (c.codePointAt(0) > 0x2e7f ? 11 : 6.2), 0);
+  const length = (letters) =>
+    letters.reduce((sum, c) => sum + (c.codePointAt(0) > 0x2e7f ? 11 : 6.2), 0);
   const longest = Math.max(...words.map(length));
   const upright = longest <= cellWidth - 2;
   const text = (token) => {
-    const shown = words[token].length > 11 && !upright ? `${words[token].slice(0, 10).join("")}…` : words[token].join("");
+    const shown =
+      words[token].length > 11 && !upright
+        ? `${words[token].slice(0, 10).join("")}…`
+        : words[token].join("");
     const strong = token === map.onset?.token ? "ll-alarm" : "ll-token";
-    if (upright) return h("text", { class: strong, x: middle(token), y: y + 14, "text-anchor": "middle" }, shown);
+    if (upright)
+      return h(
+        "text",
+        { class: strong, x: middle(token), y: y + 14, "text-anchor": "middle" },
+        shown,
+      );
     const transform = `translate(${middle(token) + 3} ${y + 10}) rotate(-40)`;
     return h("text", { class: strong, transform, "text-anchor": "end" }, shown);
   };
   const tokens = range(map.n_tokens);
-  return upright ? [[tokens.map(text), cellWidth > 22 && tokens.map((t) => position(t, 27))], 32] : [tokens.map(text), 16 + Math.min(longest, 80) * 0.66];
+  return upright
+    ? [[tokens.map(text), cellWidth > 22 && tokens.map((t) => position(t, 27))], 32]
+    : [tokens.map(text), 16 + Math.min(longest, 80) * 0.66];
 }
 
 function legend({ map, metric }) {
@@ -140,19 +235,36 @@ function legend({ map, metric }) {
   const [values, kinds] = [typed(Float32Array, map.values), typed(Uint8Array, map.kinds)];
   const present = new Set(kinds);
   const devices = [...new Set(map.placements.at(-1))].map((index) => map.devices[index]);
-  const stop = limit !== null && h("span.ll-stop", { style: `left: ${100 * share(map.scale, limit)}%` });
+  const stop =
+    limit !== null && h("span.ll-stop", { style: `left: ${100 * share(map.scale, limit)}%` });
   return h(
     "div.ll-row.ll-legend.ll-small",
     {},
-    h("span.ll-row", {}, SPELL[metric](low), h("span.ll-ramp", { style: gradient(VIRIDIS) }, stop), stop ? h("span.ll-alarm", {}, `${limitName}, ${SPELL[metric](limit)}`) : SPELL[metric](high)),
+    h(
+      "span.ll-row",
+      {},
+      SPELL[metric](low),
+      h("span.ll-ramp", { style: gradient(VIRIDIS) }, stop),
+      stop ? h("span.ll-alarm", {}, `${limitName}, ${SPELL[metric](limit)}`) : SPELL[metric](high),
+    ),
     map.onset && h("span", {}, h("span.ll-ring-key"), "onset"),
     values.includes(0) && h("span", {}, "zero is drawn as the least"),
     values.some((value, at) => Number.isNaN(value) && !kinds[at]) &&
-      h("span", {}, h("span.ll-swatch.ll-blank"), metric === "error" ? "not comparable" : "no value"),
+      h(
+        "span",
+        {},
+        h("span.ll-swatch.ll-blank"),
+        metric === "error" ? "not comparable" : "no value",
+      ),
     MARKS.map((mark, kind) => mark && present.has(kind) && markKey(mark)),
     devices.map(({ label, colour }) => h("span", {}, swatch(colour), label)),
     spacer(),
-    h("span.ll-faint", {}, map.stride > 1 ? `Each cell is the worst of ${map.stride} tokens. ` : "", "Click to open a block."),
+    h(
+      "span.ll-faint",
+      {},
+      map.stride > 1 ? `Each cell is the worst of ${map.stride} tokens. ` : "",
+      "Click to open a block.",
+    ),
   );
 }
 

@@ -34,7 +34,9 @@ function draw(page) {
     after: fit,
   });
   const numbers = NUMBERS.map(([name, label, placeholder]) =>
-    field(page, name, label, state.fields[name], (text) => ask(false, { [name]: text }), { placeholder }),
+    field(page, name, label, state.fields[name], (text) => ask(false, { [name]: text }), {
+      placeholder,
+    }),
   );
   const pieces = state.pieces.map(({ text, change }) => [
     change && h("span.ll-change", { title: change }, change),
@@ -47,7 +49,10 @@ function draw(page) {
       {},
       prompt,
       // The field keeps its focus, so that what was typed goes with this click, and can refuse it.
-      button("Run", () => ask(true), { class: "ll-primary", onpointerdown: (event) => event.preventDefault() }),
+      button("Run", () => ask(true), {
+        class: "ll-primary",
+        onpointerdown: (event) => event.preventDefault(),
+      }),
       button("Stop", () => page.send("stop"), { off: !state.running }),
     ),
     h(
@@ -55,7 +60,13 @@ function draw(page) {
       {},
       h(
         "div.ll-text",
-        { class: state.stale && "ll-stale", tabindex: 0, "aria-label": "Text", role: "region", after: follow },
+        {
+          class: state.stale && "ll-stale",
+          tabindex: 0,
+          "aria-label": "Text",
+          role: "region",
+          after: follow,
+        },
         h("span.ll-faint", {}, state.given),
         pieces,
       ),

@@ -1,5 +1,21 @@
 import { h } from "./dom.js";
-import { button, choice, clamp, drag, ends, field, header, rangeAfterKey, spacer, span, stretches, swatch, unitAxis, unitName, view } from "./common.js";
+import {
+  button,
+  choice,
+  clamp,
+  drag,
+  ends,
+  field,
+  header,
+  rangeAfterKey,
+  spacer,
+  span,
+  stretches,
+  swatch,
+  unitAxis,
+  unitName,
+  view,
+} from "./common.js";
 import { size, usage } from "./usage.js";
 
 const PARTS = { weights: "weights", cache: "KV cache", working: "working" };
@@ -9,7 +25,8 @@ function draw(page) {
   const settled = page.assumed.placement ?? state.placement;
   const shown = ui.dragging?.placement ?? ui.hovered ?? settled;
   const edit = (name) => (text) => page.send("edit", { field: name, text }, { [name]: text });
-  const save = (type) => button(type.toUpperCase(), () => page.request("save", { file_type: type }));
+  const save = (type) =>
+    button(type.toUpperCase(), () => page.request("save", { file_type: type }));
   const context = field(page, "context", "Tokens", state.fields.context, edit("context"), {
     title: "The length, prompt included, that the cache and working memory are sized for",
   });
@@ -18,8 +35,12 @@ function draw(page) {
       state.title || "Devices",
       spacer(),
       !state.is_plan && context,
-      button("Auto", () => page.send("auto"), { title: "Let the planner fill the devices in order" }),
-      button("Add device", () => page.set({ adding: !ui.adding }), { "aria-expanded": Boolean(ui.adding) }),
+      button("Auto", () => page.send("auto"), {
+        title: "Let the planner fill the devices in order",
+      }),
+      button("Add device", () => page.set({ adding: !ui.adding }), {
+        "aria-expanded": Boolean(ui.adding),
+      }),
     ),
     state.is_plan &&
       h(
@@ -27,8 +48,18 @@ function draw(page) {
         {},
         context,
         field(page, "batch", "Batch", state.fields.batch, edit("batch")),
-        choice("Dtype", state.fields.dtype, state.dtypes.map((name) => [name, name]), edit("dtype")),
-        choice("Attention", state.attention, ["eager", "fused"].map((kind) => [kind, `${kind} attention`]), edit("attention")),
+        choice(
+          "Dtype",
+          state.fields.dtype,
+          state.dtypes.map((name) => [name, name]),
+          edit("dtype"),
+        ),
+        choice(
+          "Attention",
+          state.attention,
+          ["eager", "fused"].map((kind) => [kind, `${kind} attention`]),
+          edit("attention"),
+        ),
       ),
     ui.adding && addDevice(page),
     h("div", {}, unitAxis(state.units, page.width), strip(page, settled, shown)),
@@ -37,9 +68,15 @@ function draw(page) {
     h(
       "div.ll-row.ll-key.ll-faint.ll-small",
       {},
-      Object.entries(PARTS).map(([part, label]) => h("span", {}, h("span.ll-swatch", { class: `ll-${part}` }), label)),
+      Object.entries(PARTS).map(([part, label]) =>
+        h("span", {}, h("span.ll-swatch", { class: `ll-${part}` }), label),
+      ),
       spacer(),
-      h("span", { role: "status" }, page.assumed.placement && !state.is_plan ? "Moving…" : state.outcome),
+      h(
+        "span",
+        { role: "status" },
+        page.assumed.placement && !state.is_plan ? "Moving…" : state.outcome,
+      ),
       state.is_plan && h("span.ll-group", {}, ["png", "svg", "pdf"].map(save)),
     ),
   ];
@@ -73,7 +110,11 @@ function strip(page, settled, shown) {
     const room = (count * width) / n / 7 - 2;
     const text = [label, name, ""].find((each) => each.length <= Math.max(room, 0));
     const style = `${span(first, last, n)}; background-color: ${colour}; color: ${ink}; --ll-units: ${count}`;
-    return h("div.ll-device", { style, title: `${state.units[first]} to ${state.units[last]}: ${label}` }, text);
+    return h(
+      "div.ll-device",
+      { style, title: `${state.units[first]} to ${state.units[last]}: ${label}` },
+      text,
+    );
   });
   const help = "Units by device. Arrows select, and Shift extends.";
   return h(
@@ -92,7 +133,12 @@ function strip(page, settled, shown) {
 // Each has the devices to its `left` and `right`. On a single device, its two ends pull in another.
 function boundaries({ devices }, placement) {
   const inner = stretches(placement).slice(1);
-  if (inner.length) return inner.map(({ first, value }) => ({ at: first, left: placement[first - 1], right: value }));
+  if (inner.length)
+    return inner.map(({ first, value }) => ({
+      at: first,
+      left: placement[first - 1],
+      right: value,
+    }));
   const [only] = placement;
   const named = (name) => devices.findIndex((device) => device.name === name);
   const faster = devices.findIndex((_, index) => index !== only);
@@ -106,7 +152,8 @@ function boundaries({ devices }, placement) {
 function handle(page, settled, { at, left, right }, index) {
   const { state, ui } = page;
   const n = settled.length;
-  const movedTo = (to) => settled.map((now, i) => (i >= at && i < to ? left : i >= to && i < at ? right : now));
+  const movedTo = (to) =>
+    settled.map((now, i) => (i >= at && i < to ? left : i >= to && i < at ? right : now));
   const drop = (to) => {
     commit(page, movedTo(to), settled);
     const handles = [...page.root.querySelectorAll(".ll-handle")]; // their number may have changed
@@ -116,13 +163,16 @@ function handle(page, settled, { at, left, right }, index) {
   const onpointerdown = (event) => {
     const move = (x) => {
       const to = Math.round(x * n);
-      if (to !== ui.dragging?.to) page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
+      if (to !== ui.dragging?.to)
+        page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
     };
     const end = (released) => drop(released ? ui.dragging.to : at);
     drag(event, event.currentTarget.parentNode, move, end);
   };
   const onkeydown = (event) => {
-    const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -8, PageDown: 8, Home: -n, End: n }[event.key];
+    const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -8, PageDown: 8, Home: -n, End: n }[
+      event.key
+    ];
     if (!step) return;
     event.preventDefault();
     drop(clamp(at + step, 0, n));
@@ -152,7 +202,8 @@ function targets(page, settled) {
   const chip = ([index, { name, label, colour }]) =>
     button([swatch(colour), name], () => commit(page, placed(index), settled), {
       title: label,
-      onpointerenter: () => page.ui.dragging || page.set({ hovered: page.ui.picked && placed(index) }),
+      onpointerenter: () =>
+        page.ui.dragging || page.set({ hovered: page.ui.picked && placed(index) }),
       onpointerleave: () => page.set({ hovered: null }),
     });
   const what = first === last ? unitName(units[first]) : `${units[first]} to ${units[last]}`;
@@ -160,7 +211,13 @@ function targets(page, settled) {
   return h(
     "div.ll-row.ll-targets",
     {},
-    h("span", { "aria-live": "polite" }, "Move ", h("b", {}, page.ui.picked ? what : "all"), " onto"),
+    h(
+      "span",
+      { "aria-live": "polite" },
+      "Move ",
+      h("b", {}, page.ui.picked ? what : "all"),
+      " onto",
+    ),
     all.filter((entry) => !streamed.includes(entry)).map(chip),
     streamed.length > 0 &&
       button(streams ? "less" : "more…", () => page.set({ streams: !streams }), {
@@ -198,7 +255,9 @@ function bars(page, placement, edit) {
           role: "img",
           "aria-label": `${label}: ${words.join(", ")}`,
           "data-memory": name,
-          "data-bytes": Object.keys(PARTS).map((key) => used[key]).join(" "),
+          "data-bytes": Object.keys(PARTS)
+            .map((key) => used[key])
+            .join(" "),
         },
         Object.keys(PARTS).map(part),
         over && h("div.ll-excess", { style: `left: ${(100 * budget) / full}%` }),
@@ -209,7 +268,14 @@ function bars(page, placement, edit) {
         over ? h("b.ll-too-much", {}, `${size(used.total - budget)} over`) : size(used.total),
         (budget !== null || editable) && h("span.ll-faint", {}, over ? " " : " of "),
         editable
-          ? field(page, `@${name}`, "", budget === null ? "" : size(budget), edit(`@${name}`), props)
+          ? field(
+              page,
+              `@${name}`,
+              "",
+              budget === null ? "" : size(budget),
+              edit(`@${name}`),
+              props,
+            )
           : budget !== null && h("span.ll-faint", {}, size(budget)),
       ),
     ];
@@ -220,14 +286,19 @@ function bars(page, placement, edit) {
 function addDevice(page) {
   const { is_plan: isPlan, memories } = page.state;
   const taken = (name) => memories.some((memory) => memory.name === name);
-  const free = memories.map((_, i) => `${isPlan ? "cuda:" : "sim"}${i}`).find((name) => !taken(name));
+  const free = memories
+    .map((_, i) => `${isPlan ? "cuda:" : "sim"}${i}`)
+    .find((name) => !taken(name));
   const form = (page.ui.form ??= { name: free, size: "16 GiB", lacks: "" });
   // The form stays until the device is there, so that a refusal does not cost what was typed.
   if (form.sent && !page.waiting) {
     form.sent = false;
     if (!page.state.notice) return void Object.assign(page.ui, { form: null, adding: false });
   }
-  const add = () => ((form.sent = true), page.send("add", { name: form.name, size: form.size, lacks: form.lacks }));
+  const add = () => (
+    (form.sent = true),
+    page.send("add", { name: form.name, size: form.size, lacks: form.lacks })
+  );
   const input = (key, label, placeholder) =>
     h(
       "label.ll-field",

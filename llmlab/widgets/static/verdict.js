@@ -30,13 +30,24 @@ function draw(page) {
       h(
         "div.ll-words",
         { role: "status" },
-        h("p", {}, h("b.ll-label", {}, state.label), " ", h("span.ll-sentence", {}, state.sentence)),
+        h(
+          "p",
+          {},
+          h("b.ll-label", {}, state.label),
+          " ",
+          h("span.ll-sentence", {}, state.sentence),
+        ),
         state.notes.map((note) => h("p.ll-faint.ll-small", {}, note)),
       ),
       h("div.ll-row", {}, actions),
     ),
     state.search &&
-      h("div.ll-part.ll-row", {}, h("span.ll-trying", {}, `Searching. ${state.search}`), button("Cancel", act("discard"))),
+      h(
+        "div.ll-part.ll-row",
+        {},
+        h("span.ll-trying", {}, `Searching. ${state.search}`),
+        button("Cancel", act("discard")),
+      ),
     state.fix && proposal(state.fix, act),
     state.against && against(state, act),
   ];
@@ -70,14 +81,39 @@ function against({ against: { kl, changes, shared, rests, rows }, stale }, act) 
       {},
       h("th", { scope: "row" }, name),
       ["verdict", "prompt", "token", "memory"].map((key) => h("td", {}, rows[index][key])),
-      h("td.ll-continuation", {}, h("span.ll-faint", {}, shared), rests[index] && h("mark", {}, rests[index])),
+      h(
+        "td.ll-continuation",
+        {},
+        h("span.ll-faint", {}, shared),
+        rests[index] && h("mark", {}, rests[index]),
+      ),
     );
   const titles = ["", "Result", "Prompt", "Each token", "Weights and cache", "Text"];
   return h(
     "div.ll-part.ll-against",
     { class: stale && "ll-stale" },
-    h("div.ll-row", {}, h("b", {}, kl), h("span.ll-faint", {}, changes && `with ${changes}`), spacer(), button("Unpin", act("unpin"))),
-    h("table", {}, h("tbody", {}, h("tr", {}, titles.map((t) => h("th", {}, t))), ["Baseline", "This run"].map(row))),
+    h(
+      "div.ll-row",
+      {},
+      h("b", {}, kl),
+      h("span.ll-faint", {}, changes && `with ${changes}`),
+      spacer(),
+      button("Unpin", act("unpin")),
+    ),
+    h(
+      "table",
+      {},
+      h(
+        "tbody",
+        {},
+        h(
+          "tr",
+          {},
+          titles.map((t) => h("th", {}, t)),
+        ),
+        ["Baseline", "This run"].map(row),
+      ),
+    ),
   );
 }
 

@@ -9,6 +9,8 @@ from llmlab import CheckpointError
 from tests.models.gguf.converting import checkpoint, convert
 from tests.support import assert_logits_match, load, random_ids
 
+pytestmark = pytest.mark.slow
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {
     "rope_type": "longrope",

@@ -71,7 +71,7 @@ def drag(server, folder):
         nb.value("split.wait()")
         nb.drag(".ll-cells", 0.999, 0.999, release=False)
         idle, moving = (nb.page.evaluate(DRAG, moving) for moving in (False, True))
-    show("An idle frame", idle, "itself", idle)
+    print(f"The worst idle frame: {max(idle):,.0f} ms")
     show("Drag preview, 126 blocks", moving, "an idle frame", idle, 50)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from llmlab.errors import LlmlabError, unknown
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.layout import module_paths
 from llmlab.models.model import Model
 from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import llama_cpp_flags
@@ -53,7 +52,7 @@ def from_device_map(
     if isinstance(source, Model):
         modules = source._modules
     else:
-        modules = module_paths(*open_source(source).describe())
+        modules = open_source(source, outline=True).modules()
     given = {
         "lm_head" if key == "embed_out" else key: _device(value)  # GPT-NeoX in transformers 4
         for key, value in device_map.items()

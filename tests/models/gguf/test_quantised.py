@@ -117,6 +117,7 @@ def test_a_plan_counts_widened_weights(original, draft, path):
     plans = [llmlab.plan(s, memory={"cpu": "1GiB"}, context=8) for s in (path, original)]
     assert plans[0].usage.equals(plans[1].usage)
     assert llmlab.to_device_map(plans[0]) == llmlab.to_device_map(plans[1])
+    assert llmlab.from_device_map(llmlab.to_device_map(plans[1]), path) == plans[1].placement
 
     options = {"memory": {"cpu": "700KiB"}, "context": 8, "dtype": "float16"}
     tight, plain = llmlab.plan(path, **options), llmlab.plan(original, **options)

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -54,6 +55,15 @@ def jupyter_environment(folder):
     return os.environ | {name: str(Path(folder, place)) for name, place in places.items()}
 
 
+def _listening(folder, log):
+    """Jupyter says that it is running a moment before it opens its port."""
+    if "is running at" not in log.read_text():
+        return None
+    info = json.loads(next(Path(folder, "runtime").glob("jpserver-*.json")).read_text())
+    with socket.socket() as probe:
+        return None if probe.connect_ex(("127.0.0.1", info["port"])) else info
+
+
 @contextmanager
 def serving(command, folder, cwd):
     """Runs a command that starts JupyterLab, and gives what the server says of itself."""
@@ -64,11 +74,11 @@ def serving(command, folder, cwd):
         )
     try:
         deadline = time.monotonic() + 120
-        while "is running at" not in log.read_text():
+        while (info := _listening(folder, log)) is None:
             assert server.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
-        yield json.loads(next(Path(folder, "runtime").glob("jpserver-*.json")).read_text())
+        yield info
     finally:
         server.terminate()
         server.wait(60)

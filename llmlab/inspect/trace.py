@@ -160,9 +160,7 @@ class Trace:
         if kind == "kernels":
             subtitle = f"What ran at step {len(self._steps) - 1}. {self._verdict()}"
             return kernels_plot(self._title(), subtitle, tables.what_ran(self._steps[-1]))
-        if row is None:
-            row = self.onset.row if self.onset else 0
-        row = whole_number("row", row, 0, len(self._generations) - 1)
+        row = self._row(row)
         subtitle, errors = self._verdict(), []
         if kind == "error":
             difference = self._against(baseline)
@@ -257,6 +255,12 @@ class Trace:
     def _dtypes(self) -> list[str]:
         settings = [self.settings, *self.changes.values()]
         return list(dict.fromkeys(dtype for each in settings for dtype in each.dtypes.values()))
+
+    def _row(self, row: int | None) -> int:
+        """Of the batch: the one asked for, or else the onset's."""
+        if row is None:
+            return self.onset.row if self.onset else 0
+        return whole_number("row", row, 0, len(self._generations) - 1)
 
     def _tokens(self, row: int) -> list[str]:
         """The text of each token that was taken in."""

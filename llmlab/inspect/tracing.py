@@ -14,7 +14,7 @@ from llmlab.inspect.record import Origin, UnitBytes
 from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
 from llmlab.models.checkpoint.repository import commit_of
-from llmlab.models.generation import Generation, Run
+from llmlab.models.generation import Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
 from llmlab.models.prompts import PromptLike, plain
@@ -80,12 +80,6 @@ class Tracing:
             )
         self._text = cache(model._token_text)
         self._recorder = Recorder(engine.store, self._text, self._selection, kept_bytes)
-        self._so_far = [Generation("", [], run.sampling.seed) for _ in run.prompt.rows]
-
-    @property
-    def text(self) -> str:
-        """The first row's, so far."""
-        return self._so_far[0].text
 
     def advance(self) -> None:
         run, recorder = self._run, self._recorder
@@ -97,10 +91,7 @@ class Tracing:
             error.trace = self.result(complete=False)
             raise
         if not run.finished and not recorder.tracker.spoiled:
-            for token in run.sample(logits):
-                row = self._so_far[token.row]
-                ids = [*row.token_ids, token.token_id]
-                self._so_far[token.row] = Generation(row.text + token.text, ids, row.seed)
+            run.sample(logits)
         self.ended = run.finished or recorder.tracker.spoiled
 
     def result(self, *, complete: bool = True) -> Trace:
@@ -118,7 +109,7 @@ class Tracing:
             steps=list(recorder.steps),
             sites=dict(recorder.sites),
             onsets=list(recorder.tracker.onsets),
-            generations=run.generations() if self.ended else list(self._so_far),
+            generations=run.generations() if self.ended else run.so_far(),
             seed=run.sampling.seed,
             token_texts={i: self._text(i) if model.tokenizer else f"#{i}" for i in ids},
             sizes={

@@ -130,6 +130,10 @@ class Run:
     def generations(self) -> list[Generation]:
         for row in self._rows:
             row.text += row.stream.flush()
+        return self.so_far()
+
+    def so_far(self) -> list[Generation]:
+        """Without a character that is not yet whole, so that the run can go on."""
         return [Generation(row.text, list(row.token_ids), row.seed) for row in self._rows]
 
     def _extend(self, index: int, token_id: int) -> Token:

@@ -121,7 +121,7 @@ class Settings:
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and self.to_json() == other.to_json()
+        return self is other or (isinstance(other, Settings) and self.to_json() == other.to_json())
 
     def __hash__(self) -> int:
         return hash(self.to_json())
@@ -136,7 +136,7 @@ class Settings:
 
 def steps_changed(by_step: Iterable[Settings]) -> list[int]:
     """The steps that ran under other settings than the one before."""
-    return [step for step, (a, b) in enumerate(pairwise(by_step), 1) if a is not b and a != b]
+    return [step for step, (a, b) in enumerate(pairwise(by_step), 1) if a != b]
 
 
 def default_settings(n_blocks: int, dtype: torch.dtype) -> Settings:

@@ -15,7 +15,7 @@ from llmlab.placement.units import all_units
 from llmlab.widgets.block_panel import block_state, token_texts
 from llmlab.widgets.verdict import still_of_run
 from llmlab.widgets.view import ModelView, clip, module
-from llmlab.widgets.words import change_words
+from llmlab.widgets.words import step_change_words
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MARKS = 256, 24_576, 100
 
@@ -43,14 +43,12 @@ class ActivationMap(ModelView):
     def _state(self) -> dict[str, Any]:
         bench, runner = self._hub, self._hub.runner
         units, trace = all_units(bench.model._engine.spec.n_blocks), runner.trace
-        difference = bench.difference
-        lacking = self._why_no_errors()
-        metric = "overview" if self._metric == "error" and lacking else self._metric
+        difference, metric = bench.difference, self._shown_metric()
         state = {
             "units": list(map(str, units)),
             "metric": metric,
             "about": METRICS[metric],
-            "no_errors": lacking,
+            "no_errors": self._why_no_errors(),
             "stale": runner.stale,
             "opened": None if bench.opened.unit is None else units.index(bench.opened.unit),
             "block_stale": not bench.opened.current,
@@ -67,6 +65,9 @@ class ActivationMap(ModelView):
             grid = grid_of(trace._steps, 0, columns, metric, errors)
             state["map"] = {"extent": extent} | _cells(grid) | self._marks(trace, grid, metric)
         return state
+
+    def _shown_metric(self) -> str:
+        return "overview" if self._metric == "error" and self._why_no_errors() else self._metric
 
     def _why_no_errors(self) -> str:
         bench = self._hub
@@ -101,7 +102,7 @@ class ActivationMap(ModelView):
             "changes": [
                 {
                     "token": length + index - 1,
-                    "words": clip(change_words(*(s.settings for s in steps[index - 1 :][:2])), 200),
+                    "words": clip(step_change_words(steps, index), 200),
                 }
                 for index in changed
             ],
@@ -125,7 +126,7 @@ class ActivationMap(ModelView):
     def _still(self) -> str:
         if words := still_of_run(self._hub):
             return words
-        metric = "overview" if self._metric == "error" and self._why_no_errors() else self._metric
+        metric = self._shown_metric()
         baseline = self._hub.baseline if metric == "error" else None
         figure = self._require_trace().plot(metric, baseline=baseline)
         return markup.image(figure, METRICS[metric])

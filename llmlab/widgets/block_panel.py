@@ -26,7 +26,7 @@ def block_state(opened: Opened) -> dict[str, Any]:
     if (zoom := opened.zoom) is None:
         return {"error": clip(opened.error)}
     name, head = opened.shown_site(), opened.shown_head()
-    summary, row = zoom._summaries[name], zoom._rows[name]
+    summary = zoom._summaries[name]
     first, counts = summary.histogram()
     return {
         "error": clip(zoom._warning()),
@@ -40,7 +40,6 @@ def block_state(opened: Opened) -> dict[str, Any]:
         "site": name,
         "head": head,
         "histogram": {"first": first, "counts": counts.tolist(), "zeros": summary.zeros},
-        "dtype": row.dtype,
         "values": _plane(summary, (head or 0) if summary.by_key else 0),
         "attention": None if head is None else _attention(zoom, head),
         "signed": colours.SIGNED,

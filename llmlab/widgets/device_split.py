@@ -10,7 +10,7 @@ from llmlab.errors import LlmlabError
 from llmlab.figures import render
 from llmlab.inspect.words import file_stem
 from llmlab.models.model import Model
-from llmlab.placement.memory import HOST, memory_label
+from llmlab.placement.memory import HOST, memory_label, memory_name
 from llmlab.placement.plan import Plan
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
@@ -80,7 +80,7 @@ class DeviceSplit(View):
             ],
             "memories": [
                 {
-                    "name": m.name if m else "disk",
+                    "name": memory_name(m),
                     "label": memory_label(m),
                     "colour": fills[memory_label(m)],
                     "budget": plan._budgets.get(m),

@@ -31,9 +31,8 @@ class Export(ModelView):
     _by_arguments = {"picture": ("name", "file_type"), "file": ("kind",)}
 
     def _state(self) -> dict[str, Any]:
-        runner = self._hub.runner
         return {
-            "ready": runner.trace is not None and not runner.stale,
+            "ready": self._hub.runner.current is not None,
             "version": self._hub.version,
             "pictures": [[name, label] for name, (label, _) in self._pictures().items()],
         }
@@ -92,7 +91,7 @@ class Export(ModelView):
         options = {"max_new_tokens": request.max_new_tokens, **asdict(runner.sampling)}
         origin, program = origin_of(model, request.prompt(model), options), self._hub.program
         code = reproduce.script(origin, program.settings, program.sites.values())
-        if runner.trace is not None and runner.trace.changes and not runner.stale:
+        if runner.current is not None and runner.current.changes:
             code += "# The run on display came to these settings on its way, so it may differ.\n"
         self._deliver(None, code.encode(errors="backslashreplace"))
 

@@ -43,7 +43,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
     def trace(self) -> Trace | None:
         """The run on display, once it has ended. It is `None` if the run could not be made."""
         self._settle()
-        return None if self._bench.runner.stale else self._bench.runner.trace
+        return self._bench.runner.current
 
     @property
     def baseline(self) -> Trace | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmlab.inspect.record import changed_at
 from llmlab.widgets.view import ModelView, clip, module
-from llmlab.widgets.words import change_words, progress_words
+from llmlab.widgets.words import progress_words, step_change_words
 
 _MOST_CHARACTERS, _MOST_MARKS = 50_000, 50
 
@@ -60,7 +60,7 @@ class RunPanel(ModelView):
             text, ends = "".join(ids), list(accumulate(map(len, ids)))
         changed = changed_at(steps)[-_MOST_MARKS:]
         cuts = pairwise([0, *(ends[step - 1] for step in changed), len(text)])
-        words = ["", *(change_words(steps[i - 1].settings, steps[i].settings) for i in changed)]
+        words = ["", *(step_change_words(steps, i) for i in changed)]
         return [
             {"text": clip(text[a:b], _MOST_CHARACTERS // len(words)), "change": clip(change, 200)}
             for (a, b), change in zip(cuts, words, strict=True)

@@ -48,10 +48,9 @@ class Verdict(ModelView):
         return {
             **self._judgement(),
             "stale": runner.stale,
-            "ready": runner.trace is not None and not runner.running and not runner.stale,
+            "ready": runner.current is not None and not runner.running,
             "can_repair": runner.trace is not None and not runner.running,
             "pinned": bench.pinned,
-            "has_baseline": bench.baseline is not None,
             "against": self._against(),
             "undo": undo and clip(undo, 300),
             "search": self._search and clip(self._search, 200),
@@ -59,10 +58,10 @@ class Verdict(ModelView):
         }
 
     def _judgement(self) -> dict[str, Any]:
-        runner, trace = self._hub.runner, self._hub.runner.trace
+        runner, trace = self._hub.runner, self._hub.runner.current
         if runner.running and runner.stale:
             return _said("none", "Running", f"{progress_words(self._hub)}…")
-        if trace is None or runner.stale:
+        if trace is None:
             if runner.error:
                 return _said("doubt", "No verdict", runner.error)
             return _said("none", "No verdict", "Nothing has run under these settings. Press Run.")
@@ -130,8 +129,6 @@ class Verdict(ModelView):
             again = request.prompt(model), request.max_new_tokens, bench.runner.sampling
             judged = partial(model._run, ids, 0, Sampling())
             self._fix = find_repair(model, judged, partial(model._run, *again), tick)
-        except Cancelled:
-            raise
         except Exception as error:
             self._notice = error_words(error)
         self._search = None
@@ -164,7 +161,7 @@ class Verdict(ModelView):
 def still_of_run(bench: Bench) -> str:
     """What a saved notebook says in place of a run, if there is none to show."""
     runner = bench.runner
-    if runner.trace is not None and not runner.stale:
+    if runner.current is not None:
         return ""
     return markup.verdict(runner.error or "Nothing has run under these settings", colours.GREY)
 

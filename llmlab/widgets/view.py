@@ -144,7 +144,6 @@ class ModelView(View):
         super().__init__(bench_of(type(self).__name__, model, prompt))
 
     def _require_trace(self) -> Trace:
-        runner = self._hub.runner
-        if runner.trace is None or runner.stale:
+        if (trace := self._hub.runner.current) is None:
             raise LlmlabError("There is no run under the present settings yet. Press Run.")
-        return runner.trace
+        return trace

@@ -1,5 +1,8 @@
 """Phrases that several views use."""
 
+from collections.abc import Sequence
+
+from llmlab.inspect.record import StepRecord
 from llmlab.models.settings import Settings
 from llmlab.placement.units import selector_for
 from llmlab.widgets.live.bench import Bench
@@ -19,6 +22,10 @@ def change_words(before: Settings, after: Settings) -> str:
         f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
         for (where, value), names in ops.items()
     )
+
+
+def step_change_words(steps: Sequence[StepRecord], index: int) -> str:
+    return change_words(steps[index - 1].settings, steps[index].settings)
 
 
 def progress_words(bench: Bench) -> str:

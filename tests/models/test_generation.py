@@ -8,6 +8,7 @@ import llmlab
 from llmlab import LlmlabError, NonFiniteError
 from llmlab.models.sampling import Sampling
 from llmlab.models.tokenizer import TextStream, Tokenizer
+from llmlab.models.tokenizer.files import read_tokenizer_json
 from tests.support import assert_logits_match, layouts_with, load, random_ids, tiny
 
 EOS = 256
@@ -137,7 +138,7 @@ def test_the_first_token_keeps_its_leading_space(tmp_path):
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}))
     inner.decoder = tokenizers.decoders.Metaspace()
     inner.save(str(tmp_path / "tokenizer.json"))
-    stream = TextStream(Tokenizer(tmp_path / "tokenizer.json"), [0])
+    stream = TextStream(Tokenizer(read_tokenizer_json(tmp_path / "tokenizer.json")), [0])
     assert [stream.push(1), stream.push(0)] == [" b", " a"]
 
 
@@ -255,6 +256,8 @@ def test_a_leading_space_survives_a_prompt_that_ends_in_fallback_bytes(tmp_path)
     inner.decoder = d.Sequence([d.Replace("▁", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1)])
     inner.save(str(tmp_path / "tokenizer.json"))
     assert (
-        TextStream(Tokenizer(tmp_path / "tokenizer.json"), list("香蕉蕉".encode())).push(256)
+        TextStream(
+            Tokenizer(read_tokenizer_json(tmp_path / "tokenizer.json")), list("香蕉蕉".encode())
+        ).push(256)
         == " a"
     )

@@ -14,7 +14,7 @@ from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
 from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model
+from llmlab.inspect.tracing import check_model, extent
 from llmlab.inspect.trials import Trials, passes_of, unit_progress
 from llmlab.inspect.words import distinct
 from llmlab.models.engine import Engine
@@ -91,7 +91,7 @@ def _passes(
     forward = partial(engine.forward, caches=run.caches, observer=examiner)
     if isinstance(other, LiveReference):
         context = other.source.spec.context
-        length = run.prompt.length + max(run.max_new_tokens - 1, 0)  # the last is never fed back
+        _, length = extent(run)
         if context is not None and length > context:
             raise LlmlabError(
                 f"This run takes in {length} tokens, and the context length of {other.name} is "

@@ -1,5 +1,6 @@
 """One site's values over a whole run, reduced as they pass by. No outlier and no NaN is lost."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,9 @@ class SiteSummary:
             for keep, kept in ((np.maximum, self._high), (np.minimum, self._low)):  # NaN wins
                 kept[at] = keep(kept[at], keep.reduceat(keep.reduceat(planes, edges, 2), firsts, 1))
 
-    @property
+    @cached_property
     def cells(self) -> Cells:
-        """`[planes, tokens, columns]`."""
+        """`[planes, tokens, columns]`. Read it only after the last `add`."""
         return np.where(-self._low > self._high, self._low, self._high)
 
     @property

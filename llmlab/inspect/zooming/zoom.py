@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, whole_number
+from llmlab.errors import LlmlabError
 from llmlab.inspect import stats
 from llmlab.inspect.record import StepRecord, batches_of, changed_at
 from llmlab.inspect.trace import Trace
@@ -47,10 +47,7 @@ def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -
 
 
 def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -> Zoom:
-    engine, steps = model._engine, run._steps
-    if row is None:
-        row = run.onset.row if run.onset else 0
-    row = whole_number("row", row, 0, len(steps[0].ids) - 1)
+    engine, steps, row = model._engine, run._steps, run._row(row)
     programs = {i: Program(engine.spec, steps[i].settings) for i in (0, *changed_at(steps))}
     if int(max(step.ids.max() for step in steps)) >= engine.spec.vocab_size:
         raise LlmlabError(f"This trace is of {run._name}, and its tokens are not {model.name}'s.")

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 from llmlab.errors import CheckpointError
@@ -26,8 +27,8 @@ CONFIG = "config.json"
 class Source:
     """A folder of checkpoint files.
 
-    A format that keeps everything in one file overrides `config` and `tensors`, and `describe` if
-    it has tensor names of its own.
+    A format that keeps everything in one file sets `_config` and overrides `tensors`, and
+    `describe` if it has tensor names of its own.
     """
 
     mismatch_advice = f"Check that {CONFIG} belongs to these weights."
@@ -38,6 +39,10 @@ class Source:
         self.unreachable = False  # if so, `listing` has only what was downloaded before
 
     def config(self) -> Config:
+        return self._config
+
+    @cached_property
+    def _config(self) -> Config:
         listing, named = self.listing(), self.weights_file
         if unsupported.ADAPTER_CONFIG in listing and (
             CONFIG not in listing

@@ -52,9 +52,6 @@ class GgufSource(Source):
             part.norm_offset = spec.norm_offset
         self._unread = [f"{architecture}.{key}" for key in sorted(section.unread - HARMLESS)]
 
-    def config(self) -> Config:
-        return self._config
-
     def describe(self) -> tuple[Spec, Layout]:
         return self._spec, self._layout
 

@@ -1,24 +1,20 @@
 """Text to ids, and ids to text as they arrive."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 
 from llmlab.errors import LlmlabError
 from llmlab.models.tokenizer.chat import ChatTemplate, Messages
-from llmlab.models.tokenizer.files import read_tokenizer_json
 
 _INCOMPLETE = "\ufffd"  # what a decoder gives for part of a character
 
 
 class Tokenizer:
-    """`model.tokenizer`. It is made from a `tokenizer.json`, or from what was built of others."""
+    """`model.tokenizer`."""
 
-    def __init__(
-        self, rules: Path | tokenizers.Tokenizer, template: ChatTemplate | None = None
-    ) -> None:
-        self._inner = read_tokenizer_json(rules) if isinstance(rules, Path) else rules
+    def __init__(self, inner: tokenizers.Tokenizer, template: ChatTemplate | None = None) -> None:
+        self._inner = inner
         self._inner.no_padding()
         self._inner.no_truncation()
         self._template = template

@@ -191,12 +191,13 @@ class Bench(Hub):
         before, self._handled = self._handled, self.model.settings
         code, self._code = self._code, _Code.of(self.model)
         rewritten = self._code.replaces(code)
-        self.version += rewritten or before != self._handled
+        changed = rewritten or before != self._handled
+        self.version += changed
         if self._shows_runs and rewritten:  # a trace has no record of that, so it cannot go on
             self.runner.start(asked=False)
-        elif self._shows_runs and (before != self._handled or self.runner.behind):
+        elif self._shows_runs and (changed or self.runner.behind):
             self.runner.settings_changed()
-        if rewritten or before != self._handled:
+        if changed:
             self.changed()
         else:
             self.refresh()

@@ -21,8 +21,8 @@ class Opened:
     @property
     def current(self) -> bool:
         """Whether it is of the run on display, which may since have got further."""
-        zoom, trace = self.zoom, self._runner.trace
-        if zoom is None or trace is None or self._runner.stale:
+        zoom, trace = self.zoom, self._runner.current
+        if zoom is None or trace is None:
             return False
         return zoom._run._steps[0] is trace._steps[0]
 
@@ -65,8 +65,6 @@ class Opened:
 
         try:
             self.zoom = zoom_in(self._model, trace, unit, 0, tick)
-        except Cancelled:
-            raise
         except Exception as error:
             self.zoom, self.error = None, error_words(error)
         self._hub.refresh()

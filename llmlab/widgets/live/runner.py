@@ -45,6 +45,11 @@ class Runner:
         return self._trace
 
     @property
+    def current(self) -> Trace | None:
+        """The trace, unless it is of earlier settings."""
+        return None if self.stale else self.trace
+
+    @property
     def sampling(self) -> Sampling:
         """The request's, with the seed that the latest run drew."""
         sampling = self.request.sampling
@@ -54,7 +59,7 @@ class Runner:
     @property
     def behind(self) -> bool:
         """Whether the model has changed since the last pass."""
-        if self.stale or (trace := self.trace) is None:
+        if (trace := self.current) is None:
             return False
         return trace._steps[-1].settings != self._model.settings
 
@@ -97,7 +102,8 @@ class Runner:
             self._ended()
             return
         self.text_ends = [] if first else self.text_ends
-        self.text_ends.append(len(tracing.text))
+        assert self._run is not None
+        self.text_ends.append(len(self._run.so_far()[0].text))
         self._tracing, self._trace, self.stale = tracing, None, False
         if not tracing.ended:
             self._hub.worker.submit("pass", self._advance, heavy=True)

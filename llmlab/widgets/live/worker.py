@@ -9,8 +9,8 @@ from typing import NamedTuple
 _AFTER_CELL = 0.03  # seconds, in which "Run all" starts its next cell
 
 
-class Cancelled(Exception):
-    """Raised inside a long job whose result nobody wants any more."""
+class Cancelled(BaseException):
+    """Raised inside a long job whose result nobody wants. It passes the job's error handling."""
 
 
 class _Job(NamedTuple):

@@ -13,9 +13,9 @@ import {
   ticks,
   tokenText,
   typed,
+  viridis,
 } from "./cells.js";
 
-const viridis = palette(VIRIDIS);
 const weight = (x) => kindOf(x) || viridis(Math.sqrt(x));
 
 export function blockPanel(page, width) {

@@ -46,6 +46,8 @@ export function palette(colours) {
   return (share) => table[Math.round(255 * clamp(share, 0, 1))];
 }
 
+export const viridis = palette(VIRIDIS);
+
 export function number(x) {
   if (kindOf(x)) return MARKS[kindOf(x)].label;
   const magnitude = Math.abs(x);

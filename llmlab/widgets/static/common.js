@@ -240,6 +240,16 @@ export function drag(event, element, move, end) {
   at(event);
 }
 
+// Calls `pick` with the range {anchor, focus} of `n` cells that is dragged over. Shift extends `now`.
+export function dragRange(event, now, n, pick, end) {
+  let anchor = event.shiftKey && now ? now.anchor : null;
+  const move = (x) => {
+    const focus = Math.min(Math.floor(x * n), n - 1);
+    pick({ anchor: (anchor ??= focus), focus });
+  };
+  drag(event, event.currentTarget, move, end);
+}
+
 // A range {anchor, focus} after an arrow key, Home or End. Shift extends it.
 export function rangeAfterKey(event, now, n) {
   const from = now?.focus ?? -1;

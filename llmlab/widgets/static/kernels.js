@@ -2,7 +2,7 @@ import { h } from "./dom.js";
 import {
   button,
   clamp,
-  drag,
+  dragRange,
   ends,
   header,
   rangeAfterKey,
@@ -49,12 +49,8 @@ function draw(page) {
 
   const line = ({ name, cells }) => {
     const onpointerdown = (event) => {
-      let anchor = event.shiftKey && picked ? picked.anchor : null;
-      const move = (x) => {
-        const focus = Math.min(Math.floor(x * n), n - 1);
-        page.set({ dragging: true, picked: { row: name, anchor: (anchor ??= focus), focus } });
-      };
-      drag(event, event.currentTarget, move, (released) => select(released ? ui.picked : null));
+      const pick = (units) => page.set({ dragging: true, picked: { row: name, ...units } });
+      dragRange(event, picked, n, pick, (released) => select(released ? ui.picked : null));
       page.root.querySelector(".ll-grid").focus({ preventScroll: true });
     };
     const bands = stretches(cells).map(({ value, first, last }) => {

@@ -19,10 +19,10 @@ import {
   markKey,
   matrix,
   number,
-  palette,
   ticks,
   tokenText,
   typed,
+  viridis,
 } from "./cells.js";
 import { blockPanel } from "./block.js";
 
@@ -36,7 +36,6 @@ const SPELL = {
 };
 const KINDS = { nan: "NaN", "+inf": "+inf", "-inf": "−inf", changed: "Changed" };
 const [LEFT, TOP] = [58, 16];
-const shade = palette(VIRIDIS);
 
 function draw(page) {
   const { state } = page;
@@ -102,7 +101,7 @@ function plot(page, outer) {
   };
   const cell = (row, column) => {
     const at = row * columns + column;
-    return kinds[at] || (Number.isNaN(values[at]) ? null : shade(share(map.scale, values[at])));
+    return kinds[at] || (Number.isNaN(values[at]) ? null : viridis(share(map.scale, values[at])));
   };
   const choose = ({ row, column }) => {
     const site = map.site_names[sites[row * columns + column]] || null;

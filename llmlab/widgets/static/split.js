@@ -4,6 +4,7 @@ import {
   choice,
   clamp,
   drag,
+  dragRange,
   ends,
   field,
   header,
@@ -93,12 +94,8 @@ function strip(page, settled, shown) {
   const n = shown.length;
   const width = page.width;
   const onpointerdown = (event) => {
-    let anchor = event.shiftKey && ui.picked ? ui.picked.anchor : null;
-    const move = (x) => {
-      const focus = Math.min(Math.floor(x * n), n - 1);
-      page.set({ picked: { anchor: (anchor ??= focus), focus } });
-    };
-    drag(event, event.currentTarget, move, (released) => released || page.set({ picked: null }));
+    const pick = (picked) => page.set({ picked });
+    dragRange(event, ui.picked, n, pick, (released) => released || pick(null));
   };
   const onkeydown = (event) => {
     const picked = rangeAfterKey(event, ui.picked, n);

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-import torch
-
+from llmlab import gpus
 from llmlab.errors import LlmlabError
 from llmlab.placement.devices import DISK, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory, memory_label, memory_name
@@ -127,11 +126,10 @@ def parse_budgets(memory: object) -> Budgets:
 
 def machine_budgets(held: Counter[Memory]) -> Budgets:
     """What is free here on each GPU and then in RAM, counting what the model holds as free."""
-    memories = [Memory(f"cuda:{index}") for index in range(torch.cuda.device_count())]
-    free = {memory: memory.available() + held[memory] for memory in (*memories, HOST)}
-    if torch.backends.mps.is_available():  # it takes its share out of the same RAM
-        mps = Memory("mps")
+    memories = [*map(Memory, gpus.usable()), HOST]
+    free = {memory: memory.available() + held[memory] for memory in memories}
+    if (mps := Memory("mps")) in free:  # it takes its share out of the same RAM
         ram = free[HOST] + held[mps]
-        share = min(mps.available() + held[mps], ram * 3 // 4)
+        share = min(free[mps], ram * 3 // 4)
         free = {mps: share, HOST: ram - share}
     return {memory: int(n_bytes * (1 - _SPARE)) for memory, n_bytes in free.items()}

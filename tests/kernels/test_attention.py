@@ -72,6 +72,23 @@ def test_sdpa_hides_no_nan_that_eager_shows(dtype, value):
         assert torch.equal(sdpa.attention(*args).isnan().any(-1), shown)
 
 
+def test_a_mask_that_blocks_share_follows_its_padding_and_slopes():
+    q, k, v = inputs(4, 9)
+    options = {"padding": torch.arange(9) < torch.tensor([[0], [3]]), "slopes": torch.rand(6)}
+    changes = [
+        lambda: None,
+        lambda: options["padding"][0, :2].fill_(True),
+        lambda: options["slopes"].mul_(2),
+        lambda: options.update(slopes=torch.rand(6)),
+        lambda: options.update(window=5),
+        lambda: options.update(padding=None),
+    ]
+    for change in changes:
+        change()
+        expected = eager.attention(q, k, v, **options)
+        torch.testing.assert_close(sdpa.attention(q, k, v, **options), expected)
+
+
 def test_half_precision_linear_accumulates_in_float32():
     generator = torch.Generator().manual_seed(0)
     x, weight, bias = (

@@ -5,7 +5,7 @@ import torch
 
 from llmlab import UnsupportedError
 from llmlab.kernels import registry
-from llmlab.kernels.conformance import checking
+from llmlab.kernels.conformance import running
 from llmlab.models import program
 from tests.support import tiny
 
@@ -37,10 +37,10 @@ def test_the_table_says_why_gpu_kernels_were_passed_over():
 @pytest.mark.parametrize("faulty", [False, True])
 def test_auto_checks_a_gpu_kernel_once_and_falls_back_with_a_warning(monkeypatch, recwarn, faulty):
     """The binder is told that the device is a GPU, and the check then runs on the CPU."""
-    calls, run_case, refusal = [], checking.run_case, program.choice_refusal
+    calls, run_case, refusal = [], running.run_case, program.choice_refusal
     cpu, gpu = torch.device("cpu"), torch.device("cuda:0")
     monkeypatch.setattr(
-        checking, "run_case", lambda k, case, dtype, _: run_case(k, case, dtype, cpu)
+        running, "run_case", lambda k, case, dtype, _: run_case(k, case, dtype, cpu)
     )
     monkeypatch.setattr(
         program,

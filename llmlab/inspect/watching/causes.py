@@ -66,7 +66,7 @@ def _again(call: TorchCall, which: int, index: tuple[int, ...], *, widen: bool) 
     def copied(value: Any) -> Any:
         if isinstance(value, Tensor):
             dtype = torch.float64 if widen and value.is_floating_point() else value.dtype
-            return value.detach().to("cpu", dtype, copy=True)
+            return value.detach().cpu().to(dtype, copy=True)  # MPS cannot cast to float64
         if type(value) in (list, tuple):
             return type(value)(map(copied, value))
         is_float = isinstance(value, torch.dtype) and value.is_floating_point

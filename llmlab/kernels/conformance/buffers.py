@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from llmlab import gpus
+
 Layout = Literal[
     "dense",
     "offset",  # starts one element past an aligned address
@@ -104,9 +106,7 @@ def _far_apart(values: Tensor, strides: Sequence[int], device: torch.device) -> 
     """
     size = 2**31 + _span(values.shape, strides) + _GUARD
     needed = size * values.itemsize
-    if device.type != "cpu" and (
-        device.type != "cuda" or torch.cuda.mem_get_info(device)[0] < 2 * needed
-    ):
+    if device.type != "cpu" and (device.type != "cuda" or gpus.free_bytes(device) < 2 * needed):
         raise NoRoomError(f"needs {needed / 2**30:.0f} GiB to spare on {device}")
     try:
         buffer = torch.empty(size, dtype=values.dtype, device=device)

@@ -36,6 +36,7 @@ def _by_row(op: str) -> Iterator[Case]:
     yield Case(op, "one element", (1, 1, 1))
     for width in (2, 7, 33, 64, 769, 4104):
         yield Case(op, f"width {width}", (2, 3, width), quick=width in (33, 64))
+    yield Case(op, "a wide row", (1, 2, 8456))
     yield Case(op, "one token", (1, 1, 96))
     yield Case(op, "many rows", (1, 67, 40))
     for layout in _VIEWS:
@@ -117,6 +118,8 @@ def _attention() -> Iterator[Case]:
     yield Case(op, "shared KV heads", (2, 6, 5, 16), kv_heads=2, quick=True)
     yield Case(op, "one KV head", (1, 3, 5, 16), kv_heads=1)
     yield Case(op, "decoding", (2, 4, 1, 16), layout="cache", size=70, kv_heads=2, quick=True)
+    yield Case(op, "decoding, many keys", (1, 2, 1, 16), layout="cache", size=1100, kv_heads=1)
+    yield Case(op, "decoding, 18 heads to a KV head", (1, 18, 1, 16), size=9, kv_heads=1)
     yield Case(op, "several queries after a cache", (1, 2, 4, 16), layout="cache", size=67)
     for layout in _VIEWS:
         yield Case(op, f"{layout} view", (1, 2, 5, 16), layout=layout)
@@ -136,6 +139,7 @@ def _attention() -> Iterator[Case]:
         yield Case(op, f"{name}, prompt", (2, 2, 20, 16), {name: value}, kv_heads=1)
         yield Case(op, f"{name}, decoding", (2, 2, 1, 16), {name: value}, "cache", size=20)
     yield Case(op, "all options", (2, 4, 9, 16), options, size=14, kv_heads=2, quick=True)
+    yield Case(op, "all options, decoding", (2, 4, 1, 16), options, size=14, kv_heads=2)
     yield Case(op, "a window past the first tile", (1, 1, 140, 16), {"window": 40})
     yield Case(op, "padding past the first tile", (2, 1, 3, 16), {"padding": (0, 70)}, size=80)
     yield Case(op, "slopes past 256 tokens", (1, 2, 3, 16), {"slopes": True}, size=1100)

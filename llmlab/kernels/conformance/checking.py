@@ -5,12 +5,13 @@ from functools import cache
 
 import torch
 
+from llmlab import gpus
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
 from llmlab.errors import LlmlabError
 from llmlab.kernels import registry
 from llmlab.kernels.conformance.cases import CASES
 from llmlab.kernels.conformance.report import Report
-from llmlab.kernels.conformance.running import run_case
+from llmlab.kernels.conformance.running import Result, run_cases
 from llmlab.kernels.registry import Kernel
 
 
@@ -33,41 +34,50 @@ def check(
     kernels = [registry.find(each, backend) for each in ([op] if op else registry.ops_of(backend))]
     dtypes = list(DTYPES.values()) if dtype is None else [parse_dtype(dtype)]
     where = _pick_device(device, kernels, dtypes)
-    results = [
-        run_case(kernel, case, each, where)
+    if where.type != "cpu" and (error := gpus.failure(where)):
+        raise LlmlabError(
+            f"Cannot check on {where}, which fails every call ({error}). Restart Python, or the "
+            "notebook's kernel."
+        )
+    cases = [
+        (kernel, case, each)
         for kernel in kernels
         for each in dtypes
         for case in CASES
         if case.op == kernel.op
         and (case.layout != "far" or each.itemsize == 2)  # in float32 it would span 16 GiB
     ]
-    return Report(backend, str(where), tuple(results))
+    return Report(backend, str(where), tuple(run_cases(cases, where)))
+
+
+def quick_failure(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Result | None:
+    """The first of a few small cases that the kernel fails, if any."""
+    cases = ((kernel, case, dtype) for case in CASES if case.op == kernel.op and case.quick)
+    return next((result for result in run_cases(cases, device) if result.outcome == "failed"), None)
 
 
 @cache
 def distrust(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why `"auto"` must not use a GPU kernel here. It finds out once, and warns then."""
-    for case in (case for case in CASES if case.op == kernel.op and case.quick):
-        result = run_case(kernel, case, dtype, device)
-        if result.outcome == "failed":
-            warnings.warn(
-                f"The {kernel.backend} {kernel.op} kernel failed its check on {device}, so it will "
-                f"not be chosen automatically in {dtype_name(dtype)}. {result}",
-                stacklevel=2,
-            )
-            return f"failed its check on {device}"
+    """Why `"auto"` must not use a kernel here. It finds out once, and warns then."""
+    if failure := quick_failure(kernel, device, dtype):
+        warnings.warn(
+            f"The {kernel.backend} {kernel.op} kernel failed its check on {device}, so it will "
+            f"not be chosen automatically in {dtype_name(dtype)}. {failure}",
+            stacklevel=2,
+        )
+        return f"failed its check on {device}"
     return None
 
 
 def _pick_device(asked: object, kernels: list[Kernel], dtypes: list[torch.dtype]) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += [*(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
     if asked is not None:
         name = str(asked).strip().lower()
         name = "cuda:0" if name == "cuda" else name
-        if name not in present:
+        if name not in (present := [*gpus.listed(), "cpu"]):
             raise LlmlabError(f"Cannot check on {asked!r}. This machine has: {', '.join(present)}.")
+        if name != "cpu" and (why := gpus.problem(name)):
+            raise LlmlabError(f"Cannot check on {name}: {why}.")
         return torch.device(name)
-    devices = list(map(torch.device, present))
+    devices = [torch.device(name) for name in (*gpus.usable(), "cpu")]
     usable = (d for d in devices if any(not k.refusal(d, t, ()) for k in kernels for t in dtypes))
     return next(usable, devices[0])

@@ -1,12 +1,14 @@
 """Runs one case through one kernel."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from llmlab import gpus
 from llmlab.dtypes import dtype_name
 from llmlab.kernels.conformance.accuracy import judge
 from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
@@ -66,6 +68,25 @@ def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.devic
     return Result(*about, "passed", "", error, seconds)
 
 
+def run_cases(
+    cases: Iterable[tuple[Kernel, Case, torch.dtype]], device: torch.device
+) -> Iterator[Result]:
+    """A result for each case. If one leaves a GPU unusable, the rest say so and are not run."""
+    lost = None
+    for kernel, case, dtype in cases:
+        if lost:
+            yield Result(case.op, dtype_name(dtype), case.name, case.shape, "not run", lost)
+            continue
+        result = run_case(kernel, case, dtype, device)
+        if result.outcome == "failed" and device.type != "cpu" and gpus.failure(device):
+            lost = (
+                f'{device} fails every call since the case "{case.name}" of {case.op} in '
+                f"{result.dtype}. Restart Python, or the notebook's kernel"
+            )
+            result = replace(result, detail=f"{result.detail}. {lost}")
+        yield result
+
+
 def _call(
     kernel: Kernel, case: Case, args: list[Any], options: dict[str, Any], device: torch.device
 ) -> tuple[Tensor, float]:
@@ -86,7 +107,8 @@ def _call(
     except NotImplementedError:
         raise
     except Exception as error:
-        raise _Fault(f"it raised {type(error).__name__}: {error}") from error
+        words = str(error).partition("\nSearch for")[0]  # CUDA's errors go on with general advice
+        raise _Fault(f"it raised {type(error).__name__}: {words}") from error
     seconds = time.perf_counter() - start
 
     like = given[1 if case.op == "copy" else 0]

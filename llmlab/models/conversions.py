@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 
+from torch import nn
+
 from llmlab.errors import LlmlabError, unknown
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.model import Model
@@ -41,12 +43,21 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
 
 
 def from_device_map(
-    device_map: Mapping[str, object], source: Model | str | os.PathLike[str]
+    device_map: Mapping[str, object] | nn.Module,
+    source: Model | str | os.PathLike[str],
+    *,
+    stream: bool = False,
 ) -> Placement:
     """An accelerate `device_map` that keeps each block whole, as a placement for `source`.
 
-    model.place(llmlab.from_device_map(hf_model.hf_device_map, model))
+        model.place(llmlab.from_device_map(hf_model, model, stream=True))
+
+    It also takes the transformers model itself, which has no map if it is on one device. Units on
+    `"cpu"` and `"disk"` compute on the CPU. With `stream=True` they compute where accelerate runs
+    them: on the map's first GPU.
     """
+    if isinstance(device_map, nn.Module):
+        device_map = _map_of(device_map)
     if not isinstance(device_map, Mapping) or not all(isinstance(key, str) for key in device_map):
         raise LlmlabError(f"A device_map maps module names to devices; this is {device_map!r:.80}.")
     if isinstance(source, Model):
@@ -78,6 +89,9 @@ def from_device_map(
                 f"{' and '.join(sorted(device.name for device in found))}. Put it on one device."
             )
         devices.append(found.pop())
+    cards = [d.compute for d in given.values() if d.compute.torch_device.type == "cuda"]
+    if stream and cards:
+        devices = [Device(d.home, cards[0]) if d.compute == HOST else d for d in devices]
     return Placement(devices)
 
 
@@ -94,6 +108,18 @@ def _checked(placed: Model | Plan) -> Model | Plan:
     if not isinstance(placed, Model | Plan):
         raise LlmlabError(f"Give the model or the plan itself, not a {type(placed).__name__}.")
     return placed
+
+
+def _map_of(module: nn.Module) -> Mapping[str, object]:
+    if (device_map := getattr(module, "hf_device_map", None)) is not None:
+        return dict(device_map)
+    devices = sorted({str(parameter.device) for parameter in module.parameters()})
+    if len(devices) != 1:
+        raise LlmlabError(
+            f"This module has no hf_device_map, and its weights are on {len(devices)} devices. "
+            "Give a mapping of module names to devices."
+        )
+    return {"": devices[0]}
 
 
 def _device(value: object) -> Device:

@@ -86,3 +86,25 @@ def test_a_placement_that_llama_cpp_cannot_express(model):
     model.place({"0": ("disk", A)})
     with pytest.raises(LlmlabError, match="no flag"):
         llmlab.to_llama_cpp(model, exact=False)
+
+
+def test_offloaded_units_can_compute_where_accelerate_runs_them(model):
+    device_map = {"": 1, "model.layers.1": 0, "model.layers.2": "cpu", "model.layers.3": "disk"}
+    streamed = llmlab.from_device_map(device_map, model, stream=True)
+    assert [streamed[block] for block in range(1, 4)] == ["cuda:0", "cpu->cuda:1", "disk->cuda:1"]
+    assert [llmlab.from_device_map(device_map, model)[block] for block in (2, 3)] == ["cpu", "disk"]
+    assert set(llmlab.from_device_map({"": "cpu"}, model, stream=True).values()) == {"cpu"}
+
+
+def test_it_takes_a_transformers_model_with_or_without_a_map(model, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    theirs = load(model.path)
+    assert not hasattr(theirs, "hf_device_map")
+    assert llmlab.from_device_map(theirs, model) == model.placement
+    theirs.lm_head.to("meta")
+    with pytest.raises(LlmlabError, match="on 2 devices"):
+        llmlab.from_device_map(theirs, model)
+
+    model.place({"1": "disk"})
+    theirs = load(model.path, device_map=llmlab.to_device_map(model), offload_folder=tmp_path)
+    assert llmlab.from_device_map(theirs, model) == model.placement

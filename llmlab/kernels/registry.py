@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
 
 AUTO = "auto"
-_FASTEST_FIRST = ("numba", "cupy", "sdpa", "triton", "eager")
+_FASTEST_FIRST = ("numba", "cupy", "triton", "sdpa", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
 OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
 _DEVICE_TYPES = ("cpu", "cuda", "mps")

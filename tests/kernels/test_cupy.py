@@ -24,6 +24,7 @@ FILES = sorted(set(sources.FILES.values()))
 def host(monkeypatch):
     launcher = HostLauncher()
     monkeypatch.setattr(driver, "launch", launcher)
+    monkeypatch.setattr(launching, "_launches", {})
     monkeypatch.setattr(driver, "unavailable", lambda device, dtype: None)
     return launcher
 
@@ -147,6 +148,7 @@ def test_the_launch_is_on_the_tensors_device_and_torchs_stream(monkeypatch):
     monkeypatch.setattr(
         driver, "_function", lambda *key: lambda *a: launches.append((*active, key[2], *a))
     )
+    monkeypatch.setattr(driver, "_stream", driver._stream.__wrapped__)
     driver.launch("rope.cu", "rope<f16, 8, true>", torch.device("cuda:3"), 5, 64, [1])
     assert launches == [(3, (0, 73), 3, (5,), (64,), (1,))]
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from llmlab import kernels
+from llmlab.inspect.judging.errors import judge
+from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import liger
 from llmlab.kernels.triton import runtime
 from tests.kernels.whole_model import assert_model_matches_eager
@@ -29,7 +32,7 @@ def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("triton_compile.py")
     compiled = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
-    assert len(compiled) == 15
+    assert len(compiled) == 24
     assert all(size > 0 and shared <= shared_kib * 1024 for size, shared in compiled)
 
 
@@ -51,6 +54,17 @@ def test_softmax_under_eager_attention(model):
     model.use_kernels("triton", op="softmax")
     assert model.kernels.softmax[0] == "triton"
     assert (model("hello") - expected).abs().max() < 1e-4
+
+
+@interpreted
+@pytest.mark.parametrize("n_queries", [1, 20])
+@pytest.mark.parametrize("spread", [0.05, 1, 25])
+def test_the_cap_is_as_exact_for_small_scores_as_for_large(spread, n_queries):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 2, n, 64, generator=generator) for n in (n_queries, 64, 64))
+    call = OpCall("attention", (q * spread, k, v), {"softcap": 50.0}, torch.float32)
+    out = kernels.get("attention", "triton")(*call.args, **call.options)
+    assert judge(call, out).excess.max() < 0.25
 
 
 @interpreted

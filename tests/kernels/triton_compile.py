@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmlab.kernels.triton import backend, kernels, runtime
+from llmlab.kernels.triton import backend, decoding, kernels, runtime, statistics, statistics_kernel
 
 
 def main(arch):
@@ -20,6 +20,7 @@ def main(arch):
         )
     )
     runtime.capability = lambda device: arch
+    runtime.multiprocessors = lambda device: 80
     compiled = []
 
     class CompileOnly:
@@ -29,7 +30,10 @@ def main(arch):
         def __getitem__(self, grid):
             return lambda *a, **k: compiled.append(self.function.warmup(*a, grid=grid, **k))
 
-    kernels.softmax, kernels.attention = map(CompileOnly, (kernels.softmax, kernels.attention))
+    for name in ("softmax", "attention", "decode", "join_splits"):
+        setattr(kernels, name, CompileOnly(getattr(kernels, name)))
+    statistics_kernel.measure = CompileOnly(statistics_kernel.measure)
+    statistics.Table([(torch.zeros(1, 2, 3), None)]).measure()
     padding = torch.zeros(1, 512, dtype=torch.bool)
     options = {"padding": padding, "window": 9, "slopes": torch.ones(4), "softcap": 30.0}
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -38,10 +42,13 @@ def main(arch):
         for queries, dim, chosen in (
             (512, 128, {}),
             (1, 80, options),
+            (9, 80, options),
             (512, 256, {"padding": padding}),
         ):
             keys = torch.zeros(1, 2, 512, dim, dtype=dtype)
             backend.attention(torch.zeros(1, 4, queries, dim, dtype=dtype), keys, keys, **chosen)
+    new, slot = torch.zeros(1, 2, 1, 256, dtype=torch.float16), torch.zeros(4, dtype=torch.int64)
+    decoding.attend(new, new, new, slot, 0.1, padding.view(torch.uint8), 9, torch.ones(2), 30.0)
     print(json.dumps([[len(each.asm["cubin"]), each.metadata.shared] for each in compiled]))
 
 

@@ -57,10 +57,15 @@ struct alignas(V == 1 ? sizeof(T) : 16) Pack { T at[V]; };
 
 struct RowIndex { i64 i0, i1, i2; };
 
+// A GPU has no divider, and 64 bits take it several times as many instructions as 32.
+__device__ inline i64 quotient(i64 a, i64 b) {
+  return (a | b) >> 32 ? a / b : i64(unsigned(a) / unsigned(b));
+}
+
 __device__ inline RowIndex unravel(i64 row, i64 n1, i64 n2) {
   if (row < n2) return {0, 0, row};  // nearly always, since the host merges what axes it can
-  i64 outer = row / n2;
-  return {outer / n1, outer % n1, row % n2};
+  i64 outer = quotient(row, n2), i0 = quotient(outer, n1);
+  return {i0, outer - i0 * n1, row - outer * n2};
 }
 
 template <typename T>
@@ -92,7 +97,7 @@ template <typename Body>
 __device__ inline void for_each_chunk(i64 n0, i64 n1, i64 n2, i64 chunks, Body body) {
   i64 total = n0 * n1 * n2 * chunks, step = i64(gridDim.x) * blockDim.x;
   for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < total; i += step) {
-    i64 row = i < chunks ? 0 : i / chunks;
+    i64 row = i < chunks ? 0 : quotient(i, chunks);
     body(unravel(row, n1, n2), i - row * chunks);
   }
 }

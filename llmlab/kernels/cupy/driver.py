@@ -33,9 +33,16 @@ def launch(
     """On the tensors' device and torch's current stream, to keep in order with torch."""
     import cupy
 
-    stream = _Stream(torch.cuda.current_stream(device).cuda_stream)
-    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+    handle = torch.cuda.current_stream(device).cuda_stream
+    with cupy.cuda.Device(device.index), _stream(device.index, handle):
         _function(file, name, device.index)((blocks,), (threads,), tuple(args))
+
+
+@cache
+def _stream(device_index: int, handle: int) -> Any:
+    import cupy
+
+    return cupy.cuda.Stream.from_external(_Stream(handle))
 
 
 @cache

@@ -1,7 +1,8 @@
 """Turns tensors into a launch: axes, strides, vector width and grid."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +11,21 @@ from torch import Tensor
 from llmlab.kernels.cupy import driver, sources
 
 _THREADS, _WARP = 256, 32
+_HELD = 4  # the chunks of a row that one thread keeps in registers
 MOST_BLOCKS = 2**31 - 1  # past this, blocks take several turns
+_MOST_REMEMBERED = 1024
 
 Strides = list[int]
+
+
+class _Launch(NamedTuple):
+    name: str
+    blocks: int
+    threads: int
+    args: list[np.generic]  # with a null for each tensor's address
+
+
+_launches: dict[Hashable, _Launch] = {}
 
 
 def run(
@@ -29,9 +42,40 @@ def run(
     """
     out = tensors[0]
     assert out is not None
-    if out.numel() == 0:
-        return
+    addresses = [0 if t is None else t.data_ptr() for t in tensors]
+    # Working out a launch takes many times longer than a small kernel, and a model repeats a few.
+    layouts = [None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    aligned = not any(address % 16 for address in addresses)
+    key = kernel, scalars, by_row, pairs, flags, aligned, *layouts
+    if (launch := _launches.get(key)) is None:
+        if out.numel() == 0:
+            return
+        launch = _prepare(kernel, tensors, scalars, by_row, pairs, flags)
+        if launch is None:
+            for index in range(len(out)):
+                slices = [None if t is None else t.expand_as(out)[index] for t in tensors]
+                run(kernel, slices, *scalars, by_row=by_row)
+            return
+        if len(_launches) >= _MOST_REMEMBERED:
+            _launches.clear()
+        _launches[key] = launch
+    args = launch.args.copy()
+    args[4 : 4 + 5 * len(tensors) : 5] = map(np.uint64, addresses)  # each before its four strides
+    blocks = min(launch.blocks, MOST_BLOCKS)
+    driver.launch(sources.FILES[kernel], launch.name, out.device, blocks, launch.threads, args)
+
+
+def _prepare(
+    kernel: str,
+    tensors: Sequence[Tensor | None],
+    scalars: Sequence[int | float],
+    by_row: bool,
+    pairs: int,
+    flags: tuple[bool, ...],
+) -> _Launch | None:
+    """`None` if the tensors have more axes than one launch can walk."""
     present = [tensor for tensor in tensors if tensor is not None]
+    out = present[0]
     for tensor in present:  # a kernel would misread these in silence
         if tensor.device != out.device or (tensor.dtype != out.dtype and kernel != "copy"):
             raise ValueError(
@@ -41,10 +85,7 @@ def run(
     whole_rows = by_row or pairs > 0
     shape, strides = _merge_axes(out.shape, [_strides(t, out, pairs) for t in tensors], whole_rows)
     if len(shape) > 4:
-        for index in range(len(out)):
-            slices = [None if t is None else t.expand_as(out)[index] for t in tensors]
-            run(kernel, slices, *scalars, by_row=by_row)
-        return
+        return None
 
     dtypes = tuple(tensor.dtype for tensor in present[: 2 if kernel == "copy" else 1])
     width = sources.vector_width(dtypes)
@@ -53,16 +94,15 @@ def run(
         width = 1
     rows, chunks = math.prod(shape[:3]), (shape[3] - pairs) // width
     if by_row:
-        blocks, threads = rows, min(_THREADS, _WARP * -(-chunks // _WARP))
+        blocks, threads = rows, min(_THREADS, _WARP * -(-chunks // (_WARP * _HELD)))
     else:
         blocks, threads = -(-rows * chunks // _THREADS), _THREADS
 
     args: list[np.generic] = [*map(np.int64, shape)]
-    for maybe, steps in zip(tensors, strides, strict=True):
-        args += [np.uint64(0 if maybe is None else maybe.data_ptr()), *map(np.int64, steps)]
+    for steps in strides:
+        args += [np.uint64(0), *map(np.int64, steps)]
     args += [np.float32(x) if isinstance(x, float) else np.int64(x) for x in scalars]
-    name = sources.variant(kernel, dtypes, width, flags)
-    driver.launch(sources.FILES[kernel], name, out.device, min(blocks, MOST_BLOCKS), threads, args)
+    return _Launch(sources.variant(kernel, dtypes, width, flags), blocks, threads, args)
 
 
 def _strides(tensor: Tensor | None, out: Tensor, pairs: int) -> Strides:

@@ -1,4 +1,4 @@
-// Ops that reduce over a row. A block takes a row at a time; its later reads come from the cache.
+// Ops that reduce over a row. A block takes a row at a time.
 
 struct Sum {
   __device__ static float start() { return 0.0f; }
@@ -18,17 +18,10 @@ __device__ inline float warp_reduce(float x) {
   return x;
 }
 
-// Reduces term(x) over a row, and gives every thread the result. Blocks are whole warps.
-template <typename Op, int V, typename T, typename Term>
-__device__ inline float reduce_row(Row<T> row, i64 width, Term term) {
+// Gives every thread the result. Blocks are whole warps.
+template <typename Op>
+__device__ inline float block_reduce(float own) {
   __shared__ float by_warp[32];
-  float own = Op::start();
-  for (i64 column = threadIdx.x * V; column < width; column += blockDim.x * V) {
-    float x[V];
-    row.load(column, x);
-#pragma unroll
-    for (int i = 0; i < V; ++i) own = Op::join(own, term(x[i]));
-  }
   own = warp_reduce<Op>(own);
   unsigned lane = threadIdx.x % 32;
   if (lane == 0) by_warp[threadIdx.x / 32] = own;
@@ -38,16 +31,58 @@ __device__ inline float reduce_row(Row<T> row, i64 width, Term term) {
   return warp_reduce<Op>(own);
 }
 
+// One thread's share of a row, in chunks of V. Each op passes over it several times, so the first
+// HELD chunks are read once, into registers. Only a wider row has a rest that is read each time.
+template <typename T, int V>
+struct Share {
+  static constexpr int HELD = 4;  // as _HELD in launching.py
+  Row<T> row;
+  i64 width;
+  float held[HELD][V];
+
+  __device__ Share(Row<T> row, i64 width) : row(row), width(width) {
+#pragma unroll
+    for (int k = 0; k < HELD; ++k)
+      if (column(k) < width) row.load(column(k), held[k]);
+  }
+
+  __device__ static int column(int k) { return (threadIdx.x + k * blockDim.x) * V; }
+
+  // Calls body(column, chunk, is_held). What it writes to a held chunk stays for the next pass.
+  template <typename Body>
+  __device__ void each(Body body) {
+#pragma unroll
+    for (int k = 0; k < HELD; ++k)
+      if (column(k) < width) body(column(k), held[k], true);
+    for (i64 at = column(HELD); at < width; at += blockDim.x * V) {
+      float x[V];
+      row.load(at, x);
+      body(at, x, false);
+    }
+  }
+
+  // Reduces term(x) over the whole row.
+  template <typename Op, typename Term>
+  __device__ float reduce(Term term) {
+    float own = Op::start();
+    each([&](i64, float (&x)[V], bool) {
+#pragma unroll
+      for (int i = 0; i < V; ++i) own = Op::join(own, term(x[i]));
+    });
+    return block_reduce<Op>(own);
+  }
+};
+
 template <typename T, int V>
 __global__ void rms_norm(SHAPE, TENSOR(T, out), TENSOR(T, in), TENSOR(T, weight), float eps,
                          float offset, i64 cast_first) {
   for (i64 r = blockIdx.x; r < n0 * n1 * n2; r += gridDim.x) {
     RowIndex row = unravel(r, n1, n2);
-    float squares = reduce_row<Sum, V>(ROW(in, row), width, [](float x) { return x * x; });
+    Share<T, V> share(ROW(in, row), width);
+    float squares = share.template reduce<Sum>([](float x) { return x * x; });
     float scale = rsqrtf(squares / width + eps);
-    for (i64 column = threadIdx.x * V; column < width; column += blockDim.x * V) {
-      float x[V], w[V];
-      ROW(in, row).load(column, x);
+    share.each([&](i64 column, float (&x)[V], bool) {
+      float w[V];
       ROW(weight, row).load(column, w);
 #pragma unroll
       for (int i = 0; i < V; ++i) {
@@ -55,7 +90,7 @@ __global__ void rms_norm(SHAPE, TENSOR(T, out), TENSOR(T, in), TENSOR(T, weight)
         x[i] = (cast_first ? round_to<T>(normed) : normed) * (w[i] + offset);
       }
       ROW(out, row).store(column, x);
-    }
+    });
   }
 }
 
@@ -66,19 +101,18 @@ __global__ void layer_norm(SHAPE, TENSOR(T, out), TENSOR(T, in), TENSOR(T, weigh
                            TENSOR(T, bias), float eps) {
   for (i64 r = blockIdx.x; r < n0 * n1 * n2; r += gridDim.x) {
     RowIndex row = unravel(r, n1, n2);
-    float mean = reduce_row<Sum, V>(ROW(in, row), width, [](float x) { return x; }) / width;
-    float squares =
-        reduce_row<Sum, V>(ROW(in, row), width, [=](float x) { return (x - mean) * (x - mean); });
+    Share<T, V> share(ROW(in, row), width);
+    float mean = share.template reduce<Sum>([](float x) { return x; }) / width;
+    float squares = share.template reduce<Sum>([=](float x) { return (x - mean) * (x - mean); });
     float scale = rsqrtf(squares / width + eps);
-    for (i64 column = threadIdx.x * V; column < width; column += blockDim.x * V) {
-      float x[V], w[V], b[V] = {};
-      ROW(in, row).load(column, x);
+    share.each([&](i64 column, float (&x)[V], bool) {
+      float w[V], b[V] = {};
       ROW(weight, row).load(column, w);
       if (bias) ROW(bias, row).load(column, b);
 #pragma unroll
       for (int i = 0; i < V; ++i) x[i] = (x[i] - mean) * scale * w[i] + b[i];
       ROW(out, row).store(column, x);
-    }
+    });
   }
 }
 
@@ -86,15 +120,13 @@ template <typename T, int V>
 __global__ void softmax(SHAPE, TENSOR(T, out), TENSOR(T, in)) {
   for (i64 r = blockIdx.x; r < n0 * n1 * n2; r += gridDim.x) {
     RowIndex row = unravel(r, n1, n2);
-    float top = reduce_row<Max, V>(ROW(in, row), width, [](float x) { return x; });
-    float share =
-        1.0f / reduce_row<Sum, V>(ROW(in, row), width, [=](float x) { return expf(x - top); });
-    for (i64 column = threadIdx.x * V; column < width; column += blockDim.x * V) {
-      float x[V];
-      ROW(in, row).load(column, x);
+    Share<T, V> share(ROW(in, row), width);
+    float top = share.template reduce<Max>([](float x) { return x; });
+    float scale = 1.0f / share.template reduce<Sum>([=](float& x) { return x = expf(x - top); });
+    share.each([&](i64 column, float (&x)[V], bool is_held) {
 #pragma unroll
-      for (int i = 0; i < V; ++i) x[i] = expf(x[i] - top) * share;
+      for (int i = 0; i < V; ++i) x[i] = (is_held ? x[i] : expf(x[i] - top)) * scale;
       ROW(out, row).store(column, x);
-    }
+    });
   }
 }

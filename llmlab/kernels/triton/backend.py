@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmlab.kernels.ops import Upcast
 from llmlab.kernels.registry import built_in
-from llmlab.kernels.triton import runtime
+from llmlab.kernels.triton import decoding, runtime
 
 _WIDEST_TILE = 8192
 
@@ -21,7 +21,7 @@ def softmax(x: Tensor) -> Tensor:
     if x.dtype == torch.bfloat16 and runtime.lacks_bfloat16(x.device):
         return softmax(x.float()).to(x.dtype)
     rows, out = x.reshape(-1, x.shape[-1]), x.new_empty(x.shape)
-    columns = min(_power_of_two(rows.shape[1]), _WIDEST_TILE)
+    columns = min(runtime.power_of_two(rows.shape[1]), _WIDEST_TILE)
     per_program = max(1, min(2048 // columns, 64))
     with runtime.launching_on(x.device):
         kernels.softmax[(-(-len(rows) // per_program),)](
@@ -56,18 +56,21 @@ def attention(
     if dtype == torch.bfloat16 and runtime.lacks_bfloat16(q.device):
         q, k, v = q.float(), k.float(), v.float()
     batch, heads, n_queries, dim = q.shape
+    padding = None if padding is None else padding.contiguous().view(torch.uint8)
+    slopes = None if slopes is None else slopes.float().contiguous()
+    scale = float(dim**-0.5 if scale is None else scale)
+    softcap = None if softcap is None else float(softcap)
+    if n_queries == 1:
+        return decoding.attend(q, k, v, None, scale, padding, window, slopes, softcap).to(dtype)
+
     out = q.new_empty((batch, n_queries, heads, dim)).transpose(1, 2)  # as `attn_out` reads it
     tiles = _tiles(n_queries, dim, q.itemsize, runtime.capability(q.device))
     with runtime.launching_on(q.device):
         kernels.attention[(batch * heads * -(-n_queries // tiles["QUERIES"]),)](
-            *(out, q, k, v),
-            None if padding is None else padding.contiguous().view(torch.uint8),
-            None if slopes is None else slopes.float().contiguous(),
+            *(out, q, k, v, padding, slopes),
             *(out.stride(), q.stride(), k.stride(), v.stride()),
             *(heads, heads // k.shape[1], n_queries, k.shape[2]),
-            float(dim**-0.5 if scale is None else scale),
-            window,
-            None if softcap is None else float(softcap),
+            *(scale, window, softcap),
             DIM=dim,
             **tiles,
         )
@@ -76,7 +79,7 @@ def attention(
 
 def _tiles(n_queries: int, dim: int, itemsize: int, capability: int) -> dict[str, int]:
     """The largest tiles that fit the GPU's shared memory. They have not been tuned on a GPU."""
-    dims = max(16, _power_of_two(dim))
+    dims = max(16, runtime.power_of_two(dim))
     row_bytes = dims * itemsize
     if itemsize == 4 or capability < 80:  # no tensor cores, or only 64 KiB
         queries, keys, stages = (32, 32, 1) if row_bytes <= 512 else (16, 16, 1)
@@ -84,7 +87,8 @@ def _tiles(n_queries: int, dim: int, itemsize: int, capability: int) -> dict[str
         queries, keys, stages = 64, 32, 2
     else:  # A100 and H100 have 163 and 227 KiB; the others have 99
         queries, keys, stages = 128, 64, 3 if capability in (80, 90) else 2
-    queries = min(queries, max(16, _power_of_two(n_queries)))
+    if n_queries <= 32:  # no size in between, because each takes seconds to compile
+        queries = 16
     warps = 8 if queries == 128 and dims >= 128 else 4
     return {
         "DIMS": dims,
@@ -93,7 +97,3 @@ def _tiles(n_queries: int, dim: int, itemsize: int, capability: int) -> dict[str
         "num_warps": warps,
         "num_stages": stages,
     }
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()

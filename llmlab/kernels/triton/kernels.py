@@ -1,4 +1,4 @@
-"""The device code. Importing this module imports Triton."""
+"""The ops' device code. Importing this module imports Triton."""
 
 from typing import Any, TypeAlias
 
@@ -18,6 +18,38 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def _shift(top: tl.tensor) -> tl.tensor:
     """What to subtract before `exp`. While a row has only -inf, that must not be -inf too."""
     return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The interpreter has none. Near zero the usual formula cancels, so a series takes over."""
+    s = x * x
+    series = 62.0 / 2835.0 + s * (-1382.0 / 155925.0 + s * (21844.0 / 6081075.0))
+    series = x + x * s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * series)))
+    return tl.where(s < 0.16, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+
+@triton.jit
+def _scores(q_tile: tl.tensor, k_tile: tl.tensor, scale: "Real", softcap: "Real") -> tl.tensor:
+    """Scaled and capped, in powers of two."""
+    scores = tl.dot(q_tile, k_tile, input_precision="ieee")
+    if softcap is None:
+        scores *= scale * LOG2_E
+    else:
+        scores = _tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
+    return scores
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor, v_tile: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One tile of an online softmax: the largest score, sum of weights and weighted sum so far."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - _shift(new_top)[:, None])
+    decay = tl.exp2(top - _shift(new_top))
+    mixed = tl.dot(weights.to(v_tile.dtype), v_tile, mixed * decay[:, None], input_precision="ieee")
+    return new_top, total * decay + tl.sum(weights, 1), mixed
 
 
 @triton.jit
@@ -59,7 +91,7 @@ def softmax(
             tl.store(out + start, tl.exp(values - top) / total, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_heads", "group", "n_queries", "n_keys", "window"])
 def attention(
     out: "Pointer",
     q: "Pointer",
@@ -118,13 +150,8 @@ def attention(
                 k_inside &= at[None, :] < n_keys
                 v_inside &= at[:, None] < n_keys
             k_tile = tl.load(k + at[None, :].to(tl.int64) * k_strides[2], k_inside, 0.0)
-            scores = tl.dot(q_tile, k_tile, input_precision="ieee")
+            scores = _scores(q_tile, k_tile, scale, softcap)
             distance = past + queries[:, None] - at[None, :]
-            if softcap is None:
-                scores *= scale * LOG2_E
-            else:  # tanh, which the interpreter lacks
-                capped = 1.0 - 2.0 / (tl.exp(scores * (2.0 * scale / softcap)) + 1.0)
-                scores = capped * (softcap * LOG2_E)
             if slopes is not None:
                 scores -= tl.load(slopes + head) * LOG2_E * distance.to(tl.float32)
             if masked:
@@ -136,13 +163,117 @@ def attention(
                     seen &= (is_pad[None, :] == 0) | (distance == 0)
                 scores = tl.where(seen, scores, float("-inf"))
 
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights = tl.exp2(scores - _shift(new_top)[:, None])
-            decay = tl.exp2(top - _shift(new_top))
-            total, top = total * decay + tl.sum(weights, 1), new_top
             v_tile = tl.load(v + at[:, None].to(tl.int64) * v_strides[2], v_inside, 0.0)
-            mixed *= decay[:, None]
-            mixed = tl.dot(weights.to(v_tile.dtype), v_tile, mixed, input_precision="ieee")
+            top, total, mixed = _absorb(scores, v_tile, top, total, mixed)
 
     out += row * out_strides[0] + head * out_strides[1] + dims[None, :] * out_strides[3]
     tl.store(out + queries[:, None].to(tl.int64) * out_strides[2], mixed / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["n_kv_heads", "group", "n_keys", "window"])
+def decode(
+    parts: "Pointer",  # [batch, heads, splits, DIM + 2]: the weighted sum, top score and total
+    q: "Pointer",
+    k: "Pointer",
+    v: "Pointer",
+    padding: "Pointer",
+    slopes: "Pointer",
+    cache: "Pointer",  # None, or the words of a `decoding.CacheSlot`
+    q_strides: "Strides",  # each by row, head and dimension
+    k_strides: "Strides",  # by row, head, token and dimension
+    v_strides: "Strides",
+    n_kv_heads: "Count",
+    group: "Count",
+    n_keys: "Count",
+    scale: "Real",
+    window: "Count",
+    softcap: "Real",
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Attention for one query. A program takes the heads of one KV head through some of the keys.
+
+    With a `cache`, `k` and `v` are only the newest token's. They are appended to the cache, and
+    the keys are read from there.
+    """
+    row = (tl.program_id(0) // n_kv_heads).to(tl.int64)
+    kv_head = (tl.program_id(0) % n_kv_heads).to(tl.int64)
+    members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    heads, split, n_splits = kv_head * group + members, tl.program_id(2), tl.num_programs(2)
+    dims = tl.arange(0, DIMS).to(tl.int64)
+    if cache is not None:
+        n_keys = tl.load(cache + 2).to(tl.int32)
+        if padding is not None:
+            padding = tl.load(cache + 3).to(tl.pointer_type(tl.uint8))
+
+    first = 0
+    if window is not None:
+        first = tl.maximum(n_keys - window, 0)
+    share = tl.cdiv(tl.cdiv(n_keys - first, KEYS), n_splits) * KEYS
+    begin = first + split * share
+    end = tl.minimum(begin + share, n_keys)
+
+    k += row * k_strides[0] + kv_head * k_strides[1]
+    v += row * v_strides[0] + kv_head * v_strides[1]
+    if cache is None:
+        keys, values = k + dims * k_strides[3], v + dims * v_strides[3]
+        k_step, v_step = k_strides[2], v_strides[2]
+    else:  # [2, batch, kv_heads, capacity, DIM]
+        buffer = tl.multiple_of(tl.load(cache).to(tl.pointer_type(k.dtype.element_ty)), 16)
+        head_size = tl.load(cache + 1) * DIM
+        keys = buffer + tl.program_id(0) * head_size + dims
+        values = keys + tl.num_programs(0) * head_size
+        k_step, v_step = DIM, DIM
+        if (begin < n_keys) & (end == n_keys):
+            newest = tl.cast(n_keys - 1, tl.int64) * DIM
+            tl.store(keys + newest, tl.load(k + dims * k_strides[3], dims < DIM), dims < DIM)
+            tl.store(values + newest, tl.load(v + dims * v_strides[3], dims < DIM), dims < DIM)
+        tl.debug_barrier()  # other threads of this program read them
+
+    inside = (members[:, None] < group) & (dims[None, :] < DIM)
+    q += row * q_strides[0] + heads[:, None] * q_strides[1] + dims[None, :] * q_strides[2]
+    q_tile = tl.load(q, inside, 0.0)
+    top = tl.full((HEADS,), float("-inf"), tl.float32)
+    total = tl.zeros((HEADS,), tl.float32)
+    mixed = tl.zeros((HEADS, DIMS), tl.float32)
+    for start in range(begin, end, KEYS):
+        at = (start + tl.arange(0, KEYS)).to(tl.int64)
+        seen = at < end
+        k_inside = (dims[:, None] < DIM) & seen[None, :]
+        v_inside = (dims[None, :] < DIM) & seen[:, None]
+        k_tile = tl.load(keys[:, None] + at[None, :] * k_step, k_inside, 0.0)
+        v_tile = tl.load(values[None, :] + at[:, None] * v_step, v_inside, 0.0)
+        scores = _scores(q_tile, k_tile, scale, softcap)
+        if slopes is not None:
+            slope = tl.load(slopes + heads, members < group, 0.0) * LOG2_E
+            scores -= slope[:, None] * (n_keys - 1 - at).to(tl.float32)[None, :]
+        if padding is not None:
+            seen &= (tl.load(padding + row * n_keys + at, seen, 1) == 0) | (at == n_keys - 1)
+        scores = tl.where(seen[None, :], scores, float("-inf"))
+        top, total, mixed = _absorb(scores, v_tile, top, total, mixed)
+
+    parts += ((row * n_kv_heads * group + heads) * n_splits + split) * (DIM + 2)
+    tl.store(parts[:, None] + dims[None, :], mixed, inside)
+    tl.store(parts + DIM, top, members < group)
+    tl.store(parts + DIM + 1, total, members < group)
+
+
+@triton.jit(do_not_specialize=["n_splits"])
+def join_splits(
+    out: "Pointer",  # [batch, heads, DIM], dense
+    parts: "Pointer",  # as `decode` wrote them
+    n_splits: "Count",
+    DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SPLITS: tl.constexpr,  # at least n_splits
+) -> None:
+    head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    parts += (head * n_splits + splits) * (DIM + 2)
+    tops = tl.load(parts + DIM, splits < n_splits, float("-inf"))
+    weights = tl.exp2(tops - _shift(tl.max(tops, 0)))
+    total = tl.sum(weights * tl.load(parts + DIM + 1, splits < n_splits, 0.0), 0)
+    inside = (splits[:, None] < n_splits) & (dims[None, :] < DIM)
+    mixed = tl.sum(weights[:, None] * tl.load(parts[:, None] + dims[None, :], inside, 0.0), 0)
+    tl.store(out + head * DIM + dims, mixed / total, dims < DIM)

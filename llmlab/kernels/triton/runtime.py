@@ -4,6 +4,8 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,8 +41,22 @@ def capability(device: torch.device) -> int:
     """80 for sm_80. The interpreter takes that one's tiles."""
     if interpreting():
         return 80
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    card = _properties(device)
+    return int(10 * card.major + card.minor)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter runs programs one by one, and takes just enough to split some work."""
+    return 4 if interpreting() else int(_properties(device).multi_processor_count)
+
+
+@cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
+def power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
 
 
 def lacks_bfloat16(device: torch.device) -> bool:

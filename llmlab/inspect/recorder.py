@@ -1,24 +1,47 @@
-"""The observer behind `trace`."""
+"""The observer behind `trace`.
+
+Reading a result makes a GPU wait, so sites are taken in one of three ways:
+
+- At once: on the CPU, at a hook, and in a unit with a user's kernel, which might write over them.
+- Held until their unit ends, and then read together.
+- Measured and let go, to be read when the pass ends. Finding a cause takes an op's inputs, so if
+  a value turns out not to be finite, the pass is run again with its sites held.
+"""
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
+from llmlab.errors import KernelError
 from llmlab.inspect import stats
-from llmlab.inspect.keeping import Arena, Packer
+from llmlab.inspect.keeping import Arena, Copy, Packer
+from llmlab.inspect.queueing import Readback
 from llmlab.inspect.record import SiteRecord, StepRecord, Stretch, UnitTimes
 from llmlab.inspect.tracker import Tracker
-from llmlab.models.events import Batch, Call, Summariser, Summary
+from llmlab.models.events import Batch, Call, RunAgain, Summariser, Summary
 from llmlab.models.hooks import Selection
-from llmlab.models.program import Program
+from llmlab.models.program import Program, UnitProgram
 from llmlab.models.sites import Site
 from llmlab.models.store import WeightStore
-from llmlab.placement.memory import HOST
+from llmlab.placement.memory import HOST, Moment, seconds_between
 from llmlab.placement.units import Unit
+
+
+class _Released(NamedTuple):
+    """What is left of a call whose tensors were let go."""
+
+    site: Site
+    backend: str | None
+    dtype: torch.dtype
+    nbytes: int
+    span: tuple[Moment, Moment]
+    transfer: Call | None  # with copies in RAM of what was sent and what arrived
 
 
 class Recorder(Summariser):
@@ -34,44 +57,49 @@ class Recorder(Summariser):
         self.sites: dict[str, Site] = {}  # of every step, though settings may change
         self._keep, self._arena = keep, Arena(kept_bytes)
         self._packers: dict[int, tuple[object, Packer]] = {}
-        self._queued: list[tuple[Call, Tensor]] = []
+        self._readback = Readback()
+        self._suspect: tuple[Site, str | None] | None = None  # not finite, and yet to be seen close
 
     def begin(self, program: Program, batch: Batch) -> None:
         if not self.steps or program is not self.program:
             self.program: Program = program
+            units = program.units.values()
             self._native = _dtypes_under_numba(program)
+            self._ours = all(map(_is_ours, units))
+            self._queues = {u.unit for u in units if u.device.compute != HOST and _is_ours(u)}
             self._kept = set(self._keep.resolve(program)) if self._keep else set()
             self.sites.update(
                 {n: s for n, s in program.sites.items() if s.exposed or n not in self.sites}
             )
         self._batch, self._values = batch, ChainMap[str, Tensor]()
+        self._may_repeat = False
+        self._held: list[Call] = []
+        self._released: list[list[_Released] | Summary] = []
+        self._readback.clear()
         idle = None if batch.idle is None else batch.fresh(batch.idle)
         self._step = StepRecord(program.settings, batch.fresh(batch.ids), idle, self._values)
         self._step.times = {unit: UnitTimes() for unit in program.units}
         self.steps.append(self._step)
         self.tracker.begin(program, batch)
 
+    def allow_repeat(self) -> None:
+        self._may_repeat = self._ours  # a user's kernel might not give the same values twice
+
     def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
         self._step.times[unit].read += read_seconds
         self._step.times[unit].transfer += copy_seconds
 
     def computed(self, call: Call, hooked: bool) -> None:
-        if call.unit.device.compute == HOST or hooked:
+        if hooked or call.site.unit not in self._queues:
             self.flush()
             self._take(call, self._measure(call, call.output), hooked)
             return
-        # Reading a result makes a GPU wait, so that is done once for a whole unit.
-        cells = stats.cells_of(call.output, call, self._batch, wait=False)
-        self._queued.append((call, stats.queue_measure(cells, wait=False)))
+        self._held.append(call)
         if call.site is next(reversed(call.unit.sites.values())):
-            self.flush()
-
-    def flush(self) -> None:
-        queued, self._queued = self._queued, []
-        if queued:
-            measurements = torch.stack([measurement for _, measurement in queued]).cpu().numpy()
-            for (call, _), measurement in zip(queued, measurements, strict=True):
-                self._take(call, measurement, hooked=False)
+            if self._can_release:
+                self._release()
+            else:
+                self.flush()
 
     def replaced(self, call: Call, value: Tensor) -> None:
         measurement = self._measure(call, value)
@@ -79,29 +107,127 @@ class Recorder(Summariser):
         self._finish(call, value, measurement)
 
     def summarised(self, summary: Summary) -> bool:
-        sites, values, measurements, seconds = summary
-        if self._batch.idle is not None:
+        measurements = summary.measurements
+        if measurements is None and self._can_release:
+            self._readback.measure_stretch(summary)
+            self._pack(summary, self._readback.copy)
+            self._released.append(summary)
+            return True
+        self.flush()
+        if measurements is None:
+            self._readback.measure_stretch(summary)
+            (measurements,) = self._readback.wait(self._batch)
+        elif self._batch.idle is not None:
             measurements[:, :, self._batch.idle.numpy()] = 0
-        if measurements[:, stats.NAN :].any():
+        if self._find_suspect(summary.sites, summary.backends, measurements):
             return False
+        self._pack(summary, Tensor.copy_)
+        self._take_stretch(summary, measurements)
+        return True
+
+    def end(self) -> None:
+        self.flush()
+        if self._suspect is not None:
+            (site, backend), self._suspect = self._suspect, None
+            raise _unrepeatable(site, backend, self.program, self._batch)
+
+    def flush(self) -> None:
+        """Take in every site so far."""
+        if self._released:
+            self._take_released()
+        if self._held:
+            held, self._held = self._held, []
+            for call, measurement in zip(held, self._read(held), strict=True):
+                self._take(call, measurement, hooked=False)
+
+    def _read(self, calls: list[Call]) -> list[stats.Measurement]:
+        """Measure sites that are on an accelerator, and wait for that."""
+        self._readback.measure_calls(calls, self._batch)
+        (measurements,) = self._readback.wait(self._batch)
+        return [  # one that is not finite is measured again, to tell NaN from the infinities
+            m if stats.is_finite(m) else stats.measure(stats.cells_of(c.output, c, self._batch))
+            for c, m in zip(calls, measurements, strict=True)
+        ]
+
+    @property
+    def _can_release(self) -> bool:
+        """After an onset more will follow, and each would cost a second run."""
+        return self._may_repeat and not self.tracker.onsets and self._suspect is None
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        self._readback.measure_calls(held, self._batch)
+        released = []
+        for call in held:
+            site, out, transfer = call.site, call.output, None
+            if site.op == "copy":
+                copy = self._readback.copy
+                sent, arrived = (copy(HOST.empty(x.shape, x.dtype), x) for x in call.args)
+                transfer = replace(call, args=(sent, arrived), output=arrived)
+            elif site.name in self._kept:
+                self._keep_value(site, self._batch.fresh(out, -2), self._readback.copy)
+            nbytes = self._batch.fresh(out, -2).nbytes
+            released.append(_Released(site, call.backend, out.dtype, nbytes, call.span, transfer))
+        self._released.append(released)
+
+    def _take_released(self) -> None:
+        groups, self._released = self._released, []
+        results = self._readback.wait(self._batch)
+        for group, measurements in zip(groups, results, strict=True):
+            sites, backends = group[:2] if isinstance(group, Summary) else _columns(group)
+            if self._find_suspect(sites, backends, measurements):
+                self.steps.pop()
+                raise RunAgain
+        for group, measurements in zip(groups, results, strict=True):
+            if isinstance(group, Summary):
+                self._take_stretch(group, measurements)
+                continue
+            for each, measurement in zip(group, measurements, strict=True):
+                if each.transfer is not None:
+                    self._take(each.transfer, measurement, hooked=False)
+                    continue
+                seconds = seconds_between(*each.span)
+                self._step.times[each.site.unit].compute += seconds
+                self.tracker.all_finite(each.site)
+                self._record(each.site, each.backend, each.dtype, seconds, each.nbytes, measurement)
+
+    def _find_suspect(
+        self, sites: Sequence[Site], backends: Sequence[str | None], measurements: stats.Measurement
+    ) -> bool:
+        """Whether one of the sites is not finite. The first must be so again on a closer look."""
+        bad = measurements[:, stats.NAN :].any((1, 2, 3))
+        if not bad.any():
+            return False
+        first = int(bad.argmax())
+        self._suspect = sites[first], backends[first]
+        return True
+
+    def _take_stretch(self, summary: Summary, measurements: stats.Measurement) -> None:
+        sites, seconds, dtype = summary.sites, summary.seconds(), summary.values[0].dtype
         self.tracker.all_finite(sites[-1])
-        self._step.unread.append(Stretch(sites, values[0].dtype, measurements, seconds))
+        self._step.unread.append(Stretch(sites, summary.backends, dtype, measurements, seconds))
         first, last = int(sites[0].unit), int(sites[-1].unit)
         for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
             self._step.times[block].compute += total
+
+    def _pack(self, summary: Summary, copy: Copy) -> None:
         if self._kept:
-            if self._packers.get(first, (None,))[0] is not sites:
-                self._packers[first] = sites, Packer(summary, self._kept)
-            self._values.maps.append(self._packers[first][1].pack(self._arena))  # type: ignore[arg-type]
-        return True
+            first = int(summary.sites[0].unit)
+            if self._packers.get(first, (None,))[0] is not summary.sites:
+                self._packers[first] = summary.sites, Packer(summary, self._kept)
+            self._values.maps.append(self._packers[first][1].pack(self._arena, copy))  # type: ignore[arg-type]
 
     def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
+        if call.unit.device.compute != HOST:
+            return self._read([replace(call, output=value)])[0]
         # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
-        if value.dtype in self._native and value.is_cpu and call.site.axes != "scores":
+        if value.dtype in self._native and call.site.axes != "scores":
             return stats.measure_natively(value, self._batch.idle)
         return stats.measure(stats.cells_of(value, call, self._batch))
 
     def _take(self, call: Call, measurement: stats.Measurement, hooked: bool) -> None:
+        if self._suspect and self._suspect[0] is call.site and not stats.is_finite(measurement):
+            self._suspect = None
         times = self._step.times[call.site.unit]
         if call.site.op == "copy":
             times.transfer += call.seconds
@@ -129,16 +255,54 @@ class Recorder(Summariser):
     def _finish(self, call: Call, value: Tensor, measurement: stats.Measurement) -> None:
         site = call.site
         self.tracker.passed_on(site)
-        if repeated := self._batch.repeated:  # a trace has each token once, as it was first run
-            value, measurement = self._batch.fresh(value, -2), measurement[..., repeated:].copy()
-        if site.part_of is None:
-            dtype = dtype_name(value.dtype)
-            self._step.unread.append(
-                SiteRecord(site, call.backend, dtype, call.seconds, value.nbytes, measurement)
-            )
+        value = self._batch.fresh(value, -2)
+        self._record(site, call.backend, value.dtype, call.seconds, value.nbytes, measurement)
         if site.name in self._kept:
-            room = self._arena.take(value.numel(), value.dtype)
-            self._values[site.name] = room.view(value.shape).copy_(value)
+            self._keep_value(site, value, Tensor.copy_)
+
+    def _record(
+        self,
+        site: Site,
+        backend: str | None,
+        dtype: torch.dtype,
+        seconds: float,
+        nbytes: int,
+        measurement: stats.Measurement,
+    ) -> None:
+        if repeated := self._batch.repeated:  # a trace has each token once, as it was first run
+            measurement = measurement[..., repeated:].copy()
+        if site.part_of is None:
+            record = SiteRecord(site, backend, dtype_name(dtype), seconds, nbytes, measurement)
+            self._step.unread.append(record)
+
+    def _keep_value(self, site: Site, value: Tensor, copy: Copy) -> None:
+        room = self._arena.take(value.numel(), value.dtype)
+        self._values[site.name] = copy(room.view(value.shape), value)
+
+
+def _is_ours(unit: UnitProgram) -> bool:
+    return all(binding.kernel.ours for binding in unit.bindings.values())
+
+
+def _columns(group: list[_Released]) -> tuple[list[Site], list[str | None]]:
+    return [each.site for each in group], [each.backend for each in group]
+
+
+def _unrepeatable(site: Site, backend: str | None, program: Program, batch: Batch) -> KernelError:
+    device = program.units[site.unit].device.label
+    error = KernelError(
+        f"At step {batch.step}, {site.shown_as} was not finite on {device}, and was finite when "
+        "the step ran again. The same inputs gave other results, which points to a race in a "
+        "kernel or to faulty hardware. Run `llmlab doctor`. With a hook on the sites "
+        '"*.resid_pre", a trace looks at each op the first time that it runs.'
+    )
+    error.site, error.op, error.backend, error.shapes = (
+        site.shown_as,
+        site.op or "",
+        backend or "",
+        (),
+    )
+    return error
 
 
 def _dtypes_under_numba(program: Program) -> set[torch.dtype]:

@@ -20,12 +20,16 @@ class PassThrough(BaseException):
 
 class Stopwatch:
     def __init__(self, memory: Memory) -> None:
-        self._now = memory.now
+        self._now = memory.clock()
         self.start()
 
     def start(self) -> None:
-        self._started = self._now()
+        self._started: Moment = self._now()
         self._stopped: Moment | None = None
+
+    def skip(self) -> None:
+        """Stand at zero, without asking the device."""
+        self._started = self._stopped = 0.0
 
     def stop(self) -> tuple[Moment, Moment]:
         """Stopping again changes nothing."""

@@ -20,6 +20,7 @@ from llmlab.models.steps import STEPS
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
+Steps = Callable[[Any, Tensor, Any], Tensor]  # the decoder's block, given a pass, x and a cache
 _STAGES = ("qk", "scores", "pattern")
 
 
@@ -34,7 +35,7 @@ class Pass:
     hooks: Mapping[str, list[HookFn]]
     named: frozenset[str]  # sites that someone asked for by name, and so must occur
     observer: Observer | None
-    tapes: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
+    recordings: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
     tables: dict[Any, Any] = field(default_factory=dict)  # made once for each device and dtype
 
     @cached_property
@@ -70,7 +71,8 @@ class UnitPass:
 
     def show(self, site: str, x: Tensor) -> Tensor:
         """A site that no kernel computes."""
-        self._start_clock()
+        if self._stopwatch:
+            self._stopwatch.skip()
         return self._emit(site, x, None)
 
     def receive(self, x: Tensor) -> Tensor:
@@ -120,15 +122,15 @@ class UnitPass:
 
         def make() -> tuple[Tensor, ...]:
             tables = positions.rotary_tables(rotary, self.batch.positions)
-            return tuple(self.memory.take(table, dtype) for table in tables)
+            return tuple(self._send(table.to(dtype)) for table in tables)
 
         return self._table((rotary, dtype), make)
 
     def padding(self) -> Tensor | None:
         padding = self.batch.padding
-        return (
-            None if padding is None else self._table("padding", lambda: self.memory.take(padding))
-        )
+        if padding is None:
+            return None
+        return self._table("padding", lambda: self._send(padding.clone()))
 
     def slopes(self) -> Tensor | None:
         alibi = self.spec.alibi
@@ -137,10 +139,12 @@ class UnitPass:
         scale = self.spec.attention_scale(int(self.unit.unit)) if alibi.before_scale else 1.0
         return self._table(
             ("slopes", scale),
-            lambda: self.memory.take(
-                positions.alibi_slopes(self.spec.n_heads, alibi.bias_max) * scale
-            ),
+            lambda: self._send(positions.alibi_slopes(self.spec.n_heads, alibi.bias_max) * scale),
         )
+
+    def _send(self, table: Tensor) -> Tensor:
+        """A table that was just made on the CPU, on this unit's device."""
+        return self.own(self.memory.send(table))
 
     def _table(self, key: object, make: Callable[[], T]) -> T:
         tables = self.whole.tables
@@ -172,7 +176,8 @@ class UnitPass:
         if hooks:
             value = run_hooks(hooks, value, site.name, self.memory)
             observer.replaced(call, value)
-        self._start_clock()
+        if site.axes == "scores":  # the attention kernel goes on
+            self._start_clock()
         return value
 
 

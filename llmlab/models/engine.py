@@ -5,18 +5,18 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, OutOfMemoryError
+from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError
 from llmlab.kernels import registry
 from llmlab.kernels.modes import plain_torch
 from llmlab.models import decoder
 from llmlab.models.cache import BlockCache, new_caches
 from llmlab.models.dispatch import Pass
-from llmlab.models.events import Batch, Observer, Summariser
+from llmlab.models.events import Batch, Observer, RunAgain, Summariser
 from llmlab.models.feed import WeightFeed
 from llmlab.models.hooks import Hook, Selection, hooks_by_site
 from llmlab.models.migration import migrate
@@ -25,6 +25,7 @@ from llmlab.models.residency import Residency
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
 from llmlab.models.store import WeightStore
+from llmlab.models.uploader import Uploader
 from llmlab.placement.memory import Memory, is_out_of_memory
 from llmlab.placement.units import Unit, selector_for
 from llmlab.sizes import format_size
@@ -55,7 +56,8 @@ class Engine:
         self._lock = threading.RLock()
         self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
         self._program = Program(spec, settings)
-        self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
+        self._recordings: dict[Unit, object] = {}  # tapes and graphs; any change drops them
+        self._uploader: Uploader | None = None  # made by the first pass after any change
         self._passes = 0  # more than one when a hook runs the model
         with self.locked():
             keys = self.residency.keys(self._program)
@@ -79,7 +81,7 @@ class Engine:
     def program(self) -> Program:
         if self._program.revision != registry.revision():
             with self._lock:
-                self._program, self._tapes = Program(self.spec, self.settings), {}
+                self._program, self._recordings = Program(self.spec, self.settings), {}
         return self._program
 
     def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
@@ -130,14 +132,32 @@ class Engine:
                 self.store.verify()
             if not self.residency.settled:  # after a failure that could not be fully undone
                 self.residency.settle(self.residency.keys(program))
-            if observer is not None:
-                observer.begin(program, batch)
-            feed = WeightFeed(program, self.store, dict(self.residency.tensors), observer)
-            tapes = self._tapes if observer is None or isinstance(observer, Summariser) else None
-            run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
+            if self._uploader is None:
+                self.residency.pin(program)
+                self._uploader = Uploader()
+            resident = dict(self.residency.tensors)
+            weights = program, self.store, resident, self._uploader
+            replays = observer is None or isinstance(observer, Summariser)
+            recordings = self._recordings if replays else None
+
+            def attempt(repeatable: bool) -> Tensor:
+                if observer is not None:
+                    observer.begin(program, batch)
+                if repeatable and isinstance(observer, Summariser):
+                    observer.allow_repeat()
+                with closing(WeightFeed(*weights, observer)) as feed:
+                    run = Pass(
+                        self.spec, program, batch, feed, by_site, named, observer, recordings
+                    )
+                    return _run(run, caches)
+
             self._passes += 1
             try:
-                return decoder.forward(run, caches)
+                with suppress(RunAgain):
+                    return attempt(repeatable=not by_site)
+                for cache in caches.values():
+                    cache.length = batch.past
+                return attempt(repeatable=False)
             except BaseException as error:
                 self.discard_altered_weights()
                 if not is_out_of_memory(error):
@@ -151,8 +171,7 @@ class Engine:
                 ) from error
             finally:
                 self._passes -= 1
-                run.tables.clear()
-                feed.close()
+                resident.clear()  # a traceback would hold on to the weights
 
     def change(self, update: Callable[[Settings], Settings]) -> Move:
         """Go to the settings that `update` makes of the current ones, all or nothing."""
@@ -170,7 +189,7 @@ class Engine:
             moved = [unit for unit in new.units if new.units[unit].device != old.units[unit].device]
             n_bytes = sum(self.weight_bytes(new.units[unit] for unit in moved).values())
             n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
-            self._tapes = {}
+            self._forget_weights()
             # A hook's change takes effect at the next pass, and the caches follow then.
             caches = {} if self._passes else dict(self._caches)
             try:
@@ -187,7 +206,8 @@ class Engine:
         with self.locked():
             if tensor is None:
                 self.store.verify()
-            before, self._tapes = self.store.overlay, {}
+            self._forget_weights()
+            before = self.store.overlay
             overlay = {other: t for other, t in before.items() if other != name}
             keys = self.residency.keys(self._program)
             stale = [key for key in keys if key.param.name == name]
@@ -203,12 +223,29 @@ class Engine:
 
     def discard_altered_weights(self) -> None:
         """A kernel may have written to a weight. The next pass reads such a weight again."""
-        self._tapes = {}
+        self._forget_weights()
         self.store.unmap()
         self.residency.drop(self.residency.altered())
+
+    def _forget_weights(self) -> None:
+        """Drop what passes have prepared for the weights as they lie now."""
+        self._recordings, self._uploader = {}, None
 
     def _notify(self) -> None:
         self.listeners = [listener for listener in self.listeners if listener() is not None]
         for listener in self.listeners:
             if (method := listener()) is not None:
                 method()
+
+
+def _run(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
+    end = run.observer.end if isinstance(run.observer, Summariser) else lambda: None
+    try:
+        logits = decoder.forward(run, caches)
+    except KernelError:
+        end()
+        raise
+    finally:
+        run.tables.clear()
+    end()
+    return logits

@@ -1,6 +1,6 @@
 """What a pass tells whoever listens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,12 +52,21 @@ class Call:
 
 
 class Summary(NamedTuple):
-    """Blocks that ran in one native call, which measured their sites as it went."""
+    """Blocks that were replayed in one call.
+
+    A tape measures its sites as it goes. A graph may still be running, so it has no measurements,
+    and its `seconds` may be called only after a wait for the device.
+    """
 
     sites: Sequence[Site]
+    backends: Sequence[str | None]
     values: Sequence[Tensor]  # the next step writes over them
-    measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
-    seconds: npt.NDArray[np.float64]
+    measurements: npt.NDArray[np.float32] | None  # [sites, 6, batch, 1]
+    seconds: Callable[[], npt.NDArray[np.float64]]
+
+
+class RunAgain(Exception):
+    """An observer that did not look closely has met something that needs a close look."""
 
 
 class Observer:
@@ -82,3 +91,12 @@ class Summariser(Observer):
     def summarised(self, summary: Summary) -> bool:
         """False has the blocks run again, op by op."""
         raise NotImplementedError
+
+    def allow_repeat(self) -> None:
+        """The pass that has just begun has no hook, which would notice being run twice.
+
+        Until `end` returns, the observer may raise `RunAgain`. The second run is not offered this.
+        """
+
+    def end(self) -> None:
+        """All the work of the pass has been queued, or a kernel has failed."""

@@ -4,23 +4,21 @@ import copy
 import mmap
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from llmlab.models.events import Observer
-from llmlab.models.layout import Param
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.residency import Key
 from llmlab.models.store import WeightStore
+from llmlab.models.uploader import Upload, Uploader
 from llmlab.placement.devices import CPU, DISK
 from llmlab.placement.memory import HOST
 
-_TABLES = ("embed.weight", "pos_embed.weight")  # only the rows in use are ever fetched
-
-_Upload = tuple[dict[str, Tensor], float, float]  # by role; seconds reading; seconds copying
+_TAKE_WEIGHTS = ("linear", "rms_norm", "layer_norm")
 
 
 class WeightFeed:
@@ -31,17 +29,17 @@ class WeightFeed:
         program: Program,
         store: WeightStore,
         resident: Mapping[Key, Tensor],
+        uploader: Uploader,
         observer: Observer | None,
     ) -> None:
         self._store = copy.copy(store)  # a weight that a hook sets is for the next pass
-        self._resident, self._observer = resident, observer
+        self._resident, self._uploader, self._observer = resident, uploader, observer
         self._queue = [
             unit
             for unit in program.units.values()
             if unit.device.streamed and unit.device.compute != HOST
         ]
-        self._worker = ThreadPoolExecutor(1, "llmlab-prefetch") if self._queue else None
-        self._next: Future[_Upload] | None = None
+        self._next: Future[Upload] | None = None
         self._uploaded: dict[str, Tensor] = {}
         self._prefetch()
 
@@ -64,6 +62,8 @@ class WeightFeed:
             return self._resident[Key(param, unit.device.home, unit.dtype)]
         start = time.perf_counter()
         weight = self._store.borrow(param, unit.dtype)
+        if any(not b.kernel.ours for op, b in unit.bindings.items() if op in _TAKE_WEIGHTS):
+            weight = weight.clone()  # a user's kernel might write to it, and the file is read-only
         if self._observer is not None:  # fault the pages in now, so that it counts as reading
             weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
             self._report(unit, time.perf_counter() - start, 0.0)
@@ -90,12 +90,12 @@ class WeightFeed:
             self._report(unit, time.perf_counter() - start, 0.0)
         else:
             table = self._resident[Key(param, home, unit.dtype)]
-            rows = table[ids.to(table.device)]
-        return unit.device.compute.claim(rows.to(unit.device.compute.torch_device))
+            rows = table[home.send(ids)]
+        return unit.device.compute.claim(unit.device.compute.send(rows))
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.shutdown()
+        if self._next is not None:
+            wait([self._next])
         self._next, self._uploaded, self._resident = None, {}, {}
 
     def _report(self, unit: UnitProgram, read_seconds: float, copy_seconds: float) -> None:
@@ -104,30 +104,5 @@ class WeightFeed:
 
     def _prefetch(self) -> None:
         self._next = None
-        if self._worker is not None and self._queue:
-            self._next = self._worker.submit(self._upload, self._queue[0])
-
-    def _upload(self, unit: UnitProgram) -> _Upload:
-        memory, weights, reading = unit.device.compute, {}, 0.0
-        start = time.perf_counter()
-        with memory.side_stream():
-            for role, param in self._store.params[unit.unit].items():
-                if role not in _TABLES:
-                    before = time.perf_counter()
-                    staged = self._stage(unit, param)
-                    reading += time.perf_counter() - before if unit.device.home is None else 0.0
-                    weights[role] = memory.empty(param.shape, unit.dtype)
-                    weights[role].copy_(staged, non_blocking=weights[role].is_cuda)
-        return weights, reading, time.perf_counter() - start - reading
-
-    def _stage(self, unit: UnitProgram, param: Param) -> Tensor:
-        """The weight in RAM. CUDA can copy in the background only from a pinned buffer."""
-        pinned = unit.device.compute.torch_device.type == "cuda"
-        if unit.device.home is None:
-            view = self._store.view(param)
-        else:
-            view = self._resident[Key(param, unit.device.home, unit.dtype)]
-            if not pinned:
-                return view
-        buffer = torch.empty(view.shape, dtype=unit.dtype, device="cpu", pin_memory=pinned)
-        return buffer.copy_(view).view(param.shape)
+        if self._queue:
+            self._next = self._uploader.start(self._queue[0], self._store, self._resident)

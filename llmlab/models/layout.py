@@ -14,6 +14,7 @@ QKV = ("attn.q", "attn.k", "attn.v")
 LINEARS = frozenset({*QKV, "attn_out", "mlp.pre", "mlp.pre_linear", "mlp_out"})
 QK_NORMS = ("attn.q_norm", "attn.k_norm")
 NORMS = frozenset({"embed_ln", "ln1", "ln1_post", "ln2", "ln2_post", "ln_final", *QK_NORMS})
+TABLES = ("embed.weight", "pos_embed.weight")  # a pass fetches only the rows that it uses
 _FUSED = {"qkv": QKV, "gate_up": ("mlp.pre", "mlp.pre_linear")}
 
 

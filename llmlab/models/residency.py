@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
-from llmlab.models.layout import Param
+from llmlab.models.layout import TABLES, Param
 from llmlab.models.program import Program
 from llmlab.models.store import WeightStore
-from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement import pinned
+from llmlab.placement.memory import HOST, Memory, is_out_of_memory
 from llmlab.progress import progress_line
 from llmlab.sizes import format_size
 
@@ -37,6 +38,7 @@ class Residency:
         self.tensors: dict[Key, Tensor] = {}
         self.settled = False
         self._versions: dict[Key, int] = {}  # PyTorch's count of in-place writes, when loaded
+        self._pinned: set[Key] = set()
 
     def keys(self, program: Program) -> list[Key]:
         keys = (
@@ -81,11 +83,27 @@ class Residency:
                 self.drop(leaving.pop(key.param, []))
         self.settled = True
 
+    def pin(self, program: Program) -> None:
+        """Keep the weights that stream from RAM to CUDA in pinned memory, and no others."""
+        wanted = {
+            Key(param, HOST, unit.dtype)
+            for unit in program.units.values()
+            if unit.device.to_cuda and unit.device.home == HOST
+            for role, param in self.store.params[unit.unit].items()
+            if role not in TABLES
+        }
+        for key in wanted ^ self._pinned:
+            empty = pinned.empty if key in wanted else HOST.empty
+            tensor = empty(key.param.shape, key.dtype).copy_(self.tensors[key])
+            self._versions[key], self.tensors[key] = tensor._version, tensor
+            self._pinned ^= {key}
+
     def drop(self, keys: Iterable[Key]) -> None:
         for key in list(keys):
             self.settled = False
             self.tensors.pop(key, None)
             self._versions.pop(key, None)
+            self._pinned.discard(key)
 
     def altered(self) -> list[Key]:
         return [

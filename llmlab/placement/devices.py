@@ -39,6 +39,11 @@ class Device:
         """Whether the weights are fetched anew for every pass."""
         return self.home != self.compute
 
+    @property
+    def to_cuda(self) -> bool:
+        """Whether the weights are streamed to a CUDA GPU, which takes them from pinned RAM."""
+        return self.streamed and self.compute.torch_device.type == "cuda"
+
     def _spell(self, compute: str) -> str:
         if not self.streamed:
             return compute

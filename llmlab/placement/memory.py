@@ -1,17 +1,26 @@
 """A place where tensors live, and how much room it has."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
+from llmlab import gpus
 from llmlab.errors import LlmlabError, OutOfMemoryError
+
+_NO_MEMORY = (
+    "out of memory",  # CUDA's runtime and driver, and MPS
+    "can't allocate memory",  # the CPU, on Linux and macOS
+    "not enough memory",  # the CPU, on Windows
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN, for their workspaces
+    "Invalid buffer size",  # MPS, for one tensor larger than Metal allows
+)
 
 
 @dataclass(frozen=True)
@@ -30,17 +39,8 @@ class Memory:
         return torch.device(self.name)
 
     def check_present(self) -> None:
-        device = self.torch_device
-        if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
-            if count:
-                why = f"the last GPU here is cuda:{count - 1}"
-            elif torch.version.cuda or torch.version.hip:
-                why = "PyTorch finds no GPU"
-            else:
-                why = "this PyTorch was built without CUDA, so it can use no GPU"
+        if self.torch_device.type != "cpu" and (why := gpus.problem(self.name)):
             raise LlmlabError(f'{self.name} is not available: {why}. Use "cpu" or "disk".')
-        if device.type == "mps" and not torch.backends.mps.is_available():
-            raise LlmlabError('mps is not available: there is no Apple GPU. Use "cpu" or "disk".')
 
     def refusal(self, op: str | None, dtype: torch.dtype | None) -> str | None:
         """Why this device cannot run `op` in `dtype`, if it cannot. Either may be left open."""
@@ -50,8 +50,7 @@ class Memory:
         """The bytes that could be allocated now."""
         device = self.torch_device
         if device.type == "cuda":
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            return torch.cuda.mem_get_info(device)[0] + cached
+            return gpus.free_bytes(device)
         if device.type == "mps":
             room = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
             return min(room, host_available())
@@ -71,14 +70,25 @@ class Memory:
         """A contiguous copy of `tensor` that lives here."""
         return self.empty(tuple(tensor.shape), dtype or tensor.dtype).copy_(tensor)
 
-    def now(self) -> "Moment":
-        """When the work queued so far will be done. On CUDA, nothing waits to find out."""
-        if self.torch_device.type != "cuda":
+    def send(self, tensor: Tensor) -> Tensor:
+        """`tensor` on this device, without waiting for the work that is queued there.
+
+        CUDA has read ordinary RAM by the time that the call returns, so `tensor` may then change.
+        """
+        return tensor.to(self.torch_device, non_blocking=self.torch_device.type == "cuda")
+
+    def clock(self) -> Callable[[], "Moment"]:
+        """A function that tells when the work queued so far is done. On CUDA it does not wait."""
+        if self.torch_device.type == "cpu":
+            return time.perf_counter
+        if self.torch_device.type == "cuda":
+            return partial(_event_on, torch.cuda.current_stream(self.torch_device))
+
+        def now() -> float:
             self.synchronize()
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.torch_device))
-        return event
+
+        return now
 
     def synchronize(self) -> None:
         """Wait for the work that this thread has queued on the device."""
@@ -94,12 +104,20 @@ class Memory:
             yield
             return
         with torch.cuda.stream(_side_stream(self.torch_device)):
-            yield
-            self.synchronize()
+            try:
+                yield
+            finally:
+                self.synchronize()
 
 
 HOST = Memory("cpu")
 Moment = float | torch.cuda.Event
+
+
+def _event_on(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event
 
 
 def seconds_between(start: Moment, end: Moment) -> float:
@@ -107,7 +125,8 @@ def seconds_between(start: Moment, end: Moment) -> float:
         return end - start
     assert isinstance(start, torch.cuda.Event)
     assert isinstance(end, torch.cuda.Event)
-    end.synchronize()
+    if not end.query():
+        end.synchronize()
     return float(start.elapsed_time(end)) / 1e3
 
 
@@ -127,10 +146,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU and MPS allocators raise a plain `RuntimeError`."""
+    """Only CUDA's allocator has an error class for it. The others raise a `RuntimeError`."""
     return isinstance(error, OutOfMemoryError | torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError)
-        and any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
     )
 
 

@@ -10,7 +10,7 @@ import torch
 import llmlab
 from llmlab.kernels import eager, masks
 from llmlab.models.program import ops_of_unit
-from tests.support import ALL_LAYOUTS, DTYPES, fused_backend, random_ids, tiny
+from tests.support import ALL_LAYOUTS, CAPPED_LAYOUTS, DTYPES, fused_backend, random_ids, tiny
 
 THRESHOLDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 KINDS = ["scale", "noise", "offset", "one channel", "one head", "leak"]
@@ -75,7 +75,7 @@ def register_rewrites():
         if softcap is not None:
             scores = softcap * (2 * torch.sigmoid(2 / softcap * scores) - 1)
         if slopes is not None:
-            scores = scores + slopes[:, None, None] * torch.arange(k.shape[2])
+            scores = scores + slopes[:, None, None] * torch.arange(k.shape[2], device=q.device)
         scores = scores.masked_fill(~masks.visible(distance, padding, window), -torch.inf)
         weights = (scores - scores.amax(-1, keepdim=True)).exp()
         mixed = eager.grouped_product(weights.to(v.dtype).float(), v.float())
@@ -101,10 +101,10 @@ class Trial:
     first: object = None
 
 
-def _start(seed):
+def _start(seed, device="cpu"):
     trial = Trial(seed, ALL_LAYOUTS[seed % len(ALL_LAYOUTS)], DTYPES[seed % len(DTYPES)])
     model = model_of(trial.layout)
-    model.apply(model.settings.with_placement("cpu").with_kernels("auto").with_dtype(trial.dtype))
+    model.apply(model.settings.with_placement(device).with_kernels("auto").with_dtype(trial.dtype))
     return trial, model, random.Random(seed)
 
 
@@ -112,13 +112,13 @@ def _prompt(seed):
     return random_ids(1, N_TOKENS, seed=seed)
 
 
-def healthy(seed):
-    """A run under one of four sets of correct kernels, padded in a third of the runs."""
-    trial, model, rng = _start(seed)
+def healthy(seed, device="cpu", kind=None):
+    """A run under correct kernels, by default one of four sets. A third of the runs are padded."""
+    trial, model, rng = _start(seed, device)
     register_rewrites()
-    trial.kind = rng.choice(["eager", "sdpa", "other", "other under eager attention"])
-    if trial.kind == "sdpa":
-        trial.kind = fused_backend(trial.layout)
+    trial.kind = kind or rng.choice(["eager", "sdpa", "other", "other under eager attention"])
+    if trial.kind == "sdpa" and trial.layout in CAPPED_LAYOUTS:
+        trial.kind = fused_backend(trial.layout) if device == "cpu" else "auto"
     model.use_kernels(trial.kind.split()[0])
     if "under" in trial.kind:
         model.use_kernels("eager", op="attention")

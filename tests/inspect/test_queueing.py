@@ -1,4 +1,4 @@
-"""Off the host, a trace reads results once for each unit. Simulated devices take the same path."""
+"""Off the host, a trace reads results once for each pass. Simulated devices take the same path."""
 
 import pytest
 import torch
@@ -20,12 +20,12 @@ class CountReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_reads_grow_with_units_and_not_with_sites():
+def test_reads_grow_neither_with_units_nor_with_sites():
     model = tiny(kernels="eager", placement=llmlab.SimulatedDevice("t4", "1GiB"))
     with CountReads() as reads:
         run = llmlab.trace(model, ["hi", "hello"])
     assert len(run.stats) == 79
-    assert 6 <= reads.count <= 6 + 6  # the units, and the prompt's own ids and masks
+    assert reads.count == 1 + 3  # the pass, and the prompt's own ids and masks
 
 
 @pytest.mark.parametrize("fault", [None, "self_attn.k_proj", "mlp.up_proj"])

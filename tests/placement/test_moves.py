@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -155,6 +156,26 @@ def test_a_streamed_device_holds_two_units_at_most(model):
         model("hi")
     assert len(seen) == 3  # each next block arrived while this one was still running
     assert (device.peak // block_bytes(model), device.used) == (2, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the mappings from /proc")
+@pytest.mark.parametrize("op", ["linear", "rms_norm"])
+def test_the_files_are_mapped_read_only_and_a_users_kernel_may_write_all_the_same(op):
+    def scribbles(x, weight, *rest):
+        weight.numpy()[0] = 0  # which PyTorch does not count as a write
+        return llmlab.kernels.get(op)(x, weight, *rest)
+
+    model = tiny(placement="disk", kernels="eager")
+    expected = model("hi")
+    maps = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if str(model.path) in line
+    ]
+    assert {line.split()[1][:2] for line in maps} == {"r-"}
+    llmlab.kernels.register(op, "mine")(scribbles)
+    model.use_kernels("mine")
+    assert not torch.equal(model("hi"), expected)
+    model.use_kernels("eager")
+    assert torch.equal(model("hi"), expected)
 
 
 def test_disk_writes_nothing(model):

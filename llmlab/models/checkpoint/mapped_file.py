@@ -1,9 +1,11 @@
 """A file that holds its tensors' values as they lie in memory.
 
-A tensor is either read into memory of its own or viewed in place, as its device demands.
+A tensor is either read into memory of its own or viewed in place, as its device demands. A view is
+read-only, and PyTorch does not know that: a write to one would end the process.
 """
 
 import mmap
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from torch import Tensor
 from llmlab.models.checkpoint.tensor_file import Entry, TensorFile
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_WINDOW = 2**30  # Linux refuses a single private mapping that is larger than RAM
+_WINDOW = 2**30  # bytes mapped at a time
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,14 @@ class MappedFile(TensorFile):
         if index not in self._windows:
             offset = index * _WINDOW
             end = max(s.end for s in self.entries.values() if s.start // _WINDOW == index)
-            with self._open() as file:  # copy on write: no kernel can alter the file
+            # Read-only, because Windows counts a copy-on-write map against RAM and the page file.
+            with self._open() as file:
                 mapped = mmap.mmap(
-                    file.fileno(), end - offset, access=mmap.ACCESS_COPY, offset=offset
+                    file.fileno(), end - offset, access=mmap.ACCESS_READ, offset=offset
                 )
-            self._windows[index] = offset, torch.frombuffer(mapped, dtype=torch.uint8)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                self._windows[index] = offset, torch.frombuffer(mapped, dtype=torch.uint8)
         return self._windows[index]
 
 

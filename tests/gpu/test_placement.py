@@ -1,5 +1,7 @@
 """The paths that only a real GPU reaches."""
 
+import gc
+
 import pytest
 import torch
 
@@ -53,6 +55,9 @@ def test_an_onset_names_the_gpu(half):
 
 @needs_cuda
 def test_leaving_the_gpu_frees_its_memory(model):
+    model.place("cuda:0")  # the first time, libraries take workspaces that they keep
+    model.place("cpu")
+    gc.collect()
     before = torch.cuda.memory_allocated()
     model.place("cuda:0")
     assert torch.cuda.memory_allocated() > before

@@ -1,0 +1,152 @@
+"""Every public tool, on a model that is spread over two cards, streams, the CPU and the disk."""
+
+import inspect
+
+import pytest
+import torch
+
+import llmlab
+from tests.support import UP, assert_logits_match, edit_weight, overflow_qk, plant, tiny, use
+
+PROMPT = ["hi", "hello"]
+TRIED = set()
+
+
+def tries(*names):
+    TRIED.update(names)
+    return lambda test: test
+
+
+def test_no_tool_is_left_out():
+    """A new public call fails here until a test below runs it on the cards."""
+    tools = {name for name in llmlab.__all__ if inspect.isfunction(getattr(llmlab, name))}
+    methods = {name for name, _ in inspect.getmembers(llmlab.Model, inspect.isfunction)}
+    kernels = set(llmlab.kernels.__all__) - {"Report", "backends", "eager"}
+    assert {name for name in tools | methods | kernels if name[0] != "_"} | {"Lab"} == TRIED
+
+
+@pytest.fixture
+def spread(gpu_pair):
+    first, second = gpu_pair
+    return {"embed,0": first, "1": f"cpu->{second}", "2": second, "3": f"disk->{first}"}
+
+
+@pytest.fixture
+def overflowing(half, spread):
+    overflow_qk(half.weights)
+    half.place(spread)
+    return half
+
+
+@tries("tiny", "load", "generate", "stream", "place", "cast", "use_kernels", "apply", "hook")
+@pytest.mark.parametrize("layout", ["llama", "gpt2", "bloom"])
+def test_running_and_changing(layout, spread):
+    on_cpu = tiny(layout, kernels="eager")
+    model = llmlab.load(on_cpu.path, placement=spread)
+    assert_logits_match(model("hello").cpu(), on_cpu("hello"))
+    options = {"max_new_tokens": 4, "temperature": 0.7, "seed": 1}
+    assert model.generate(PROMPT, **options) == on_cpu.generate(PROMPT, **options)
+
+    start, ids = model.settings, []
+    changes = [
+        lambda: model.place({"0": spread["2"], "2": "disk", "head": spread["1"]}),
+        lambda: model.use_kernels("eager"),
+        lambda: model.apply(start),
+    ]
+    for token, change in zip(model.stream("hi", max_new_tokens=3), changes, strict=True):
+        ids.append(token.token_id)
+        change()
+    assert ids == on_cpu.generate("hi", max_new_tokens=3).token_ids
+
+    model.cast("float16", "2")
+    with model.hook("blocks.2.mlp_out", plant((0, 1, 3), torch.inf)):
+        onset = llmlab.trace(model, "hi").onset
+    assert (onset.cause, onset.device, onset.dtype) == ("hook", spread["2"], "float16")
+
+
+@tries("trace", "load_trace", "zoom", "replay")
+def test_tracing(overflowing, spread, tmp_path):
+    run = llmlab.trace(overflowing, PROMPT, max_new_tokens=2, keep="*")
+    assert (run.onset.site, run.onset.cause) == ("blocks.2.attn.qk", "overflow")
+    assert run.onset.device == spread["2"]
+    run.save(tmp_path / "run.safetensors")
+    assert llmlab.load_trace(tmp_path / "run.safetensors").onset == run.onset
+    run.report(tmp_path / "run.html")
+    assert len(run.costs) == 6
+
+    assert llmlab.zoom(overflowing, run, 2).differs is None
+    run.onset.save(tmp_path / "call.safetensors")
+    replay = [
+        llmlab.replay(tmp_path / "call.safetensors", b, device=spread["2"])
+        for b in ("eager", "sdpa")
+    ]
+    assert [each.passed for each in replay] == [False, True]
+
+
+@tries("compare", "register", "get")
+def test_comparing(model, spread):
+    model.place(spread)
+    assert llmlab.compare(model, PROMPT, max_new_tokens=2).first is None
+    use(model, "add", lambda a, b: llmlab.kernels.get("add")(a, 1.1 * b), "2")
+    result = llmlab.compare(model, PROMPT, max_new_tokens=2)
+    assert (result.first.site, result.first.device) == ("blocks.2.resid_mid", spread["2"])
+    assert result.blame.index[0] == 2
+
+
+@tries("repair", "headroom", "audit")
+def test_repairing(overflowing):
+    room = llmlab.headroom(overflowing, "hello")
+    assert list(room[room.used > 1].site) == ["blocks.2.attn.qk"]
+    proposal = llmlab.repair(overflowing, "hello", max_new_tokens=2, progress=False)
+    overflowing.apply(proposal.settings)
+    assert llmlab.trace(overflowing, "hello", max_new_tokens=2).onset is None
+    edit_weight(overflowing, UP, (1, 2), torch.nan)
+    assert [problem.name for problem in llmlab.audit(overflowing).problems] == [UP]
+    assert llmlab.trace(overflowing, "hello").onset.cause == "weights"
+
+
+@tries("survey", "check")
+def test_surveying(spread):
+    options = {"dtypes": "float16", "max_new_tokens": 2, "prompt": "hi", "progress": False}
+    survey = llmlab.survey("llama", placements=[spread], **options)
+    assert [cell.status for cell in survey.cells] == ["ok", "ok"]
+    assert llmlab.kernels.check("sdpa", dtype="float32", device=spread["2"]).passed
+
+
+@tries("plan", "to_device_map", "from_device_map", "to_llama_cpp")
+def test_planning(model, gpu_pair):
+    plan = llmlab.plan(model.path, memory={gpu_pair[1]: "1GiB"}, context=64)
+    expected = model("hi")
+    model.place(plan)
+    assert_logits_match(model("hi").cpu(), expected)
+    assert llmlab.from_device_map(llmlab.to_device_map(model), model) == model.placement
+    assert llmlab.to_llama_cpp(model, exact=False)[0] == "-ngl"
+    model.place("auto")
+    assert set(model.placement.values()) == {"cuda:0"}
+
+
+@tries("watch")
+def test_watching(gpu_pair):
+    class Split(torch.nn.Module):
+        def forward(self, x):
+            hidden = (x * 100).to(gpu_pair[1])
+            return hidden @ hidden.T
+
+    module = Split()
+    with llmlab.watch(module) as run:
+        module(torch.full((2, 8), 3.0, dtype=torch.float16, device=gpu_pair[0]))
+    assert (run.onset.op, run.onset.device, run.onset.value) == ("matmul", gpu_pair[1], 720_000)
+
+
+@tries("Lab")
+def test_the_lab(overflowing, spread):
+    pytest.importorskip("anywidget", reason="the tests of a real GPU need no Jupyter")
+    lab = llmlab.Lab(overflowing, "hello")
+    try:
+        lab.wait()
+        assert (lab.trace.onset.site, lab.trace.onset.device) == ("blocks.2.attn.qk", spread["2"])
+        overflowing.use_kernels("auto")
+        lab.wait()
+        assert lab.trace.onset is None
+    finally:
+        lab.close()

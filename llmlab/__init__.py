@@ -1,103 +1,26 @@
 """Find out why a language model goes wrong: which op, block, token and device."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
-
-from llmlab import kernels
-from llmlab.errors import (
-    CheckpointError,
-    KernelError,
-    LlmlabError,
-    NonFiniteError,
-    OutOfMemoryError,
-    UnsupportedError,
-)
-from llmlab.inspect.audit import Audit, audit
-from llmlab.inspect.comparing.compare import compare
-from llmlab.inspect.comparing.comparison import Comparison
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.files.calls import Replayed, replay
-from llmlab.inspect.files.traces import load_trace
-from llmlab.inspect.headroom.headroom import headroom
-from llmlab.inspect.onset import Onset
-from llmlab.inspect.repairing.repair import repair
-from llmlab.inspect.repairing.result import Repair
-from llmlab.inspect.report import Report
-from llmlab.inspect.surveying.result import Survey
-from llmlab.inspect.surveying.survey import survey
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import trace
-from llmlab.inspect.watching.result import Watch
-from llmlab.inspect.watching.watch import watch
-from llmlab.inspect.zooming.result import Zoom
-from llmlab.inspect.zooming.zoom import zoom
-from llmlab.models.conversions import from_device_map, to_device_map, to_llama_cpp
-from llmlab.models.generation import Generation
-from llmlab.models.load import load
-from llmlab.models.model import Model
-from llmlab.models.planning import plan
-from llmlab.models.settings import Settings
-from llmlab.models.tiny import tiny
-from llmlab.placement.placement import Placement
-from llmlab.placement.plan import Plan
-from llmlab.placement.simulated import SimulatedDevice
 
 if TYPE_CHECKING:
     from llmlab import widgets as widgets
-    from llmlab.widgets.lab import Lab
+    from llmlab.public import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
-    "Audit",
-    "CheckpointError",
-    "Comparison",
-    "Fault",
-    "Generation",
-    "KernelError",
-    "Lab",
-    "LlmlabError",
-    "Model",
-    "NonFiniteError",
-    "Onset",
-    "OutOfMemoryError",
-    "Placement",
-    "Plan",
-    "Repair",
-    "Replayed",
-    "Report",
-    "Settings",
-    "SimulatedDevice",
-    "Survey",
-    "Trace",
-    "UnsupportedError",
-    "Watch",
-    "Zoom",
-    "audit",
-    "compare",
-    "from_device_map",
-    "headroom",
-    "kernels",
-    "load",
-    "load_trace",
-    "plan",
-    "repair",
-    "replay",
-    "survey",
-    "tiny",
-    "to_device_map",
-    "to_llama_cpp",
-    "trace",
-    "watch",
-    "zoom",
-]
 
 
 def __getattr__(name: str) -> object:
-    if name in ("Lab", "widgets"):  # ipywidgets is slow to import, and scripts do not need it
-        module = import_module("llmlab.widgets")
-        return module.Lab if name == "Lab" else module
-    raise AttributeError(f"module 'llmlab' has no attribute {name!r}")
+    """Names load at first use, so that `llmlab doctor` starts even where PyTorch does not."""
+    if name.isidentifier() and name[0] != "_" and find_spec(f"llmlab.{name}"):
+        return import_module(f"llmlab.{name}")
+    public = import_module("llmlab.public")
+    if name != "__all__" and name not in public.__all__:
+        raise AttributeError(f"module 'llmlab' has no attribute {name!r}")
+    globals()[name] = getattr(public, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "widgets"]
+    return [*import_module("llmlab.public").__all__, "widgets"]

@@ -5,7 +5,7 @@ import llmlab
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, llmlab; print(*sys.modules)"
+    code = "import sys; from llmlab import trace; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     heavy = {"transformers", "pandas", "matplotlib", "ipywidgets", "huggingface_hub"}
     assert loaded & (heavy | {"cupy", "triton", "liger_kernel", "numba"}) == set()

@@ -143,7 +143,8 @@ def swap() -> None:
 
 
 def importing() -> None:
-    commands = {name: [sys.executable, "-c", f"import {name}"] for name in ("llmlab", "torch")}
+    code = {"llmlab": "from llmlab import load", "torch": "import torch"}
+    commands = {name: [sys.executable, "-c", line] for name, line in code.items()}
     seconds = medians(
         {name: partial(subprocess.run, c, check=True) for name, c in commands.items()}
     )

@@ -1,8 +1,4 @@
-"""What the CPU benchmarks share.
-
-They have their own folder because `kernels.py` beside them would hide a package that transformers
-imports.
-"""
+"""Timing and memory, as the benchmarks measure them."""
 
 import ctypes
 import gc

@@ -6,7 +6,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist work
 # Rented GPU containers often have no other user, and Jupyter will not start as root unasked.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-# The CuPy extra that matches the NVIDIA driver, if there is one.
+# The CuPy extra that matches the NVIDIA driver, if there is one. PyPI's torch needs a driver for
+# CUDA 13. Under an older one llmlab warns and uses the CPU; docs/gpu.md says how to mend that.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]*Version: *\([0-9]*\).*/\1/p')
 CUPY := $(if $(DRIVER),$(if $(filter 12,$(DRIVER)),cuda,$(if $(filter 10 11,$(DRIVER)),,cuda13)))
 # On Linux, the tests compile and run the GPU kernels even without a GPU.
@@ -14,16 +15,20 @@ COMMA := ,
 PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: lab test quick bench bench-widgets screenshot api test-gpu lint format
+.PHONY: lab test test-full quick bench bench-widgets screenshot api test-gpu gpu-report lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not full"
+
+# The heavy tests that `make test` leaves out.
+test-full: .venv/.installed-dev
+	$(PYTEST) -m full
 
 quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not full"
 
 # llama-cpp-python compiles for this machine, which takes some minutes the first time.
 bench: | $(BIN)/pip
@@ -40,10 +45,14 @@ screenshot: .venv/.installed-dev
 api: .venv/.installed-dev
 	$(BIN)/python -m docs.api
 
-# Installs nothing, and needs neither the network nor Jupyter.
+# These two install nothing, and need neither the network nor Jupyter.
 test-gpu:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or torch.backends.mps.is_available() or sys.exit("PyTorch finds no GPU here.")'
-	$(GPU_PYTHON) -m pytest -m gpu tests/kernels/test_gpu.py tests/placement/test_gpu.py
+	@$(GPU_PYTHON) -c 'import sys; from llmlab import gpus; gpus.usable() or sys.exit("No GPU can be used here. `python -m llmlab doctor` says why.")'
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu tests/kernels/test_modes.py $(GPU_FLAGS)
+
+# GPU_FLAGS="--device cpu" rehearses it, and "--help" lists the options.
+gpu-report:
+	$(GPU_PYTHON) -m benchmarks.gpu.report $(GPU_FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

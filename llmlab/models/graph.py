@@ -104,8 +104,7 @@ class _Captured:
                 sites += recording.sites
             self.sites, self.backends, self.values = zip(*sites, strict=True)
 
-        if not by_site:  # it compiles the kernels, which the graph by site then finds ready
-            work()
+        work()  # compiles the kernels and starts cuBLAS, which a capture may not do
         self.graph = capture(buffers.input.device, work)
 
     def seconds(self) -> npt.NDArray[np.float64]:

@@ -34,11 +34,17 @@ function create(parent, tag) {
   return drawn ? document.createElementNS(SVG, tag) : document.createElement(tag);
 }
 
+// The one listener of every element, which calls the handler of the latest redraw. What a handler
+// returns is dropped: set as `element.onkeydown`, one that gave false would swallow the keystroke.
+function dispatch(event) {
+  event.currentTarget.llProps[`on${event.type}`]?.(event);
+}
+
 function update(element, { props: { after, value, ...props }, children }) {
   const old = element.llProps ?? {};
   for (const name of Object.keys({ ...old, ...props })) {
     const next = props[name];
-    if (name.startsWith("on")) element[name] = next ?? null;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), dispatch);
     else if (next === old[name]) continue;
     else if (name.startsWith("aria-") && next != null) element.setAttribute(name, String(next));
     else if (next == null || next === false) element.removeAttribute(name);

@@ -16,9 +16,14 @@ from llmlab.placement.units import Unit, runs, selector_for
 
 
 def script(
-    origin: Origin, settings: Settings, sites: Iterable[Site], changed_at: Iterable[int] = ()
+    origin: Origin,
+    settings: Settings,
+    sites: Iterable[Site],
+    changed_at: Iterable[int] = (),
+    *,
+    compare: bool = False,
 ) -> str:
-    """`changed_at` are the steps at which the run left `settings`."""
+    """`changed_at` are the steps at which the run left `settings`. `compare` adds that call."""
     prompt = origin.prompt
     ids = not isinstance(prompt, str) and isinstance(prompt[0], list)
     ids = ids and isinstance(prompt[0][0], int)  # not a batch of conversations
@@ -32,6 +37,9 @@ def script(
         lines.append("# A hook was attached. Attach it again.")
     if origin.options is None:
         lines.append("# This trace does not record its length or sampling. Add them.")
+    elif planned := origin.options.get("planned"):
+        done = origin.options["max_new_tokens"]
+        lines.append(f"# The run ended after {done:,} of {planned:,} tokens, and so does this one.")
     defaults = {"max_new_tokens": 0, **asdict(Sampling())}
     options = "".join(
         f", {name}={origin.options[name]!r}"
@@ -44,6 +52,8 @@ def script(
         f"run = llmlab.trace(model, prompt{options})",
         "print(run)",
     ]
+    if compare:
+        lines.append(f"print(llmlab.compare(model, prompt{options}))")
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,6 @@
 """`llmlab.trace`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ from llmlab.inspect.record import Origin, UnitBytes
 from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
 from llmlab.models.checkpoint.repository import commit_of
+from llmlab.models.events import Call
 from llmlab.models.generation import Run
 from llmlab.models.hooks import Selection
 from llmlab.models.model import Model
@@ -42,11 +43,7 @@ def trace(
     to store, and `sampling` takes `generate`'s options.
     """
     check_model("trace", model)
-    options = [field.name for field in fields(Sampling)]
-    for name in sampling.keys() - set(options):
-        raise unknown("option", name, ["max_new_tokens", "keep", *options])
-
-    with model._run(prompt, max_new_tokens, Sampling(**sampling)) as run:
+    with model._run(prompt, max_new_tokens, sampling_of(sampling, "keep")) as run:
         tracing = Tracing(model, prompt, run, keep)
         with progress_line("trace", " tokens", total=run.max_new_tokens) as tick:
             while not tracing.ended:
@@ -63,11 +60,35 @@ def check_model(call: str, model: object) -> None:
         )
 
 
+def sampling_of(given: Mapping[str, Any], other_option: str) -> Sampling:
+    """From a call's spare keywords. A misspelt one may have been meant for `other_option`."""
+    options = [field.name for field in fields(Sampling)]
+    for name in given.keys() - set(options):
+        raise unknown("option", name, ["max_new_tokens", other_option, *options])
+    return Sampling(**given)
+
+
+class _Interruptible(Recorder):
+    """Calls `between_units`, which may raise, at the first site of each unit."""
+
+    between_units: Callable[[], None]
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        if call.site is next(iter(call.unit.sites.values())):
+            self.between_units()
+        super().computed(call, hooked)
+
+
 class Tracing:
-    """A trace in the making, one pass at a time."""
+    """A trace in the making, one pass at a time. `between_units` may raise to cut a pass short."""
 
     def __init__(
-        self, model: Model, prompt: PromptLike, run: Run, keep: str | Sequence[str] | None
+        self,
+        model: Model,
+        prompt: PromptLike,
+        run: Run,
+        keep: str | Sequence[str] | None,
+        between_units: Callable[[], None] = lambda: None,
     ) -> None:
         self.ended = False
         self._model, self._prompt, self._run = model, prompt, run
@@ -79,16 +100,23 @@ class Tracing:
                 self._selection.resolve(engine.program), engine.program, *extent(run)
             )
         self._text = cache(model._token_text)
-        self._recorder = Recorder(engine.store, self._text, self._selection, kept_bytes)
+        self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
+        self._recorder.between_units = between_units
 
     def advance(self) -> None:
+        """One pass. After an error no other may follow, but `result` has the earlier ones."""
         run, recorder = self._run, self._recorder
+        n_steps, onsets = len(recorder.steps), list(recorder.tracker.onsets)
         try:
             logits = run.forward(recorder, self._selection)
         except KernelError as error:
             recorder.flush()
             self.ended = True
             error.trace = self.result(complete=False)
+            raise
+        except BaseException:
+            del recorder.steps[n_steps:]
+            recorder.tracker.onsets[:] = onsets
             raise
         if not run.finished and not recorder.tracker.spoiled:
             run.sample(logits)

@@ -1,6 +1,7 @@
 """`repair`, and the checks that go with it: `headroom` and `audit`."""
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -8,7 +9,8 @@ import torch
 
 import llmlab
 from llmlab import progress
-from llmlab.kernels import eager
+from llmlab.inspect.repairing.search import Search
+from llmlab.kernels import eager, registry
 from tests.inspect.pictures import texts
 from tests.support import DOWN, UP, edit_weight, editing_tensors, overflow_qk, tiny, use
 
@@ -58,6 +60,48 @@ def test_a_repair_holds_on_its_own_tokens_where_they_are_not_the_references(mode
         fix = llmlab.repair(model, "abc", max_new_tokens=2, max_kl=100)
         assert calls(fix) == ['model.use_kernels("eager", op="add", blocks="0")']
         assert fix.kl_before == math.inf
+
+
+def test_a_faulty_kernel_is_taken_back_however_small_the_kl(model):
+    use(model, "add", lambda a, b: (a + b) * 1.001, "1,3")
+    llmlab.kernels.register("rope", "fine")(lambda x, cos, sin: eager.rope(x, cos, sin))
+    model.use_kernels("fine")
+    fix = llmlab.repair(model, "hello")
+    assert fix.kl_before < 1e-4
+    assert calls(fix) == ['model.use_kernels("eager", op="add", blocks="1,3")']
+    assert "# It takes back a faulty kernel. Wrong at blocks.1.resid_mid" in repr(fix)
+
+
+def test_a_faulty_kernel_behind_an_overflow_and_one_in_decoding_are_taken_back_too(half):
+    overflow_qk(half.weights, 1, 200)
+    use(half, "activation", lambda x, gate: eager.activation(x, gate) * 1.05, 3)
+    use(half, "add", lambda a, b: (a + b) * (1.02 if a.shape[1] == 1 else 1), 0)
+    half.apply(llmlab.repair(half, "hello", max_new_tokens=3, max_kl=100).settings)
+    assert "bad" not in half.kernels.to_numpy()
+    assert llmlab.compare(half, "hello", max_new_tokens=3).first is None
+
+
+def test_a_faulty_kernel_that_nothing_can_replace_is_no_repair(model, monkeypatch):
+    for backend in registry.backends("add"):
+        wrong = replace(registry.find("add", backend), fn=lambda a, b: (a + b) * 1.001)
+        monkeypatch.setitem(registry._kernels, ("add", backend), wrong)
+    model.use_kernels("sdpa")  # which binds the kernels again
+    monkeypatch.setattr(Search, "_swaps", lambda self, target: frozenset())  # spares a compiler
+    fix = llmlab.repair(model, "hello")
+    assert not fix.found
+    assert "keep a faulty kernel. Wrong at blocks.0.resid_mid" in fix.reason
+
+
+def test_it_says_what_it_holds_for_and_how_much_headroom_is_left(half):
+    overflow_qk(half.weights, 1, 200)
+    overflow_qk(half.weights, 2, 50)
+    fix = llmlab.repair(half, "two\nlines", max_new_tokens=3)
+    assert fix.holds_for == '"two\\nlines" (9 tokens) and 3 new tokens'
+    exec(repr(fix), {"model": half})
+    stats = llmlab.trace(half, "two\nlines", max_new_tokens=3).stats
+    assert fix.headroom == pytest.approx(1 - stats.absmax.max() / 65_504)
+    assert 0 < fix.headroom < 0.5
+    assert "at blocks.2.attn.qk. Another prompt or a longer run may overflow." in repr(fix)
 
 
 def test_a_quiet_survey_keeps_its_parts_quiet(capsys, monkeypatch):

@@ -5,6 +5,7 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
 from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model, extent
+from llmlab.inspect.tracing import check_model, extent, sampling_of
 from llmlab.inspect.trials import Trials, passes_of, unit_progress
 from llmlab.inspect.words import distinct
 from llmlab.models.engine import Engine
@@ -23,7 +24,6 @@ from llmlab.models.generation import Run
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
 from llmlab.models.prompts import PromptLike
-from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit, describe_unit
@@ -36,22 +36,24 @@ def compare(
     *,
     reference: Settings | Model | Trace | str | os.PathLike[str] | None = None,
     max_new_tokens: int = 0,
+    **sampling: Any,
 ) -> Comparison:
     """Find the op whose numbers are finite but wrong.
 
         result = llmlab.compare(model, "Hello", max_new_tokens=8)
         result.first, result.kl, result.plot()
 
-    The model runs greedily, and the reference is fed the same tokens. By default it is the same
-    checkpoint in float32 with `eager`, read one unit at a time. It may also be `Settings`, another
-    model, a checkpoint, or a trace or its file; a trace supplies the tokens, and gives only the
-    total error at the sites that it kept.
+    The model runs greedily, unless `sampling` has `generate`'s options, and the reference is fed
+    the same tokens. By default it is the same checkpoint in float32 with `eager`, read one unit at
+    a time. It may also be `Settings`, another model, a checkpoint, or a trace or its file; a trace
+    supplies the tokens, and gives only the total error at the sites that it kept.
     """
     check_model("compare", model)
     engine, token_text = model._engine, model._token_text
     positions: list[Position] = []
     wanted: list[Tensor] = []
-    with model._run(prompt, max_new_tokens, Sampling()) as run:
+    options = sampling_of(sampling, "reference")
+    with model._run(prompt, max_new_tokens, options) as run:
         other = open_reference(model, reference, run.cache_limit)
         with unit_progress("compare", engine.spec, run) as reached, engine.locked():
             examiner = Examiner(other, token_text, reached)
@@ -73,7 +75,7 @@ def compare(
         )
     kls = [position.kl for position in positions] or [math.nan]
     return Comparison(
-        first=examiner.first,
+        first=next(iter(examiner.faults), None),
         kl=math.inf if math.inf in kls else statistics.fmean(kls),
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
         _title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",

@@ -36,15 +36,22 @@ _WHY: dict[FaultCause, str] = {
 
 
 class Examiner(Observer):
+    """`faults` has the first, with its call. With `every_fault` it has the first of each unit, op
+    and cause instead, and no calls.
+    """
+
     def __init__(
         self,
         reference: LiveReference | TraceReference,
         token_text: Callable[[int], str],
         reached: Reached,
+        *,
+        every_fault: bool = False,
     ) -> None:
         self.steps: list[dict[str, SiteErrors]] = []
         self.batches: list[Batch] = []
-        self.first: Fault | None = None
+        self.faults: list[Fault] = []
+        self._every_fault = every_fault
         self._reference, self._token_text, self._reached = reference, token_text, reached
         self._before_hooks: Tensor | None = None
         self._scores: Tensor | None = None  # as the current attention kernel reported them
@@ -91,8 +98,10 @@ class Examiner(Observer):
         theirs = reference.restate(ours, site)
         wanted = None if wanted is None else op_output(ours, wanted)
         errors = self._record(call, ours.op, judge(theirs, op_output(ours, value), wanted))
-        if self.first is None and errors.excess.max() > 1:
-            self.first = self._fault(call, ours, theirs, op_output(ours, computed), errors)
+        if (self._every_fault or not self.faults) and errors.excess.max() > 1:
+            new = self._fault(call, ours, theirs, op_output(ours, computed), errors)
+            if all((f._unit, f.op, f.cause) != (new._unit, new.op, new.cause) for f in self.faults):
+                self.faults.append(new)
 
     def _answerable(self, call: Call, pattern: Tensor) -> Call:
         """An attention kernel answers for what it does to the scores after it reports them."""
@@ -132,6 +141,7 @@ class Examiner(Observer):
         cause = _cause(ours, theirs, computed, (row, token), own)
         site = self._program.sites[call.site.shown_as]
         dtype, count = dtype_name(call.unit.dtype), int(flagged.sum())
+        step = batch.step + (token if batch.past else 0)  # decoding passes may have been merged
 
         where = token_words(batch, row, token, self._token_text)
         if count > 1:
@@ -140,12 +150,12 @@ class Examiner(Observer):
         explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
         size = f"off by {percent(own)}, where rounding explains {explained}"
         sentence = (
-            f"Wrong at {site.name}, step {batch.step}, {where}, {actor}on "
+            f"Wrong at {site.name}, step {step}, {where}, {actor}on "
             f"{call.unit.device.label}: {size if math.isfinite(own) else 'not finite'}; "
             + _WHY[cause].format(op=ours.op, dtype=dtype)
         )
         return Fault(
-            step=batch.step,
+            step=step,
             block=site.block,
             site=site.name,
             op=ours.op or None,
@@ -158,8 +168,9 @@ class Examiner(Observer):
             own=own,
             limit=limit,
             cause=cause,
+            _unit=call.site.unit,
             _sentence=sentence,
-            _case=None if cause == "hook" else Case.of(call, batch),
+            _case=None if cause == "hook" or self._every_fault else Case.of(call, batch),
         )
 
 

@@ -8,6 +8,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors
 from llmlab.models.sites import Site
+from llmlab.placement.units import Unit
 
 FaultCause = Literal["hook", "weights", "config", "overflow", "transfer", "kernel"]
 
@@ -42,6 +43,7 @@ class Fault:
     own: float
     limit: float
     cause: FaultCause
+    _unit: Unit = field(compare=False)
     _sentence: str = field(compare=False)
     _case: Case | None = field(compare=False)
 

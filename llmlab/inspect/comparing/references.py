@@ -15,6 +15,7 @@ from llmlab.inspect.record import batches_of
 from llmlab.inspect.trace import Trace
 from llmlab.models import positions
 from llmlab.models.cache import new_caches
+from llmlab.models.engine import Engine
 from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.load import load
 from llmlab.models.model import Model
@@ -146,12 +147,18 @@ class TraceReference:
         return functional.pad(value, (0, 0, self._repeated, 0), value=torch.nan)
 
 
+def default_reference(engine: Engine, limit: int) -> LiveReference:
+    """The same weights in float32 with `eager`, and without the hooks."""
+    plain = reference_settings(engine.spec.n_blocks)
+    return LiveReference("float32 with eager", Snapshot(engine, live=False), plain, limit)
+
+
 def open_reference(model: Model, reference: object, limit: int) -> LiveReference | TraceReference:
     """`limit` is the most tokens that a cache must hold, or 0 for none."""
     engine = model._engine
     plain = reference_settings(engine.spec.n_blocks)
     if reference is None:
-        return LiveReference("float32 with eager", Snapshot(engine, live=False), plain, limit)
+        return default_reference(engine, limit)
     if isinstance(reference, Settings):
         return LiveReference("the given settings", Snapshot(engine, live=False), reference, limit)
     if isinstance(reference, str | os.PathLike) and archive.is_ours(reference):

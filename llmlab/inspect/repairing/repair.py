@@ -1,31 +1,30 @@
 """`llmlab.repair`."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
-from llmlab.errors import KernelError, LlmlabError, is_number
+from llmlab.errors import LlmlabError, is_number
 from llmlab.inspect.audit import audit
+from llmlab.inspect.comparing.fault import Fault
 from llmlab.inspect.divergence import NOTABLE_KL
+from llmlab.inspect.repairing.proof import Proof, prove
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.repairing.search import Search
+from llmlab.inspect.reproduce import literal
 from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import Trials, is_finite, passes_of, reference_run
+from llmlab.inspect.trials import Trials, is_finite, reference_run
 from llmlab.inspect.words import spell_kl
-from llmlab.models.cache import new_caches
-from llmlab.models.engine import Engine
-from llmlab.models.events import Batch
-from llmlab.models.generation import Run
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
-from llmlab.models.settings import Settings
 from llmlab.progress import Tick, progress_line
+
+_MOST_QUOTED = 60  # characters of the prompt
 
 
 def repair(
@@ -42,76 +41,88 @@ def repair(
         model.apply(fix.settings)
 
     Every candidate is run, on the prompt and on the reference's next `max_new_tokens`. The result
-    is also finite on the tokens that it generates itself, and no part of it can be left out. The
-    model stays as it was, also after an interrupt.
+    is also finite on the tokens that it generates itself, no kernel in it is at fault there, and no
+    part of it can be left out. The model stays as it was, also after an interrupt.
     """
     check_model("repair", model)
     if not is_number(max_kl) or not 0 <= max_kl < math.inf:
         raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
-    with progress_line("repair", " runs", progress) as tick:
-        start = partial(model._run, prompt, max_new_tokens, Sampling())
-        return find_repair(model, start, start, tick, float(max_kl))
+    with progress_line("repair", " steps", progress) as tick:
+        return find_repair(model, Aim(prompt, max_new_tokens, max_kl=float(max_kl)), tick)
 
 
-def find_repair(
-    model: Model,
-    judged: Callable[[], Run],
-    generated: Callable[[], Run],
-    tick: Tick,
-    max_kl: float = NOTABLE_KL,
-) -> Repair:
-    """Each starts a run: the one whose KL is `judged`, and the one that must then be finite."""
+class Aim(NamedTuple):
+    """The run that a repair is for."""
+
+    prompt: PromptLike
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    max_kl: float = NOTABLE_KL
+    tokens: Tensor | None = None  # on which to measure KL, in place of the reference's own
+    faults: Sequence[Fault] = ()  # that are known already
+
+
+def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
     engine = model._engine
+    start = partial(model._run, aim.prompt, aim.max_new_tokens, aim.sampling)
     tick("the reference")
+    judged = start if aim.tokens is None else partial(model._run, aim.tokens, 0, Sampling())
     with judged() as run, engine.locked():
         batches, wanted = reference_run(Snapshot(engine, live=False), run)
         if not is_finite(wanted, batches):
             return _failure(math.inf, _why_not_finite(model))
         trials = Trials(Snapshot(engine, live=True), batches, wanted)
-        search = Search(engine, trials, max_kl, tick)
-    edits = search.run(partial(_own_tokens, engine, generated, tick))
+        search = Search(engine, trials, aim.max_kl, tick)
+    search.rule_out(aim.faults)
+    found = search.run(partial(prove, model, start, tick))
 
-    before = search.tried[frozenset()]
-    if edits is None:
-        best = min(search.tried.values())
-        reason = (
-            f"the best of {len(search.tried)} runs was {spell_kl(best)}, and the aim is {max_kl:g}."
-        )
-        if engine.hooks:
-            reason += " A hook is attached, and the reference runs without it."
-        if search.obstacle:
-            reason += f" Some settings were ruled out. {search.obstacle}"
-        return _failure(before, reason)
+    before = search.kl(frozenset())
+    if found is None:
+        return _failure(before, _why_not_found(search, aim.max_kl, bool(engine.hooks)))
+    edits, proof = found
     return Repair(
         settings=search.settings(edits),
         changes=search.changes(edits),
-        kl=search.tried[edits],
+        kl=search.kl(edits),
         kl_before=before,
         extra_bytes=search.extra_bytes(edits),
+        holds_for=_scope(aim, proof),
+        _tightest=proof.tightest,
+        _faults=search.faults_in(frozenset()),
     )
 
 
-def _own_tokens(
-    engine: Engine, start: Callable[[], Run], tick: Tick, settings: Settings
-) -> Trials | None:
-    """The passes of a run under `settings`, if they fail. Its tokens are not the reference's."""
-    source, program = Snapshot(engine, live=True), Program(engine.spec, settings)
-    batches: list[Batch] = []
-    with start() as run:
-        if run.max_new_tokens < 2:  # it takes in no token of its own
-            return None
-        caches = new_caches(engine.spec.n_blocks, run.cache_limit)
+def _scope(aim: Aim, proof: Proof) -> str:
+    """`"Hello" (2 tokens) and 16 new tokens`."""
+    rows, length = proof.batches[0].ids.shape
+    if isinstance(aim.prompt, str):
+        words = literal(aim.prompt[:_MOST_QUOTED] + "…" * (len(aim.prompt) > _MOST_QUOTED))
+    else:
+        words = "the given prompt" if rows == 1 else f"the {rows} given prompts"
+    words += f" ({'up to ' * (rows > 1)}{length:,} token{'s' * (length > 1)})"
+    if not aim.max_new_tokens:
+        return f"{words}, with no new tokens"
+    count = len(proof.batches)
+    seed = f", sampled with seed {aim.sampling.seed}" if aim.sampling.temperature else ""
+    return f"{words} and {count:,} new token{'s' * (count > 1)}{seed}"
 
-        def forward(batch: Batch) -> Tensor:
-            batches.append(batch)
-            tick(f"its own text, step {batch.step}")
-            with engine.locked():
-                return source.forward(program, batch, caches)
 
-        with suppress(KernelError):
-            if all(is_finite([logits], [batch]) for batch, logits in passes_of(run, forward)):
-                return None
-    return Trials(source, batches, None)
+def _why_not_found(search: Search, max_kl: float, hooked: bool) -> str:
+    best = min(search.tried, key=search.kl)
+    if search.kl(best) <= max_kl:
+        reason = (
+            f"all that come close to float32 keep a faulty kernel. {search.faults_in(best)[0]}."
+        )
+    else:
+        reason = (
+            f"the best of {len(search.tried)} runs was {spell_kl(search.kl(best))}, and the aim is "
+            f"{max_kl:g}."
+        )
+    if hooked:
+        reason += " A hook is attached, and the reference runs without it."
+    if search.obstacle:
+        reason += f" Some settings were ruled out. {search.obstacle}"
+    return reason
 
 
 def _failure(kl: float, reason: str) -> Repair:

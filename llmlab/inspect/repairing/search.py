@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.repairing.proof import Proof
 from llmlab.inspect.repairing.result import Change
 from llmlab.inspect.trials import Trials
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
 from llmlab.models.engine import Engine
+from llmlab.models.private import Snapshot
 from llmlab.models.program import Program, ops_of_unit
 from llmlab.models.settings import Settings
 from llmlab.placement.units import Unit, selector_for
@@ -38,22 +41,53 @@ class Search:
         self._units = list(self.base.dtypes)
         self._base_bytes = self._bytes(Program(engine.spec, self.base))
         self.tried: dict[Edits, float] = {}
+        self._faults: dict[Edit, Fault] = {}  # by the choice of kernel that is to blame
 
-    def run(self, objection: Callable[[Settings], Trials | None]) -> Edits | None:
-        """The first candidate that works, pruned.
+    def run(self, prove: Callable[[Settings], Proof]) -> tuple[Edits, Proof] | None:
+        """The first candidate that works, pruned, with its proof.
 
-        An `objection` to it gives more tokens on which every candidate must be finite.
+        A proof that fails gives more tokens on which every candidate must be finite, or kernels
+        that none may use.
         """
         while True:
             found = next((edits for edits in self._candidates() if self._works(edits)), None)
             if found is None:
                 return None
             edits = self._pruned(found)
-            if (more := objection(self.settings(edits))) is None:
-                return edits
-            self._trials.append(more)
-            self.tried = {each: kl for each, kl in self.tried.items() if kl > self._max_kl}
-            self.tried[edits] = math.inf
+            proof = prove(self.settings(edits))
+            self.rule_out(proof.faults)
+            if not proof.finite:
+                self._trials.append(Trials(Snapshot(self._engine, live=True), proof.batches, None))
+                self.tried = {each: kl for each, kl in self.tried.items() if kl > self._max_kl}
+                self.tried[edits] = math.inf
+            elif not self.faults_in(edits):
+                return edits, proof
+
+    def rule_out(self, faults: Iterable[Fault]) -> None:
+        """No result may run a kernel in a unit where it was at fault, however small the KL."""
+        for fault in faults:
+            if fault.cause in ("kernel", "transfer"):
+                self._faults.setdefault(Edit(fault._unit, str(fault.op), str(fault.backend)), fault)
+
+    def faults_in(self, edits: Edits) -> list[Fault]:
+        """Those of the known faults whose kernels a candidate still runs."""
+        if not self._faults:
+            return []
+        try:
+            units = Program(self._engine.spec, self.settings(edits)).units
+        except UnsupportedError:  # it runs nothing, and its KL is infinite
+            return []
+        return [
+            fault
+            for (unit, op, backend), fault in self._faults.items()
+            if op in units[unit].bindings and units[unit].bindings[op].kernel.backend == backend
+        ]
+
+    def kl(self, edits: Edits) -> float:
+        if edits not in self.tried:
+            self._tick("; ".join(map(repr, self.changes(edits))) or "as it is")
+            self.tried[edits] = self._try(self.settings(edits))
+        return self.tried[edits]
 
     def settings(self, edits: Edits) -> Settings:
         settings = self.base
@@ -91,7 +125,7 @@ class Search:
             yield from map(frozenset, self._groups(edits))
         yield from swaps
         # Casts are tried on top of sound kernels. Pruning takes back the swaps that do not matter.
-        kernels = min(swaps, key=self._kl)
+        kernels = min(swaps, key=lambda edits: (len(self.faults_in(edits)), self.kl(edits)))
         casts = self._casts()
         yield from (kernels | edits for edits in casts)
         everything = frozenset(self._cast("float32", self._units))
@@ -155,13 +189,7 @@ class Search:
         return [groups[key] for key in sorted(groups)]
 
     def _works(self, edits: Edits) -> bool:
-        return self._kl(edits) <= self._max_kl
-
-    def _kl(self, edits: Edits) -> float:
-        if edits not in self.tried:
-            self._tick("; ".join(map(repr, self.changes(edits))) or "as it is")
-            self.tried[edits] = self._try(self.settings(edits))
-        return self.tried[edits]
+        return not self.faults_in(edits) and self.kl(edits) <= self._max_kl
 
     def _try(self, settings: Settings) -> float:
         """Infinite if the settings cannot be applied, or do not run."""

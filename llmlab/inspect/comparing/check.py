@@ -1,0 +1,30 @@
+"""What is known of a run whose passes are being made again and judged."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.worst import Peaks
+
+
+@dataclass
+class Check:
+    """It grows as `Checking` goes on. Until it is `done`, a lack of faults means nothing."""
+
+    n_tokens: int  # that the run took in
+    checked: int = 0  # the leading tokens that have been through every unit
+    faults: list[Fault] = field(default_factory=list)  # the first of each unit, op and cause
+    errors: list[Peaks] = field(default_factory=list)  # of each unit's output, by step
+    kls: list[float] = field(default_factory=list)  # by position
+    differs: str | None = None  # a site that did not get the values that it had in the run
+    failure: str = ""  # why the check could not go on
+
+    @property
+    def done(self) -> bool:
+        return self.checked == self.n_tokens and not self.failure
+
+    @property
+    def kl(self) -> float:
+        """The mean: infinite if the run is not finite, and else NaN if the reference is not."""
+        return math.inf if math.inf in self.kls else statistics.fmean(self.kls or [math.nan])

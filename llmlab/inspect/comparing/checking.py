@@ -1,0 +1,203 @@
+"""Judges a run whose tokens are known, a unit at a time, so that other work can go in between."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmlab.errors import LlmlabError, OutOfMemoryError
+from llmlab.inspect import stats
+from llmlab.inspect.comparing.check import Check
+from llmlab.inspect.comparing.examiner import Examiner
+from llmlab.inspect.comparing.merging import CallLog, can_merge, merged_batch
+from llmlab.inspect.comparing.references import default_reference
+from llmlab.inspect.divergence import kl_by_token
+from llmlab.inspect.keeping import site_bytes
+from llmlab.inspect.record import StepRecord, batches_of
+from llmlab.inspect.trace import Trace
+from llmlab.inspect.worst import Peaks
+from llmlab.models.cache import new_caches
+from llmlab.models.events import Batch, Observer
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot, reference_settings
+from llmlab.models.program import Program
+from llmlab.models.residency import Key
+from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+from llmlab.sizes import format_size
+
+_MOST_MERGED = 64  # decoding passes that are judged together
+_LEAST_DRIFT = 1e-4  # by which two runs of a unit may always differ, as a share of its output
+
+
+class _Window(NamedTuple):
+    """Passes that follow one another under the same settings."""
+
+    program: Program
+    batches: list[Batch]
+
+
+class Checking:
+    """Runs `passes` again in private, and judges every op as `compare` does by default.
+
+    Between two calls of `advance` it holds no lock, and nothing on the model's devices. `pause` is
+    called before each op is judged, and may raise to end the check. `recorded` are the steps of a
+    trace of those passes, which the new values must match.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        passes: Sequence[tuple[Batch, Settings]],
+        pause: Callable[[], None],
+        recorded: Sequence[StepRecord] = (),
+    ) -> None:
+        engine, (last, _) = model._engine, passes[-1]
+        n_tokens = last.past + last.ids.shape[1]
+        limit = n_tokens if len(passes) > 1 else 0
+        self._model, self._pause, self._recorded = model, pause, recorded
+        self._source = Snapshot(engine, live=True)
+        self._caches = new_caches(engine.spec.n_blocks, limit)
+        self._reference = default_reference(engine, limit)
+        self._examiner = Examiner(
+            self._reference, lambda i: model._token_text(i), lambda *_: pause(), every_fault=True
+        )
+        self.check = Check(n_tokens, faults=self._examiner.faults)
+        self._windows = _windows(passes, engine.spec)  # those that are left
+        self._n_windows = len(self._windows)
+        self._depth = 0  # of the next unit
+        self._values: list[Tensor] = []  # its input in each pass of the window
+
+    @staticmethod
+    def of(model: Model, trace: Trace, pause: Callable[[], None]) -> "Checking":
+        """Each of the trace's steps runs on the tokens and under the settings that it had."""
+        if not trace._complete:
+            raise LlmlabError("A kernel's error cut this run short, so it cannot be run again.")
+        steps = trace._steps
+        batches = batches_of(steps, model._engine.spec)
+        _require_room(model, batches)
+        passes = [(batch, step.settings) for batch, step in zip(batches, steps, strict=True)]
+        return Checking(model, passes, pause, steps)
+
+    @property
+    def progress(self) -> float:
+        """The share of the work that is done, taking every window as equal."""
+        left = len(self._windows) - self._depth / (self._source.spec.n_blocks + 2)
+        return 1 - left / self._n_windows
+
+    def advance(self) -> None:
+        """Judge one more unit."""
+        window, depth = self._windows[0], self._depth
+        whole, unit = merged_batch(window.batches), list(window.program.units.values())[depth]
+        if depth == 0:
+            self._examiner.begin(window.program, whole)
+            self._errors = Peaks.blank((len(window.program.units), *whole.fresh(whole.ids).shape))
+        with self._model._engine.locked():
+            self._values = self._run(window, unit.unit, self._values)
+        site, found = next(reversed(self._examiner.steps[-1].items()))
+        total = whole.fresh(found.errors.total).float()
+        self._errors.values[depth] = np.where(total.isfinite(), total, np.nan)
+        self._errors.sites[depth] = site
+        if self._recorded and next(reversed(unit.sites.values())).name == site:
+            self._match(window.batches, site, total)
+        self._depth += 1
+        if unit.unit == "head":
+            self._finish(self._windows.pop(0), whole)
+
+    def _run(self, window: _Window, unit: Unit, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """One unit's outputs, on the CPU."""
+        program, batches = window
+        order, cache = list(program.units), self._caches.get(unit)
+        before = program.units[order[max(order.index(unit) - 1, 0)]].device.compute
+        log = CallLog() if len(batches) > 1 else None
+        observer: Observer = log or self._examiner
+        held: dict[Key, Tensor] | None = {} if log else None
+        outputs = []
+        for index, batch in enumerate(batches):
+            self._pause()
+            x = before.take(inputs[index]) if inputs else None
+            x = self._source.run_unit(program, unit, batch, x, cache, observer, held)
+            outputs.append(HOST.take(x))
+        if log:
+            log.play(self._examiner)
+        if cache:
+            cache.move(HOST)
+        return outputs
+
+    def _match(self, batches: Sequence[Batch], site: str, total: Tensor) -> None:
+        """Judging these values says nothing of the run unless it had the same, up to rounding.
+
+        `total` is their error against the reference. While no op is at fault, that is how far
+        rounding has carried them.
+        """
+        totals = total.split(total.shape[1] // len(batches), 1)
+        for batch, value, drift in zip(batches, self._values, totals, strict=True):
+            allowed = max(_LEAST_DRIFT, 2 * torch.finfo(value.dtype).eps) + 3 * drift
+            distance = _distance(self._recorded[batch.step], site, batch.fresh(value))
+            if self.check.differs is None and (distance > allowed).any():
+                self.check.differs = site
+
+    def _finish(self, window: _Window, whole: Batch) -> None:
+        wanted, check = self._reference.logits(), self.check
+        assert wanted is not None
+        logits = torch.cat(self._values, 1) if self._values[1:] else self._values[0]
+        kl = kl_by_token(whole.fresh(logits), whole.fresh(wanted))
+        check.kls += (kl.flatten() if whole.idle is None else kl[~whole.fresh(whole.idle)]).tolist()
+        by_step = (np.split(each, len(window.batches), -1) for each in self._errors)
+        check.errors += map(Peaks, *by_step)
+        check.checked = whole.past + whole.ids.shape[1]
+        self._examiner.steps.clear()
+        self._depth, self._values = 0, []
+
+
+def _windows(passes: Sequence[tuple[Batch, Settings]], spec: Spec) -> list[_Window]:
+    windows: list[_Window] = []
+    for batch, settings in passes:
+        if not windows or windows[-1].program.settings != settings:
+            windows.append(_Window(Program(spec, settings), [batch]))
+            continue
+        program, batches = windows[-1]
+        if len(batches) < _MOST_MERGED and can_merge(batches[-1], spec) and can_merge(batch, spec):
+            batches.append(batch)
+        else:
+            windows.append(_Window(program, [batch]))
+    return windows
+
+
+def _distance(step: StepRecord, site: str, value: Tensor) -> Tensor:
+    """From the recorded value, as a share of each token's own. Unless kept, by its statistics."""
+    if site in step.kept:
+        parts = zip(step.kept[site].split(64, 1), value.split(64, 1), strict=True)
+        shares = [(a.double() - b).norm(dim=-1) / b.double().norm(dim=-1) for a, b in parts]
+        return torch.cat(shares, 1)
+    rows = [stats.ABSMAX, stats.RMS]
+    then = torch.from_numpy(step.sites[site].measurement[rows])
+    now = stats.queue_measure(stats.Cells(value[:, None], None))[rows]
+    return ((then - now).abs() / now).amax(0)
+
+
+def _require_room(model: Model, batches: Sequence[Batch]) -> None:
+    """Nobody asked for the check of a run on display, so it must not exhaust the machine's RAM."""
+    engine = model._engine
+    spec, program = engine.spec, Program(engine.spec, reference_settings(engine.spec.n_blocks))
+    rows, length = batches[-1].ids.shape[0], batches[-1].past + batches[-1].ids.shape[1]
+    widest = max(_MOST_MERGED, *(batch.ids.shape[1] for batch in batches))
+    needs = []
+    for name, unit in program.units.items():
+        values = sum(
+            site_bytes(site, program, rows, length) * min(widest, length) // length
+            for site in unit.sites.values()
+        )
+        weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")
+        needs.append(4 * weights + 3 * values)  # the reference's values, the model's, and copies
+    caches = 2 * spec.n_blocks * 2 * rows * spec.n_kv_heads * spec.d_head * length * 4
+    need, available = max(needs) + caches * (len(batches) > 1), HOST.available()
+    if need > available:
+        raise OutOfMemoryError(
+            f"The check would take about {format_size(need)} of RAM, and {format_size(available)} "
+            "is free. Use fewer tokens, or place more of the model on the disk."
+        )

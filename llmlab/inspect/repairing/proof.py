@@ -1,0 +1,78 @@
+"""Tries a candidate repair on the run that it is for: its own tokens, with every op judged."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.errors import KernelError
+from llmlab.inspect import stats
+from llmlab.inspect.comparing.checking import Checking
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.repairing.result import Tightest
+from llmlab.inspect.trials import is_finite, passes_of
+from llmlab.models.cache import new_caches
+from llmlab.models.events import Batch, Call, Observer
+from llmlab.models.generation import Run
+from llmlab.models.model import Model
+from llmlab.models.private import Snapshot
+from llmlab.models.program import Program
+from llmlab.models.settings import Settings
+from llmlab.progress import Tick
+
+
+class Proof(NamedTuple):
+    batches: Sequence[Batch]  # the passes that were made
+    finite: bool  # if not, nothing more is known
+    faults: Sequence[Fault] = ()
+    tightest: Tightest | None = None
+
+
+def prove(model: Model, start: Callable[[], Run], tick: Tick, settings: Settings) -> Proof:
+    engine = model._engine
+    source, program = Snapshot(engine, live=True), Program(engine.spec, settings)
+    batches: list[Batch] = []
+    meter = _Meter()
+    with start() as run:
+        caches = new_caches(engine.spec.n_blocks, run.cache_limit)
+
+        def forward(batch: Batch) -> Tensor:
+            batches.append(batch)
+            tick(f"its own text, step {batch.step}")
+            with engine.locked():
+                return source.forward(program, batch, caches, meter)
+
+        try:
+            if not all(is_finite([logits], [batch]) for batch, logits in passes_of(run, forward)):
+                return Proof(batches, finite=False)
+        except KernelError:
+            return Proof(batches, finite=False)
+        finally:
+            caches.clear()
+
+    checking = Checking(model, [(batch, settings) for batch in batches], lambda: None)
+    while not (check := checking.check).done:
+        tick(f"judging each op, {check.checked:,} of {check.n_tokens:,} tokens done")
+        checking.advance()
+    return Proof(batches, True, check.faults, meter.tightest)
+
+
+class _Meter(Observer):
+    """Finds the site that comes closest to its dtype's largest value."""
+
+    tightest: Tightest | None = None
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self._batch = batch
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        self.replaced(call, call.output)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        # An infinity that the run absorbs counts as the whole range.
+        largest = float(stats.cells_of(value, call, self._batch).values.nan_to_num().abs().max())
+        used = largest / torch.finfo(value.dtype).max
+        if self.tightest is None or used > self.tightest.used:
+            self.tightest = Tightest(call.site.shown_as, dtype_name(value.dtype), used)

@@ -8,6 +8,7 @@ BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 SKY, RED, YELLOW = "#56B4E9", "#D55E00", "#F0E442"
 INK, GREY = "#222222", "#666666"
 SIGNED = (SKY, BLUE, "#14141E", "#A06C00", YELLOW)  # a scale from negative to positive
+MOODS = {"good": GREEN, "doubt": ORANGE, "bad": RED, "none": GREY}  # of a verdict
 _TINTS = (SKY, ORANGE, GREEN, PINK, YELLOW, RED)
 
 

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
 from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.offsetbox import AnnotationBbox, TextArea
+from matplotlib.patches import ConnectionPatch, Patch
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
@@ -21,6 +22,8 @@ MARKS = {  # label, marker, the cell's colour
     "-inf": ("−inf", "v", "#EBC4DD"),
 }
 MOST_LABELS = 64
+_LONGEST = 16  # characters of a token's label: an escaped emoji and its part still fit
+_CALLOUT = {"fontsize": 9.5, "fontweight": "bold", "color": colours.INK, "parse_math": False}
 
 
 def depth_axis(axes: Axes, n_blocks: int) -> None:
@@ -34,22 +37,30 @@ def depth_axis(axes: Axes, n_blocks: int) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def callout(axes: Axes, at: tuple[float, float], words: str, left: bool, below: bool) -> None:
-    axes.annotate(
-        figures.printable(words),
-        at,
-        (-48 if left else 48, -24 if below else 24),
-        textcoords="offset points",
-        ha="right" if left else "left",
-        va="center",
-        fontsize=9.5,
-        fontweight="bold",
-        color=colours.INK,
-        bbox={"boxstyle": "round,pad=0.35", "fc": "white", "ec": colours.RED, "lw": 1.5},
-        arrowprops={"arrowstyle": "-", "color": colours.RED, "lw": 2, "shrinkB": 12},
-        zorder=6,
-        parse_math=False,
+def callout(axes: Axes, at: tuple[float, float], words: str, line: int = 0) -> None:
+    """Names a point from above the axes, where it hides no mark. x must have its limits by now.
+
+    A second label takes the next `line`.
+    """
+    left, right = axes.get_xlim()
+    across = (at[0] - left) / (right - left)
+    top = axes.get_xaxis_transform()
+    # The box slides along with the point, and so stays within the width of the axes.
+    anchor = TextArea(figures.printable(words), textprops=_CALLOUT)
+    box = AnnotationBbox(
+        anchor,
+        (at[0], 1),
+        (0, 8 + 24 * line),
+        xycoords=top,
+        boxcoords="offset points",
+        box_alignment=(across, 0),
+        bboxprops={"boxstyle": "round,pad=0.35", "fc": "white", "ec": colours.RED, "lw": 1.5},
+        annotation_clip=False,
     )
+    axes.add_artist(box)
+    leader = ConnectionPatch(at, (at[0], 1), axes.transData, top, shrinkA=9, shrinkB=0)
+    leader.set(color=colours.RED, linewidth=1.5, zorder=1, in_layout=False)  # under the marks
+    axes.add_artist(leader)
 
 
 def cell_image(axes: Axes, cells: npt.NDArray[Any], strides: tuple[int, int], **style: Any) -> Any:
@@ -60,13 +71,18 @@ def cell_image(axes: Axes, cells: npt.NDArray[Any], strides: tuple[int, int], **
 
 
 def draw_non_finite(
-    axes: Axes, kinds: npt.NDArray[Any], strides: tuple[int, int], height: float
+    axes: Axes, kinds: npt.NDArray[Any], strides: tuple[int, int], height: float, fill: bool = True
 ) -> list[Line2D | Patch]:
-    """Gives the legend's keys. `height` is that of the axes, in inches."""
-    fills = ListedColormap([MARKS[kind][2] for kind in KINDS])
-    marked = np.ma.masked_equal(kinds, 0)
-    cell_image(axes, marked, strides, cmap=fills, vmin=0.5, vmax=len(KINDS) + 0.5)
+    """Gives the legend's keys. `height` is that of the axes, in inches.
+
+    Without `fill`, the marked cells keep their colour, for a value that is true of them as well.
+    """
+    if fill:
+        fills = ListedColormap([MARKS[kind][2] for kind in KINDS])
+        marked = np.ma.masked_equal(kinds, 0)
+        cell_image(axes, marked, strides, cmap=fills, vmin=0.5, vmax=len(KINDS) + 0.5)
     cell_points = 72 * min(8 / kinds.shape[1], height / kinds.shape[0])
+    edge = 0 if fill else 0.7  # a white outline, for cells that may be dark
     legend: list[Line2D | Patch] = []
     for code, kind in enumerate(KINDS, 1):
         label, marker, _ = MARKS[kind]
@@ -74,7 +90,7 @@ def draw_non_finite(
             (at + 0.5) * n - 0.5 for at, n in zip(np.nonzero(kinds == code), strides, strict=True)
         )
         if len(x):
-            style = {"marker": marker, "linestyle": "", "color": colours.INK, "markeredgewidth": 0}
+            style = {"marker": marker, "ls": "", "color": colours.INK, "mec": "white", "mew": edge}
             size = min(8, max(0.7 * cell_points, 5 if len(x) < 200 else 0))  # a few must stand out
             axes.add_line(Line2D(x, y, markersize=size, rasterized=len(x) > 2000, **style))  # type: ignore[arg-type]
             legend.append(Line2D([], [], label=label, markersize=8, **style))  # type: ignore[arg-type]
@@ -85,14 +101,17 @@ def pooling_note(stride: int) -> str:
     return f" (each cell is the worst of {stride})" if stride > 1 else ""
 
 
+def token_label(text: str, position: int) -> str:
+    text = figures.printable(text)
+    text = text.strip() or "␣" * len(text)
+    return f"{text if len(text) <= _LONGEST else text[: _LONGEST - 1] + '…'}  {position}"
+
+
 def label_tokens(axis: Axis, texts: Sequence[str], stride: int, most: int = MOST_LABELS) -> None:
     axis.set_label_text(f"token{pooling_note(stride)}")
     if len(texts) > most:
         axis.set_major_locator(MaxNLocator(integer=True))
         return
-    labels: list[str] = []
-    for text in map(figures.printable, texts):
-        text = text.strip() or "␣" * len(text)
-        labels.append(f"{text if len(text) <= 14 else text[:13] + '…'}  {len(labels)}")
+    labels = [token_label(text, position) for position, text in enumerate(texts)]
     rotation = 90 if isinstance(axis, XAxis) else 0
     axis.set_ticks(range(len(labels)), labels, rotation=rotation, fontsize=8.5, parse_math=False)

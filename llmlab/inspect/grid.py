@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from llmlab.inspect.comparing.fault import Fault
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.record import StepRecord
 from llmlab.inspect.worst import KINDS, Peaks
 from llmlab.placement.units import Unit
 
 MOST_COLUMNS = 160
+FAULT = "Wrong"  # the kind of a spot whose values are finite
 # What a map can show, by the name that `Trace.plot` takes.
 METRICS = {
     "overview": "largest magnitude at any site in the block",
@@ -36,7 +38,7 @@ class Grid:
 
 
 class Spot(NamedTuple):
-    """Where to mark an onset."""
+    """Where to mark an onset or a fault."""
 
     depth: int
     token: int
@@ -44,11 +46,11 @@ class Spot(NamedTuple):
     site: str
 
 
-def spot_of(onset: Onset, n_units: int) -> Spot:
-    ends = 0 if "embed" in onset.site else n_units - 1
-    return Spot(
-        ends if onset.block is None else onset.block + 1, onset.token, onset.kind, onset.site
-    )
+def spot_of(failure: Onset | Fault, n_units: int) -> Spot:
+    ends = 0 if "embed" in failure.site else n_units - 1
+    depth = ends if failure.block is None else failure.block + 1
+    kind = failure.kind if isinstance(failure, Onset) else FAULT
+    return Spot(depth, failure.token, kind, failure.site)
 
 
 def grid_of(

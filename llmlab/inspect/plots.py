@@ -15,8 +15,14 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from llmlab import colours, figures
+from llmlab.errors import unknown
+from llmlab.figures.notation import label_log_axis
+from llmlab.inspect import tables
+from llmlab.inspect.comparing.fault import Fault
 from llmlab.inspect.drawing import MARKS, callout, cell_image, draw_non_finite, label_tokens
+from llmlab.inspect.findings import Findings
 from llmlab.inspect.grid import (
+    FAULT,
     METRICS,
     MOST_COLUMNS,
     Grid,
@@ -26,6 +32,8 @@ from llmlab.inspect.grid import (
     limit_of,
     spot_of,
 )
+from llmlab.inspect.kernels_plot import kernels_plot
+from llmlab.inspect.onset import Onset
 from llmlab.inspect.record import StepRecord, UnitBytes, changed_at
 from llmlab.inspect.words import distinct
 from llmlab.inspect.worst import Peaks
@@ -39,16 +47,48 @@ if TYPE_CHECKING:
     from llmlab.inspect.trace import Trace
 
 
-def token_map(
-    trace: "Trace", metric: str, row: int, subtitle: str, errors: Sequence[Peaks]
+def picture(
+    trace: "Trace", kind: str, *, row: int | None = None, findings: Findings | None = None
 ) -> Figure:
-    steps, onset = trace._steps, trace.onset
+    """`Trace.plot`, with what else is known about the run."""
+    findings = findings or Findings()
+    verdict = findings.verdict or trace._verdict()
+    if kind not in (kinds := [*METRICS, "memory", "kernels"]):
+        raise unknown("plot", kind, kinds)
+    if kind == "memory":
+        return memory(trace._name, trace._steps, trace._sizes)
+    if kind == "kernels":
+        subtitle = f"What ran at step {len(trace._steps) - 1}. {verdict}"
+        return kernels_plot(trace._title(), subtitle, tables.what_ran(trace._steps[-1]))
+    errors, against = _errors(trace, findings) if kind == "error" else ((), "")
+    subtitle = f"{verdict.rstrip('.')}. {against}" if against else verdict
+    return _token_map(trace, kind, row, subtitle, errors, findings.failures(trace))
+
+
+def _errors(trace: "Trace", findings: Findings) -> tuple[Sequence[Peaks], str]:
+    """Against the baseline if there is one, and else against the check's reference."""
+    if findings.baseline is None and findings.errors:
+        return findings.errors, findings.against
+    difference = trace._against(findings.baseline)
+    assert findings.baseline is not None
+    return difference.errors, f"Against {findings.baseline._title()}. {difference.words()}"
+
+
+def _token_map(
+    trace: "Trace",
+    metric: str,
+    row: int | None,
+    subtitle: str,
+    errors: Sequence[Peaks],
+    failures: Sequence[Onset | Fault],
+) -> Figure:
+    steps, row = trace._steps, failures[0].row if failures and row is None else trace._row(row)
     grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
-    title = trace._title() + (f", row {row}" if len(steps[0].ids) > 1 else "")
-    spot = spot_of(onset, len(grid.units)) if onset is not None and onset.row == row else None
+    title = trace._title() + trace._row_words(row)
+    spots = [spot_of(failure, len(grid.units)) for failure in failures if failure.row == row]
     devices = list(steps[-1].settings.placement._labels().values())
     figure, axes = heat_map(
-        title, subtitle, grid, trace._dtypes(), spot, devices, _timeline(steps), metric
+        title, subtitle, grid, trace._dtypes(), spots, devices, _timeline(steps), metric
     )
     label_tokens(axes.xaxis, trace._tokens(row), grid.stride)
     return figure
@@ -59,25 +99,24 @@ def heat_map(
     verdict: str,
     grid: Grid,
     dtypes: Collection[str],
-    onset: Spot | None,
+    spots: Sequence[Spot],
     devices: Sequence[str],
     events: Sequence[tuple[float, str]],
     metric: str = "overview",
 ) -> tuple[Figure, Axes]:
     """Units × tokens, with each unit's device beside it. The caller labels the tokens."""
     map_height = float(np.clip(0.24 * len(grid.units), 2.4, 7.0))
-    figure = figures.new_picture(10, map_height + 1.5, title, verdict)
+    figure = figures.new_picture(10, map_height + 1.5 + 0.3 * len(spots), title, verdict)
     strip, axes = figure.subplots(1, 2, sharey=True, width_ratios=[1, 60])
 
     _draw_magnitudes(figure, axes, grid, metric, dtypes)
-    legend = draw_non_finite(axes, grid.kinds, (1, grid.stride), map_height)
+    legend = draw_non_finite(axes, grid.kinds, (1, grid.stride), map_height, metric != "time")
     if ((grid.kinds == 0) & np.isnan(grid.values)).any():
         legend.append(Patch(facecolor="white", edgecolor=colours.GREY, label="no value"))
-    if onset is not None:
-        legend.insert(0, _draw_onset(axes, grid, onset))
+    axes.set(xlim=(-0.5, grid.n_tokens - 0.5), ylim=(len(grid.units) - 0.5, -0.5))
+    legend[:0] = [_draw_spot(axes, spot, line) for line, spot in enumerate(spots)]
     legend += _draw_events(axes, events)
     legend += _draw_devices(strip, devices, grid)
-    axes.set(xlim=(-0.5, grid.n_tokens - 0.5), ylim=(len(grid.units) - 0.5, -0.5))
     axes.tick_params(axis="y", length=0)
     figures.legend(figure, legend)
     return figure, axes
@@ -109,13 +148,14 @@ def _draw_magnitudes(
     bar = figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30)
     label = METRICS[metric] + ("; zero is drawn as the least" if (grid.values == 0).any() else "")
     bar.set_label(textwrap.fill(label, 44), fontsize=9)
+    label_log_axis(bar.ax.yaxis, percent=metric in ("range", "error"))
     bar.ax.tick_params(which="both", labelsize=8)
     if limit is not None:
         bar.ax.axhline(limit, color=colours.RED, linewidth=2)
         bar.ax.annotate(
             name.replace(" ", "\n"),
             (1, limit),
-            (4 if limit > 1 else 26, 0),  # a limit of 1 has a tick's label beside it
+            (4 if limit > 1 else 36, 0),  # a limit of 1 has a tick's label beside it
             ("axes fraction", "data"),
             "offset points",
             color=colours.RED,
@@ -124,10 +164,10 @@ def _draw_magnitudes(
         )
 
 
-def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
+def _draw_spot(axes: Axes, spot: Spot, line: int) -> Line2D:
     ring = Line2D(
-        [onset.token],
-        [onset.depth],
+        [spot.token],
+        [spot.depth],
         linestyle="",
         marker="o",
         markersize=22,
@@ -136,13 +176,12 @@ def _draw_onset(axes: Axes, grid: Grid, onset: Spot) -> Line2D:
         markeredgewidth=2.5,
         path_effects=[withStroke(linewidth=5, foreground="white")],
         clip_on=False,
-        zorder=5,
-        label="onset",
+        zorder=1.5,  # under its neighbours' marks
+        label="fault" if spot.kind == FAULT else "onset",
     )
     axes.add_line(ring)
-    words = f"{MARKS[onset.kind][0] if onset.kind in MARKS else onset.kind} at {onset.site}"
-    left, below = onset.token >= grid.n_tokens / 2, onset.depth < len(grid.units) / 4
-    callout(axes, (onset.token, onset.depth), words, left, below)
+    words = f"{MARKS[spot.kind][0] if spot.kind in MARKS else spot.kind} at {spot.site}"
+    callout(axes, (spot.token, spot.depth), words, line)
     key = Line2D([], [])
     key.update_from(ring)
     key.set_markersize(10)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from llmlab import markup
 from llmlab.inspect.files import archive
+from llmlab.inspect.findings import Findings
 from llmlab.placement.units import spans
 
 if TYPE_CHECKING:
@@ -43,24 +44,30 @@ class Report:
         return f"<p>Written to {escape(str(self.path))}</p>{frame}"
 
 
-def write_report(trace: "Trace", path: archive.PathLike) -> Report:
+def write_report(trace: "Trace", path: archive.PathLike, findings: Findings) -> Report:
     with archive.replacing(path) as partial:
-        partial.write_text(text := page(trace), encoding="utf-8", errors="backslashreplace")
+        text = page(trace, findings)
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     return Report(archive.as_path(path), text)
 
 
-def page(trace: "Trace") -> str:
-    from llmlab.inspect import tables
+def page(trace: "Trace", findings: Findings | None = None) -> str:
+    from llmlab.inspect import plots, report_sections, tables
+
+    findings = findings or Findings()
 
     def picture(kind: str, description: str) -> str:
-        return markup.image(trace.plot(kind), description)
+        return markup.image(plots.picture(trace, kind, findings=findings), description)
 
     stages, later = {0: trace.settings, **trace.changes}, bool(trace.changes)
     sections = {
         "Text": trace._text_html(),
-        "Activations": picture("overview", "Largest magnitude by block and token")
-        + picture("range", "Share of the dtype's range by block and token"),
+        "Activations": picture("overview", "Largest magnitude by block and token"),
         "Onsets": _onsets(trace),
+        **report_sections.failing_block(trace, findings),
+        "Repair": report_sections.repair(trace, findings),
+        "Against the reference": report_sections.against_reference(trace, findings),
+        "Against the baseline": report_sections.against_baseline(trace, findings),
         "Placement": "".join(
             (f"<p>From step {step}:</p>" if later else "") + settings.placement._repr_html_()
             for step, settings in stages.items()
@@ -85,7 +92,7 @@ def page(trace: "Trace") -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{title}</h1>\n{trace._verdict_html()}\n"
+        f"<body><h1>{title}</h1>\n{report_sections.verdict(trace, findings)}\n"
         + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
         + "</body></html>\n"
     )

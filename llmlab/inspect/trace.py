@@ -9,19 +9,21 @@ import numpy as np
 from torch import Tensor
 
 from llmlab import colours, markup
-from llmlab.errors import LlmlabError, UnknownNameError, unknown, whole_number
+from llmlab.errors import LlmlabError, UnknownNameError, whole_number
 from llmlab.inspect import keeping, reproduce, stats
 from llmlab.inspect.baseline import OUTPUTS, Difference
 from llmlab.inspect.files import archive
-from llmlab.inspect.grid import METRICS
+from llmlab.inspect.findings import Findings
 from llmlab.inspect.onset import Onset, first_unabsorbed, verdict_of
 from llmlab.inspect.record import Origin, StepRecord, UnitBytes, changed_at
+from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.report import Report, write_report
 from llmlab.inspect.words import distinct, percent, spell
 from llmlab.inspect.worst import largest_value
 from llmlab.models.generation import Generation
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site, canonical, match_sites
+from llmlab.models.tokenizer.partial import in_context, join_tokens
 from llmlab.placement.units import Unit
 
 if TYPE_CHECKING:
@@ -148,30 +150,30 @@ class Trace:
         against a `baseline` trace. `"memory"` is the weights and cache on each device, and
         `"kernels"` what ran in each unit.
         """
-        from llmlab.inspect import plots, tables
-        from llmlab.inspect.kernels_plot import kernels_plot
+        from llmlab.inspect import plots
 
-        if kind not in (kinds := [*METRICS, "memory", "kernels"]):
-            raise unknown("plot", kind, kinds)
         if baseline is not None and kind != "error":
             raise LlmlabError('Only the plot "error" takes a baseline.')
-        if kind == "memory":
-            return plots.memory(self._name, self._steps, self._sizes)
-        if kind == "kernels":
-            subtitle = f"What ran at step {len(self._steps) - 1}. {self._verdict()}"
-            return kernels_plot(self._title(), subtitle, tables.what_ran(self._steps[-1]))
-        row = self._row(row)
-        subtitle, errors = self._verdict(), []
-        if kind == "error":
-            difference = self._against(baseline)
-            assert baseline is not None
-            subtitle += f". Against {baseline._title()}. {difference.words()}"
-            errors = difference.errors
-        return plots.token_map(self, kind, row, subtitle, errors)
+        return plots.picture(self, kind, row=row, findings=Findings(baseline=baseline))
 
-    def report(self, path: str | os.PathLike[str]) -> Report:
-        """Write one HTML file: verdict, pictures, placement, kernels, versions and the code."""
-        return write_report(self, path)
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        baseline: "Trace | None" = None,
+        repair: Repair | None = None,
+    ) -> Report:
+        """Write one HTML file: verdict, pictures, failing block, placement, kernels and the code.
+
+            run.report("report.html", repair=llmlab.repair(model, prompt))
+
+        With a `baseline` trace it also has what changed, the KL and the error map.
+        """
+        for name, value, kind in (("baseline", baseline, Trace), ("repair", repair, Repair)):
+            if value is not None and not isinstance(value, kind):
+                maker = f"llmlab.{kind.__name__.lower()}"
+                raise LlmlabError(f"{name} takes what {maker} gives, not {value!r:.80}.")
+        return write_report(self, path, Findings(baseline=baseline, repair=repair))
 
     def to_code(self) -> str:
         """A script that loads the model as it was at step 0, and traces the same prompt."""
@@ -211,8 +213,8 @@ class Trace:
         return self._verdict_html() + self._text_html() + picture
 
     def _verdict_html(self) -> str:
-        colour = {"bad": colours.RED, "doubt": colours.ORANGE, "good": colours.GREEN}[self._mood()]
-        return markup.verdict(self._verdict(), colour, " ".join(self._notes()))
+        mood = "none" if self._mood() == "good" else self._mood()  # finite need not mean right
+        return markup.verdict(self._verdict(), colours.MOODS[mood], " ".join(self._notes()))
 
     def _text_html(self) -> str:
         one = isinstance(self.prompt, str) or isinstance(self.prompt[0], dict)  # or a conversation
@@ -262,8 +264,17 @@ class Trace:
             return self.onset.row if self.onset else 0
         return whole_number("row", row, 0, len(self._generations) - 1)
 
+    def _row_words(self, row: int) -> str:
+        """For a title, if there is a batch."""
+        n_rows = len(self._generations)
+        return f", row {row} (batch of {n_rows})" if n_rows > 1 else ""
+
     def _tokens(self, row: int) -> list[str]:
-        """The text of each token that was taken in."""
+        """A label for each token that was taken in."""
+        return in_context(self._own_texts(row))
+
+    def _own_texts(self, row: int) -> list[str]:
+        """Each token's text, with the bytes of a character that it shares with its neighbours."""
         return [
             "(pad)" if step.idle is not None and step.idle[row, at] else self._token_texts[token_id]
             for step in self._steps
@@ -284,11 +295,10 @@ class Trace:
     def _csv(self) -> bytes:
         from llmlab.inspect.tables import as_csv
 
-        rows, start = [self._tokens(row) for row in range(len(self._generations))], 0
-        texts = []
-        for step in self._steps:
-            tokens = slice(start, start := start + step.ids.shape[1])
-            texts.append(" | ".join("".join(row[tokens])[:80] for row in rows))
+        length, by_row = self._steps[0].ids.shape[1], []
+        for row in range(len(self._generations)):  # the prompt, and then a token a step
+            by_row.append([join_tokens(self._own_texts(row)[:length]), *self._tokens(row)[length:]])
+        texts = [" | ".join(text[:80] for text in step) for step in zip(*by_row, strict=True)]
         return as_csv(self.stats.assign(text=[texts[step] for step in self.stats["step"]]))
 
     def _site(self, name: object) -> Site:

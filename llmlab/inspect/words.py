@@ -9,6 +9,9 @@ import torch
 
 from llmlab.dtypes import dtype_name
 from llmlab.models.events import Batch
+from llmlab.models.tokenizer.partial import in_context
+
+_NEIGHBOURS = 3  # a character has at most four bytes, so its other tokens are this near
 
 
 def spell(value: float) -> str:
@@ -49,7 +52,9 @@ def distinct(names: Iterable[str]) -> str:
 
 def token_words(batch: Batch, row: int, token: int, token_text: Callable[[int], str]) -> str:
     """Names one of a pass's tokens."""
-    text = token_text(int(batch.ids[row, token]))
+    first = max(0, token - _NEIGHBOURS)
+    near = batch.ids[row, first : token + _NEIGHBOURS + 1].tolist()
+    text = in_context([token_text(token_id) for token_id in near])[token - first]
     return (
         (f"row {row}, " if len(batch.ids) > 1 else "")
         + f"token {batch.past + token}"

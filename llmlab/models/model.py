@@ -196,7 +196,7 @@ class Model:
         )
 
     def _token_text(self, token_id: int) -> str:
-        return self.tokenizer.decode([token_id]) if self.tokenizer else ""
+        return self.tokenizer.token_text(token_id) if self.tokenizer else ""
 
     def _run(self, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
         return Run(self._engine, self.tokenizer, self._eos_ids, prompt, max_new_tokens, sampling)

@@ -1,6 +1,7 @@
 """Reports, reproduction code and notebook displays."""
 
 import io
+from html import escape
 from html.parser import HTMLParser
 
 import pandas as pd
@@ -11,7 +12,11 @@ import llmlab
 from llmlab import LlmlabError, SimulatedDevice
 from llmlab.figures import render
 from llmlab.inspect.baseline import OUTPUTS
-from tests.support import plant, random_ids, tiny
+from llmlab.inspect.findings import Findings
+from llmlab.inspect.plots import picture
+from llmlab.inspect.report import page as report_page
+from tests.inspect.pictures import marks, texts
+from tests.support import overflow_qk, plant, random_ids, tiny, use
 
 HOSTILE = '<script>alert(1)</script> "$x_$" 漢字😀'
 
@@ -98,3 +103,41 @@ def test_the_error_map_is_each_blocks_output_against_the_baseline(model):
         run.plot("error", baseline=llmlab.trace(model, "other", keep=OUTPUTS))
     with pytest.raises(LlmlabError, match="no site in common"):
         run.plot("error", baseline=llmlab.trace(model, "hello"))
+
+
+def test_a_report_has_the_baseline_the_failing_block_and_the_repair(tmp_path):
+    model = tiny(kernels="eager")
+    overflow_qk(model.weights, 1, 200)
+    baseline = llmlab.trace(model, "hello", keep=OUTPUTS)
+    model.cast("float16")
+    run = llmlab.trace(model, "hello", keep=OUTPUTS)
+    fix = llmlab.repair(model, "hello", progress=False)
+    html = run.report(tmp_path / "a.html", baseline=baseline, repair=fix).path.read_text("utf-8")
+    for words in ("The failing block", repr(fix), "dtype in all unitsfloat32float16", "No KL"):
+        assert words in Page(html).text
+    assert 'alt="The largest magnitude at each site of block 1"' in html
+    assert 'alt="Relative error by block and token"' in html
+
+    model.apply(fix.settings)
+    mended = llmlab.trace(model, "hello", keep=OUTPUTS)
+    assert "The baseline's failing block" in Page(report_page(mended, Findings(baseline=run))).text
+    p, q = (each["logits"].double().log_softmax(-1) for each in (baseline, mended))
+    text = Page(report_page(mended, Findings(baseline=baseline))).text
+    assert f"KL {(p.exp() * (p - q)).sum(-1).mean():.2g} from the baseline" in text
+    assert "failing block" not in text
+    with pytest.raises(LlmlabError, match=r"llmlab\.trace gives"):
+        run.report(tmp_path / "b.html", baseline=model)
+
+
+def test_a_report_and_a_map_of_a_finite_run_carry_the_fault_that_a_check_found(model):
+    use(model, "add", lambda a, b: a + 2 * b, 2)
+    run, fault = llmlab.trace(model, "hello"), llmlab.compare(model, "hello").first
+    findings = Findings(verdict=str(fault), mood="bad", fault=fault, baseline=run)
+    figure = picture(run, "overview", findings=findings)
+    assert marks(figure, "o") == [(0, 3)]
+    assert "All finite" not in texts(figure)
+    html = report_page(run, findings)
+    assert f"<b>{escape(str(fault))}</b>" in html
+    assert 'alt="The largest magnitude at each site of block 2"' in html
+    for words in ("None was searched for", "kept no site in common"):
+        assert words in html

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from llmlab import colours, figures
 from llmlab.dtypes import DTYPES
+from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.drawing import depth_axis
 from llmlab.inspect.words import spell
 
@@ -46,7 +46,7 @@ def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: st
     axes.axhline(1, color=colours.RED, lw=1.5, label=limit)
     axes.set(yscale="log", ylabel="largest magnitude, as a share of the range")
     axes.set_ylim(top=top)
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    label_log_axis(axes.yaxis, percent=True)
     depth_axis(axes, last + 1)
     figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     return figure

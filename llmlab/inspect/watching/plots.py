@@ -38,12 +38,12 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
             devices[row] = str(record.device)
     grid = pooled(list(units), np.minimum(absmax, 3e38).astype(np.float32), kinds)
 
-    spot = None
+    spots = []
     if onset is not None:
         number, token = log.cells[log.onsets.index(onset)]
         words = f"{log.steps[onset.step].ops[number].place.label}, {onset.op}"
         row = rows_of_steps[onset.step][number]
-        spot = Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words)
+        spots.append(Spot(depth[row], int(starts[onset.step]) + token, onset.kind, words))
     dtypes = log.dtypes or [dtype_name(r.dtype) for r in log.steps[0].ops]
     title = f"{log.name}, {distinct(dtypes)}"
     title += ", worst of the batch" if any(step.batch > 1 for step in log.steps) else ""
@@ -51,7 +51,7 @@ def overview(log: Log, onset: Onset | None, verdict: str) -> Figure:
     prompt = log.steps[0].tokens if log.steps[1:] and log.steps[1].past else None
     lines = [] if prompt is None else [(prompt - 0.5, "end of prompt")]
     labels = [devices[unit] for unit in units]
-    figure, axes = plots.heat_map(title, verdict, grid, dtypes, spot, labels, lines)
+    figure, axes = plots.heat_map(title, verdict, grid, dtypes, spots, labels, lines)
     axes.set_xlabel(("token" if has_tokens else "step") + pooling_note(grid.stride))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure

@@ -1,6 +1,7 @@
 """A zoom's pictures."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
+from llmlab.figures.notation import label_log_axis, tick_labels
 from llmlab.inspect.drawing import cell_image, draw_non_finite, label_tokens, pooling_note
 from llmlab.inspect.words import spell
 from llmlab.inspect.worst import largest_value
-from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED, SiteRow
+from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED
+from llmlab.inspect.zooming.rows import SiteRow
 from llmlab.inspect.zooming.summary import SiteSummary, kinds_of, signed_scale
 from llmlab.placement.units import describe_unit
 
@@ -27,23 +30,30 @@ _NEAR = 1e6  # a limit further than this factor from the values would squash the
 
 
 def sites(zoom: "Zoom") -> Figure:
-    rows = list(zoom._rows.values())
-    figure = _figure(zoom, describe_unit(zoom.block), 1.2 + 0.26 * len(rows))
+    return site_bars(*_headings(zoom, describe_unit(zoom.block)), list(zoom._rows.values()))
+
+
+def site_bars(title: str, subtitle: str, rows: Sequence[SiteRow], wrong: str = "") -> Figure:
+    """`wrong` is the local name of a site whose values are finite, but at fault."""
+    figure = figures.new_picture(10, 1.2 + 0.26 * len(rows), title, subtitle)
     axes = figure.subplots()
     values = [row.absmax for row in rows if row.absmax > 0] or [1.0]
     low, high = min(values) / 4, max(values)
     for y, row in enumerate(rows):
         end = row.absmax if row.absmax > 0 else low
-        axes.barh(y, end - low, 0.62, low, color=colours.RED if _counts(row) else colours.BLUE)
+        problems = _counts(row) or ["wrong"] * (row.site == wrong)
+        axes.barh(y, end - low, 0.62, low, color=colours.RED if problems else colours.BLUE)
         words = [] if math.isnan(row.absmax) else [spell(row.absmax)]
         style = {"va": "center", "fontsize": 8.5, "bbox": {"fc": "white", "ec": "none", "pad": 1}}
-        axes.text(end * 1.15, y, "; ".join(words + _counts(row)), **style)  # type: ignore[arg-type]
+        axes.text(end * 1.15, y, "; ".join(words + problems), **style)  # type: ignore[arg-type]
     axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6), ylabel="site, and its kernel")
     keys: list[Line2D | Patch] = [Patch(color=colours.BLUE, label="all finite")]
-    keys += [Patch(color=colours.RED, label="has NaN or inf")] * any(map(_counts, rows))
+    reds = ["has NaN or inf"] * any(map(_counts, rows)) + ["first wrong op"] * bool(wrong)
+    keys += [Patch(color=colours.RED, label=", or ".join(reds))] * bool(reds)
     dtype = min((row.dtype for row in rows), key=largest_value)
     key, right = _limit(axes, dtype, high)
     axes.set(xlim=(low, right * (right / low) ** 0.3), xlabel="largest finite magnitude")
+    label_log_axis(axes.xaxis)
     notes = [", ".join(filter(None, [r.backend, r.dtype * (r.dtype != dtype)])) for r in rows]
     labels = [
         f"{r.site}  ({note})" if note else r.site for r, note in zip(rows, notes, strict=True)
@@ -64,6 +74,8 @@ def histogram(zoom: "Zoom", name: str) -> Figure:
     axes.set(yscale="log", ylabel="values in each octave")
     key, right = _limit(axes, row.dtype, edges[-1])
     axes.set_xlim(edges[0] / 2, right * 4)
+    label_log_axis(axes.xaxis)
+    label_log_axis(axes.yaxis)
     others = [f"{summary.zeros:,} zero"] * bool(summary.zeros) + _counts(row)
     keys = [bars, key, *[Line2D([], [], ls="", label=f"and {', '.join(others)}")] * bool(others)]
     figures.legend(figure, keys)
@@ -81,7 +93,7 @@ def values(zoom: "Zoom", name: str, head: int) -> Figure:
     bar = figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30, label=label)
     if name != PATTERN:
         ticks = image.norm.inverse(np.linspace(0, 1, 7))
-        bar.set_ticks(ticks, labels=[spell(float(f"{t:.2g}")) for t in ticks * (np.arange(7) != 3)])
+        bar.set_ticks(ticks, labels=tick_labels((ticks * (np.arange(7) != 3)).tolist()))
         bar.minorticks_off()
     label_tokens(axes.yaxis, tokens, summary.strides[0], 36)
     if summary.by_key:
@@ -122,11 +134,15 @@ def heads(zoom: "Zoom") -> Figure:
 
 
 def _figure(zoom: "Zoom", what: str, height: float, site: str = "") -> Figure:
+    return figures.new_picture(10, height, *_headings(zoom, what, site))
+
+
+def _headings(zoom: "Zoom", what: str, site: str = "") -> tuple[str, str]:
     run = zoom._run
-    row = f", row {zoom.row}" if len(run._generations) > 1 else ""
     notes = [f"The pattern is {RECOMPUTED}."] * (site == PATTERN and zoom.recomputed)
-    subtitle = " ".join(filter(None, [*notes, zoom._warning(), run._verdict()]))
-    return figures.new_picture(10, height, f"{run._title()}{row}: {what}", subtitle)
+    verdict = run._verdict() * bool(run.onsets)  # "All finite" would pass for "all right"
+    subtitle = " ".join(filter(None, [*notes, zoom._warning(), verdict]))
+    return f"{run._title()}{run._row_words(zoom.row)}: {what}", subtitle
 
 
 def _plane(

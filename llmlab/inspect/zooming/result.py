@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmlab import markup
 from llmlab.errors import LlmlabError, unknown, whole_number
-from llmlab.inspect import stats
-from llmlab.inspect.record import SiteRecord
 from llmlab.inspect.trace import Trace
-from llmlab.inspect.worst import largest_value
+from llmlab.inspect.zooming.rows import SiteRow, site_rows
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.models.sites import canonical
 from llmlab.placement.units import Unit, describe_unit
@@ -23,20 +21,6 @@ if TYPE_CHECKING:
 PLOTS = ("sites", "histogram", "values", "attention")
 PATTERN = "attn.pattern"
 RECOMPUTED = "recomputed in float32 from q and k, as the fused kernel does not show its own"
-
-
-class SiteRow(NamedTuple):
-    """A site over all steps, as the trace recorded it. `dtype` is its narrowest."""
-
-    site: str
-    op: str
-    backend: str
-    dtype: str
-    absmax: float  # NaN if no value is finite
-    used: float
-    nan: int
-    posinf: int
-    neginf: int
 
 
 class Zoom:
@@ -103,12 +87,8 @@ class Zoom:
 
     @cached_property
     def _rows(self) -> dict[str, SiteRow]:
-        records: dict[str, list[SiteRecord]] = {name: [] for name in self._summaries}
-        for step in self._run._steps:
-            for name, summary in self._summaries.items():
-                if (record := step.sites.get(summary.site.name)) is not None:
-                    records[name].append(record)
-        return {name: _row(each, self.row) for name, each in records.items() if each}
+        rows = site_rows(self._run._steps, self.block, self.row)
+        return {name: rows[name] for name in self._summaries if name in rows}
 
     def _site(self, name: object) -> str:
         if name is None:
@@ -146,24 +126,3 @@ class Zoom:
             f"Run again, {self.differs} has other values than in the trace. A weight, a hook or a "
             "kernel has changed since, or the kernel does not repeat itself."
         )
-
-
-def _row(records: list[SiteRecord], row: int) -> SiteRow:
-    m = np.concatenate([record.measurement[:, row] for record in records], -1).astype(np.float64)
-    used = max(
-        float(record.measurement[stats.ABSMAX, row].max()) / largest_value(record.dtype)
-        for record in records
-    )
-    site, finite = records[0].site, m[stats.FINITE].any()
-    nan, posinf, neginf = m[stats.NAN :].sum(1).astype(int).tolist()
-    return SiteRow(
-        site.local,
-        site.op or "",
-        ", ".join(dict.fromkeys(record.backend or "" for record in records)),
-        min((record.dtype for record in records), key=largest_value),
-        float(m[stats.ABSMAX].max()) if finite else np.nan,
-        used if finite else np.nan,
-        nan,
-        posinf,
-        neginf,
-    )

@@ -6,6 +6,7 @@ import tokenizers
 
 from llmlab.errors import LlmlabError
 from llmlab.models.tokenizer.chat import ChatTemplate, Messages
+from llmlab.models.tokenizer.partial import spell_piece
 
 _INCOMPLETE = "\ufffd"  # what a decoder gives for part of a character
 
@@ -36,6 +37,11 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._inner.decode(list(ids), skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> str:
+        """One token, for display. Bytes that are only part of a character read `<0xF0>`."""
+        text, piece = self.decode([token_id]), self._inner.id_to_token(token_id)
+        return spell_piece(piece) if piece and _INCOMPLETE in text else text
 
     def render_chat(self, messages: Messages, **variables: object) -> str:
         """A conversation as the chat template spells it. `variables` go to the template."""

@@ -3,17 +3,23 @@
 import io
 import textwrap
 from collections.abc import Sequence
-from functools import cache
 
-from matplotlib import font_manager
 from matplotlib.artist import Artist
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from llmlab.colours import GREY, INK
+from llmlab.figures import fonts
 
 
 class Picture(Figure):
     """A figure that a notebook displays by itself, and that pyplot does not hold on to."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text):
+            fonts.add_fallbacks(text)
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         return render(self, "png")
@@ -54,14 +60,8 @@ def new_picture(width: float, height: float, title: str, subtitle: str) -> Pictu
 
 
 def printable(text: str) -> str:
-    """`text`, with an escape for each character that the font cannot draw."""
-    glyphs = _glyphs(font_manager.findfont(font_manager.FontProperties()))
+    """`text`, with an escape for each character that no installed font can draw."""
     return "".join(
-        c if c.isprintable() and ord(c) in glyphs else c.encode("unicode_escape").decode()
+        c if c.isprintable() and fonts.can_draw(c) else c.encode("unicode_escape").decode()
         for c in text
     )
-
-
-@cache
-def _glyphs(font_file: str) -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_file).get_charmap())

@@ -1,0 +1,105 @@
+"""The parts of a report that say what went wrong, how far, and what mends it. Each gives HTML."""
+
+from dataclasses import replace
+from html import escape
+from typing import TYPE_CHECKING
+
+from llmlab import colours, markup
+from llmlab.inspect import plots, tables
+from llmlab.inspect.baseline import Difference
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.findings import Findings
+from llmlab.inspect.grid import spot_of
+from llmlab.inspect.onset import Onset
+from llmlab.inspect.zooming.plots import site_bars
+from llmlab.inspect.zooming.rows import site_rows
+from llmlab.placement.units import describe_unit, selector_for, spans
+
+if TYPE_CHECKING:
+    from llmlab.inspect.trace import Trace
+
+
+def verdict(trace: "Trace", findings: Findings) -> str:
+    if not findings.verdict:
+        return trace._verdict_html()
+    colour = colours.MOODS[findings.mood or "doubt"]
+    return markup.verdict(findings.verdict, colour, " ".join(trace._notes()))
+
+
+def failing_block(trace: "Trace", findings: Findings) -> dict[str, str]:
+    """By its heading. If only the baseline fails, that is what this run has mended."""
+    heading, failures = "The failing block", findings.failures(trace)
+    if not failures and findings.baseline is not None:
+        heading, trace = "The baseline's failing block", findings.baseline
+        failures = Findings().failures(trace)
+    return {heading: "".join(_block(trace, failure) for failure in failures)}
+
+
+def _block(trace: "Trace", failure: Onset | Fault) -> str:
+    units = list(trace.settings.placement)
+    unit = units[spot_of(failure, len(units)).depth]
+    rows = site_rows(trace._steps, unit, failure.row)
+    title = f"{trace._title()}{trace._row_words(failure.row)}: {describe_unit(unit)}"
+    site = trace._sites.get(failure.site)
+    wrong = site.local if site and isinstance(failure, Fault) else ""
+    figure = site_bars(title, "", list(rows.values()), wrong)
+    description = f"The largest magnitude at each site of {describe_unit(unit)}"
+    return _paragraph(str(failure)) + markup.image(figure, description)
+
+
+def repair(trace: "Trace", findings: Findings) -> str:
+    if findings.repair is not None:
+        return markup.text(repr(findings.repair))
+    if findings.failures(trace):
+        return _paragraph(
+            "None was searched for. Press Repair in the Lab before Report, or pass "
+            "repair=llmlab.repair(model, prompt) to report()."
+        )
+    return ""
+
+
+def against_reference(trace: "Trace", findings: Findings) -> str:
+    if not findings.errors:
+        return ""
+    return _paragraph(findings.against) + _error_map(trace, replace(findings, baseline=None))
+
+
+def against_baseline(trace: "Trace", findings: Findings) -> str:
+    if (baseline := findings.baseline) is None:
+        return ""
+    difference = Difference(baseline._steps).extend(trace._steps)
+    rows: list[tuple[str, ...]] = [
+        ("model", baseline._name, trace._name),
+        ("verdict", baseline._verdict(), findings.verdict or trace._verdict()),
+    ]
+    if baseline.token_ids or trace.token_ids:
+        rows.append(("new text", *(repr(run.text or run.token_ids) for run in (baseline, trace))))
+    rows += _changes(baseline, trace)
+    html = _paragraph(f"{difference.words()}.") + markup.table(["", "baseline", "this run"], rows)
+    if not difference.errors:
+        return html
+    if not difference.errors[0].sites.any():
+        return html + _paragraph("No error map: the two runs kept no site in common.")
+    return html + _error_map(trace, findings)
+
+
+def _changes(baseline: "Trace", trace: "Trace") -> list[tuple[str, str, str]]:
+    """The devices, dtypes and backends that differ between the last steps."""
+    before, after = (tables.what_ran(run._steps[-1]) for run in (baseline, trace))
+    units, rows = {**before["dtype"], **after["dtype"]}, []
+    for name in {**before, **after}:
+        pair = before.get(name, {}), after.get(name, {})
+        if changed := [unit for unit in units if pair[0].get(unit, "") != pair[1].get(unit, "")]:
+            old, new = (spans({u: row.get(u) or "none" for u in changed}) for row in pair)
+            where = "all units" if len(changed) == len(units) else selector_for(changed)
+            rows.append((f"{name} in {where}", old, new))
+    return rows
+
+
+def _error_map(trace: "Trace", findings: Findings) -> str:
+    figure = plots.picture(trace, "error", findings=findings)
+    return markup.image(figure, "Relative error by block and token")
+
+
+def _paragraph(words: str) -> str:
+    return f"<p>{escape(words)}</p>"

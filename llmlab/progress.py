@@ -1,5 +1,6 @@
 """A progress line for long work."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 Tick = Callable[[str], None]
 
 _DELAY = 1.0  # seconds; anything quicker shows nothing
+_COLUMNS = 120
 _inside = ContextVar("inside a progress line", default=False)
 
 
@@ -31,9 +33,11 @@ def progress_line(
     def tick(words: str) -> None:
         nonlocal bar, started
         if bar is None and wanted and time.monotonic() > due:
-            from tqdm.auto import tqdm  # in a notebook it makes widgets, which takes time
+            from tqdm import tqdm
 
             options: dict[str, Any] = {"leave": False, "disable": False if show else None}
+            if _in_notebook():
+                options |= {"file": _CellOutput(), "disable": False, "ncols": _COLUMNS}
             bar = tqdm(desc=label, unit=unit, total=total, initial=started, **options)
             stack.enter_context(bar)
         started += 1
@@ -44,3 +48,30 @@ def progress_line(
     with ExitStack() as stack:
         stack.callback(_inside.reset, _inside.set(True))
         yield tick
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class _CellOutput:
+    """A file whose last line is an output of the running cell. A blank line leaves nothing.
+
+    tqdm's own notebook bar is a widget. Once closed, it stays in the saved notebook, and shows as
+    "Error displaying widget" when that is opened again.
+    """
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        line = text.rpartition("\r")[2].rstrip()
+        self._handle.update({"text/plain": line}, raw=True)
+
+    def flush(self) -> None:
+        pass

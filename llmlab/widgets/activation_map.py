@@ -9,11 +9,13 @@ import traitlets
 from llmlab import colours, markup
 from llmlab.errors import unknown
 from llmlab.inspect.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
+from llmlab.inspect.plots import picture
 from llmlab.inspect.record import changed_at
 from llmlab.inspect.trace import Trace
 from llmlab.placement.units import all_units
 from llmlab.widgets.block_panel import block_state, token_texts
-from llmlab.widgets.verdict import still_of_run
+from llmlab.widgets.findings import error_map, findings_of, shown_metric
+from llmlab.widgets.judgement import faults_of, still_of_run
 from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import step_change_words
 
@@ -21,11 +23,11 @@ _MOST_COLUMNS, _MOST_CELLS, _MOST_MARKS = 256, 24_576, 100
 
 
 class ActivationMap(ModelView):
-    """Depth × token, with the onset marked. A click opens a block."""
+    """Depth × token, with the onset or the fault ringed. A click opens a block."""
 
     _esm = module("map")
     _block = traitlets.Dict().tag(sync=True)  # apart, so that a stream does not send it again
-    _needs_run = True
+    _needs_run = _needs_check = True
     _metric = "overview"
     _block_key: tuple[object, ...] = ()
 
@@ -43,12 +45,12 @@ class ActivationMap(ModelView):
     def _state(self) -> dict[str, Any]:
         bench, runner = self._hub, self._hub.runner
         units, trace = all_units(bench.model._engine.spec.n_blocks), runner.trace
-        difference, metric = bench.difference, self._shown_metric()
+        errors, metric = error_map(bench), shown_metric(bench, self._metric)
         state = {
             "units": list(map(str, units)),
             "metric": metric,
-            "about": METRICS[metric],
-            "no_errors": self._why_no_errors(),
+            "about": f"against {errors.against}: " * (metric == "error") + METRICS[metric],
+            "no_errors": clip(errors.refusal, 400),
             "stale": runner.stale,
             "opened": None if bench.opened.unit is None else units.index(bench.opened.unit),
             "block_stale": not bench.opened.current,
@@ -61,28 +63,12 @@ class ActivationMap(ModelView):
             extent = max(runner.n_tokens * (runner.running and not runner.stale), n_tokens)
             # While tokens arrive, cells keep the width that they will have at the end.
             columns = -(-n_tokens // -(-extent // most))
-            errors = difference.errors if difference and metric == "error" else ()
-            grid = grid_of(trace._steps, 0, columns, metric, errors)
+            grid = grid_of(trace._steps, 0, columns, metric, errors.errors)
             state["map"] = {"extent": extent} | _cells(grid) | self._marks(trace, grid, metric)
         return state
 
-    def _shown_metric(self) -> str:
-        return "overview" if self._metric == "error" and self._why_no_errors() else self._metric
-
-    def _why_no_errors(self) -> str:
-        bench = self._hub
-        if bench.baseline is None or bench.pinned:
-            return "Pin a run as the baseline, and then change something"
-        if (difference := bench.difference) is None:
-            return "There is no whole run to compare"
-        if not difference.errors:
-            return "This run and the baseline share no prompt"
-        if not difference.errors[0].sites.any():
-            return "These runs were too large to keep the blocks' outputs"
-        return ""
-
     def _marks(self, trace: Trace, grid: Grid, metric: str) -> dict[str, Any]:
-        steps, onset = trace._steps, trace.onset
+        steps, onset, faults = trace._steps, trace.onset, faults_of(trace, self._hub.check)
         limit, limit_name = limit_of(metric, trace._dtypes())
         low, high, limit = colour_range(grid, limit)
         length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
@@ -95,6 +81,7 @@ class ActivationMap(ModelView):
         return {
             "scale": {"low": low, "high": high, "limit": limit, "limit_name": limit_name},
             "onset": onset and spot_of(onset, len(grid.units))._asdict(),
+            "fault": spot_of(faults[0], len(grid.units))._asdict() if faults else None,
             "devices": [{"label": label, "colour": fill} for label, fill in fills.items()],
             "placements": [list(map(list(fills).index, each)) for each in labels],
             "texts": token_texts(trace),
@@ -111,7 +98,7 @@ class ActivationMap(ModelView):
     def _on_metric(self, metric: str) -> None:
         if metric not in METRICS:
             raise unknown("metric", metric, METRICS)
-        self._metric = metric
+        self._metric = self._hub.metric = metric
 
     def _on_open(self, depth: int | None, site: str | None = None) -> None:
         units = all_units(self._hub.model._engine.spec.n_blocks)
@@ -126,9 +113,10 @@ class ActivationMap(ModelView):
     def _still(self) -> str:
         if words := still_of_run(self._hub):
             return words
-        metric = self._shown_metric()
-        baseline = self._hub.baseline if metric == "error" else None
-        figure = self._require_trace().plot(metric, baseline=baseline)
+        trace, metric = self._require_trace(), self._metric
+        if metric == "error" and not error_map(self._hub).errors:
+            metric = "overview"
+        figure = picture(trace, metric, findings=findings_of(self._hub, trace))
         return markup.image(figure, METRICS[metric])
 
 

@@ -12,10 +12,12 @@ from matplotlib.figure import Figure
 from llmlab.errors import LlmlabError
 from llmlab.figures import render
 from llmlab.inspect import report, reproduce
+from llmlab.inspect.plots import picture
 from llmlab.inspect.tracing import origin_of
 from llmlab.inspect.words import file_stem
 from llmlab.inspect.zooming.result import PATTERN
 from llmlab.placement.units import describe_unit
+from llmlab.widgets.findings import error_map, findings_of, shown_metric
 from llmlab.widgets.view import ModelView, module
 
 _DPI = 200
@@ -27,13 +29,14 @@ class Export(ModelView):
     """Downloads of any picture, the report, the trace and its table, and the settings as code."""
 
     _esm = module("export")
-    _needs_run = True
+    _needs_run = _needs_check = True
     _by_arguments = {"picture": ("name", "file_type"), "file": ("kind",)}
 
     def _state(self) -> dict[str, Any]:
         return {
             "ready": self._hub.runner.current is not None,
-            "version": self._hub.version,
+            "version": str((self._hub.moment, self._hub.runner.stopped)),
+            "on_map": shown_metric(self._hub, self._hub.metric),
             "pictures": [[name, label] for name, (label, _) in self._pictures().items()],
         }
 
@@ -42,10 +45,9 @@ class Export(ModelView):
         bench, opened = self._hub, self._hub.opened
 
         def of_run(kind: str) -> Callable[[], Figure]:
-            baseline = bench.baseline if kind == "error" else None
-            return lambda: self._require_trace().plot(kind, baseline=baseline)
+            return partial(self._picture_of_run, kind)
 
-        maps = _MAPS | ({"error": "error"} if bench.baseline and not bench.pinned else {})
+        maps = _MAPS | ({} if error_map(bench).refusal else {"error": "error"})
         pictures = {kind: (f"Activations by {words}", of_run(kind)) for kind, words in maps.items()}
         pictures["kernels"] = "Kernels and precision", of_run("kernels")
         pictures["memory"] = "Memory held in the run", of_run("memory")
@@ -65,6 +67,14 @@ class Export(ModelView):
                 pictures["head"] = f"{unit}: head {head}", one
         return pictures
 
+    def _picture_of_run(self, kind: str) -> Figure:
+        trace = self._require_trace()
+        if kind == "error" and not error_map(self._hub).errors:
+            raise LlmlabError(
+                "The check has no errors to draw yet. Try again once the map has some."
+            )
+        return picture(trace, kind, findings=findings_of(self._hub, trace))
+
     def _on_picture(self, name: str, file_type: str) -> None:
         if name not in (pictures := self._pictures()):
             raise LlmlabError("That picture is no longer on display. Choose another.")
@@ -77,7 +87,8 @@ class Export(ModelView):
     def _on_file(self, kind: str) -> None:
         trace = self._require_trace()
         if kind == "report":
-            self._send_file("report.html", report.page(trace).encode(errors="backslashreplace"))
+            page = report.page(trace, findings_of(self._hub, trace))
+            self._send_file("report.html", page.encode(errors="backslashreplace"))
         elif kind == "table":
             self._send_file("stats.csv", trace._csv())
         else:
@@ -89,8 +100,10 @@ class Export(ModelView):
         model, runner = self._hub.model, self._hub.runner
         request = runner.request
         options = {"max_new_tokens": request.max_new_tokens, **asdict(runner.sampling)}
+        if not runner.running and (trace := runner.current) is not None and trace._planned:
+            options |= {"max_new_tokens": len(trace._steps), "planned": trace._planned}
         origin, program = origin_of(model, request.prompt(model), options), self._hub.program
-        code = reproduce.script(origin, program.settings, program.sites.values())
+        code = reproduce.script(origin, program.settings, program.sites.values(), compare=True)
         if runner.current is not None and runner.current.changes:
             code += "# The run on display came to these settings on its way, so it may differ.\n"
         self._deliver(None, code.encode(errors="backslashreplace"))

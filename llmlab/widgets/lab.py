@@ -8,10 +8,11 @@ from llmlab.models.model import Model
 from llmlab.widgets.activation_map import ActivationMap
 from llmlab.widgets.device_split import DeviceSplit
 from llmlab.widgets.export import Export
+from llmlab.widgets.judgement import still_of_run
 from llmlab.widgets.kernel_grid import KernelGrid
 from llmlab.widgets.live.bench import bench_of
 from llmlab.widgets.run_panel import RunPanel
-from llmlab.widgets.verdict import Verdict, still_of_run
+from llmlab.widgets.verdict import Verdict
 from llmlab.widgets.view import View, show
 
 _SIDE_BY_SIDE = 36  # blocks; with more, the split and the kernels each need the whole width
@@ -24,6 +25,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         lab.trace.onset
 
     It runs the prompt at once, and again after every change, whether made here or from code.
+    Then it checks every op of that run against float32, in the background.
     """
 
     def __init__(self, model: Model, prompt: str | None = None) -> None:
@@ -52,7 +54,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         return self._bench.baseline
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Let the run and any other work finish. False means that `timeout` came first."""
+        """Let the run, its check and any other work finish. False means a `timeout`."""
         return self._run.wait(timeout)
 
     def close(self) -> None:
@@ -76,7 +78,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         return [self._run, self._verdict, self._map, self._split, self._kernels, self._export]
 
     def _settle(self) -> None:
-        self.wait()
+        self._bench.wait(background=False)
         if self._run not in self._bench.views:
             raise LlmlabError("This Lab is closed. Make another with llmlab.Lab(model).")
 

@@ -6,8 +6,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from llmlab.inspect.record import changed_at
+from llmlab.widgets.live.request import LABELS
 from llmlab.widgets.view import ModelView, clip, module
-from llmlab.widgets.words import progress_words, step_change_words
+from llmlab.widgets.words import progress_words, run_error, step_change_words
 
 _MOST_CHARACTERS, _MOST_MARKS = 50_000, 50
 
@@ -18,13 +19,13 @@ class RunPanel(ModelView):
     _esm = module("run")
     _needs_run = True
     _by_arguments = {"ask": ("typed",)}
+    _labels = LABELS
 
     def _state(self) -> dict[str, Any]:
         model, runner = self._hub.model, self._hub.runner
         spec, request, trace = model._engine.spec, runner.request, runner.trace
         done = 0 if runner.stale or trace is None else len(runner.text_ends)
         return {
-            "name": clip(model.name, 200),
             "about": f"{spec.family}, {spec.n_blocks} blocks",
             "takes_ids": model.tokenizer is None,
             "fields": {"prompt": clip(request.text, _MOST_CHARACTERS), **request.fields()},
@@ -33,18 +34,20 @@ class RunPanel(ModelView):
             "stale": runner.stale,
             "status": progress_words(self._hub) or self._outcome(),
             "share": done / max(request.max_new_tokens, 1),
-            "error": clip(runner.error),
+            "error": clip(run_error(self._hub)),
             "given": "" if trace is None else clip(_prompt_text(trace.prompt), 600),
             "pieces": self._pieces(),
         }
 
     def _outcome(self) -> str:
         runner = self._hub.runner
-        if runner.error or (runner.stopped and runner.stale) or runner.trace is None:
+        if (runner.stopped and runner.stale) or runner.trace is None:
             return "Stopped" if runner.stopped else ""
         n = len(runner.trace.token_ids)
         seed = "" if runner.trace.seed is None else f", seed {runner.trace.seed}"
         tokens = f"{n:,} token{'s' * (n != 1)}" if n else "no token"
+        if runner.error:
+            return f"Failed after {tokens}{seed}"
         if runner.trace._steps[-1].worst.bad.values[-1].any():
             return f"Logits not finite after {tokens}{seed}" if n else "Logits not finite"
         return f"Stopped after {tokens}{seed}" if runner.stopped else f"{tokens.capitalize()}{seed}"
@@ -75,6 +78,11 @@ class RunPanel(ModelView):
             self._hub.ask(request)  # a bad number must not cost the prompt that was typed
             raise
         self._hub.ask(request, now=now)
+
+    def _receive(self, message: Mapping[str, Any]) -> None:
+        super()._receive(message)
+        if message.get("action") == "stop":  # its job must wait for the pass, so cut that short
+            self._hub.runner.interrupt()
 
     def _on_stop(self) -> None:
         self._hub.runner.stop()

@@ -15,6 +15,7 @@ from llmlab.inspect.trace import Trace
 from llmlab.models.model import Model
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub, error_words
+from llmlab.widgets.words import with_labels
 
 _CHUNK = 2**19  # bytes of a file in one message
 _SHEETS = ("common", "run", "verdict", "map", "split", "kernels", "export")
@@ -61,23 +62,26 @@ class View(anywidget.AnyWidget):
     """The page gets `_shown`, and sends back actions, which the methods `_on_<action>` carry out.
 
     Each action has an id. Once `_shown` names it as answered, the page drops what it had assumed.
+    An action's error is the view's notice, until the next action or a change of the model or run.
     A view with a method `_still` leaves that HTML in the saved notebook.
     """
 
     # All views carry the same sheet, so that it does not matter which one the page gets last.
     _css = "".join(_static(f"{name}.css") for name in _SHEETS)
     _shown = traitlets.Dict().tag(sync=True)
-    _needs_run = False
+    _needs_run = _needs_check = False
+    _labels: ClassVar[Mapping[str, str]] = {}  # of its fields, by the names that errors use
     _by_arguments: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what tells two actions apart
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
         self._hub, self._answered, self._notice, self._action_id = hub, "", "", ""
+        self._noticed: object = None  # the hub's moment when the notice was given
         self.on_msg(lambda _, message, __: self._receive(message))
         hub.join(self)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Let the run and any other work finish. False means that `timeout` came first."""
+        """Let the run, its check and any other work finish. False means a `timeout`."""
         return self._hub.wait(timeout)
 
     def close(self) -> None:
@@ -97,14 +101,21 @@ class View(anywidget.AnyWidget):
         raise NotImplementedError
 
     def _sync(self) -> None:
+        if self._noticed != self._hub.moment:  # it was about a state that has passed
+            self._notice = ""
         self._publish(self._state())
 
     def _publish(self, state: Mapping[str, Any]) -> None:
-        notice = clip(self._notice)
-        self._shown = {**state, "answered": self._answered, "notice": notice, "hub": self._hub.name}
+        self._shown = {
+            **state,
+            "answered": self._answered,
+            "notice": clip(with_labels(self._notice, self._labels)),
+            "hub": self._hub.name,
+            "model": clip(self._hub.model_name, 200),
+        }
 
     def _fail(self, error: BaseException) -> None:
-        self._notice = error_words(error)
+        self._notice, self._noticed = error_words(error), self._hub.moment
         self._publish({**(self._shown or {"empty": True}), "failed": True})
 
     def _receive(self, message: Mapping[str, Any]) -> None:
@@ -124,6 +135,8 @@ class View(anywidget.AnyWidget):
         except Exception as error:  # a traceback would go to a log that nobody reads
             self._notice = error_words(error)
         self._answered = action_id
+        self._hub.catch_up()  # with what the action itself has changed
+        self._noticed = self._hub.moment
         self._hub.changed()
 
     def _on_dismiss(self) -> None:

@@ -1,11 +1,24 @@
 """Phrases that several views use."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from llmlab.inspect.record import StepRecord
 from llmlab.models.settings import Settings
 from llmlab.placement.units import selector_for
 from llmlab.widgets.live.bench import Bench
+from llmlab.widgets.live.request import LABELS
+
+
+def with_labels(message: str, labels: Mapping[str, str]) -> str:
+    """An error's message with the fields' labels for the arguments' names. Quotes stay as typed."""
+
+    def label(found: re.Match[str]) -> str:
+        if (name := found["name"]) not in labels:
+            return found[0]
+        return labels[name] + " = " * bool(found["equals"])
+
+    return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|(?P<name>\w+)(?P<equals>=)?""", label, message)
 
 
 def change_words(before: Settings, after: Settings) -> str:
@@ -26,6 +39,12 @@ def change_words(before: Settings, after: Settings) -> str:
 
 def step_change_words(steps: Sequence[StepRecord], index: int) -> str:
     return change_words(steps[index - 1].settings, steps[index].settings)
+
+
+def run_error(bench: Bench) -> str:
+    """Why the run failed, if it did. A refused request is named by its fields."""
+    runner = bench.runner
+    return with_labels(runner.error, LABELS) if runner.trace is None else runner.error
 
 
 def progress_words(bench: Bench) -> str:

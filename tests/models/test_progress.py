@@ -2,7 +2,7 @@ import io
 import sys
 
 import pytest
-import tqdm.auto
+import tqdm
 
 import llmlab
 from llmlab import progress
@@ -43,7 +43,7 @@ def counted(monkeypatch):
     """The words of each piece of work, by its line's label and total."""
     lines = {}
 
-    class Bar(tqdm.auto.tqdm):
+    class Bar(tqdm.tqdm):
         def __init__(self, desc, total, **options):
             super().__init__(disable=True)
             self.words = lines.setdefault((desc, total), [])
@@ -51,7 +51,7 @@ def counted(monkeypatch):
         def set_postfix_str(self, words, refresh):
             self.words.append(words)
 
-    monkeypatch.setattr(tqdm.auto, "tqdm", Bar)
+    monkeypatch.setattr(tqdm, "tqdm", Bar)
     monkeypatch.setattr(progress, "_DELAY", -1)
     return lines
 

@@ -1,4 +1,4 @@
-"""A real JupyterLab in headless Chromium, for the tests, the benchmark and the README's picture."""
+"""JupyterLab or Notebook 7 in headless Chromium, for the tests, the benchmark and the screenshot."""
 
 import json
 import os
@@ -13,7 +13,9 @@ from itertools import count
 from pathlib import Path
 
 import nbformat
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=120_000)
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 _SETTINGS = {
@@ -85,8 +87,8 @@ def serving(command, folder, cwd):
 
 
 class Jupyter:
-    def __init__(self, browser, info, folder):
-        self.browser, self.folder = browser, folder
+    def __init__(self, browser, info, folder, app):
+        self.browser, self.folder, self.app = browser, folder, app
         self._url, self._token, self._numbers = info["url"], info["token"], count()
 
     @contextmanager
@@ -102,8 +104,9 @@ class Jupyter:
         )
         try:
             context.set_default_timeout(120_000)
-            workspace = secrets.token_hex(4)
-            url = f"{self._url}lab/workspaces/{workspace}/tree/{name}?token={self._token}"
+            workspace = f"lab/workspaces/{secrets.token_hex(4)}/tree"
+            place = workspace if self.app == "jupyterlab" else "notebooks"
+            url = f"{self._url}{place}/{name}?token={self._token}"
             notebook = Notebook(context.new_page(), url, name, kernel)
             try:
                 yield notebook
@@ -158,6 +161,30 @@ class Notebook:
             self.page.locator(".ll button")
         )
 
+    def type(self, field, text, *keys):
+        """Clicks a field, or the one with that label, and types over what it has. Then `keys`."""
+        if isinstance(field, str):
+            field = self.page.locator(".ll").get_by_label(field, exact=True)
+        field.click()
+        self.page.keyboard.press("ControlOrMeta+a")
+        self.page.keyboard.type(text)
+        for key in keys:
+            self.page.keyboard.press(key)
+
+    def download(self, label):
+        """Clicks that button, and gives the file's name and where it is."""
+        with self.page.expect_download() as event:
+            self.button(label).click()
+        return event.value.suggested_filename, Path(event.value.path())
+
+    def save(self):
+        """By the keyboard, and gives what was saved."""
+        with self.page.expect_response(
+            lambda response: response.request.method == "PUT" and self.name in response.url
+        ) as saving:
+            self.page.keyboard.press("ControlOrMeta+s")
+        return nbformat.from_dict(saving.value.request.post_data_json["content"])
+
     def spot(self, selector, x, y=0.5):
         """The point that lies those shares across and down an element."""
         element = self.page.locator(selector).first
@@ -180,11 +207,12 @@ class Notebook:
 
 
 @contextmanager
-def jupyter(folder):
+def jupyter(folder, app="jupyterlab"):
+    """`app` is the module that serves it: "jupyterlab", or "notebook" for Notebook 7."""
     root = Path(folder, "notebooks")
     root.mkdir()
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+        *(sys.executable, "-m", app, "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
         "--LabApp.extension_manager=readonly",  # the other one asks PyPI for its catalogue
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -192,6 +220,6 @@ def jupyter(folder):
     with serving(command, folder, root) as info, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         try:
-            yield Jupyter(browser, info, root)
+            yield Jupyter(browser, info, root, app)
         finally:
             browser.close()

@@ -15,10 +15,21 @@ def send(view, action, **arguments):
     return sent
 
 
-def act(view, action, **arguments):
-    """The view's state once the action, and all that follows from it, is done."""
-    sent = send(view, action, **arguments)
+def settle(view):
+    """Waits for all but the check of the run, which most tests have no use for."""
+    assert getattr(view, "_run", view)._hub.wait(120, background=False)
+
+
+def verdict_of(view):
+    """The state of a Verdict, or of a Lab's, once the run has been checked."""
     assert view.wait(120)
+    return getattr(view, "_verdict", view)._shown
+
+
+def act(view, action, **arguments):
+    """The view's state once the action, and any run that follows from it, is done."""
+    sent = send(view, action, **arguments)
+    settle(view)
     assert view._shown["answered"] == sent
     return view._shown
 
@@ -39,16 +50,19 @@ def wire_size(state):
 
 
 @contextmanager
-def paused_at(model, step):
-    """Gives a function that returns once the next run is inside that step. It goes on at exit."""
+def paused_at(model, step, site="logits"):
+    """Gives a function that returns once the next run is at `site` in that step.
+
+    The run goes on at exit. The passes of a check, which follows a run, count as further steps.
+    """
     passes, reached, go = count(), threading.Event(), threading.Event()
 
-    def hook(tensor, site):
+    def hook(tensor, name):
         if next(passes) == step:
             reached.set()
             assert go.wait(60)
 
-    model.hook("logits", hook).__enter__()  # it stays, since its leaving would start a new run
+    model.hook(site, hook).__enter__()  # it stays, since its leaving would start a new run
     try:
         yield lambda: reached.wait(60)
     finally:

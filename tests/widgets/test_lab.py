@@ -3,14 +3,17 @@
 import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import llmlab
 from llmlab import LlmlabError
+from llmlab.models import cache
+from llmlab.widgets.live import notebook
 from tests.support import load, plant, tiny
-from tests.widgets.page import act, fetch, paused_at, send
+from tests.widgets.page import act, fetch, paused_at, send, verdict_of
 
 
 def test_it_runs_at_once_and_again_after_a_change_from_code(overflowing, make):
@@ -22,8 +25,8 @@ def test_it_runs_at_once_and_again_after_a_change_from_code(overflowing, make):
     overflowing.use_kernels("sdpa")
     assert lab.trace.onset is None
     assert lab.trace.text == overflowing.generate("hello", max_new_tokens=16).text
-    assert lab._verdict._shown["label"] == "All finite"
-    assert "Tightest headroom" in lab._verdict._shown["sentence"]
+    assert verdict_of(lab)["label"] == "Checked"
+    assert "Tightest headroom" in verdict_of(lab)["notes"][-1]
     assert lab._map._shown["map"]["onset"] is None
 
 
@@ -33,7 +36,7 @@ def test_separate_views_of_a_model_stay_in_step_and_other_models_apart(overflowi
     before = other.trace
     assert verdict._shown["mood"] == "bad"
     act(grid, "choose", row="attention", first=2, last=2, name="sdpa")
-    assert verdict._shown["mood"] == "good"
+    assert verdict_of(verdict)["mood"] == "good"
     assert other.trace is before
 
 
@@ -68,10 +71,12 @@ def test_stop_keeps_the_tokens_so_far_and_claims_no_more(model, make):
         send(lab._run, "stop")
     assert lab.trace.token_ids == model.generate("hello", max_new_tokens=3).token_ids
     assert lab._run._shown["status"] == "Stopped after 3 tokens"
-    assert lab._verdict._shown["label"] == "Finite so far"
+    assert verdict_of(lab)["label"] == "Checked so far"
     report = fetch(lab._export, "file", kind="report")[1].decode()
-    assert "Finite so far, after 3 of 50 tokens" in report
+    assert "after 3 of 50 tokens" in report
     assert "All finite" not in report + repr(lab.trace) + lab._still()
+    exec(fetch(lab._export, "code")[1], variables := {})
+    assert variables["run"].token_ids == lab.trace.token_ids
     assert not any(model._engine.cache_bytes().values())
 
 
@@ -86,6 +91,64 @@ def test_a_run_of_earlier_settings_never_passes_for_the_verdict(overflowing, mak
     assert lab.trace is None
     assert lab._verdict._shown["label"] == "No verdict"
     assert "Press Run" in act(lab._export, "file", kind="report")["notice"]
+    act(lab._run, "ask", typed={}, now=True)
+    assert lab._export._shown["notice"] == ""
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_stop_cuts_a_pass_between_two_blocks(model, make, step):
+    lab, seen = make("Lab", model, "hello"), []
+    act(lab._verdict, "check", on=False)
+    model.hook("blocks.*.resid_post", lambda x, site: seen.append(site)).__enter__()
+    with paused_at(model, step, "blocks.1.ln1") as reached:
+        send(lab._run, "ask", typed={}, now=True)
+        assert reached()
+        send(lab._run, "stop")
+    assert lab.wait()
+    assert (len(seen), seen[-1]) == (4 * step + 2, "blocks.1.resid_post")
+    assert lab._run._shown["status"] == ("Stopped after 2 tokens" if step else "Stopped")
+    assert lab.trace is None if step == 0 else len(lab.trace.stats.step.unique()) == 2
+    assert act(lab._run, "ask", typed={}, now=True)["status"] == "16 tokens"
+
+
+def test_running_out_of_memory_in_mid_run_keeps_the_text_and_the_trace(model, make, monkeypatch):
+    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 1)  # so that it grows at token 11
+    model.place({"0-3": (device := llmlab.SimulatedDevice("roomy", "1GiB"))})
+    expected = llmlab.trace(model, "hello", max_new_tokens=6)
+    model.place({"0-3": llmlab.SimulatedDevice("t4", device.peak + 30_000)})
+    lab = make("Lab", model, "hello")
+    shown = act(lab._run, "ask", typed={"max_new_tokens": "100"}, now=True)
+    n = len(lab.trace.token_ids)
+    assert 6 <= n < 100
+    assert lab.trace.token_ids[:6] == expected.token_ids
+    assert (shown["status"], shown["pieces"][0]["text"]) == (
+        f"Failed after {n} tokens",
+        lab.trace.text,
+    )
+    assert "t4 (simulated)" in shown["error"]
+    assert lab._map._shown["map"]["n_tokens"] == 5 + n - 1
+    assert (verdict_of(lab)["mood"], verdict_of(lab)["label"]) == ("doubt", "Cut short")
+    assert f"max_new_tokens={n})" in fetch(lab._export, "code")[1].decode()
+
+
+def test_the_saved_picture_stays_until_the_next_is_drawn(monkeypatch):
+    outputs = []
+
+    def display(bundle, **options):
+        outputs.append(bundle["text/html"])
+        return SimpleNamespace(update=display)
+
+    monkeypatch.setattr(notebook, "display", display)
+    still = notebook.Still("name", "tiny", None, lambda message: None)
+    still.update("<img one>", 1)
+    still.expire(1)
+    assert "earlier run" not in outputs[-1]
+    still.expire(2)
+    assert "earlier run" in outputs[-1]
+    assert "<img one>" in outputs[-1]
+    still.update("<img one>", 2)
+    assert "earlier run" not in outputs[-1]
+    assert "tiny, as it was on" in outputs[-1]
 
 
 def test_rapid_changes_collapse_to_the_last(model, make):
@@ -111,20 +174,29 @@ def test_a_sampled_run_keeps_its_seed_over_a_change_but_not_over_run(model, make
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
-    [("temperature", "-1"), ("temperature", "nan"), ("top_p", "2"), ("max_new_tokens", "1.5")],
+    ("name", "text", "label"),
+    [
+        ("temperature", "-1", "Temperature"),
+        ("temperature", "nan", "Temperature"),
+        ("top_p", "2", "Top-p"),
+        ("max_new_tokens", "1.5", "New tokens"),
+        ("top_k", "seed", "Top-k"),
+    ],
 )
-def test_a_bad_number_is_refused_and_the_typed_prompt_is_kept(model, make, name, text):
+def test_a_bad_number_is_refused_and_the_typed_prompt_is_kept(model, make, name, text, label):
     panel = make("RunPanel", model)
     before = panel._shown["fields"]
     shown = act(panel, "ask", typed={"prompt": "new", name: text}, now=True)
-    assert name in shown["notice"]
+    assert shown["notice"].startswith(f"{label} must be")
+    assert text in shown["notice"]
     assert shown["fields"] == before | {"prompt": "new"}
 
 
 def test_a_run_that_cannot_be_made_says_why_and_shows_no_old_picture(model, make):
     lab = make("Lab", model)
-    assert "context" in act(lab._run, "ask", typed={"max_new_tokens": "999999"}, now=True)["error"]
+    error = act(lab._run, "ask", typed={"max_new_tokens": "999999"}, now=True)["error"]
+    assert "context" in error
+    assert "Use New tokens = " in error
     assert (lab.trace, lab._map._shown["map"]) == (None, None)
     assert lab._verdict._shown["label"] == "No verdict"
     assert act(lab._run, "ask", typed={"max_new_tokens": "2"}, now=False)["error"] == ""
@@ -143,7 +215,7 @@ def test_a_kernel_that_raises_is_reported_in_words(model, make, error):
     assert lab._verdict._shown["label"] == "No verdict"
     assert [view._shown["notice"] for view in lab._views] == [""] * 6
     act(lab._verdict, "undo")
-    assert lab._verdict._shown["label"] == "All finite"
+    assert verdict_of(lab)["label"] == "Checked"
 
 
 def test_an_edited_weight_runs_the_prompt_again(model, make):

@@ -11,7 +11,7 @@ import llmlab
 from llmlab import LlmlabError, SimulatedDevice
 from tests.support import LAYOUTS, editing_config, plant, tiny
 from tests.widgets.deep import deep_model
-from tests.widgets.page import act, fetch, paused_at, send, wire_size
+from tests.widgets.page import act, fetch, paused_at, send, verdict_of, wire_size
 
 LLAMA_70B = {
     "hidden_size": 8192,
@@ -38,7 +38,7 @@ def cells_of(view, name, dtype):
 def test_a_move_onto_an_added_device_and_an_overflow_that_is_refused(model, make):
     split = make("DeviceSplit", model)
     act(split, "edit", field="context", text="8")
-    act(split, "add", name="small", size=str(sum(split._shown["needs"]["weights"]) * 3 // 4))
+    act(split, "add", name="small", size=str(sum(split._shown["needs"]["weights"]) * 3 // 4) + " B")
     shown = act(split, "move", devices=["small"] * 6)
     assert shown["notice"].startswith("Not moved: small (simulated) would need")
     assert set(model.placement.values()) == {"cpu"}
@@ -139,7 +139,8 @@ def test_repair_proposes_applies_and_is_undone(overflowing, make):
     (call,) = act(lab._verdict, "repair")["fix"]["calls"]
     assert call == 'model.use_kernels("sdpa", op="attention", blocks="1")'
     assert overflowing.settings == before
-    assert act(lab._verdict, "apply")["label"] == "All finite"
+    act(lab._verdict, "apply")
+    assert verdict_of(lab)["label"] == "Checked"
     assert lab._verdict._shown["undo"] == "attention in 1 → eager"
     shown = act(lab._verdict, "undo")
     assert (overflowing.settings, shown["label"], shown["undo"]) == (before, "Overflow", None)
@@ -166,11 +167,12 @@ def test_a_block_of_the_run_before_is_not_exported(overflowing, make):
 
 def test_a_search_can_be_cancelled(overflowing, make):
     verdict = make("Verdict", overflowing)
+    act(verdict, "check", on=False)
     with paused_at(overflowing, 1) as reached:
         assert verdict.wait()  # for the run that the new hook starts
         send(verdict, "repair")
         assert reached()
-        assert verdict._shown["search"].startswith("Run ")
+        assert verdict._shown["search"]
         send(verdict, "discard")
     assert verdict.wait()
     assert (verdict._shown["search"], verdict._shown["fix"]) == (None, None)
@@ -192,8 +194,9 @@ def test_a_pinned_run_is_the_baseline_for_text_kl_memory_and_the_error_map(model
     errors = cells_of(lab._map, "values", "<f4")
     assert (errors[:3] == 0).all()
     assert (errors[3:] > 0).all()
+    assert lab._map._shown["about"].startswith("against the baseline")
     act(lab._verdict, "unpin")
-    assert lab._map._shown["metric"] == "overview"
+    assert lab._map._shown["about"].startswith("against float32 with eager")
 
 
 def test_the_map_and_the_open_block_follow_a_swap(overflowing, make):
@@ -276,3 +279,7 @@ def test_the_trace_the_table_and_the_code_download(make, tmp_path):
     assert variables["model"].kernels.equals(model.kernels)
     assert variables["model"].placement == model.placement
     assert variables["run"].token_ids == lab.trace.token_ids
+    assert (
+        f"llmlab.compare(model, prompt, max_new_tokens=4, temperature=1.0, seed={lab.trace.seed})"
+        in code.decode()
+    )

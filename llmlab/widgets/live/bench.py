@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.baseline import Difference
+from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model
 from llmlab.kernels import registry
@@ -15,8 +16,10 @@ from llmlab.models.hooks import Hook
 from llmlab.models.model import Model
 from llmlab.models.program import Program
 from llmlab.models.settings import Settings
+from llmlab.widgets.live.checker import Checker
 from llmlab.widgets.live.hub import Hub, Member
 from llmlab.widgets.live.opened import Opened
+from llmlab.widgets.live.repairer import Repairer
 from llmlab.widgets.live.request import Request
 from llmlab.widgets.live.runner import Runner
 from llmlab.widgets.live.sizing import LiveSizing
@@ -63,10 +66,13 @@ class Bench(Hub):
         self._finalizer = weakref.finalize(model, self._model_gone)
         self._finalizer.atexit = False
         self.model = model = cast(Model, weakref.proxy(model))
-        self.runner = Runner(model, self, self._run_ended)
+        self.runner = Runner(model, self, self._run_started, self._run_ended)
+        self.checker = Checker(model, self, self.runner)
+        self.repairer = Repairer(model, self, self.runner)
         self.opened = Opened(model, self, self.runner)
         self.sizing = LiveSizing(model, self.runner)
         self.baseline: Trace | None = None
+        self.metric = "overview"  # that a map was last set to
         self.history: deque[Settings] = deque(maxlen=_MOST_UNDOS)
         self.version = 0  # goes up whenever the model or the request changes
         self._difference: tuple[Difference, object] | None = None
@@ -74,7 +80,7 @@ class Bench(Hub):
         self._handled, self._undoing = self._settings, False
         self._lock = threading.Lock()
         self._listener = weakref.WeakMethod(self._model_changed)
-        super().__init__()
+        super().__init__(model.name)
         model._engine.listeners.append(self._listener)
 
     @property
@@ -105,6 +111,11 @@ class Bench(Hub):
     def pinned(self) -> bool:
         """Whether the run on display is the baseline itself."""
         return self.baseline is not None and self.baseline is self.runner.trace
+
+    @property
+    def check(self) -> Check | None:
+        """Of the run on display, which may be of earlier settings."""
+        return self.checker.of(self.runner.trace)
 
     def join(self, view: Member) -> None:
         self._hide(False)
@@ -171,9 +182,12 @@ class Bench(Hub):
             self._drop_runs()
         elif not self.runner.number:
             self.runner.start(asked=False)
+        self.checker.update()
 
     def _drop_runs(self) -> None:
         self.runner.clear()
+        self.checker.update()
+        self.repairer.discard()
         self.opened.open(None)
         self.pin(None)
 
@@ -193,6 +207,8 @@ class Bench(Hub):
         rewritten = self._code.replaces(code)
         changed = rewritten or before != self._handled
         self.version += changed
+        if changed:
+            self.repairer.discard()
         if self._shows_runs and rewritten:  # a trace has no record of that, so it cannot go on
             self.runner.start(asked=False)
         elif self._shows_runs and (changed or self.runner.behind):
@@ -202,8 +218,13 @@ class Bench(Hub):
         else:
             self.refresh()
 
+    def _run_started(self) -> None:
+        self.checker.update()
+        self.repairer.discard()
+
     def _run_ended(self) -> None:
         self.opened.update()
+        self.checker.update()
         self.changed()
 
     def _cell(self, running: bool) -> None:

@@ -15,6 +15,7 @@ _QUIET = 1.5  # seconds without a change before the pictures for a saved noteboo
 
 class Member(Protocol):
     _needs_run: bool
+    _needs_check: bool
 
     def _sync(self) -> None: ...
 
@@ -32,7 +33,8 @@ def error_words(error: BaseException) -> str:
 class Hub:
     """All of its state belongs to the worker's thread. Other threads submit jobs."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_name: str = "") -> None:
+        self.model_name = model_name
         self.name = f"llmlab-still-{secrets.token_hex(4)}"
         self.views: list[Member] = []
         self.worker = Worker(self._failed)
@@ -58,9 +60,9 @@ class Hub:
         self.worker.close()
         self._stills.clear()
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def wait(self, timeout: float | None = None, *, background: bool = True) -> bool:
         self.worker.submit("model", self.catch_up)
-        return self.worker.wait(timeout)
+        return self.worker.wait(timeout, background=background)
 
     def catch_up(self) -> None:
         """Take in what has changed elsewhere, so that nothing acts on an earlier state."""
@@ -85,16 +87,20 @@ class Hub:
     def changed(self) -> None:
         """Refresh, and bring the pictures in the saved notebook up to date."""
         self.refresh()
-        if self._stills:
-            self.worker.submit("stills", self._draw_stills, heavy=True, delay=_QUIET)
+        if self._stills:  # the first at once, since a save before it would have none
+            first = any(still.blank for view, _, still in self._stills if view not in self._gone)
+            self.worker.submit(
+                "stills", self._draw_stills, heavy=True, delay=0 if first else _QUIET
+            )
 
     def show_still(self, view: Member, draw: Callable[[], str]) -> None:
         """Add an output that shows without a kernel. The page hides it while a view is live."""
         if unattended():
             self.wait()
-            Still(self.name, draw(), view.send)
+            Still(self.name, self.model_name, draw(), view.send)
             return
-        self._stills = [*self._stills, (view, draw, Still(self.name, None, view.send))]
+        still = Still(self.name, self.model_name, None, view.send)
+        self._stills = [*self._stills, (view, draw, still)]
         self.changed()
 
     @property

@@ -9,9 +9,12 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from llmlab import markup
+from llmlab import colours, markup
 
-_NO_PICTURE = markup.text("This llmlab view had just changed, and has no picture yet.")
+_NO_PICTURE = markup.text("This llmlab view had no picture yet. Run the cell again.")
+_OUTDATED = markup.verdict(
+    "This is of an earlier run. The notebook was saved before the next was drawn.", colours.ORANGE
+)
 
 
 def follow_cells(running: Callable[[bool], None]) -> Callable[[], None]:
@@ -40,25 +43,42 @@ def unattended() -> bool:
 class Still:
     """A plain output under a view, which is what a saved notebook has of it."""
 
-    def __init__(self, name: str, html: str | None, tell_page: Callable[[Any], None]) -> None:
-        self._name, self._tell_page = name, tell_page
-        self._html: str | None = None
+    def __init__(
+        self, name: str, title: str, html: str | None, tell_page: Callable[[Any], None]
+    ) -> None:
+        self._name, self._title, self._tell_page = name, title, tell_page
+        self._html, self._drawn, self._outdated = html, time.localtime(), False
         self._moment: object = None
-        self._handle = display(self._bundle(html, ""), raw=True, display_id=True)
+        self._handle = display(self._bundle(""), raw=True, display_id=True)
 
-    def update(self, html: str | None, moment: object) -> None:
-        # A page that was reloaded gets no update. The stamp lets it notice, and say so.
+    @property
+    def blank(self) -> bool:
+        return self._html is None
+
+    def update(self, html: str, moment: object) -> None:
         self._moment = moment
-        if self._handle is not None and html != self._html:
-            self._html, stamp = html, f"llmlab-stamp-{secrets.token_hex(4)}"
-            self._handle.update(self._bundle(html, stamp), raw=True)
-            self._tell_page({"stamp": stamp})
+        if html != self._html or self._outdated:
+            self._html, self._drawn, self._outdated = html, time.localtime(), False
+            self._show()
 
     def expire(self, moment: object) -> None:
-        if moment != self._moment:
-            self.update(None, moment)
+        """The picture stays until the next exists, under a warning."""
+        if moment != self._moment and not self.blank and not self._outdated:
+            self._outdated = True
+            self._show()
 
-    def _bundle(self, html: str | None, stamp: str) -> dict[str, str]:
-        when = markup.text("", time.strftime("As it was on %Y-%m-%d at %H:%M:%S %Z"))
-        content = _NO_PICTURE if html is None else html + when
+    def _show(self) -> None:
+        # A page that was reloaded gets no update. The stamp lets it notice, and say so.
+        if self._handle is not None:
+            stamp = f"llmlab-stamp-{secrets.token_hex(4)}"
+            self._handle.update(self._bundle(stamp), raw=True)
+            self._tell_page({"stamp": stamp})
+
+    def _bundle(self, stamp: str) -> dict[str, str]:
+        content = _NO_PICTURE
+        if self._html is not None:
+            when = time.strftime("as it was on %Y-%m-%d at %H:%M:%S %Z", self._drawn)
+            content = self._html + markup.text("", f"{self._title or 'The view'}, {when}")
+        if self._outdated:
+            content = f'{_OUTDATED}<div style="opacity: .6">{content}</div>'
         return {"text/html": f'<div class="{self._name} {stamp}">{content}</div>', "text/plain": ""}

@@ -16,6 +16,14 @@ from llmlab.models.sampling import Sampling
 _IDS = "1 2 3 4 5 6 7 8"
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 
+LABELS = {
+    "max_new_tokens": "New tokens",
+    "temperature": "Temperature",
+    "top_k": "Top-k",
+    "top_p": "Top-p",
+    "seed": "Seed",
+}
+
 
 @dataclass(frozen=True)
 class Request:

@@ -16,13 +16,16 @@ from llmlab.models.sampling import Sampling
 from llmlab.placement.memory import HOST
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.request import Request
+from llmlab.widgets.live.worker import Cancelled
 
 _MOST_KEPT = 2**29  # bytes of outputs, which a baseline needs
 _YOUNG = 1.0  # seconds in which a run that nobody asked for starts again after a change
 
 
 class Runner:
-    def __init__(self, model: Model, hub: Hub, ended: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Model, hub: Hub, began: Callable[[], None], ended: Callable[[], None]
+    ) -> None:
         self.request = Request.default(model)
         self.running = self.stopped = False
         self.stale = False  # the trace on display is of earlier settings
@@ -30,7 +33,8 @@ class Runner:
         self.error = ""
         self.text_ends: list[int] = []  # the length of the text after each step
         self.n_tokens = 0  # that the run takes in, if it goes to its end
-        self._model, self._hub, self._ended = model, hub, ended
+        self._model, self._hub, self._began, self._ended = model, hub, began, ended
+        self._interrupted = False
         self._trace: Trace | None = None
         self._run: Run | None = None
         self._tracing: Tracing | None = None
@@ -68,15 +72,21 @@ class Runner:
         self._release()
         self.running, self.stopped, self.stale, self.error = True, False, True, ""
         self.number += 1
+        self._interrupted = False
         self._asked, self._started = asked, time.monotonic()
         self._seed = None if asked else self._seed
         self._hub.worker.submit("pass", self._advance, heavy=True)
+        self._began()
         self._hub.refresh()
 
     def settings_changed(self) -> None:
         young = not self._asked and time.monotonic() < self._started + _YOUNG
         if not self.running or self._tracing is None or young:
             self.start(asked=self._asked and self.running)
+
+    def interrupt(self) -> None:
+        """Have the pass that is under way stop the run at its next unit. Any thread may call it."""
+        self._interrupted = True
 
     def stop(self) -> None:
         if self.running:
@@ -90,14 +100,19 @@ class Runner:
         self._trace, self.number = None, 0
 
     def _advance(self) -> None:
+        first = self._tracing is None
         try:
-            first = self._tracing is None
             tracing = self._tracing or self._begin()
             tracing.advance()
+        except Cancelled:
+            self.stop()
+            return
         except BaseException as error:
-            self._tracing = None
-            self._release()
-            self._trace = error.trace if isinstance(error, KernelError) else None
+            self._release()  # which keeps the passes so far
+            if isinstance(error, KernelError) and error.trace is not None:
+                self._trace = error.trace
+            elif first:
+                self._trace = None
             self.error, self.stale = error_words(error), False
             self._ended()
             return
@@ -121,8 +136,12 @@ class Runner:
         for keep in (OUTPUTS, OUTPUTS[:-1]):  # the logits are the largest
             sites = (program.sites[n] for n in Selection(keep, program).resolve(program))
             if sum(site_bytes(site, program, *extent(run)) for site in sites) <= room:
-                return Tracing(model, prompt, run, keep)
-        return Tracing(model, prompt, run, None)
+                return Tracing(model, prompt, run, keep, self._between_units)
+        return Tracing(model, prompt, run, None, self._between_units)
+
+    def _between_units(self) -> None:
+        if self._interrupted:
+            raise Cancelled
 
     def _release(self) -> None:
         self._hub.worker.cancel("pass")

@@ -17,17 +17,21 @@ class _Job(NamedTuple):
     run: Callable[[], None]
     heavy: bool
     due: float
+    background: bool
 
 
 class Worker:
     """Jobs run in order, light ones first. A job replaces a waiting one with the same key.
 
     Heavy jobs run the model. They wait while the worker is `held`, unless someone waits for them.
+    Background jobs are heavy ones that go last, and that `wait` can leave out.
     """
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self.closed = False
-        self._on_error, self._held, self._resumed, self._waiters = on_error, False, 0.0, 0
+        self._on_error, self._held, self._resumed = on_error, False, 0.0
+        self._waiters: list[bool] = []  # whether each waits for background jobs too
+        self._running: list[_Job] = []  # more than one while a job breathes
         self._jobs: dict[Hashable, _Job] = {}
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -37,12 +41,19 @@ class Worker:
         return self._held and not self._waiters
 
     def submit(
-        self, key: Hashable, run: Callable[[], None], *, heavy: bool = False, delay: float = 0.0
+        self,
+        key: Hashable,
+        run: Callable[[], None],
+        *,
+        heavy: bool = False,
+        background: bool = False,
+        delay: float = 0.0,
     ) -> None:
+        due = time.monotonic() + delay if delay else 0.0
         with self._changed:
             if not self.closed:
                 self._jobs.pop(key, None)
-                self._jobs[key] = _Job(run, heavy, time.monotonic() + delay if delay else 0.0)
+                self._jobs[key] = _Job(run, heavy or background, due, background)
                 self._wake()
 
     def cancel(self, key: Hashable) -> None:
@@ -61,17 +72,22 @@ class Worker:
         if self.closed:
             raise Cancelled
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def wait(self, timeout: float | None = None, *, background: bool = True) -> bool:
         """Whether all the work was done in time."""
+
+        def done() -> bool:
+            left = [*self._jobs.values(), *self._running]
+            return self._thread is None or (not background and all(j.background for j in left))
+
         if threading.current_thread() is self._thread:
             return False
         with self._changed:
-            self._waiters += 1
+            self._waiters.append(background)
             try:
                 self._wake()
-                return self._changed.wait_for(lambda: self._thread is None, timeout)
+                return self._changed.wait_for(done, timeout)
             finally:
-                self._waiters -= 1
+                self._waiters.remove(background)
 
     def close(self) -> None:
         """Drop the waiting jobs, and wait for the one that is running."""
@@ -90,7 +106,7 @@ class Worker:
         self._changed.notify_all()
 
     def _due(self, job: _Job) -> float | None:
-        if self._waiters:
+        if any(self._waiters) or (self._waiters and not job.background):
             return 0.0
         if job.heavy:
             return None if self._held else max(job.due, self._resumed)
@@ -112,7 +128,9 @@ class Worker:
             ]
             if not ready:
                 return None
-            return self._jobs.pop(min(ready, key=lambda e: (e[1].due > now, e[1].heavy))[0])
+            key, job = min(ready, key=lambda e: (e[1].background, e[1].due > now, e[1].heavy))
+            self._running.append(self._jobs.pop(key))
+            return job
 
     def _work(self) -> None:
         while True:
@@ -134,3 +152,7 @@ class Worker:
             pass
         except BaseException as error:  # a user's kernel may raise anything, even SystemExit
             self._on_error(error)
+        finally:
+            with self._changed:
+                self._running.pop()
+                self._changed.notify_all()

@@ -63,7 +63,9 @@ export function tokenText(text) {
 }
 
 // `cell(row, column)` gives a colour, a kind, or null. A canvas is painted again when `key` changes.
-export function paint(canvas, key, { rows, columns, width, height, cell, across = columns }) {
+// `beneath(row, column)`, if given, is the colour of a cell with a kind, around its mark.
+export function paint(canvas, key, options) {
+  const { rows, columns, width, height, cell, beneath, across = columns } = options;
   const ratio = window.devicePixelRatio;
   const all = [...key, width, height, across, ratio];
   if (width <= 0 || canvas.llKey?.every((part, i) => part === all[i])) return;
@@ -80,7 +82,7 @@ export function paint(canvas, key, { rows, columns, width, height, cell, across 
       if (!value) continue;
       if (MARKS[value]) marked.push([(column + 0.5) * w, (row + 0.5) * tall, value]);
       const [x, y] = [Math.round(column * w), Math.round(row * tall)];
-      pen.fillStyle = MARKS[value]?.fill ?? value;
+      pen.fillStyle = MARKS[value] ? (beneath && beneath(row, column)) || MARKS[value].fill : value;
       pen.fillRect(
         x,
         y,
@@ -97,7 +99,7 @@ export function paint(canvas, key, { rows, columns, width, height, cell, across 
   pen.strokeStyle = "#222";
   for (const [x, y, kind] of marked) {
     pen.fillStyle = MARKS[kind].fill;
-    if (radius > fitting)
+    if (radius > fitting || beneath)
       pen.fillRect(x - 1.6 * radius, y - 1.6 * radius, 3.2 * radius, 3.2 * radius);
     const up = kind === 2 ? -radius : radius;
     pen.fillStyle = "#222";

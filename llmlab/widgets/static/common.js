@@ -1,3 +1,4 @@
+import { watchKernel } from "./connection.js";
 import { h, patch } from "./dom.js";
 
 const LOST = "This view has lost its kernel. Run the cell again.";
@@ -14,11 +15,17 @@ export function view(name, draw, traits = []) {
       const files = new Map();
       let [waitingFor, stamp, stampTimer, lost, unsaved] = [null, null, null, false, false];
 
+      let gone = false; // the kernel, for good
+
+      function lose() {
+        [lost, waitingFor, page.assumed] = [true, null, {}];
+      }
+
       function tell(message) {
         try {
           model.send(message);
         } catch {
-          [lost, waitingFor, page.assumed] = [true, null, {}];
+          lose();
         }
       }
 
@@ -33,6 +40,9 @@ export function view(name, draw, traits = []) {
         },
         get waiting() {
           return waitingFor !== null;
+        },
+        get lost() {
+          return lost;
         },
         send(action, args = {}, assumed = {}) {
           waitingFor = Math.random().toString(36).slice(2);
@@ -58,6 +68,7 @@ export function view(name, draw, traits = []) {
           const still = `.${state.hub}, .jp-OutputArea-child:has(.${state.hub})`;
           patch(root, [
             h("style", {}, `${still} { display: none !important }`),
+            state.model && h("p.ll-model.ll-faint.ll-small", { title: state.model }, state.model),
             h(
               "div.ll-body",
               { class: (lost || state.failed) && "ll-stale", inert: lost },
@@ -95,7 +106,7 @@ export function view(name, draw, traits = []) {
       }
 
       const events = ["_shown", ...traits].map((trait) => [`change:${trait}`, page.redraw]);
-      const probe = () => ((lost = false), tell({ visible: true }), page.redraw());
+      const probe = () => ((lost = gone), tell({ visible: true }), page.redraw());
       events.push(["msg:custom", receive], ["comm_live_update", () => setTimeout(probe, 500)]);
       for (const [event, listener] of events) model.on(event, listener);
       let width = 0;
@@ -103,8 +114,10 @@ export function view(name, draw, traits = []) {
         if (width !== (width = root.clientWidth)) requestAnimationFrame(page.redraw);
       });
       resized.observe(root);
+      const unwatch = watchKernel(model, () => ((gone = true), lose(), page.redraw()));
       probe();
       return () => {
+        unwatch();
         tell({ visible: false });
         clearTimeout(stampTimer);
         resized.disconnect();

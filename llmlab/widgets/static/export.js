@@ -9,6 +9,7 @@ const FILES = [
 
 function draw(page) {
   const { state, ui } = page;
+  if (ui.onMap !== state.on_map) ui.picture = ui.onMap = state.on_map;
   const name = state.pictures.some(([key]) => key === ui.picture)
     ? ui.picture
     : state.pictures[0][0];

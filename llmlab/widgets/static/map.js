@@ -25,6 +25,7 @@ import {
   viridis,
 } from "./cells.js";
 import { blockPanel } from "./block.js";
+import { callouts, rings, spotWords, spotsOf } from "./rings.js";
 
 const METRICS = { overview: "Magnitude", range: "Range", time: "Time", error: "Error" };
 const percent = (x) => `${number(100 * x)}%`;
@@ -34,7 +35,6 @@ const SPELL = {
   time: (x) => `${number(1e3 * x)} ms`,
   error: percent,
 };
-const KINDS = { nan: "NaN", "+inf": "+inf", "-inf": "−inf", changed: "Changed" };
 const [LEFT, TOP] = [58, 16];
 
 function draw(page) {
@@ -70,7 +70,7 @@ const share = ({ low, high }, value) => Math.log(Math.max(value, low) / low) / M
 
 function plot(page, outer) {
   const { units, map, metric, opened } = page.state;
-  const { columns, stride, onset, texts } = map;
+  const { columns, stride, fault, texts } = map;
   const values = typed(Float32Array, map.values);
   const [kinds, sites, tokens] = [
     typed(Uint8Array, map.kinds),
@@ -84,6 +84,8 @@ function plot(page, outer) {
   const x = (token) => LEFT + (token / stride / across) * width; // of its left edge
   const y = (row) => TOP + (row / rows) * height;
 
+  const cellOf = (spot) => ({ row: spot.depth, column: Math.floor(spot.token / stride) });
+  const atFault = (row, column) => fault?.depth === row && cellOf(fault).column === column;
   const describe = (row, column) => {
     const at = row * columns + column;
     const [token, site, value] = [tokens[at], map.site_names[sites[at]], values[at]];
@@ -94,20 +96,25 @@ function plot(page, outer) {
       (kinds[at] ? MARKS[kinds[at]].label : amount) + (site ? ` at ${site}` : ""),
       `${unitName(units[row])} on ${map.devices[placement[row]].label}`,
       `token ${whole(token)} ${texts[token] === undefined ? "" : JSON.stringify(texts[token])}`,
-      kinds[at] > 0 && !Number.isNaN(value) && metric !== "time" && `finite values reach ${amount}`,
+      kinds[at] > 0 &&
+        !Number.isNaN(value) &&
+        (metric === "time" ? amount : `finite values reach ${amount}`),
       stride > 1 && `the worst of ${stride} tokens`,
+      atFault(row, column) && spotWords(fault),
       change && `from token ${change.token}: ${change.words}`,
     ];
   };
-  const cell = (row, column) => {
-    const at = row * columns + column;
-    return kinds[at] || (Number.isNaN(values[at]) ? null : viridis(share(map.scale, values[at])));
+  const colour = (row, column) => {
+    const value = values[row * columns + column];
+    return Number.isNaN(value) ? null : viridis(share(map.scale, value));
   };
+  const cell = (row, column) => kinds[row * columns + column] || colour(row, column);
   const choose = ({ row, column }) => {
-    const site = map.site_names[sites[row * columns + column]] || null;
+    const worst = map.site_names[sites[row * columns + column]] || null;
+    const site = atFault(row, column) ? fault.site.replace(/^blocks\.\d+\./, "") : worst;
     page.send("open", { depth: row, site }, { opened: row });
   };
-  const start = onset && { row: onset.depth, column: Math.floor(onset.token / stride) };
+  const [start] = spotsOf(map).map(cellOf);
 
   const [labels, bottom] = tokenAxis(map, x, y(rows), width / across);
   const rule = (token, kind) => [
@@ -156,20 +163,9 @@ function plot(page, outer) {
         rx: 2,
       }),
   );
-  const [cx, cy] = start ? [x((start.column + 0.5) * stride), y(start.row + 0.5)] : [];
-  const callout = () => {
-    const side = cx - LEFT > width / 2 ? `right: ${outer - cx + 22}px` : `left: ${cx + 22}px`;
-    return [
-      h("div.ll-ring", { style: `left: ${cx}px; top: ${cy}px` }),
-      h(
-        "div.ll-callout",
-        { style: `${side}; top: ${cy}px` },
-        `${KINDS[onset.kind]} at ${onset.site}`,
-      ),
-    ];
-  };
+  const centre = (spot) => [x((cellOf(spot).column + 0.5) * stride), y(spot.depth + 0.5)];
   const label = "Activations by block and token. Enter opens a block.";
-  return h(
+  const picture = h(
     "div.ll-plot.ll-depth",
     { style: `padding: ${TOP}px 0 ${bottom}px ${LEFT}px` },
     matrix(page, "cursor", [values], {
@@ -179,14 +175,16 @@ function plot(page, outer) {
       width,
       height,
       cell,
+      beneath: metric === "time" && colour,
       describe,
       choose,
       start,
       label,
     }),
     overlay,
-    onset && callout(),
+    rings(map, centre),
   );
+  return [callouts(map, centre), picture];
 }
 
 // The labels, and the pixels that they take.
@@ -213,7 +211,7 @@ function tokenAxis(map, x, y, cellWidth) {
       words[token].length > 11 && !upright
         ? `${words[token].slice(0, 10).join("")}…`
         : words[token].join("");
-    const strong = token === map.onset?.token ? "ll-alarm" : "ll-token";
+    const strong = spotsOf(map).some((spot) => spot.token === token) ? "ll-alarm" : "ll-token";
     if (upright)
       return h(
         "text",
@@ -247,13 +245,14 @@ function legend({ map, metric }) {
       stop ? h("span.ll-alarm", {}, `${limitName}, ${SPELL[metric](limit)}`) : SPELL[metric](high),
     ),
     map.onset && h("span", {}, h("span.ll-ring-key"), "onset"),
+    map.fault && h("span", {}, h("span.ll-ring-key"), "fault"),
     values.includes(0) && h("span", {}, "zero is drawn as the least"),
     values.some((value, at) => Number.isNaN(value) && !kinds[at]) &&
       h(
         "span",
         {},
         h("span.ll-swatch.ll-blank"),
-        metric === "error" ? "not comparable" : "no value",
+        metric === "error" ? "not compared" : "no value",
       ),
     MARKS.map((mark, kind) => mark && present.has(kind) && markKey(mark)),
     devices.map(({ label, colour }) => h("span", {}, swatch(colour), label)),

@@ -11,6 +11,10 @@ const NUMBERS = [
 
 function draw(page) {
   const { state } = page;
+  const running = state.running && !page.lost;
+  const stopping = running && page.assumed.stopping;
+  const cut = state.running && page.lost;
+  const status = stopping ? "Stopping…" : cut ? "Ended with the kernel" : state.status;
   const drafts = (page.ui.drafts ??= {});
   const ask = (now, more = {}) => {
     const typed = { ...drafts, ...more };
@@ -43,7 +47,7 @@ function draw(page) {
     h("span.ll-new", {}, text),
   ]);
   return [
-    header(state.name, h("span.ll-faint", {}, state.about), spacer(), h("div.ll-row", {}, numbers)),
+    header(state.model, h("span.ll-faint", {}, state.about), spacer(), h("div.ll-row", {}, numbers)),
     h(
       "div.ll-ask",
       {},
@@ -53,7 +57,9 @@ function draw(page) {
         class: "ll-primary",
         onpointerdown: (event) => event.preventDefault(),
       }),
-      button("Stop", () => page.send("stop"), { off: !state.running }),
+      button("Stop", () => page.send("stop", {}, { stopping: true }), {
+        off: !running || stopping,
+      }),
     ),
     h(
       "div.ll-result",
@@ -70,8 +76,8 @@ function draw(page) {
         h("span.ll-faint", {}, state.given),
         pieces,
       ),
-      h("span.ll-status.ll-faint.ll-small", { role: "status" }, state.status),
-      state.running && h("div.ll-progress", { style: `width: ${2 + 98 * state.share}%` }),
+      h("span.ll-status.ll-faint.ll-small", { role: "status" }, status),
+      running && h("div.ll-progress", { style: `width: ${2 + 98 * state.share}%` }),
     ),
     state.error && notice(state.error),
   ];

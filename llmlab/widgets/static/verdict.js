@@ -1,7 +1,8 @@
 import { h } from "./dom.js";
-import { button, spacer, view } from "./common.js";
+import { button, view } from "./common.js";
 
 const SIGNS = { bad: "✕", doubt: "!", good: "✓", none: "…" };
+const RUNS = ["Baseline", "This run"];
 
 function draw(page) {
   const { state } = page;
@@ -10,7 +11,7 @@ function draw(page) {
     button("Repair", act("repair"), {
       off: !state.can_repair || state.search,
       class: state.mood === "bad" && !state.fix && "ll-primary",
-      title: "Search for the cheapest change that is finite and close to float32",
+      title: "Search for the cheapest change that is finite, close to float32 and free of faults",
     }),
     button(state.pinned ? "Pinned" : "Pin", act(state.pinned ? "unpin" : "pin"), {
       off: !state.ready,
@@ -22,6 +23,18 @@ function draw(page) {
       title: state.undo ? `Undo: ${state.undo}` : "There is no change to undo",
     }),
   ];
+  const checking = state.checking !== null && !page.lost;
+  const checks = h(
+    "label.ll-checks.ll-faint.ll-small",
+    { title: "Run it again in the background, and judge every op against float32" },
+    h("input", {
+      type: "checkbox",
+      onchange: ({ target: { checked: on } }) => page.send("check", { on }, { checks: on }),
+      after: (box) => (box.checked = page.assumed.checks ?? state.checks),
+    }),
+    "Check each run",
+    h("span.ll-checked", {}, checking && `${Math.floor(100 * state.checking)}%`),
+  );
   return [
     h(
       "div.ll-said",
@@ -39,13 +52,13 @@ function draw(page) {
         ),
         state.notes.map((note) => h("p.ll-faint.ll-small", {}, note)),
       ),
-      h("div.ll-row", {}, actions),
+      h("div.ll-actions", {}, h("div.ll-row", {}, actions), checks),
     ),
     state.search &&
       h(
         "div.ll-part.ll-row",
         {},
-        h("span.ll-trying", {}, `Searching. ${state.search}`),
+        h("span.ll-trying", {}, `Searching: ${state.search}`),
         button("Cancel", act("discard")),
       ),
     state.fix && proposal(state.fix, act),
@@ -59,7 +72,7 @@ function holdHeight(element, hold) {
   element.llHeight = element.offsetHeight;
 }
 
-function proposal({ summary, calls }, act) {
+function proposal({ summary, notes, calls }, act) {
   return h(
     "div.ll-part.ll-fix",
     {},
@@ -71,6 +84,7 @@ function proposal({ summary, calls }, act) {
       button("Discard", act("discard")),
     ),
     calls.length > 0 && h("pre.ll-code", {}, calls.join("\n")),
+    notes.map((note) => h("p.ll-small", {}, note)),
   );
 }
 
@@ -80,24 +94,26 @@ function against({ against: { kl, changes, shared, rests, rows }, stale }, act) 
       "tr",
       {},
       h("th", { scope: "row" }, name),
-      ["verdict", "prompt", "token", "memory"].map((key) => h("td", {}, rows[index][key])),
-      h(
-        "td.ll-continuation",
-        {},
-        h("span.ll-faint", {}, shared),
-        rests[index] && h("mark", {}, rests[index]),
-      ),
+      h("td.ll-outcome", {}, rows[index].verdict),
+      ["prompt", "token", "memory"].map((key) => h("td", {}, rows[index][key])),
     );
-  const titles = ["", "Result", "Prompt", "Each token", "Weights and cache", "Text"];
+  const text = (name, index) => [
+    h("span.ll-faint.ll-small", {}, name),
+    h(
+      "p.ll-continuation",
+      {},
+      h("span.ll-faint", {}, shared),
+      rests[index] && h("mark", {}, rests[index]),
+    ),
+  ];
+  const titles = ["", "Result", "Prompt", "Each token", "Weights and cache"];
   return h(
     "div.ll-part.ll-against",
     { class: stale && "ll-stale" },
     h(
       "div.ll-row",
       {},
-      h("b", {}, kl),
-      h("span.ll-faint", {}, changes && `with ${changes}`),
-      spacer(),
+      h("p.ll-words", {}, h("b", {}, kl), h("span.ll-faint", {}, changes && ` with ${changes}`)),
       button("Unpin", act("unpin")),
     ),
     h(
@@ -111,9 +127,10 @@ function against({ against: { kl, changes, shared, rests, rows }, stale }, act) 
           {},
           titles.map((t) => h("th", {}, t)),
         ),
-        ["Baseline", "This run"].map(row),
+        RUNS.map(row),
       ),
     ),
+    (shared || rests.some(Boolean)) && h("div.ll-texts", {}, RUNS.map(text)),
   );
 }
 

@@ -1,0 +1,143 @@
+"""The verdict on the run on display, from its trace and its check. Green needs both."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llmlab import colours, markup
+from llmlab.inspect.comparing.check import Check
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.divergence import NOTABLE_KL
+from llmlab.inspect.trace import Trace
+from llmlab.widgets.live.bench import Bench
+from llmlab.widgets.words import progress_words, run_error
+
+_ONSETS = {
+    "overflow": "Overflow",
+    "weights": "Bad weight",
+    "hook": "Bad hook",
+    "transfer": "Bad transfer",
+    "undefined": "Undefined op",
+    "kernel": "Kernel fault",
+}
+_FAULTS = _ONSETS | {"hook": "Changed by a hook", "config": "Bad config"}
+
+
+class Judgement(NamedTuple):
+    mood: str  # "good", "doubt", "bad", or "none" while nothing is known
+    label: str
+    sentence: str
+    notes: Sequence[str] = ()
+
+    @property
+    def words(self) -> str:
+        return f"{self.label}: {self.sentence}"
+
+    def html(self) -> str:
+        return markup.verdict(self.words, colours.MOODS[self.mood], " ".join(self.notes))
+
+
+def judgement(bench: Bench) -> Judgement:
+    runner, trace, error = bench.runner, bench.runner.current, run_error(bench)
+    if runner.running and runner.stale:
+        return Judgement("none", "Running", f"{progress_words(bench)}…")
+    if trace is None:
+        if error:
+            return Judgement("doubt", "No verdict", error)
+        return Judgement("none", "No verdict", "Nothing has run under these settings. Press Run.")
+
+    check = bench.check
+    faults, notes = faults_of(trace, check), trace._notes() + [error] * bool(error)
+    if trace.onset is not None:
+        also = [f"Also: {fault}." for fault in faults[:1]] + _more(faults)
+        return Judgement(
+            "bad", _ONSETS.get(trace.onset.cause, "Onset"), trace._verdict(), also + notes
+        )
+    if faults:
+        absorbed = [f"{trace._verdict()}."] * bool(trace.onsets)
+        return Judgement(
+            "bad", _FAULTS[faults[0].cause], str(faults[0]), _more(faults) + absorbed + notes
+        )
+    if not trace._complete:
+        return Judgement("doubt", "No verdict", trace._verdict(), notes)
+
+    numbers = _of_numbers(bench, trace, check)
+    if error:
+        notes = [f"{trace._verdict()}. {numbers.sentence}", *trace._notes()]
+        return Judgement("doubt", "Cut short", error, notes)
+    if trace.onsets and numbers.mood != "doubt":
+        return Judgement("doubt", "Absorbed", trace._verdict(), [numbers.sentence, *notes])
+    ending = [f"{trace._verdict()}."] * bool(trace.onsets or (trace._planned and runner.stopped))
+    return numbers._replace(notes=[*numbers.notes, *ending, *notes])
+
+
+def faults_of(trace: Trace, check: Check | None) -> list[Fault]:
+    """Those that the check has found, apart from the trace's onset."""
+    onset = trace.onset
+    faults = [] if check is None else check.faults
+    return [f for f in faults if onset is None or (math.isfinite(f.own) and f.site != onset.site)]
+
+
+def outcome(trace: Trace, check: Check | None) -> str:
+    """The verdict in a few words, for any run."""
+    if onset := trace.onset:
+        return f"{onset.kind} at {onset.site}"
+    if faults := faults_of(trace, check):
+        return f"wrong at {faults[0].site}"
+    if not trace._complete:
+        return "kernel error"
+    so_far = " so far" * bool(trace._planned)
+    if check is None or not check.done or check.differs:
+        return f"finite{so_far}, not checked"
+    return f"checked{so_far}" if check.kl <= NOTABLE_KL else "far from float32"
+
+
+def still_of_run(bench: Bench) -> str:
+    """What a saved notebook says in place of a run, if there is none to show."""
+    if bench.runner.current is not None:
+        return ""
+    return markup.verdict(run_error(bench) or "Nothing has run under these settings", colours.GREY)
+
+
+def _of_numbers(bench: Bench, trace: Trace, check: Check | None) -> Judgement:
+    """For a finite run in which no fault has been found."""
+    if bench.runner.running:
+        return Judgement("none", "Finite so far", "The numbers are checked once the run has ended.")
+    if check is not None and check.failure:
+        return Judgement("doubt", "Finite, not checked", f"The check failed. {check.failure}")
+    if check is not None and check.differs:
+        sentence = (
+            f"Run again for the check, {check.differs} had other values, so a kernel or a hook at "
+            "or before it does not always give the same result."
+        )
+        return Judgement("doubt", "Does not repeat", sentence)
+    if check is None or not check.done:
+        if not bench.checker.on:
+            return Judgement("none", "Finite, not checked", "Checking is switched off.")
+        return Judgement("none", "Finite, not yet checked", "Each op is being checked.")
+    if not math.isfinite(check.kl):
+        sentence = "float32 with eager is not finite on these tokens, so it is no reference."
+        return Judgement("doubt", "Finite, not checked", sentence)
+
+    tokens = f"{check.n_tokens:,} token{'s' * (check.n_tokens > 1)}"
+    kl = f"KL {check.kl:.2g} from float32 with eager"
+    if check.kl > NOTABLE_KL:
+        sentence = (
+            f"{kl} over {tokens}, although no op is at fault for its inputs. Repair looks for a "
+            "precision that is closer."
+        )
+        return Judgement("doubt", "Far from float32", sentence)
+    edited = "Weights set through model.weights are the reference's too, so they are not checked."
+    return Judgement(
+        "good",
+        "Checked so far" if trace._planned else "Checked",
+        f"Every op is finite and within rounding on this run's {tokens}. {kl}.",
+        [edited] * bool(trace.checkpoint.get("edited")),
+    )
+
+
+def _more(faults: Sequence[Fault]) -> list[str]:
+    if len(faults) < 2:
+        return []
+    named = ", ".join(f"{fault.site} ({fault.cause})" for fault in faults[1:4])
+    return [f"Wrong as well: {named}{f' and {len(faults) - 4:,} more' * (len(faults) > 4)}."]

@@ -9,7 +9,18 @@ SKY, RED, YELLOW = "#56B4E9", "#D55E00", "#F0E442"
 INK, GREY = "#222222", "#666666"
 SIGNED = (SKY, BLUE, "#14141E", "#A06C00", YELLOW)  # a scale from negative to positive
 MOODS = {"good": GREEN, "doubt": ORANGE, "bad": RED, "none": GREY}  # of a verdict
-_TINTS = (SKY, ORANGE, GREEN, PINK, YELLOW, RED)
+_OWN_TINTS = {
+    "float32": "#80808066",
+    "float16": "#8C5A1E66",
+    "bfloat16": "#3F51B559",
+    "eager": f"{SKY}59",
+    "sdpa": f"{ORANGE}73",
+    "numba": f"{GREEN}59",
+    "cupy": f"{PINK}66",
+    "triton": f"{YELLOW}80",
+    "liger": f"{RED}80",
+}
+_USERS_TINTS = ("#A020F099", "#E0115F99", "#5AAE0099", "#0050FF8C")
 
 
 def device_colours(labels: Iterable[str]) -> dict[str, str]:
@@ -19,9 +30,12 @@ def device_colours(labels: Iterable[str]) -> dict[str, str]:
 
 
 def tints(names: Iterable[str]) -> dict[str, str]:
-    """See-through colours for dtypes and backends, on which any theme's text can be read."""
-    fills = (colour + alpha for alpha in cycle(("59", "A6")) for colour in _TINTS)
-    return dict(zip(dict.fromkeys(names), fills, strict=False))
+    """See-through colours for dtypes and backends, on which any theme's text can be read.
+
+    llmlab's own always look the same. Users' kernels take stronger ones, in the order given.
+    """
+    free = cycle(_USERS_TINTS)
+    return {name: _OWN_TINTS.get(name) or next(free) for name in dict.fromkeys(names)}
 
 
 def ink_on(colour: str) -> str:

@@ -10,9 +10,10 @@ from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
+from llmlab.models.choices import choose_kernels
 from llmlab.models.engine import Engine
 from llmlab.models.layout import parameters
-from llmlab.models.model import Model, choose_kernels
+from llmlab.models.model import Model
 from llmlab.models.planning import place
 from llmlab.models.program import Program
 from llmlab.models.settings import default_settings

@@ -12,22 +12,20 @@ from torch import Tensor
 
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError
-from llmlab.kernels import registry
+from llmlab.models.choices import choose_kernels, idle_words
 from llmlab.models.engine import Engine, Move
 from llmlab.models.generation import Generation, Run, Token
 from llmlab.models.hooks import Hook, HookFn
 from llmlab.models.planning import place
-from llmlab.models.program import ops_of_unit
 from llmlab.models.prompts import PromptLike
 from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings
-from llmlab.models.spec import Spec
 from llmlab.models.tables import kernel_table, running
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights import Weights
 from llmlab.placement.placement import Placement
 from llmlab.placement.simulated import simulated_home
-from llmlab.placement.units import Selector, Unit, select, spans
+from llmlab.placement.units import Selector, Unit, spans
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -168,16 +166,8 @@ class Model:
         """
         spec = self._engine.spec
         self._engine.change(lambda now: choose_kernels(now, spec, backend, op, blocks))
-        if backend != registry.AUTO and (
-            op == "softmax" or registry.ops_of(backend) == ["softmax"]
-        ):
-            units = self._engine.program.units
-            if not any("softmax" in units[u].bindings for u in select(blocks, spec.n_blocks)):
-                warnings.warn(
-                    "This softmax kernel will not run while attention is fused. Call "
-                    'model.use_kernels("eager", op="attention").',
-                    stacklevel=2,
-                )
+        if words := idle_words(self._engine.program, spec, backend, op, blocks):
+            warnings.warn(words, stacklevel=2)
 
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
@@ -200,18 +190,3 @@ class Model:
 
     def _run(self, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
         return Run(self._engine, self.tokenizer, self._eos_ids, prompt, max_new_tokens, sampling)
-
-
-def choose_kernels(
-    settings: Settings, spec: Spec, backend: str, op: str | None, blocks: Selector
-) -> Settings:
-    """`with_kernels`, but a choice that could never take effect is an error."""
-    chosen = settings.with_kernels(backend, op=op, blocks=blocks)
-    ops = [op] if op else registry.ops_of(backend)
-    has = set().union(*(ops_of_unit(spec, unit) for unit in select(blocks, spec.n_blocks)))
-    if (has or op) and not has.intersection(ops):
-        raise LlmlabError(
-            f"The units {blocks!r} of this model have no {' or '.join(ops)} op, so {backend!r} "
-            "would never run. model.kernels shows the ops of each unit."
-        )
-    return chosen

@@ -3,22 +3,25 @@
 import os
 import warnings
 from collections import Counter
-from dataclasses import dataclass
 
 import torch
 
-from llmlab.dtypes import DTYPES, dtype_name, is_auto
-from llmlab.errors import LlmlabError, whole_number
+from llmlab.dtypes import DTYPES, is_auto
+from llmlab.errors import LlmlabError, OutOfMemoryError, whole_number
 from llmlab.kernels import registry
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.layout import Params, parameters
 from llmlab.models.needs import unit_needs
+from llmlab.models.plan_request import PlanRequest
 from llmlab.models.settings import Settings, default_settings
 from llmlab.models.spec import Spec
+from llmlab.models.workload import Workload
 from llmlab.placement import planner
-from llmlab.placement.memory import Memory
+from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement
 from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
+from llmlab.placement.planner import Budgets
+from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import selector_for
 
 _CONTEXT = 2048
@@ -33,6 +36,7 @@ def plan(
     batch: int = 1,
     balance: bool = False,
     attention: str = "eager",
+    placement: object = "auto",
     revision: str | None = None,
 ) -> Plan:
     """A placement that fits `memory`, from `config.json` or a GGUF header alone.
@@ -43,7 +47,8 @@ def plan(
     Devices fill in the order given, and what is left stays on disk. With `balance`, GPUs that hold
     the whole model fill to the same share instead. `context` counts prompt and new tokens, up to
     the model's own limit. Working memory is counted for the `attention` backend; `eager` needs the
-    most, so its plan survives any swap.
+    most, so its plan survives any swap. A `placement` of your own, by selector, is sized and
+    checked in place of the planner's.
     """
     budgets = parse_budgets(memory)
     context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
@@ -52,26 +57,26 @@ def plan(
     config = files.config()
     spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
-    sizer = _Sizer(spec, parameters(spec, layout))
-    needs = sizer(dtype_name(chosen), context, batch, fused)
-    devices = planner.fit(needs, budgets, balance=balance)
-    used, modules = planner.usage(needs, devices), files.modules()
-    choices = dtype_name(chosen), context, batch
-    return Plan(files.name, Placement(devices), *choices, used, budgets, modules, sizer, fused)
+    settings = default_settings(spec.n_blocks, chosen)
+    workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
+    given = None if is_auto(placement) else _given(placement, workload, budgets)
+    request = PlanRequest(files.name, revision, files.modules(), workload, budgets, balance, given)
+    if passed_over := request.arrangement.passed_over:
+        warnings.warn(passed_over, stacklevel=2)
+    return request.plan()
 
 
-@dataclass(frozen=True)
-class _Sizer:
-    spec: Spec
-    params: Params
-
-    @property
-    def most_context(self) -> int | None:
-        return self.spec.context
-
-    def __call__(self, dtype: str, context: int, batch: int, fused: bool) -> list[planner.Need]:
-        settings = default_settings(self.spec.n_blocks, DTYPES[dtype])
-        return unit_needs(self.spec, self.params, settings, context, batch, fused=fused)
+def _given(where: object, workload: Workload, budgets: Budgets) -> Placement:
+    """A user's split, on the devices of `budgets`. It must fit them."""
+    simulated = [memory for memory in budgets if isinstance(memory, SimulatedDevice)]
+    devices = workload.settings.placement._updated(where, simulated)._devices.values()
+    placement = Placement(devices, prefer=simulated)
+    for device in placement._devices.values():
+        if device.compute not in (HOST, *budgets):
+            raise LlmlabError(f"placement uses {device.compute.label}. Give its size in memory.")
+    if overflow := workload.overflow(placement, budgets):
+        raise OutOfMemoryError(f"This placement does not fit: {overflow}")
+    return placement
 
 
 def usual_context(spec: Spec) -> int:

@@ -5,11 +5,11 @@ Building a `Program` is what validates settings. It touches no weights.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from llmlab.dtypes import DTYPES, dtype_name
+from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.conformance.checking import distrust
@@ -19,7 +19,7 @@ from llmlab.models.settings import Settings
 from llmlab.models.sites import Site, unit_sites
 from llmlab.models.spec import Spec
 from llmlab.placement.devices import Device
-from llmlab.placement.units import Unit, describe_unit
+from llmlab.placement.units import Unit, describe_unit, selector_for
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ class UnitProgram:
     dtype: torch.dtype
     bindings: Mapping[str, Binding]  # by op, for the ops that it runs
     sites: dict[str, Site]  # by local name
+
+
+class Lack(NamedTuple):
+    """A dtype or an op that a device does not have."""
+
+    unit: Unit  # that is on the device
+    error: UnsupportedError
 
 
 class Program:
@@ -61,47 +68,91 @@ def ops_of_unit(spec: Spec, unit: Unit) -> set[str]:
     return {op for op in OPS if any(site.op == op for site in sites)}
 
 
+def first_lack(spec: Spec, settings: Settings, fused: bool) -> Lack | None:
+    """What would make `Program` refuse the placement. The devices need not be present."""
+    for before, unit in zip([None, *settings.dtypes], settings.dtypes, strict=False):
+        if lack := _lack(settings, unit, before, _running(spec, settings, unit, before, fused)):
+            return lack
+    return None
+
+
+def kernel_refusal(spec: Spec, settings: Settings, unit: Unit, op: str) -> str | None:
+    """Why the kernel chosen for an op could not run in a unit, whether or not the op runs now."""
+    if settings.kernels[op][unit] == registry.AUTO:
+        return None
+    return binding if isinstance(binding := _bind(spec, settings, unit, op), str) else None
+
+
+def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
+    """Each op and unit that runs with a chosen kernel which cannot, and why."""
+    found = {}
+    for before, unit in zip([None, *settings.dtypes], settings.dtypes, strict=False):
+        attention = registry.candidates("attention", settings.kernels["attention"][unit])[0]
+        running = _running(spec, settings, unit, before, attention.fused)
+        for op in (op for op in OPS if op in running):
+            if refusal := kernel_refusal(spec, settings, unit, op):
+                found[op, unit] = refusal
+    return found
+
+
 def _bind_unit(
     spec: Spec, settings: Settings, unit: Unit, previous: UnitProgram | None
 ) -> UnitProgram:
     device, dtype = settings.placement._devices[unit], DTYPES[settings.dtypes[unit]]
     device.compute.check_present()
-    _require(device.compute.refusal(None, dtype), None, f"Cannot put {describe_unit(unit)} there")
     transfer = previous is not None and (previous.device, previous.dtype) != (device, dtype)
 
     def bind(op: str) -> Binding:
-        return _bind(spec, unit, op, settings.kernels[op][unit], device, dtype)
+        binding = _bind(spec, settings, unit, op)
+        if isinstance(binding, str):
+            raise _cannot_run(spec, settings, unit, op, binding)
+        return binding
 
     fused = isinstance(unit, int) and bind("attention").kernel.fused
     last = list(previous.sites.values())[-1].name if previous else None
     sites = unit_sites(spec, unit, last, transfer=transfer, fused=fused)
     running = {site.op for site in sites if not site.hidden}
-    for op in OPS:
-        if op not in running:  # still refuse a backend that does not exist
-            registry.candidates(op, settings.kernels[op][unit])
-        elif op != "copy":
-            _require(device.compute.refusal(op, dtype), op, f"Cannot run {describe_unit(unit)}")
-        elif previous is not None:
-            same = dtype if previous.dtype == dtype else None
-            for memory in (previous.device.compute, device.compute):
-                _require(
-                    memory.refusal(op, same), op, f"Cannot transfer into {describe_unit(unit)}"
-                )
+    if lack := _lack(settings, unit, previous.unit if previous else None, running):
+        raise lack.error
+    for op in OPS.keys() - running:  # still refuse a backend that does not exist
+        registry.candidates(op, settings.kernels[op][unit])
     bindings = {op: bind(op) for op in OPS if op in running}
     return UnitProgram(unit, device, dtype, bindings, {site.local: site for site in sites})
 
 
-def _require(refusal: str | None, op: str | None, context: str) -> None:
-    if refusal is not None:
-        raise UnsupportedError(
-            f"{context}: {refusal}. Choose another device or dtype.", op, refusal
-        )
+def _running(
+    spec: Spec, settings: Settings, unit: Unit, before: Unit | None, fused: bool
+) -> set[str]:
+    """The ops that a unit runs after the unit `before`."""
+    rows = settings.placement, settings.dtypes
+    transfer = before is not None and any(row[before] != row[unit] for row in rows)
+    sites = unit_sites(spec, unit, None, transfer=transfer, fused=fused)
+    return {site.op for site in sites if site.op and not site.hidden}
 
 
-def _bind(
-    spec: Spec, unit: Unit, op: str, choice: str, device: Device, dtype: torch.dtype
-) -> Binding:
-    needed = _needed_options(spec, unit, op, dtype)
+def _lack(
+    settings: Settings, unit: Unit, before: Unit | None, running: Collection[str | None]
+) -> Lack | None:
+    dtype, name = DTYPES[settings.dtypes[unit]], describe_unit(unit)
+    asked: list[tuple[Unit, str | None, torch.dtype | None, str]]
+    asked = [(unit, None, dtype, f"Cannot put {name} there")]
+    asked += [
+        (unit, op, dtype, f"Cannot run {name}") for op in OPS if op in running and op != "copy"
+    ]
+    if "copy" in running and before is not None:
+        same = dtype if settings.dtypes[before] == settings.dtypes[unit] else None
+        asked += [(end, "copy", same, f"Cannot transfer into {name}") for end in (before, unit)]
+    for whose, op, in_dtype, context in asked:
+        if refusal := settings.placement._devices[whose].compute.refusal(op, in_dtype):
+            words = f"{context}: {refusal}. Choose another device or dtype."
+            return Lack(whose, UnsupportedError(words, op, refusal))
+    return None
+
+
+def _bind(spec: Spec, settings: Settings, unit: Unit, op: str) -> Binding | str:
+    """The kernel for an op, or why the choice has none that can run."""
+    device, dtype = settings.placement._devices[unit], DTYPES[settings.dtypes[unit]]
+    choice, needed = settings.kernels[op][unit], _needed_options(spec, unit, op, dtype)
     options = OPS[op].defaults | needed
     if op == "attention":
         options["scale"] = spec.attention_scale(int(unit))
@@ -111,12 +162,20 @@ def _bind(
         if refusal is None:
             return Binding(kernel, options, tuple(passed_over))
         passed_over.append(f"{kernel.backend} {refusal}")
-    raise UnsupportedError(
-        f"Cannot run {op} for {describe_unit(unit)} in {dtype_name(dtype)} on {device.label}: "
-        f"{'; '.join(passed_over)}. Choose another kernel there, such as with "
-        f'use_kernels("auto", op="{op}", blocks="{unit}").',
+    return "; ".join(passed_over)
+
+
+def _cannot_run(spec: Spec, settings: Settings, unit: Unit, op: str, why: str) -> UnsupportedError:
+    """Settings change all or nothing, so the call that it suggests covers every such place."""
+    places = [(op, unit), *unrunnable(spec, settings)]
+    blocks = selector_for(u for u in settings.dtypes if any(u == each for _, each in places))
+    which = f' op="{op}",' if all(each == op for each, _ in places) else ""
+    return UnsupportedError(
+        f"Cannot run {op} for {describe_unit(unit)} in {settings.dtypes[unit]} on "
+        f"{settings.placement._devices[unit].label}: {why}. Choose another kernel there, such as "
+        f'with use_kernels("auto",{which} blocks="{blocks}").',
         op,
-        "; ".join(passed_over),
+        why,
     )
 
 

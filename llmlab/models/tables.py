@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from llmlab.kernels.ops import OPS
+from llmlab.kernels.registry import AUTO
 from llmlab.models.program import Program, UnitProgram
 from llmlab.models.settings import Settings
 from llmlab.placement.units import Unit
@@ -22,7 +23,7 @@ def kernel_table(program: Program) -> "pd.DataFrame":
         for op in OPS
         if op in used
     }
-    columns["notes"] = [_notes(unit) for unit in units]
+    columns["notes"] = [_notes(unit, program.settings) for unit in units]
     return pd.DataFrame(columns, index=pd.Index(list(program.units), name="unit", dtype=object))
 
 
@@ -46,7 +47,13 @@ def by_unit(
     } | {op: row for op, row in ops.items() if any(row.values())}
 
 
-def _notes(unit: UnitProgram) -> str:
+def waiting(settings: Settings, unit: UnitProgram, op: str) -> str:
+    """The backend chosen for an op that does not run now, unless it is one that always can."""
+    choice = settings.kernels[op][unit.unit]
+    return "" if op in unit.bindings or choice in (AUTO, "eager") else choice
+
+
+def _notes(unit: UnitProgram, settings: Settings) -> str:
     ops_by_reason: dict[str, list[str]] = {}
     for op, binding in unit.bindings.items():
         for reason in binding.passed_over:
@@ -54,4 +61,6 @@ def _notes(unit: UnitProgram) -> str:
     notes = [f"{reason} ({', '.join(ops)})" for reason, ops in ops_by_reason.items()]
     if "attention" in unit.bindings and "softmax" not in unit.bindings:
         notes.append("softmax is fused into attention")
+    if unit.unit != "embed" and (backend := waiting(settings, unit, "copy")):
+        notes.append(f"a transfer would use {backend}")
     return "; ".join(notes)

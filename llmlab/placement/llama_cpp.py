@@ -15,7 +15,7 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     for device in layers:
         if device.streamed and device.compute in numbers:
             raise LlmlabError(f"llama.cpp has no flag for {device.label}. Place those units whole.")
-    gpus = [numbers.get(device.compute, -1) for device in layers]
+    gpus = _gpus(placement)
     if exact and gpus != sorted(gpus):
         raise LlmlabError(
             f"llama.cpp cannot express {placement}: it puts the first blocks on the CPU, and the "
@@ -25,3 +25,18 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     counts = Counter(gpu for gpu in gpus if gpu >= 0)
     split = ",".join(str(counts[gpu]) for gpu in range(max(gpus) + 1))
     return ["-ngl", str(counts.total()), *(["-ts", split] if split else [])]
+
+
+def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:
+    """The flags as text for a shell, with a comment if llama.cpp would place other layers."""
+    flags = llama_cpp_flags(placement, exact=False)
+    flags += ["-c", str(context * batch), "-np", str(batch)]  # -c is shared by all the sequences
+    gpus = _gpus(placement)
+    note = "  # the same number of layers on each GPU, but llama.cpp takes the last ones, in order"
+    return " ".join(flags) + note * (gpus != sorted(gpus))
+
+
+def _gpus(placement: Placement) -> list[int]:
+    """The GPU of each block and the head, or -1 for the CPU."""
+    numbers = placement._gpu_numbers()
+    return [numbers.get(device.compute, -1) for device in list(placement._devices.values())[1:]]

@@ -21,8 +21,11 @@ class Placement(UnitMap[str]):
         self._devices = UnitMap(parse_device(device.name, self._simulated) for device in ordered)
         super().__init__(device.name for device in ordered)
 
-    def _updated(self, spec: object) -> "Placement":
-        """This after `spec`: a device, a placement, or a mapping of selector to device."""
+    def _updated(self, spec: object, named: Iterable[SimulatedDevice] = ()) -> "Placement":
+        """This after `spec`: a device, a placement, or a mapping of selector to device.
+
+        `spec` may give by name the simulated devices in use, and those in `named`.
+        """
         if isinstance(spec, Placement):
             if len(spec) != len(self):
                 raise LlmlabError(
@@ -33,9 +36,16 @@ class Placement(UnitMap[str]):
         by_selector = spec if isinstance(spec, Mapping) else {"*": spec}
         parts = [p for v in by_selector.values() for p in (v if isinstance(v, tuple) else [v])]
         given = [part for part in parts if isinstance(part, SimulatedDevice)]
-        known = [*self._simulated, *given]
+        known = [*self._simulated, *named, *given]
         changes = assign(by_selector, len(self) - 2, lambda device: parse_device(device, known))
         return Placement({**self._devices, **changes}.values(), prefer=given)
+
+    def _replacing(self, old: Memory, new: Memory) -> "Placement":
+        """This with `new` wherever weights rest or compute in `old`."""
+        return Placement(
+            Device(new if d.home == old else d.home, new if d.compute == old else d.compute)
+            for d in self._devices.values()
+        )
 
     def _gpu_numbers(self) -> dict[Memory, int]:
         """Each accelerator's index for other tools. Simulated ones follow the real ones."""

@@ -12,7 +12,7 @@ from llmlab.errors import LlmlabError
 from llmlab.placement.devices import DISK, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory, memory_label, memory_name
 from llmlab.placement.placement import Placement
-from llmlab.placement.planner import Budgets, Need, Usage
+from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
 from llmlab.sizes import format_size, parse_size
@@ -25,13 +25,10 @@ _SPARE = 0.1  # of free memory, left for fragmentation, library workspaces and o
 _PARTS = ["weights", "cache", "working", "total", "budget"]
 
 
-class Sizer(Protocol):
-    """What a model's units would need under other choices than its plan's."""
+class Request(Protocol):
+    """What a plan was made from."""
 
-    @property
-    def most_context(self) -> int | None: ...
-
-    def __call__(self, dtype: str, context: int, batch: int, fused: bool) -> list[Need]: ...
+    def to_code(self) -> str: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +43,7 @@ class Plan:
     _used: Mapping[Memory | None, Usage] = field(compare=False)
     _budgets: Budgets = field(compare=False)
     _modules: Mapping[Unit, list[str]] = field(compare=False)
-    _sizer: Sizer | None = field(default=None, compare=False)
-    _fused: bool = field(default=False, compare=False)  # the attention that it leaves room for
+    _request: Request | None = field(default=None, compare=False)  # None for a live model's
 
     @property
     def usage(self) -> "pd.DataFrame":
@@ -60,6 +56,11 @@ class Plan:
 
         title = f"Plan for {self._title()}"
         return memory_plot(self._used, self._budgets, title, self.placement._words())
+
+    def to_code(self) -> str:
+        """A script that makes this plan again, with its context and batch, and loads the model."""
+        assert self._request is not None
+        return self._request.to_code()
 
     def _title(self) -> str:
         return f"{self.name} in {self.dtype}, {self.batch} × {self.context:,} tokens"

@@ -1,7 +1,7 @@
 """Fits units into memories. It is handed byte counts, and knows nothing of models."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,6 +11,7 @@ from llmlab.placement.memory import HOST, Memory, memory_label
 from llmlab.sizes import format_size
 
 Budgets = Mapping[Memory | None, int]  # None is the disk
+Barred = Collection[tuple[int, Memory]]  # a unit, by its index, and a memory that cannot run it
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,20 @@ def usage(needs: Sequence[Need], devices: Sequence[Device]) -> dict[Memory | Non
     return dict(used)
 
 
-def fit(needs: Sequence[Need], budgets: Budgets, *, balance: bool = False) -> list[Device]:
+def fit(
+    needs: Sequence[Need], budgets: Budgets, *, balance: bool = False, barred: Barred = ()
+) -> list[Device]:
     """A device for each unit: the memories in the order given, then the disk."""
     accelerators: Budgets = {m: budget for m, budget in budgets.items() if m not in (None, HOST)}
-    if balance and len(_fill(needs, accelerators)) == len(needs):
+    if balance and len(_fill(needs, accelerators, barred)) == len(needs):
         low, high = 0.0, 1.0  # the smallest share of every budget that still holds the model
         for _ in range(30):
             share = (low + high) / 2
-            fits = len(_fill(needs, accelerators, share)) == len(needs)
+            fits = len(_fill(needs, accelerators, barred, share)) == len(needs)
             low, high = (low, share) if fits else (share, high)
-        return _fill(needs, accelerators, high)
+        return _fill(needs, accelerators, barred, high)
 
-    devices = _fill(needs, budgets)
+    devices = _fill(needs, budgets, barred)
     if len(devices) == len(needs):
         return devices
     if HOST not in budgets:
@@ -77,7 +80,7 @@ def fit(needs: Sequence[Need], budgets: Budgets, *, balance: bool = False) -> li
     # Units on disk compute on the CPU, so it gives up weights until their caches fit as well.
     attempts = []
     for on_host in range(sum(device.home == HOST for device in devices), -1, -1):
-        devices = _fill(needs, budgets, most_on_host=on_host)
+        devices = _fill(needs, budgets, barred, most_on_host=on_host)
         devices += [DISK] * (len(needs) - len(devices))
         used = usage(needs, devices)
         over = {m: used[m].total - budgets[m] for m in budgets.keys() & used.keys()}
@@ -86,20 +89,37 @@ def fit(needs: Sequence[Need], budgets: Budgets, *, balance: bool = False) -> li
         attempts.append((sum(max(0, n) for n in over.values()), on_host, over, used))
     _, _, over, used = min(attempts)
     problems = [
-        f"{memory_label(m)} is {format_size(n)} short: it would need "
-        f"{format_size(used[m].weights)} of weights, {format_size(used[m].cache)} of cache and "
-        f"{format_size(used[m].working)} of working memory, and has {format_size(budgets[m])}"
+        f"{memory_label(m)} is {format_size(n)} short: it {excess(used[m], budgets[m])}"
         for m, n in over.items()
         if n > 0
     ]
     raise OutOfMemoryError(
-        f"The model does not fit, even with weights on disk. {'; '.join(problems)}. Give more "
-        "memory, a shorter context, a smaller batch or a smaller dtype."
+        f"The model does not fit, even with weights on disk. {' '.join(problems)} Give more "
+        "memory, or choose a smaller dtype."
+    )
+
+
+def excess(used: Usage, budget: int, run: str = "") -> str:
+    """Follows a memory's name: what it would need for the `run`, and which part is too much."""
+    if used.weights > budget:
+        cause = "The weights alone are too large"
+    elif used.weights + used.cache > budget:
+        cause = "The KV cache and working memory are the cause"
+    else:
+        cause = "Working memory is the cause"
+    return (
+        f"would need {format_size(used.total)}{run}, and has {format_size(budget)}. {cause}: "
+        f"{format_size(used.weights)} of weights, {format_size(used.cache)} of cache and "
+        f"{format_size(used.working)} of working memory."
     )
 
 
 def _fill(
-    needs: Sequence[Need], budgets: Budgets, share: float = 1.0, most_on_host: int | None = None
+    needs: Sequence[Need],
+    budgets: Budgets,
+    barred: Barred,
+    share: float = 1.0,
+    most_on_host: int | None = None,
 ) -> list[Device]:
     """Devices for as many of the leading units as the memories hold."""
     devices: list[Device] = []
@@ -111,7 +131,7 @@ def _fill(
             held.weights += need.weights - need.tied * (first == 0)
             held.cache += need.cache
             held.working = max(held.working, need.working)
-            if held.total > budget * share:
+            if held.total > budget * share or (len(devices), memory) in barred:
                 break
             devices.append(Device(memory, memory))
     return devices
@@ -120,9 +140,10 @@ def _fill(
 def _no_room(needs: Sequence[Need], budgets: Budgets, placed: list[Device]) -> OutOfMemoryError:
     last = [memory for memory in budgets if memory is not None][-1]
     devices = placed + [Device(last, last)] * (len(needs) - len(placed))
-    short = usage(needs, devices)[last].total - budgets[last]
+    used = usage(needs, devices)[last]
     return OutOfMemoryError(
         f"The model does not fit: {len(needs) - len(placed)} of its {len(needs)} units are left "
-        f"over, and {last.label} is {format_size(short)} short of holding them. Give more memory, "
-        'or add "cpu", which also lets weights spill to disk.'
+        f"over, and {last.label} is {format_size(used.total - budgets[last])} short of holding "
+        f'them. It {excess(used, budgets[last])} Give more memory, or add "cpu", which also lets '
+        "weights spill to disk."
     )

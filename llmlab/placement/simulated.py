@@ -133,7 +133,8 @@ class SimulatedDevice(Memory):
             raise OutOfMemoryError(
                 f"{self.label} is out of memory: it needs {format_size(n_bytes)} more, and has "
                 f"{format_size(self.available())} of {format_size(self.memory)} left. Move some "
-                "blocks off it, or let `llmlab.plan` leave room for the cache and working memory."
+                "blocks off it, or let `llmlab.plan` leave room for the cache and working memory. "
+                "Fewer tokens need less of both, and fused attention less working memory."
             )
 
 

@@ -1,20 +1,23 @@
 """`llmlab.widgets.DeviceSplit`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from llmlab import colours, markup
 from llmlab.dtypes import DTYPES
-from llmlab.errors import LlmlabError
+from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.figures import render
 from llmlab.inspect.words import file_stem
 from llmlab.models.model import Model
+from llmlab.placement.llama_cpp import llama_cpp_command
 from llmlab.placement.memory import HOST, memory_label, memory_name
 from llmlab.placement.plan import Plan
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
-from llmlab.widgets.live.sizing import PlanSizing, Sizing
+from llmlab.widgets.live.plan_sizing import PlanSizing
+from llmlab.widgets.live.sizing import Sizing
 from llmlab.widgets.view import View, clip, module
 
 
@@ -28,8 +31,15 @@ class DeviceSplit(View):
     """
 
     _esm = module("split")
-    _by_arguments = {"edit": ("field",), "add": ("name",), "save": ("file_type",)}
-    _outcome: tuple[object, str] = None, ""  # a placement, and what it took to get there
+    _by_arguments = {
+        "edit": ("field",),
+        "add": ("name",),
+        "remove": ("name",),
+        "save": ("file_type",),
+        "copy": ("kind",),
+    }
+    _outcome: tuple[object, str] = None, ""  # a state, and what it took to get there
+    _revision = 0  # counts edits, so that the page can drop code that it copied before one
 
     def __init__(self, model: Model | Plan) -> None:
         self._own = PlanSizing(model) if isinstance(model, Plan) else None
@@ -46,6 +56,8 @@ class DeviceSplit(View):
         if self._own is None:
             raise LlmlabError("This split is of a live model. Read model.placement instead.")
         self.wait()
+        if overflow := self._own.overflow():
+            warnings.warn(f"This plan does not fit: {overflow}", stacklevel=2)
         return self._own.plan
 
     @property
@@ -59,8 +71,10 @@ class DeviceSplit(View):
         sizing = self._sizing
         plan, devices = sizing.plan, sizing.devices()
         memories = [*sizing.accelerators(), HOST, None]
+        owned = list(filter(sizing.owns, sizing.accelerators()))
+        request = self._own and self._own.request
         fills = colours.device_colours(device.label for device in devices)
-        needs = [asdict(need) for need in sizing.needs()]
+        needs = [asdict(need) for need in sizing.workload.needs]
         names = [device.name for device in devices]
         return {
             "title": clip(plan.name, 200) if self._own else "",
@@ -84,30 +98,55 @@ class DeviceSplit(View):
                     "label": memory_label(m),
                     "colour": fills[memory_label(m)],
                     "budget": plan._budgets.get(m),
+                    "editable": m in owned or (m == HOST and self._own is not None),
+                    "removable": m in owned,
                 }
                 for m in memories
             ],
             "host": memories.index(HOST),
             "needs": {part: [need[part] for need in needs] for part in needs[0]},
             "fields": {"context": str(plan.context), "batch": str(plan.batch), "dtype": plan.dtype},
-            "attention": "fused" if plan._fused else "eager",
+            "attention": "fused" if sizing.workload.fused else "eager",
+            "fill": "balanced" if request and request.balance else "ordered",
+            "by_hand": bool(request and request.placement),
+            "revision": self._revision,
+            "problem": clip(sizing.overflow()),
             "dtypes": list(DTYPES),
-            "outcome": self._outcome[1] if self._outcome[0] == plan.placement else "",
+            "outcome": clip(self._outcome[1]) if self._outcome[0] == self._moment() else "",
         }
 
+    def _moment(self) -> object:
+        sizing = self._sizing
+        return sizing.plan.placement, sizing.workload
+
+    def _changed(self, words: str) -> None:
+        self._outcome, self._revision = (self._moment(), words), self._revision + 1
+
     def _on_move(self, devices: Sequence[str]) -> None:
-        words = self._sizing.move(devices)
-        self._outcome = self._sizing.plan.placement, words
+        self._changed(self._sizing.move(devices))
 
     def _on_auto(self) -> None:
-        words = self._sizing.auto()
-        self._outcome = self._sizing.plan.placement, words
+        self._changed(self._sizing.auto())
 
     def _on_add(self, name: str, size: str, lacks: str = "") -> None:
-        self._sizing.add(name.strip(), size, lacks.replace(",", " ").split())
+        self._changed(self._sizing.add(name.strip(), size, lacks.replace(",", " ").split()))
+
+    def _on_remove(self, name: str) -> None:
+        self._changed(self._sizing.remove(name))
 
     def _on_edit(self, field: str, text: str) -> None:
-        self._sizing.edit(field, text)
+        """A device's memory is the field `@` and its name."""
+        sizing = self._sizing
+        words = sizing.resize(field[1:], text) if field[0] == "@" else sizing.edit(field, text)
+        self._changed(words)
+
+    def _on_copy(self, kind: str) -> None:
+        plan = self._sizing.plan
+        if self._sizing.overflow():
+            raise OutOfMemoryError("This split does not fit. Move some units, or press Auto.")
+        flags = plan.placement, plan.context, plan.batch
+        text = plan.to_code() if kind == "code" else llama_cpp_command(*flags)
+        self._deliver(None, text.encode(errors="backslashreplace"))
 
     def _on_save(self, file_type: str) -> None:
         plan = self._sizing.plan

@@ -228,3 +228,14 @@ def test_a_change_from_another_thread_waits_for_the_pass(model):
     thread.join()
     assert seen == [(torch.float32, True)] * 4
     assert model("hi").dtype == torch.float16
+
+
+def test_a_copy_kernel_that_would_block_every_split_is_noticed_when_chosen(model, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    before = model.settings
+    with pytest.raises(llmlab.UnsupportedError, match="No device here can run this copy kernel"):
+        model.use_kernels("cupy", op="copy")
+    assert model.settings == before
+    llmlab.kernels.register("copy", "half", dtypes="float16")(llmlab.kernels.get("copy"))
+    with pytest.warns(UserWarning, match="starts in 1-2 would be refused"):
+        model.use_kernels("half", blocks="1-2")

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from itertools import groupby
 
 import pytest
@@ -177,3 +178,38 @@ def test_sizes(size, expected):
 def test_bad_plans(big, options, words):
     with pytest.raises(LlmlabError, match=words):
         llmlab.plan(big, **options)
+
+
+@pytest.mark.parametrize("lack", ["float16", "rope", "linear:float16", "copy", "copy:float16"])
+def test_a_plan_loads_whatever_its_devices_lack(model, lack):
+    options = {"dtype": "float16", "context": 8}
+    size = llmlab.plan(model.path, memory={"cpu": "1GiB"}, **options).usage.total.iloc[0] * 3 // 4
+    old = SimulatedDevice("old", size, lacks=lack)
+    with pytest.warns(UserWarning, match=r"Passed over: old \(simulated\) lacks"):
+        plan = llmlab.plan(model.path, memory={old: size, "cpu": "1GiB"}, **options)
+    assert llmlab.load(model.path, placement=plan)("hi").isfinite().all()
+    with pytest.raises(llmlab.UnsupportedError, match="lacks"):
+        llmlab.plan(model.path, memory=[old, SimulatedDevice("new", size)], **options)
+
+
+def test_a_refusal_says_what_would_fit_and_it_does(big):
+    options = {"memory": {"cuda:0": "155GiB"}, "context": 4096, "batch": 4}
+    with pytest.raises(OutOfMemoryError, match="Working memory is the cause") as error:
+        llmlab.plan(big, **options)
+    found = re.search(r"at most ([\d,]+) tokens, or with a batch of at most (\d)", str(error.value))
+    for name, most in zip(("context", "batch"), found.groups(), strict=True):
+        most = int(most.replace(",", ""))
+        assert order(llmlab.plan(big, **options | {name: most})) == ["cuda:0"]
+        with pytest.raises(OutOfMemoryError):
+            llmlab.plan(big, **options | {name: most + 1})
+
+
+def test_a_placement_of_ones_own_is_sized_and_checked(big):
+    memory = {"cuda:0": "24GiB", "cpu": "256GiB"}
+    plan = llmlab.plan(big, memory=memory, placement={"70-79": "cuda:0"})
+    assert order(plan) == ["cpu", "cuda:0", "cpu"]
+    assert plan.usage.weights["cuda:0"] == 10 * 1_711_308_800
+    with pytest.raises(OutOfMemoryError, match="cuda:0 would need"):
+        llmlab.plan(big, memory=memory, placement="cuda:0")
+    with pytest.raises(LlmlabError, match="uses cuda:1"):
+        llmlab.plan(big, memory=memory, placement={0: "cuda:1"})

@@ -1,48 +1,63 @@
 """What the device split works on: a live model, or a plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 
-from llmlab.dtypes import dtype_name, parse_dtype
-from llmlab.errors import LlmlabError, OutOfMemoryError, whole_number
+from llmlab.errors import LlmlabError, OutOfMemoryError, unknown
 from llmlab.inspect.words import distinct
 from llmlab.models.model import Model
-from llmlab.models.needs import unit_needs
 from llmlab.models.planning import usual_context
-from llmlab.placement import planner
+from llmlab.models.workload import Workload
 from llmlab.placement.devices import CPU, DISK, Device, parse_device
-from llmlab.placement.memory import HOST, Memory, memory_label
+from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement
-from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
-from llmlab.placement.planner import Budgets, Need
+from llmlab.placement.plan import Plan, machine_budgets
+from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
-from llmlab.sizes import format_size
 from llmlab.widgets.live.runner import Runner
+from llmlab.widgets.live.typed import about_field, read_count, read_size
 
 
 class Sizing(ABC):
+    """A method that changes something gives the words to show, and on an error changes nothing."""
+
+    _overflow: tuple[object, str] = None, ""
+
     @property
     @abstractmethod
     def plan(self) -> Plan:
         """The placement as it is now, and what it takes."""
 
+    @property
     @abstractmethod
-    def needs(self) -> Sequence[Need]: ...
-
-    @abstractmethod
-    def add(self, name: str, size: str, lacks: Sequence[str]) -> None: ...
-
-    @abstractmethod
-    def edit(self, field: str, text: str) -> None: ...
-
-    @abstractmethod
-    def _apply(self, placement: Placement) -> str: ...
+    def workload(self) -> Workload: ...
 
     @abstractmethod
     def accelerators(self) -> list[Memory]: ...
+
+    @abstractmethod
+    def owns(self, memory: Memory) -> bool:
+        """Whether the view can resize this accelerator, and take it away."""
+
+    @abstractmethod
+    def add(self, name: str, size: str, lacks: Sequence[str]) -> str: ...
+
+    @abstractmethod
+    def resize(self, name: str, size: str) -> str: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> str: ...
+
+    @abstractmethod
+    def edit(self, field: str, text: str) -> str: ...
+
+    @abstractmethod
+    def auto(self) -> str: ...
+
+    @abstractmethod
+    def _apply(self, placement: Placement) -> str: ...
 
     def devices(self) -> list[Device]:
         """All that a unit can be moved to."""
@@ -50,25 +65,60 @@ class Sizing(ABC):
         streamed = [Device(home, m) for m in memories if m.name != "mps" for home in (HOST, None)]
         return [*(Device(m, m) for m in memories), CPU, DISK, *streamed]
 
-    def move(self, names: Sequence[str]) -> str:
-        """An overflow is refused, unless the move leaves it no worse than it is."""
-        simulated = [m for m in self.accelerators() if isinstance(m, SimulatedDevice)]
-        devices, plan = [parse_device(name, simulated) for name in names], self.plan
-        for memory, used in planner.usage(self.needs(), devices).items():
-            budget, now = plan._budgets.get(memory), plan._used.get(memory, planner.Usage())
-            if budget is not None and used.total > max(budget, now.total):
-                raise OutOfMemoryError(
-                    f"Not moved: {memory_label(memory)} would need {format_size(used.total)} for "
-                    f"{plan.context:,} tokens, and has {format_size(budget)}."
-                )
-        return self._apply(Placement(devices))
+    def overflow(self) -> str:
+        """Why the split as it is does not fit, if it does not."""
+        plan, workload = self.plan, self.workload
+        if self._overflow[0] != (key := (workload, plan.placement, plan._budgets)):
+            self._overflow = key, workload.overflow(plan.placement, plan._budgets)
+        return self._overflow[1]
 
-    def auto(self) -> str:
-        return self._apply(Placement(planner.fit(self.needs(), self.plan._budgets)))
+    def move(self, names: Sequence[str]) -> str:
+        simulated = [m for m in self.accelerators() if isinstance(m, SimulatedDevice)]
+        placement = Placement(parse_device(name, simulated) for name in names)
+        self._check_room(placement, "Not moved")
+        return self._apply(placement)
+
+    def _check_room(self, placement: Placement, refusal: str) -> None:
+        """An overflow is refused, unless it is no worse than it is now."""
+        plan, used = self.plan, self.workload.usage(placement)
+        worse = {
+            memory: budget
+            for memory, budget in plan._budgets.items()
+            if used.get(memory, Usage()).total > plan._used.get(memory, Usage()).total
+        }
+        if words := self.workload.overflow(placement, worse):
+            raise OutOfMemoryError(f"{refusal}: {words}")
+
+    def _unused_words(self) -> str:
+        """Why an accelerator has no block, if some are left on the CPU or the disk."""
+        plan = self.plan
+        devices = plan.placement._devices
+        blocks = {unit: device for unit, device in devices.items() if isinstance(unit, int)}
+        left = next((unit for unit, device in blocks.items() if device.compute == HOST), None)
+        idle = [m for m in self.accelerators() if all(d.compute != m for d in blocks.values())]
+        if left is None or not idle:
+            return ""
+        tried = Placement({**devices, left: Device(idle[0], idle[0])}.values())
+        words = self.workload.overflow(tried, {idle[0]: plan._budgets[idle[0]]})
+        return words and f"No block fits on {idle[0].name}: {words}"
+
+    def _simulated_device(self, name: str, size: str, lacks: Sequence[str]) -> SimulatedDevice:
+        with about_field("Name"):
+            SimulatedDevice(name, 0)
+        self._check_new(name)
+        n_bytes = read_size("Memory", size)
+        with about_field("Lacks"):
+            return SimulatedDevice(name, n_bytes, lacks=lacks)
 
     def _check_new(self, name: str) -> None:
         if name in (device.name for device in self.devices()):
-            raise LlmlabError(f"There is a device {name!r} already. Choose another name.")
+            raise LlmlabError(f"Name: there is a device {name!r} already. Choose another.")
+
+    def _own(self, name: str) -> Memory:
+        own = {memory.name: memory for memory in self.accelerators() if self.owns(memory)}
+        if name not in own:
+            raise unknown("device", name, own, "It is real, or was removed.")
+        return own[name]
 
 
 class LiveSizing(Sizing):
@@ -76,7 +126,7 @@ class LiveSizing(Sizing):
         self._model, self._runner = model, runner
         self._simulated: dict[str, SimulatedDevice] = {}  # also those that hold nothing now
         self._context: int | None = None
-        self._known: tuple[object, Sequence[Need], Budgets] = None, [], {}
+        self._known: tuple[object, Workload, Budgets] | None = None
 
     @property
     def context(self) -> int:
@@ -85,12 +135,13 @@ class LiveSizing(Sizing):
 
     @property
     def plan(self) -> Plan:
-        model, (needs, budgets) = self._model, self._measure()
+        model, (workload, budgets) = self._model, self._measure()
         placement, dtype = model.placement, distinct(model.settings.dtypes.values())
-        used = planner.usage(needs, list(placement._devices.values()))
+        used = workload.usage(placement)
         return Plan(model.name, placement, dtype, self.context, 1, used, budgets, model._modules)
 
-    def needs(self) -> Sequence[Need]:
+    @property
+    def workload(self) -> Workload:
         return self._measure()[0]
 
     def accelerators(self) -> list[Memory]:
@@ -99,94 +150,63 @@ class LiveSizing(Sizing):
         real += ["mps"] * torch.backends.mps.is_available()
         return [*map(Memory, real), *self._simulated.values()]
 
-    def add(self, name: str, size: str, lacks: Sequence[str]) -> None:
-        self._check_new(name)
-        self._simulated[name] = SimulatedDevice(name, size, lacks=lacks)
+    def owns(self, memory: Memory) -> bool:
+        return isinstance(memory, SimulatedDevice)
 
-    def edit(self, field: str, text: str) -> None:
+    def add(self, name: str, size: str, lacks: Sequence[str]) -> str:
+        self._simulated[name] = self._simulated_device(name, size, lacks)
+        return ""
+
+    def resize(self, name: str, size: str) -> str:
+        old = self._own(name)
+        assert isinstance(old, SimulatedDevice)
+        new = SimulatedDevice(name, read_size(f"Memory of {name}", size), lacks=old.lacks)
+        placement = self._model.placement._replacing(old, new)
+        shrunk: Budgets = {new: new.memory} if new.memory < old.memory else {}
+        if words := self.workload.overflow(placement, shrunk):
+            raise OutOfMemoryError(f"Not resized: {words}")
+        if old in self._model.placement._simulated:
+            self._apply(placement)
+        self._simulated[name] = new
+        return ""
+
+    def remove(self, name: str) -> str:
+        memory, words = self._own(name), ""
+        if memory in self._model.placement._simulated:
+            placement = self._model.placement._replacing(memory, HOST)
+            self._check_room(placement, "Not removed")
+            words = self._apply(placement)
+        del self._simulated[name]
+        return words
+
+    def edit(self, field: str, text: str) -> str:
         most = self._model._engine.spec.context
-        self._context = _count("The context", text, most) if text.strip() else None
+        self._context = read_count("Tokens", text, most) if text.strip() else None
+        return ""
+
+    def auto(self) -> str:
+        placement, passed_over = self.workload.arrange(self.plan._budgets)
+        moved = self._apply(placement)
+        return f"{moved}. {passed_over or self._unused_words()}".rstrip()
 
     def _apply(self, placement: Placement) -> str:
         return repr(self._model.place(placement))
 
-    def _measure(self) -> tuple[Sequence[Need], Budgets]:
+    def _measure(self) -> tuple[Workload, Budgets]:
         """Free memory is read once for each state, so that the bars do not flicker."""
         engine, accelerators = self._model._engine, self.accelerators()
         program = engine._program
-        if self._known[0] != (key := (program, self.context, accelerators)):
+        key = program, self.context, accelerators
+        if self._known is None or self._known[0] != key:
             blocks = [unit for name, unit in program.units.items() if isinstance(name, int)]
             fused = all(unit.bindings["attention"].kernel.fused for unit in blocks)
             params, settings = engine.store.params, program.settings
-            needs = unit_needs(engine.spec, params, settings, self.context, 1, fused=fused)
             with engine.locked():
                 free = machine_budgets(engine.held())
             budgets: dict[Memory | None, int] = {
                 m: m.memory if isinstance(m, SimulatedDevice) else free[m]
                 for m in (*accelerators, HOST)
             }
-            self._known = key, needs, budgets
+            workload = Workload(engine.spec, params, settings, self.context, 1, fused)
+            self._known = key, workload, budgets
         return self._known[1:]
-
-
-class PlanSizing(Sizing):
-    def __init__(self, plan: Plan) -> None:
-        assert plan._sizer is not None
-        self._plan, self._sizer = plan, plan._sizer
-
-    @property
-    def plan(self) -> Plan:
-        return self._plan
-
-    def needs(self) -> Sequence[Need]:
-        return self._needs(self._plan)
-
-    def _needs(self, plan: Plan) -> Sequence[Need]:
-        return self._sizer(plan.dtype, plan.context, plan.batch, plan._fused)
-
-    def accelerators(self) -> list[Memory]:
-        return [m for m in self._plan._budgets if m is not None and m != HOST]
-
-    def add(self, name: str, size: str, lacks: Sequence[str]) -> None:
-        """A plan needs no hardware, so a real device's name stands for that device."""
-        try:
-            device: object = parse_device(name)
-        except LlmlabError:
-            device = SimulatedDevice(name, size, lacks=lacks)
-        self._check_new(parse_device(device).name)
-        budgets = {**self._plan._budgets, **parse_budgets({device: size})}
-        self._resize(_budgets=dict(sorted(budgets.items(), key=lambda b: b[0] in (HOST, None))))
-
-    def edit(self, field: str, text: str) -> None:
-        if field == "context":
-            self._resize(context=_count("The context", text, self._sizer.most_context))
-        elif field == "batch":
-            self._resize(batch=_count("The batch", text, None))
-        elif field == "attention":
-            self._resize(_fused=text == "fused")
-        elif field == "dtype":
-            self._resize(dtype=dtype_name(parse_dtype(text)))
-        else:
-            budgets: Mapping[Memory | None, int] = self._plan._budgets
-            memory = next((m for m in budgets if m and m.name == field.removeprefix("@")), HOST)
-            self._resize(_budgets={**budgets, **parse_budgets({Device(memory, memory): text})})
-
-    def _apply(self, placement: Placement) -> str:
-        used = planner.usage(self.needs(), list(placement._devices.values()))
-        self._plan = replace(self._plan, placement=placement, _used=used)
-        return ""
-
-    def _resize(self, **changes: object) -> None:
-        """The split stays if it still fits. Otherwise the planner makes a new one."""
-        plan = replace(self._plan, **changes)  # type: ignore[arg-type]
-        needs, placement = self._needs(plan), plan.placement
-        used = planner.usage(needs, list(placement._devices.values()))
-        if any(u.total > plan._budgets.get(memory, u.total) for memory, u in used.items()):
-            placement = Placement(planner.fit(needs, plan._budgets))
-        self._plan = plan
-        self._apply(placement)
-
-
-def _count(name: str, text: str, most: int | None) -> int:
-    digits = text.strip().replace(",", "").replace("_", "")
-    return whole_number(name, int(digits) if digits.isdecimal() else text, 1, most or 2**31)

@@ -8,6 +8,7 @@ import {
   rangeAfterKey,
   span,
   stretches,
+  swatch,
   unitAxis,
   view,
 } from "./common.js";
@@ -54,7 +55,7 @@ function draw(page) {
       page.root.querySelector(".ll-grid").focus({ preventScroll: true });
     };
     const bands = stretches(cells).map(({ value, first, last }) => {
-      const { text, how, fill } = state.kinds[value];
+      const { text, how, note, fill } = state.kinds[value];
       const room = ((last + 1 - first) * width) / n / 6.6;
       const where =
         first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
@@ -63,11 +64,10 @@ function draw(page) {
         {
           class: [`ll-${how}`, room < 6 && "ll-tight"],
           style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
-          title:
-            text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
+          title: text && `${name} in ${where}: ${text}${note && ` (${note})`}`,
         },
-        room > 3 && shorten(text, how, room),
-        how === "auto" && room > text.length + 6 && h("span.ll-faint", {}, " auto"),
+        room > 3 ? shorten(text, how, room) : room > 1.2 && fill && [...text][0],
+        note && room > text.length + note.length + 2 && h("span.ll-faint", {}, ` ${note}`),
       );
     });
     const all = () => select({ row: name, anchor: 0, focus: n - 1 });
@@ -103,8 +103,38 @@ function draw(page) {
       unitAxis(state.units, width),
       state.rows.map(line),
     ),
+    legend(state, width),
+    state.problem &&
+      h(
+        "div.ll-problem",
+        { role: "status" },
+        h("span", {}, state.problem),
+        button("Use auto there", () => {
+          page.root.querySelector(".ll-grid").focus({ preventScroll: true });
+          page.send("mend");
+        }),
+      ),
     h("div.ll-offer", { "aria-live": "polite" }, offer(page, picked)),
   ];
+}
+
+// A key for each colour. It also says where a kernel is, if that is only in a narrow band or two.
+function legend({ kinds, rows, units }, width) {
+  const keys = new Map();
+  for (const { name, cells } of rows)
+    for (const { value, first, last } of stretches(cells)) {
+      const { text, fill } = kinds[value];
+      if (!fill) continue;
+      const narrow = ((last + 1 - first) * width) / units.length / 6.6 < text.length;
+      const where = `${name} in ${units[first]}${last > first ? `-${units[last]}` : ""}`;
+      keys.set(text, { fill, bands: [...(keys.get(text)?.bands ?? []), { narrow, where }] });
+    }
+  const key = ([text, { fill, bands }]) => {
+    const hidden = bands.length < 3 && bands.every((band) => band.narrow);
+    const places = bands.map((band) => band.where).join(", ");
+    return h("span", {}, swatch(fill), text, hidden && h("span.ll-faint", {}, ` (${places})`));
+  };
+  return h("div.ll-row.ll-backends.ll-small", {}, [...keys].map(key));
 }
 
 function shorten(text, how, room) {

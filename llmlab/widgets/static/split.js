@@ -20,6 +20,7 @@ import {
 import { size, usage } from "./usage.js";
 
 const PARTS = { weights: "weights", cache: "KV cache", working: "working" };
+const DRAG = 3; // pixels that the pointer must move before a press becomes a drag
 
 function draw(page) {
   const { state, ui } = page;
@@ -28,6 +29,16 @@ function draw(page) {
   const edit = (name) => (text) => page.send("edit", { field: name, text }, { [name]: text });
   const save = (type) =>
     button(type.toUpperCase(), () => page.request("save", { file_type: type }));
+  const copy = (kind) => () =>
+    page.request("copy", { kind }, async (text) => {
+      const copied = await navigator.clipboard?.writeText(text).then(
+        () => true,
+        () => false,
+      );
+      page.set({ taken: { text, copied, of: page.state.revision } });
+    });
+  const form = ui.adding && addDevice(page);
+  const taken = ui.taken?.of === state.revision && ui.taken;
   const context = field(page, "context", "Tokens", state.fields.context, edit("context"), {
     title: "The length, prompt included, that the cache and working memory are sized for",
   });
@@ -39,8 +50,9 @@ function draw(page) {
       button("Auto", () => page.send("auto"), {
         title: "Let the planner fill the devices in order",
       }),
-      button("Add device", () => page.set({ adding: !ui.adding }), {
-        "aria-expanded": Boolean(ui.adding),
+      button("Add device", () => toggleForm(page), {
+        class: "ll-opens-form",
+        "aria-expanded": Boolean(form),
       }),
     ),
     state.is_plan &&
@@ -61,8 +73,17 @@ function draw(page) {
           ["eager", "fused"].map((kind) => [kind, `${kind} attention`]),
           edit("attention"),
         ),
+        choice(
+          "Fill",
+          state.fill,
+          [
+            ["ordered", "fill in order"],
+            ["balanced", "balance the GPUs"],
+          ],
+          edit("fill"),
+        ),
       ),
-    ui.adding && addDevice(page),
+    form,
     h("div", {}, unitAxis(state.units, page.width), strip(page, settled, shown)),
     targets(page, settled),
     bars(page, shown, edit),
@@ -74,14 +95,37 @@ function draw(page) {
       ),
       spacer(),
       h(
-        "span",
+        "span.ll-outcome",
         { role: "status" },
         page.assumed.placement && !state.is_plan ? "Moving…" : state.outcome,
       ),
-      state.is_plan && h("span.ll-group", {}, ["png", "svg", "pdf"].map(save)),
     ),
+    state.problem && h("p.ll-problem", { role: "status" }, state.problem),
+    state.is_plan &&
+      h(
+        "div.ll-row",
+        {},
+        h("span.ll-faint", {}, state.by_hand ? "Your split, kept until Auto" : "The planner's split"),
+        spacer(),
+        h("span.ll-group", {}, ["png", "svg", "pdf"].map(save)),
+        button("Copy as code", copy("code")),
+        button("Copy llama.cpp flags", copy("llama.cpp")),
+      ),
+    taken && [
+      h("pre.ll-code", { tabindex: 0 }, taken.text),
+      h("p.ll-faint.ll-small", {}, taken.copied ? "Copied." : "Select the text to copy it."),
+    ],
   ];
 }
+
+function toggleForm(page) {
+  if (page.ui.adding && page.state.notice) page.send("dismiss");
+  page.set({ adding: !page.ui.adding, form: null });
+  page.root.querySelector(".ll-add input")?.focus();
+}
+
+const focusAddDevice = (page) =>
+  page.root.querySelector(".ll-opens-form").focus({ preventScroll: true });
 
 function commit(page, placement, settled) {
   Object.assign(page.ui, { dragging: null, hovered: null });
@@ -158,12 +202,19 @@ function handle(page, settled, { at, left, right }, index) {
   };
   const position = ui.dragging?.index === index ? ui.dragging.to : at;
   const onpointerdown = (event) => {
+    // A handle can cover a whole unit, so a click that does not drag selects what is under it.
+    let start = null;
     const move = (x) => {
+      if (!ui.dragging && Math.abs(x - (start ??= x)) * page.width < DRAG) return;
       const to = Math.round(x * n);
       if (to !== ui.dragging?.to)
         page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
     };
-    const end = (released) => drop(released ? ui.dragging.to : at);
+    const end = (released) => {
+      if (ui.dragging || !released) return drop(released ? ui.dragging.to : at);
+      const focus = Math.min(Math.floor(start * n), n - 1);
+      page.set({ picked: { anchor: event.shiftKey && ui.picked ? ui.picked.anchor : focus, focus } });
+    };
     drag(event, event.currentTarget.parentNode, move, end);
   };
   const onkeydown = (event) => {
@@ -230,7 +281,7 @@ function bars(page, placement, edit) {
   const { state } = page;
   const model = state.needs.weights.reduce((a, b) => a + b);
   const rows = usage(state, placement).map((used, index) => {
-    const { name, label, colour, budget } = state.memories[index];
+    const { name, label, colour, budget, editable, removable } = state.memories[index];
     const over = budget !== null && used.total > budget;
     const full = Math.max(budget ?? model, used.total, 1);
     const part = (key) =>
@@ -239,7 +290,7 @@ function bars(page, placement, edit) {
         style: `width: ${(100 * used[key]) / full}%; min-width: ${used[key] ? 2 : 0}px`,
         title: `${PARTS[key]}: ${size(used[key])}`,
       });
-    const editable = state.is_plan && name !== "disk";
+    const remove = () => (focusAddDevice(page), page.send("remove", { name }));
     const props = { "aria-label": `Memory of ${label}`, class: "ll-budget" };
     const words = Object.keys(PARTS).map((key) => `${PARTS[key]} ${size(used[key])}`);
     return [
@@ -275,6 +326,13 @@ function bars(page, placement, edit) {
             )
           : budget !== null && h("span.ll-faint", {}, size(budget)),
       ),
+      removable
+        ? button("×", remove, {
+            class: "ll-quiet ll-remove",
+            "aria-label": `Remove ${name}`,
+            title: `Remove ${name}, and move its units off it`,
+          })
+        : h("span"),
     ];
   });
   return h("div.ll-bars", {}, rows);
@@ -290,7 +348,10 @@ function addDevice(page) {
   // The form stays until the device is there, so that a refusal does not cost what was typed.
   if (form.sent && !page.waiting) {
     form.sent = false;
-    if (!page.state.notice) return void Object.assign(page.ui, { form: null, adding: false });
+    if (!page.state.notice) {
+      if (page.root.querySelector(".ll-add:focus-within")) focusAddDevice(page);
+      return void Object.assign(page.ui, { form: null, adding: false });
+    }
   }
   const add = () => (
     (form.sent = true),

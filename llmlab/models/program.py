@@ -5,7 +5,7 @@ Building a `Program` is what validates settings. It touches no weights.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from llmlab.kernels import registry
 from llmlab.kernels.conformance.checking import distrust
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
+from llmlab.models.lacks import running_ops, unit_lack
 from llmlab.models.settings import Settings
 from llmlab.models.sites import Site, unit_sites
 from llmlab.models.spec import Spec
@@ -36,13 +37,6 @@ class UnitProgram:
     dtype: torch.dtype
     bindings: Mapping[str, Binding]  # by op, for the ops that it runs
     sites: dict[str, Site]  # by local name
-
-
-class Lack(NamedTuple):
-    """A dtype or an op that a device does not have."""
-
-    unit: Unit  # that is on the device
-    error: UnsupportedError
 
 
 class Program:
@@ -68,18 +62,11 @@ def ops_of_unit(spec: Spec, unit: Unit) -> set[str]:
     return {op for op in OPS if any(site.op == op for site in sites)}
 
 
-def first_lack(spec: Spec, settings: Settings, fused: bool) -> Lack | None:
-    """What would make `Program` refuse the placement. The devices need not be present."""
-    for before, unit in zip([None, *settings.dtypes], settings.dtypes, strict=False):
-        if lack := _lack(settings, unit, before, _running(spec, settings, unit, before, fused)):
-            return lack
-    return None
-
-
 def kernel_refusal(spec: Spec, settings: Settings, unit: Unit, op: str) -> str | None:
     """Why the kernel chosen for an op could not run in a unit, whether or not the op runs now."""
     if settings.kernels[op][unit] == registry.AUTO:
         return None
+    settings.placement._devices[unit].compute.check_present()
     return binding if isinstance(binding := _bind(spec, settings, unit, op), str) else None
 
 
@@ -88,7 +75,7 @@ def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
     found = {}
     for before, unit in zip([None, *settings.dtypes], settings.dtypes, strict=False):
         attention = registry.candidates("attention", settings.kernels["attention"][unit])[0]
-        running = _running(spec, settings, unit, before, attention.fused)
+        running = running_ops(spec, settings, unit, before, attention.fused)
         for op in (op for op in OPS if op in running):
             if refusal := kernel_refusal(spec, settings, unit, op):
                 found[op, unit] = refusal
@@ -112,41 +99,12 @@ def _bind_unit(
     last = list(previous.sites.values())[-1].name if previous else None
     sites = unit_sites(spec, unit, last, transfer=transfer, fused=fused)
     running = {site.op for site in sites if not site.hidden}
-    if lack := _lack(settings, unit, previous.unit if previous else None, running):
+    if lack := unit_lack(settings, unit, previous.unit if previous else None, running):
         raise lack.error
     for op in OPS.keys() - running:  # still refuse a backend that does not exist
         registry.candidates(op, settings.kernels[op][unit])
     bindings = {op: bind(op) for op in OPS if op in running}
     return UnitProgram(unit, device, dtype, bindings, {site.local: site for site in sites})
-
-
-def _running(
-    spec: Spec, settings: Settings, unit: Unit, before: Unit | None, fused: bool
-) -> set[str]:
-    """The ops that a unit runs after the unit `before`."""
-    rows = settings.placement, settings.dtypes
-    transfer = before is not None and any(row[before] != row[unit] for row in rows)
-    sites = unit_sites(spec, unit, None, transfer=transfer, fused=fused)
-    return {site.op for site in sites if site.op and not site.hidden}
-
-
-def _lack(
-    settings: Settings, unit: Unit, before: Unit | None, running: Collection[str | None]
-) -> Lack | None:
-    dtype, name = DTYPES[settings.dtypes[unit]], describe_unit(unit)
-    asked: list[tuple[Unit, str | None, torch.dtype | None, str]]
-    asked = [(unit, None, dtype, f"Cannot put {name} there")]
-    asked += [
-        (unit, op, dtype, f"Cannot run {name}") for op in OPS if op in running and op != "copy"
-    ]
-    if "copy" in running and before is not None:
-        same = dtype if settings.dtypes[before] == settings.dtypes[unit] else None
-        asked += [(end, "copy", same, f"Cannot transfer into {name}") for end in (before, unit)]
-    for whose, op, in_dtype, context in asked:
-        if refusal := settings.placement._devices[whose].compute.refusal(op, in_dtype):
-            words = f"{context}: {refusal}. Choose another device or dtype."
-            return Lack(whose, UnsupportedError(words, op, refusal))
-    return None
 
 
 def _bind(spec: Spec, settings: Settings, unit: Unit, op: str) -> Binding | str:

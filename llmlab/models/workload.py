@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from llmlab.errors import OutOfMemoryError, UnsupportedError
+from llmlab.models.lacks import Lack, first_lack
 from llmlab.models.layout import Params
 from llmlab.models.needs import unit_needs
-from llmlab.models.program import Lack, first_lack
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
 from llmlab.placement import planner

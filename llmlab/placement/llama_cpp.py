@@ -32,7 +32,7 @@ def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:
     flags = llama_cpp_flags(placement, exact=False)
     flags += ["-c", str(context * batch), "-np", str(batch)]  # -c is shared by all the sequences
     gpus = _gpus(placement)
-    note = "  # the same number of layers on each GPU, but llama.cpp takes the last ones, in order"
+    note = "  # as many layers on each GPU, but llama.cpp takes the last blocks and the head"
     return " ".join(flags) + note * (gpus != sorted(gpus))
 
 

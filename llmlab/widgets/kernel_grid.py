@@ -8,19 +8,16 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
-from llmlab.models.choices import choose_kernels
 from llmlab.models.model import Model
-from llmlab.models.program import Program, UnitProgram, kernel_refusal, ops_of_unit, unrunnable
+from llmlab.models.program import Program, UnitProgram, ops_of_unit
 from llmlab.models.settings import Settings
 from llmlab.models.spec import Spec
 from llmlab.models.tables import waiting
 from llmlab.placement.units import Unit, selector_for
+from llmlab.widgets.kernel_choices import DTYPE, Choices, Place, place_words
 from llmlab.widgets.view import ModelView, clip, module
 
-_DTYPE = "dtype"
 _FUSED = "It is fused into attention here. Choose eager attention first"
-
-Place = tuple[str, Unit]  # an op in a unit
 
 
 class KernelGrid(ModelView):
@@ -41,15 +38,15 @@ class KernelGrid(ModelView):
     def _state(self) -> dict[str, Any]:
         key = (program := self._hub.program), registry.revision(), self._selection
         if key != self._known[0]:
-            # A kernel in use can be registered again, as one that cannot run where it is.
-            broken = unrunnable(self._spec, program.settings)
-            self._known = key, self._grid(program, broken) | {"offer": self._offer(program, broken)}
+            choices = Choices(self._spec, program.settings)
+            grid = self._grid(program, choices.broken)
+            self._known = key, grid | {"offer": self._offer(program, choices)}
         return self._known[1]
 
     def _grid(self, program: Program, broken: Mapping[Place, str]) -> dict[str, Any]:
         settings, units = program.settings, program.units.values()
         has = {unit: ops_of_unit(self._spec, unit) for unit in program.units}
-        rows = {_DTYPE: [(dtype, "chosen", "") for dtype in settings.dtypes.values()]}
+        rows = {DTYPE: [(dtype, "chosen", "") for dtype in settings.dtypes.values()]}
         for op in OPS:
             if any(op in ops for ops in has.values()):
                 rows[op] = [_cell(settings, u, op, op in has[u.unit], broken) for u in units]
@@ -63,21 +60,21 @@ class KernelGrid(ModelView):
                 for text, how, note in kinds
             ],
             "rows": [{"name": n, "cells": list(map(kinds.index, c))} for n, c in rows.items()],
-            "problem": clip(f"Cannot run {_places(broken)}: {reasons}." * bool(broken), 600),
+            "problem": clip(f"Cannot run {place_words(broken)}: {reasons}." * bool(broken), 600),
         }
 
-    def _offer(self, program: Program, broken: Collection[Place]) -> dict[str, Any] | None:
+    def _offer(self, program: Program, choices: Choices) -> dict[str, Any] | None:
         if self._selection is None:
             return None
         row, first, last = self._selection
         units, settings = self._units(row, first, last), program.settings
-        now = settings.dtypes if row == _DTYPE else settings.kernels[row]
-        names = list(DTYPES) if row == _DTYPE else [registry.AUTO, *registry.backends(row)]
+        now = settings.dtypes if row == DTYPE else settings.kernels[row]
+        names = list(DTYPES) if row == DTYPE else [registry.AUTO, *registry.backends(row)]
         bindings = [program.units[unit].bindings.get(row) for unit in units]
         passed_over = dict.fromkeys(why for b in bindings if b for why in b.passed_over)
         notes = [f"auto passed over: {'; '.join(passed_over)}."] * bool(passed_over)
-        if others := _elsewhere(broken, row, units):
-            notes.append(f"A choice here also gives {_places(others)} to auto, if it cannot run.")
+        if others := choices.broken_elsewhere(row, units):
+            notes.append(f"A choice here also sets {place_words(others)} to auto.")
         return {
             "selection": [row, first, last],
             "blocks": selector_for(units),
@@ -85,7 +82,7 @@ class KernelGrid(ModelView):
                 {
                     "name": name,
                     "current": {now[unit] for unit in units} == {name},
-                    "refusal": clip(self._refusal(program, broken, row, units, name), 400),
+                    "refusal": clip(self._refusal(program, choices, row, units, name), 400),
                 }
                 for name in names * bool(units)
             ],
@@ -94,31 +91,16 @@ class KernelGrid(ModelView):
 
     def _units(self, row: str, first: int, last: int) -> list[Unit]:
         units = list(self._hub.model.placement)[first : last + 1]
-        return [unit for unit in units if row == _DTYPE or row in ops_of_unit(self._spec, unit)]
-
-    def _changed(
-        self, now: Settings, broken: Collection[Place], row: str, units: list[Unit], name: str
-    ) -> Settings:
-        """Settings change all or nothing, so what is `broken` elsewhere has to go as well."""
-        if row == _DTYPE:
-            changed = now.with_dtype(name, selector_for(units))
-        else:
-            changed = choose_kernels(now, self._spec, name, row, selector_for(units))
-            for unit in units:  # also where the op does not run yet, as a copy with no boundary
-                if why := kernel_refusal(self._spec, changed, unit, row):
-                    raise UnsupportedError(f"Cannot run {row} in {unit}: {why}.", row, why)
-        others = _elsewhere(broken, row, units)
-        still = unrunnable(self._spec, changed) if others else {}
-        return _automatic(changed, [place for place in others if place in still])
+        return [unit for unit in units if row == DTYPE or row in ops_of_unit(self._spec, unit)]
 
     def _refusal(
-        self, program: Program, broken: Collection[Place], row: str, units: list[Unit], name: str
+        self, program: Program, choices: Choices, row: str, units: list[Unit], name: str
     ) -> str:
         runs = any(row in program.units[unit].bindings for unit in units)
         if row == "softmax" and name != registry.AUTO and not runs:
             return _FUSED
         try:
-            Program(self._spec, self._changed(program.settings, broken, row, units, name))
+            Program(self._spec, choices.choose(row, units, name))
         except UnsupportedError as error:
             return (error.reason or str(error)).removeprefix(f"{name} ")
         except LlmlabError as error:
@@ -130,12 +112,11 @@ class KernelGrid(ModelView):
 
     def _on_choose(self, row: str, first: int, last: int, name: str) -> None:
         units = self._units(row, first, last)
-        self._hub.model._engine.change(
-            lambda now: self._changed(now, unrunnable(self._spec, now), row, units, name)
-        )
+        engine = self._hub.model._engine
+        engine.change(lambda now: Choices(self._spec, now).choose(row, units, name))
 
     def _on_mend(self) -> None:
-        self._hub.model._engine.change(lambda now: _automatic(now, unrunnable(self._spec, now)))
+        self._hub.model._engine.change(lambda now: Choices(self._spec, now).mend())
 
     def _still(self) -> str:
         return self._hub.model._repr_html_()
@@ -155,23 +136,3 @@ def _cell(
         return "", "absent", ""
     why_idle = "fused into attention" if op == "softmax" else "no transfer"
     return (choice, "waiting", why_idle) if waiting(settings, unit, op) else (why_idle, "idle", "")
-
-
-def _elsewhere(places: Collection[Place], row: str, units: list[Unit]) -> list[Place]:
-    """Those that a choice in this selection does not settle."""
-    return [(op, unit) for op, unit in places if unit not in units or row not in (op, _DTYPE)]
-
-
-def _automatic(settings: Settings, places: Collection[Place]) -> Settings:
-    for op, units in _by_op(places).items():
-        settings = settings.with_kernels(registry.AUTO, op=op, blocks=selector_for(units))
-    return settings
-
-
-def _places(places: Collection[Place]) -> str:
-    """`add in 0-3 and rope in 2`."""
-    return " and ".join(f"{op} in {selector_for(units)}" for op, units in _by_op(places).items())
-
-
-def _by_op(places: Collection[Place]) -> dict[str, list[Unit]]:
-    return {op: [unit for each, unit in places if each == op] for op in dict(iter(places))}

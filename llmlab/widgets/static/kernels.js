@@ -14,6 +14,7 @@ import {
 } from "./common.js";
 
 const LABELS = 84; // pixels for the names of the rows
+const LETTER = 6.6; // pixels
 
 function draw(page) {
   const { state, ui } = page;
@@ -56,7 +57,7 @@ function draw(page) {
     };
     const bands = stretches(cells).map(({ value, first, last }) => {
       const { text, how, note, fill } = state.kinds[value];
-      const room = ((last + 1 - first) * width) / n / 6.6;
+      const room = ((last + 1 - first) * width) / n / LETTER;
       const where =
         first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
       return h(
@@ -118,23 +119,25 @@ function draw(page) {
   ];
 }
 
-// A key for each colour. It also says where a kernel is, if that is only in a narrow band or two.
+// A key for each colour. Where a row has no band wide enough for the name, the key says where it is.
 function legend({ kinds, rows, units }, width) {
-  const keys = new Map();
-  for (const { name, cells } of rows)
-    for (const { value, first, last } of stretches(cells)) {
-      const { text, fill } = kinds[value];
-      if (!fill) continue;
-      const narrow = ((last + 1 - first) * width) / units.length / 6.6 < text.length;
-      const where = `${name} in ${units[first]}${last > first ? `-${units[last]}` : ""}`;
-      keys.set(text, { fill, bands: [...(keys.get(text)?.bands ?? []), { narrow, where }] });
-    }
-  const key = ([text, { fill, bands }]) => {
-    const hidden = bands.length < 3 && bands.every((band) => band.narrow);
-    const places = bands.map((band) => band.where).join(", ");
-    return h("span", {}, swatch(fill), text, hidden && h("span.ll-faint", {}, ` (${places})`));
+  const bands = rows.flatMap(({ name, cells }) =>
+    stretches(cells).map(({ value, first, last }) => ({
+      ...kinds[value],
+      row: name,
+      room: ((last + 1 - first) * width) / units.length / LETTER,
+      where: `${name} in ${units[first]}${last > first ? `-${units[last]}` : ""}`,
+    })),
+  );
+  const key = ([text, its]) => {
+    const named = new Set(its.filter((band) => band.room >= text.length).map((band) => band.row));
+    const places = its.filter((band) => !named.has(band.row)).map((band) => band.where);
+    const listed = places.slice(0, 3).join(", ") + (places.length > 3 ? ", …" : "");
+    return h("span", {}, swatch(its[0].fill), text, listed && h("span.ll-faint", {}, ` (${listed})`));
   };
-  return h("div.ll-row.ll-backends.ll-small", {}, [...keys].map(key));
+  const coloured = bands.filter((band) => band.fill);
+  const keys = [...Map.groupBy(coloured, (band) => band.text)].map(key);
+  return h("div.ll-row.ll-backends.ll-small", {}, keys);
 }
 
 function shorten(text, how, room) {

@@ -8,11 +8,13 @@ import {
   rangeAfterKey,
   span,
   stretches,
+  swatch,
   unitAxis,
   view,
 } from "./common.js";
 
 const LABELS = 84; // pixels for the names of the rows
+const LETTER = 6.6; // pixels
 
 function draw(page) {
   const { state, ui } = page;
@@ -54,8 +56,8 @@ function draw(page) {
       page.root.querySelector(".ll-grid").focus({ preventScroll: true });
     };
     const bands = stretches(cells).map(({ value, first, last }) => {
-      const { text, how, fill } = state.kinds[value];
-      const room = ((last + 1 - first) * width) / n / 6.6;
+      const { text, how, note, fill } = state.kinds[value];
+      const room = ((last + 1 - first) * width) / n / LETTER;
       const where =
         first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
       return h(
@@ -63,11 +65,10 @@ function draw(page) {
         {
           class: [`ll-${how}`, room < 6 && "ll-tight"],
           style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
-          title:
-            text && `${name} in ${where}: ${text}${how === "auto" ? ", chosen automatically" : ""}`,
+          title: text && `${name} in ${where}: ${text}${note && ` (${note})`}`,
         },
-        room > 3 && shorten(text, how, room),
-        how === "auto" && room > text.length + 6 && h("span.ll-faint", {}, " auto"),
+        room > 3 ? shorten(text, how, room) : room > 1.2 && fill && [...text][0],
+        note && room > text.length + note.length + 2 && h("span.ll-faint", {}, ` ${note}`),
       );
     });
     const all = () => select({ row: name, anchor: 0, focus: n - 1 });
@@ -103,8 +104,40 @@ function draw(page) {
       unitAxis(state.units, width),
       state.rows.map(line),
     ),
+    legend(state, width),
+    state.problem &&
+      h(
+        "div.ll-problem",
+        { role: "status" },
+        h("span", {}, state.problem),
+        button("Use auto there", () => {
+          page.root.querySelector(".ll-grid").focus({ preventScroll: true });
+          page.send("mend");
+        }),
+      ),
     h("div.ll-offer", { "aria-live": "polite" }, offer(page, picked)),
   ];
+}
+
+// A key for each colour. Where a row has no band wide enough for the name, the key says where it is.
+function legend({ kinds, rows, units }, width) {
+  const bands = rows.flatMap(({ name, cells }) =>
+    stretches(cells).map(({ value, first, last }) => ({
+      ...kinds[value],
+      row: name,
+      room: ((last + 1 - first) * width) / units.length / LETTER,
+      where: `${name} in ${units[first]}${last > first ? `-${units[last]}` : ""}`,
+    })),
+  );
+  const key = ([text, its]) => {
+    const named = new Set(its.filter((band) => band.room >= text.length).map((band) => band.row));
+    const places = its.filter((band) => !named.has(band.row)).map((band) => band.where);
+    const listed = places.slice(0, 3).join(", ") + (places.length > 3 ? ", …" : "");
+    return h("span", {}, swatch(its[0].fill), text, listed && h("span.ll-faint", {}, ` (${listed})`));
+  };
+  const coloured = bands.filter((band) => band.fill);
+  const keys = [...Map.groupBy(coloured, (band) => band.text)].map(key);
+  return h("div.ll-row.ll-backends.ll-small", {}, keys);
 }
 
 function shorten(text, how, room) {

@@ -178,12 +178,11 @@ class Notebook:
         return event.value.suggested_filename, Path(event.value.path())
 
     def save(self):
-        """By the keyboard, and gives what was saved."""
+        """By the keyboard."""
         with self.page.expect_response(
             lambda response: response.request.method == "PUT" and self.name in response.url
-        ) as saving:
+        ):
             self.page.keyboard.press("ControlOrMeta+s")
-        return nbformat.from_dict(saving.value.request.post_data_json["content"])
 
     def spot(self, selector, x, y=0.5):
         """The point that lies those shares across and down an element."""

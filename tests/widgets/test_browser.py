@@ -261,7 +261,7 @@ def test_a_wrong_kernel_its_error_map_and_a_baseline_in_800_pixels(nb):
     page.mouse.click(*nb.spot('[data-row="rope"]', 3.5 / 6))
     nb.button("mine").click()
     expect(page.locator(".ll-callout")).to_have_text("Wrong at blocks.2.attn.rot_q")
-    expect(page.locator(".ll-outcome")).to_have_text(["checked", "wrong at blocks.2.attn.rot_q"])
+    expect(page.locator(".ll-ending")).to_have_text(["checked", "wrong at blocks.2.attn.rot_q"])
     for width in (550, 800):  # the first is what is left beside the file browser
         page.set_viewport_size({"width": width, "height": 1400})
         verdict = page.locator(".ll-verdict")
@@ -278,7 +278,7 @@ def test_a_wrong_kernel_its_error_map_and_a_baseline_in_800_pixels(nb):
     assert nb.download("PNG")[0] == "tiny-llama-error.png"
 
 
-def test_a_save_a_reload_a_restart_and_a_shutdown_leave_nothing_untrue(nb):
+def test_a_save_a_reload_a_restart_and_a_shutdown_leave_nothing_untrue(nb, server):
     page, still = nb.page, nb.page.locator('[class^="llmlab-still"]')
     nb.cell(
         TINY + "import time\n"
@@ -290,7 +290,8 @@ def test_a_save_a_reload_a_restart_and_a_shutdown_leave_nothing_untrue(nb):
     nb.cell(ENDLESS)  # so that no new picture can be drawn
     expect(still).to_contain_text("earlier run")
     nb.button("Run").focus()
-    _, traced, shown, _ = nb.save().cells
+    nb.save()
+    _, traced, shown, _ = nbformat.read(server.folder / nb.name, 4).cells
     assert [output.data for output in traced.outputs] == [{"text/plain": ""}]
     assert "<img" in shown.outputs[-1].data["text/html"]
     nb.open()
@@ -307,7 +308,7 @@ def test_a_save_a_reload_a_restart_and_a_shutdown_leave_nothing_untrue(nb):
     panel = page.locator(".ll-run").last
     expect(panel.get_by_role("button", name="Stop")).to_be_enabled()
     page.get_by_role("menuitem", name="Kernel", exact=True).click()
-    page.get_by_role("menuitem", name="Shut Down Kernel", exact=True).click()
+    page.locator('[data-command="kernelmenu:shutdown"]').click()
     expect(panel.get_by_role("alert")).to_contain_text("lost its kernel")
     expect(panel.locator(".ll-status")).to_have_text("Ended with the kernel")
     expect(panel.locator("button", has_text="Stop")).to_have_attribute("aria-disabled", "true")

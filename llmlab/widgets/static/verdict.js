@@ -94,7 +94,7 @@ function against({ against: { kl, changes, shared, rests, rows }, stale }, act) 
       "tr",
       {},
       h("th", { scope: "row" }, name),
-      h("td.ll-outcome", {}, rows[index].verdict),
+      h("td.ll-ending", {}, rows[index].verdict),
       ["prompt", "token", "memory"].map((key) => h("td", {}, rows[index][key])),
     );
   const text = (name, index) => [

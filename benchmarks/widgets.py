@@ -36,7 +36,8 @@ SWAP = f"""async (button) => {{
   button.click();
   const redrawn = await until(() => Boolean(document.querySelector(".ll-ring")) === spoiled);
   const label = () => document.querySelector(".ll-label").textContent;
-  return [redrawn, await until(() => label() === (spoiled ? "Overflow" : "All finite"))];
+  const ended = () => (spoiled ? label() === "Overflow" : /checked/i.test(label()));
+  return [redrawn, await until(ended)];
 }}"""
 BY_SCRIPT = f"""
 import io, time

@@ -11,7 +11,8 @@ import llmlab
 model = llmlab.load("{PYTHIA}", dtype="float16", kernels="eager", placement="cpu")
 model.place({{"embed,0-3": llmlab.SimulatedDevice("gpu", "160MiB"), "9-": "disk", "head": "disk"}})
 model.use_kernels("sdpa", op="attention", blocks="0-3")
-llmlab.Lab(model)
+lab = llmlab.Lab(model)
+lab
 """
 
 if __name__ == "__main__":
@@ -22,6 +23,7 @@ if __name__ == "__main__":
     ):
         nb.cell(CELL)
         nb.page.wait_for_selector(".ll-ring")
+        nb.value("lab.wait()")
         nb.drag('[data-row="attention"]', 6.5 / 14, 12.5 / 14)
         nb.answered()
         nb.page.mouse.move(0, 0)

@@ -131,6 +131,21 @@ def test_running_out_of_memory_in_mid_run_keeps_the_text_and_the_trace(model, ma
     assert f"max_new_tokens={n})" in fetch(lab._export, "code")[1].decode()
 
 
+def test_a_change_in_mid_run_that_fails_leaves_the_text_faded_and_no_verdict(model, make):
+    lab = make("Lab", model, "hello")
+    with model.hook("blocks.3.ln1", lambda x, site: None if x.dtype == torch.float32 else 1 / 0):
+        with paused_at(model, 2) as reached:
+            send(lab._run, "ask", typed={}, now=True)
+            assert reached()
+            send(lab._kernels, "choose", row="dtype", first=4, last=4, name="bfloat16")
+        assert lab.trace is None
+        assert (lab._run._shown["status"], lab._run._shown["stale"]) == (
+            "Failed after 3 tokens",
+            True,
+        )
+        assert verdict_of(lab)["label"] == "No verdict"
+
+
 def test_the_saved_picture_stays_until_the_next_is_drawn(monkeypatch):
     outputs = []
 

@@ -47,7 +47,7 @@ def repair(
     check_model("repair", model)
     if not is_number(max_kl) or not 0 <= max_kl < math.inf:
         raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
-    with progress_line("repair", " steps", progress) as tick:
+    with progress_line("repair", " tasks", progress) as tick:
         return find_repair(model, Aim(prompt, max_new_tokens, max_kl=float(max_kl)), tick)
 
 

@@ -114,6 +114,7 @@ class Runner:
             elif first:
                 self._trace = None
             self.error, self.stale = error_words(error), False
+            self.stale = self.behind  # the first pass after a change may be the one that failed
             self._ended()
             return
         self.text_ends = [] if first else self.text_ends

@@ -18,6 +18,7 @@ class Findings:
     """A trace knows only whether its values are finite. This holds the rest, where it is known."""
 
     baseline: "Trace | None" = None
+    of_baseline: "Findings | None" = None  # if the baseline was checked too
     verdict: str = ""  # of a check of the numbers; it takes the place of the trace's
     mood: str = ""  # of that verdict: a key of `colours.MOODS`
     fault: Fault | None = None

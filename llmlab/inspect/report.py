@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MOST_ONSETS = 20
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1000px;
-  margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }
+  margin: 24px auto; padding: 0 20px; overflow-wrap: break-word }
 h1 { font-size: 22px; margin-bottom: 8px }
 h2 { font-size: 16px; margin: 28px 0 8px; border-bottom: 1px solid #ddd }
 table { border-collapse: collapse; font-size: 14px }
@@ -66,8 +66,7 @@ def page(trace: "Trace", findings: Findings | None = None) -> str:
         "Onsets": _onsets(trace),
         **report_sections.failing_block(trace, findings),
         "Repair": report_sections.repair(trace, findings),
-        "Against the reference": report_sections.against_reference(trace, findings),
-        "Against the baseline": report_sections.against_baseline(trace, findings),
+        **report_sections.differences(trace, findings),
         "Placement": "".join(
             (f"<p>From step {step}:</p>" if later else "") + settings.placement._repr_html_()
             for step, settings in stages.items()

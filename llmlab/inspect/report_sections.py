@@ -31,7 +31,7 @@ def failing_block(trace: "Trace", findings: Findings) -> dict[str, str]:
     heading, failures = "The failing block", findings.failures(trace)
     if not failures and findings.baseline is not None:
         heading, trace = "The baseline's failing block", findings.baseline
-        failures = Findings().failures(trace)
+        failures = (findings.of_baseline or Findings()).failures(trace)
     return {heading: "".join(_block(trace, failure) for failure in failures)}
 
 
@@ -58,29 +58,31 @@ def repair(trace: "Trace", findings: Findings) -> str:
     return ""
 
 
-def against_reference(trace: "Trace", findings: Findings) -> str:
-    if not findings.errors:
-        return ""
-    return _paragraph(findings.against) + _error_map(trace, replace(findings, baseline=None))
+def differences(trace: "Trace", findings: Findings) -> dict[str, str]:
+    """By heading. The one error map is against the baseline, or failing that the reference."""
+    sections, mapped = {}, False
+    if (baseline := findings.baseline) is not None:
+        difference = Difference(baseline._steps).extend(trace._steps)
+        html = _paragraph(f"{difference.words()}.") + _side_by_side(baseline, trace, findings)
+        if mapped := bool(difference.errors and difference.errors[0].sites.any()):
+            html += _error_map(trace, findings)
+        elif difference.errors:
+            html += _paragraph("No error map: the two runs kept no site in common.")
+        sections["Against the baseline"] = html
+    if findings.errors:
+        picture = "" if mapped else _error_map(trace, replace(findings, baseline=None))
+        sections["Against the reference"] = _paragraph(findings.against) + picture
+    return sections
 
 
-def against_baseline(trace: "Trace", findings: Findings) -> str:
-    if (baseline := findings.baseline) is None:
-        return ""
-    difference = Difference(baseline._steps).extend(trace._steps)
-    rows: list[tuple[str, ...]] = [
-        ("model", baseline._name, trace._name),
-        ("verdict", baseline._verdict(), findings.verdict or trace._verdict()),
-    ]
+def _side_by_side(baseline: "Trace", trace: "Trace", findings: Findings) -> str:
+    theirs = (findings.of_baseline or Findings()).verdict or baseline._verdict()
+    rows: list[tuple[str, ...]] = [("verdict", theirs, findings.verdict or trace._verdict())]
+    if baseline._name != trace._name:
+        rows.append(("model", baseline._name, trace._name))
     if baseline.token_ids or trace.token_ids:
         rows.append(("new text", *(repr(run.text or run.token_ids) for run in (baseline, trace))))
-    rows += _changes(baseline, trace)
-    html = _paragraph(f"{difference.words()}.") + markup.table(["", "baseline", "this run"], rows)
-    if not difference.errors:
-        return html
-    if not difference.errors[0].sites.any():
-        return html + _paragraph("No error map: the two runs kept no site in common.")
-    return html + _error_map(trace, findings)
+    return markup.table(["", "baseline", "this run"], [*rows, *_changes(baseline, trace)])
 
 
 def _changes(baseline: "Trace", trace: "Trace") -> list[tuple[str, str, str]]:

@@ -98,6 +98,7 @@ def test_the_error_map_is_each_blocks_output_against_the_baseline(model):
     ours, theirs = (each["blocks.3.resid_post"][0].double() for each in (run, baseline))
     expected = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
     assert figure.axes[1].images[0].get_array()[4].tolist() == pytest.approx(expected.tolist())
+    assert figure.axes[1].images[0].norm.vmin < expected.min() / 2  # unlike the blocks with none
     assert render(figure, "svg").startswith(b"<?xml")
     with pytest.raises(LlmlabError, match="different prompts"):
         run.plot("error", baseline=llmlab.trace(model, "other", keep=OUTPUTS))
@@ -141,3 +142,9 @@ def test_a_report_and_a_map_of_a_finite_run_carry_the_fault_that_a_check_found(m
     assert 'alt="The largest magnitude at each site of block 2"' in html
     for words in ("None was searched for", "kept no site in common"):
         assert words in html
+
+    model.use_kernels("eager")
+    mended = llmlab.trace(model, "hello")
+    text = Page(report_page(mended, Findings(baseline=run, of_baseline=findings))).text
+    assert f"verdict{fault}All finite" in text
+    assert f"The baseline's failing block\n{fault}" in text

@@ -133,7 +133,8 @@ function legend({ kinds, rows, units }, width) {
     const named = new Set(its.filter((band) => band.room >= text.length).map((band) => band.row));
     const places = its.filter((band) => !named.has(band.row)).map((band) => band.where);
     const listed = places.slice(0, 3).join(", ") + (places.length > 3 ? ", …" : "");
-    return h("span", {}, swatch(its[0].fill), text, listed && h("span.ll-faint", {}, ` (${listed})`));
+    const where = listed && h("span.ll-faint", {}, ` (${named.size ? "also " : ""}${listed})`);
+    return h("span", {}, swatch(its[0].fill), text, where);
   };
   const coloured = bands.filter((band) => band.fill);
   const keys = [...Map.groupBy(coloured, (band) => band.text)].map(key);

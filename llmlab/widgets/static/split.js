@@ -105,7 +105,11 @@ function draw(page) {
       h(
         "div.ll-row",
         {},
-        h("span.ll-faint", {}, state.by_hand ? "Your split, kept until Auto" : "The planner's split"),
+        h(
+          "span.ll-faint",
+          {},
+          state.by_hand ? "Your split, kept until Auto" : "The planner's split",
+        ),
         spacer(),
         h("span.ll-group", {}, ["png", "svg", "pdf"].map(save)),
         button("Copy as code", copy("code")),
@@ -213,7 +217,9 @@ function handle(page, settled, { at, left, right }, index) {
     const end = (released) => {
       if (ui.dragging || !released) return drop(released ? ui.dragging.to : at);
       const focus = Math.min(Math.floor(start * n), n - 1);
-      page.set({ picked: { anchor: event.shiftKey && ui.picked ? ui.picked.anchor : focus, focus } });
+      page.set({
+        picked: { anchor: event.shiftKey && ui.picked ? ui.picked.anchor : focus, focus },
+      });
     };
     drag(event, event.currentTarget.parentNode, move, end);
   };

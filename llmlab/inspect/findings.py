@@ -21,6 +21,7 @@ class Findings:
     of_baseline: "Findings | None" = None  # if the baseline was checked too
     verdict: str = ""  # of a check of the numbers; it takes the place of the trace's
     mood: str = ""  # of that verdict: a key of `colours.MOODS`
+    notes: Sequence[str] = ()  # to go under that verdict, in place of the trace's
     fault: Fault | None = None
     errors: Sequence[Peaks] = ()  # for the leading steps, against the check's reference
     against: str = ""  # a sentence that names that reference

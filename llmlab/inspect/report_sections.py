@@ -23,7 +23,7 @@ def verdict(trace: "Trace", findings: Findings) -> str:
     if not findings.verdict:
         return trace._verdict_html()
     colour = colours.MOODS[findings.mood or "doubt"]
-    return markup.verdict(findings.verdict, colour, " ".join(trace._notes()))
+    return markup.verdict(findings.verdict, colour, " ".join(findings.notes or trace._notes()))
 
 
 def failing_block(trace: "Trace", findings: Findings) -> dict[str, str]:

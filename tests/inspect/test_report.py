@@ -133,14 +133,16 @@ def test_a_report_has_the_baseline_the_failing_block_and_the_repair(tmp_path):
 def test_a_report_and_a_map_of_a_finite_run_carry_the_fault_that_a_check_found(model):
     use(model, "add", lambda a, b: a + 2 * b, 2)
     run, fault = llmlab.trace(model, "hello"), llmlab.compare(model, "hello").first
-    findings = Findings(verdict=str(fault), mood="bad", fault=fault, baseline=run)
+    findings = Findings(
+        verdict=str(fault), mood="bad", notes=["A note."], fault=fault, baseline=run
+    )
     figure = picture(run, "overview", findings=findings)
     assert marks(figure, "o") == [(0, 3)]
     assert "All finite" not in texts(figure)
     html = report_page(run, findings)
     assert f"<b>{escape(str(fault))}</b>" in html
     assert 'alt="The largest magnitude at each site of block 2"' in html
-    for words in ("None was searched for", "kept no site in common"):
+    for words in ("A note.", "None was searched for", "kept no site in common"):
         assert words in html
 
     model.use_kernels("eager")

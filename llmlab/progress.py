@@ -11,7 +11,6 @@ from typing import Any
 Tick = Callable[[str], None]
 
 _DELAY = 1.0  # seconds; anything quicker shows nothing
-_COLUMNS = 120
 _inside = ContextVar("inside a progress line", default=False)
 
 
@@ -36,8 +35,7 @@ def progress_line(
             from tqdm import tqdm
 
             options: dict[str, Any] = {"leave": False, "disable": False if show else None}
-            if _in_notebook():
-                options |= {"file": _CellOutput(), "disable": False, "ncols": _COLUMNS}
+            options |= _cell_options() if _in_notebook() else {}
             bar = tqdm(desc=label, unit=unit, total=total, initial=started, **options)
             stack.enter_context(bar)
         started += 1
@@ -48,6 +46,25 @@ def progress_line(
     with ExitStack() as stack:
         stack.callback(_inside.reset, _inside.set(True))
         yield tick
+
+
+def download_options() -> dict[str, Any]:
+    """For `hf_hub_download`, so that in a notebook its bars are lines of text like ours."""
+    if not _in_notebook():
+        return {}
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled
+    from tqdm import tqdm
+
+    def start(bar: Any, name: str | None = None, **options: Any) -> None:
+        hidden = are_progress_bars_disabled(name)
+        tqdm.__init__(bar, **options | ({"disable": True} if hidden else _cell_options()))
+
+    return {"tqdm_class": type("Bar", (tqdm,), {"__init__": start})}
+
+
+def _cell_options() -> dict[str, Any]:
+    """tqdm's, for a line of its own in the running cell's output."""
+    return {"file": _CellOutput(), "disable": False, "leave": False, "position": 0, "ncols": 120}
 
 
 def _in_notebook() -> bool:

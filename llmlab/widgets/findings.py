@@ -7,7 +7,7 @@ from llmlab.inspect.findings import Findings
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.words import spell_kl
 from llmlab.inspect.worst import Peaks
-from llmlab.widgets.judgement import faults_of, judgement
+from llmlab.widgets.judgement import faults_of, judgement, outcome
 from llmlab.widgets.live.bench import Bench
 
 
@@ -56,11 +56,21 @@ def findings_of(bench: Bench, trace: Trace) -> Findings:
         baseline=_baseline(bench),
         verdict=verdict,
         mood=said.mood,
+        notes=said.notes,
         fault=next(iter(faults_of(trace, check)), None),
         errors=() if check is None else list(check.errors),
         against=against,
         repair=bench.repairer.proposal,
+        of_baseline=_of_baseline(bench),
     )
+
+
+def _of_baseline(bench: Bench) -> Findings | None:
+    if (baseline := _baseline(bench)) is None:
+        return None
+    check = bench.checker.of(baseline)
+    fault = next(iter(faults_of(baseline, check)), None)
+    return Findings(verdict=str(baseline.onset or fault or outcome(baseline, check)), fault=fault)
 
 
 def _baseline(bench: Bench) -> Trace | None:

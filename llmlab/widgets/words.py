@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from llmlab.inspect.record import StepRecord
 from llmlab.models.settings import Settings
 from llmlab.placement.units import selector_for
+from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.live.request import LABELS
 
@@ -31,10 +32,17 @@ def change_words(before: Settings, after: Settings) -> str:
             if units := [unit for unit in new if old[unit] != new[unit] == value]:
                 where = "all units" if len(units) == len(new) else selector_for(units)
                 ops.setdefault((where, value), []).append(op)
-    return "; ".join(
+    chosen = [
         f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
         for (where, value), names in ops.items()
-    )
+    ]
+    sizes = {device.name: device.memory for device in before.placement._simulated}
+    resized = [
+        f"{device.name} → {format_size(device.memory)}"
+        for device in after.placement._simulated
+        if sizes.get(device.name, device.memory) != device.memory
+    ]
+    return "; ".join(chosen + resized)
 
 
 def step_change_words(steps: Sequence[StepRecord], index: int) -> str:

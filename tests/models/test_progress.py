@@ -1,5 +1,6 @@
 import io
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tqdm
@@ -78,3 +79,22 @@ def test_a_survey_does_not_show_its_comparisons(model, counted):
 def test_quick_ones_show_nothing(model, monkeypatch):
     monkeypatch.setattr(progress, "_DELAY", 1e6)
     assert shown_by(lambda: load(model.path).cast("half"), monkeypatch) == ""
+
+
+def test_in_a_notebook_a_line_or_a_download_is_text_that_goes_at_the_end(monkeypatch):
+    shown = []
+
+    def display(bundle, **options):
+        shown.append(bundle)
+        return SimpleNamespace(update=display)
+
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(kernel=None))
+    monkeypatch.setattr("IPython.display.display", display)
+    monkeypatch.setattr(progress, "_DELAY", -1)
+    with progress.progress_line("work", " items", total=2) as tick:
+        tick("one")
+        assert shown[-1]["text/plain"].startswith("work:")
+    assert shown[-1] == {"text/plain": ""}
+    with progress.download_options()["tqdm_class"](desc="file", total=9, position=1, leave=True):
+        assert shown[-1]["text/plain"].startswith("file:")
+    assert shown[-1] == {"text/plain": ""}

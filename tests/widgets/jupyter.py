@@ -120,7 +120,7 @@ class Notebook:
     def __init__(self, page, url, name, kernel):
         self.page, self.name = page, name
         self.errors, self.requests, self.message_sizes = [], [], []
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("pageerror", self._page_error)
         page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("websocket", lambda socket: socket.on("framereceived", self._received))
@@ -200,6 +200,11 @@ class Notebook:
 
     def answered(self):
         self.page.wait_for_selector('.ll[aria-busy="true"]', state="detached")
+
+    def _page_error(self, error):
+        # Notebook 7 raises this one as it loads its settings, also in an empty notebook.
+        if "reading 'schema'" not in error.message or "/static/notebook/" not in error.stack:
+            self.errors.append(str(error))
 
     def _received(self, payload):
         self.message_sizes.append(len(payload))

@@ -96,7 +96,7 @@ def test_find_pythias_nan_swap_the_kernel_and_export(nb, tmp_path):
 def test_drag_the_split_and_keep_in_step_with_code(nb):
     page = nb.page
     nb.cell(TINY + "llmlab.widgets.DeviceSplit(model)")
-    expect(page.locator(".ll-model")).to_have_text("tiny-llama")
+    expect(page.locator(".ll-model")).to_have_text("tiny llama")
     nb.drag(".ll-cells", 0.999, 0.5, release=False)
     expect(page.locator(".ll-device")).to_have_text(["cpu", "disk"])
     expect(page.locator('[data-memory="disk"]')).not_to_have_attribute("data-bytes", "0 0 0")

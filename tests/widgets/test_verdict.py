@@ -11,6 +11,7 @@ import torch
 import llmlab
 from llmlab.inspect.comparing.checking import Checking
 from llmlab.kernels import eager
+from llmlab.widgets.findings import findings_of
 from tests.support import UP, overflow_qk, use
 from tests.widgets.page import act, fetch, paused_at, send, verdict_of
 
@@ -98,6 +99,8 @@ def test_a_wrong_kernel_is_named_ringed_exported_and_taken_back(half, lab_of):
     assert (shown["label"], lab._map._shown["map"]["fault"]) == ("Checked", None)
     results = [row["verdict"] for row in shown["against"]["rows"]]
     assert results == ["wrong at blocks.2.attn.rot_q", "checked"]
+    findings = findings_of(lab._bench, lab.trace)
+    assert (findings.mood, findings.of_baseline.verdict) == ("good", str(fault))
 
 
 def test_a_change_cancels_the_check_whose_result_cannot_pass_for_the_next(

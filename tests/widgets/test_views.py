@@ -9,6 +9,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError, SimulatedDevice
+from llmlab.sizes import format_size
 from tests.support import LAYOUTS, editing_config, plant, tiny
 from tests.widgets.deep import deep_model
 from tests.widgets.page import act, fetch, paused_at, send, verdict_of, wire_size
@@ -144,6 +145,13 @@ def test_repair_proposes_applies_and_is_undone(overflowing, make):
     assert lab._verdict._shown["undo"] == "attention in 1 → eager"
     shown = act(lab._verdict, "undo")
     assert (overflowing.settings, shown["label"], shown["undo"]) == (before, "Overflow", None)
+
+
+def test_undo_names_a_resized_device(model, make):
+    model.place({0: SimulatedDevice("t4", "1GiB")})
+    verdict = make("Verdict", model)
+    model.place({0: SimulatedDevice("t4", "2GiB")})
+    assert verdict_of(verdict)["undo"] == f"t4 → {format_size(2**30)}"
 
 
 def test_a_proposal_does_not_outlive_the_settings_that_it_was_made_for(overflowing, make):

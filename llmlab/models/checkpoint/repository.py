@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmlab.errors import CheckpointError, LlmlabError
 from llmlab.models.checkpoint.hub_errors import explain
+from llmlab.progress import download_options
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -62,7 +63,7 @@ class Repository:
         path = self.folder / file
         if file in self._remote and not path.is_file():
             try:
-                hf_hub_download(self.name, file, revision=self._commit)
+                hf_hub_download(self.name, file, revision=self._commit, **download_options())
             except Exception as error:
                 reason = explain(error, self.name, self._revision)
                 raise CheckpointError(f"Downloading {file} failed. {reason}") from error

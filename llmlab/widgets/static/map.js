@@ -246,7 +246,7 @@ function legend({ map, metric }) {
     ),
     map.onset && h("span", {}, h("span.ll-ring-key"), "onset"),
     map.fault && h("span", {}, h("span.ll-ring-key"), "fault"),
-    values.includes(0) && h("span", {}, "zero is drawn as the least"),
+    values.includes(0) && h("span", {}, "zero is the darkest"),
     values.some((value, at) => Number.isNaN(value) && !kinds[at]) &&
       h(
         "span",

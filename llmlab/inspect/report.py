@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from llmlab import markup
 from llmlab.inspect.files import archive
+from llmlab.inspect.findings import Findings
 from llmlab.placement.units import spans
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _MOST_ONSETS = 20
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1000px;
-  margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }
+  margin: 24px auto; padding: 0 20px; overflow-wrap: break-word }
 h1 { font-size: 22px; margin-bottom: 8px }
 h2 { font-size: 16px; margin: 28px 0 8px; border-bottom: 1px solid #ddd }
 table { border-collapse: collapse; font-size: 14px }
@@ -43,24 +44,29 @@ class Report:
         return f"<p>Written to {escape(str(self.path))}</p>{frame}"
 
 
-def write_report(trace: "Trace", path: archive.PathLike) -> Report:
+def write_report(trace: "Trace", path: archive.PathLike, findings: Findings) -> Report:
     with archive.replacing(path) as partial:
-        partial.write_text(text := page(trace), encoding="utf-8", errors="backslashreplace")
+        text = page(trace, findings)
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     return Report(archive.as_path(path), text)
 
 
-def page(trace: "Trace") -> str:
-    from llmlab.inspect import tables
+def page(trace: "Trace", findings: Findings | None = None) -> str:
+    from llmlab.inspect import plots, report_sections, tables
+
+    findings = findings or Findings()
 
     def picture(kind: str, description: str) -> str:
-        return markup.image(trace.plot(kind), description)
+        return markup.image(plots.picture(trace, kind, findings=findings), description)
 
     stages, later = {0: trace.settings, **trace.changes}, bool(trace.changes)
     sections = {
         "Text": trace._text_html(),
-        "Activations": picture("overview", "Largest magnitude by block and token")
-        + picture("range", "Share of the dtype's range by block and token"),
+        "Activations": picture("overview", "Largest magnitude by block and token"),
         "Onsets": _onsets(trace),
+        **report_sections.failing_block(trace, findings),
+        "Repair": report_sections.repair(trace, findings),
+        **report_sections.differences(trace, findings),
         "Placement": "".join(
             (f"<p>From step {step}:</p>" if later else "") + settings.placement._repr_html_()
             for step, settings in stages.items()
@@ -85,7 +91,7 @@ def page(trace: "Trace") -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{title}</h1>\n{trace._verdict_html()}\n"
+        f"<body><h1>{title}</h1>\n{report_sections.verdict(trace, findings)}\n"
         + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
         + "</body></html>\n"
     )

@@ -1,5 +1,6 @@
 """`llmlab.widgets.KernelGrid`."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from llmlab import colours
@@ -7,13 +8,15 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
-from llmlab.models.model import Model, choose_kernels
+from llmlab.models.model import Model
 from llmlab.models.program import Program, UnitProgram, ops_of_unit
 from llmlab.models.settings import Settings
+from llmlab.models.spec import Spec
+from llmlab.models.tables import waiting
 from llmlab.placement.units import Unit, selector_for
+from llmlab.widgets.kernel_choices import DTYPE, Choices, Place, place_words
 from llmlab.widgets.view import ModelView, clip, module
 
-_DTYPE = "dtype"
 _FUSED = "It is fused into attention here. Choose eager attention first"
 
 
@@ -28,36 +31,50 @@ class KernelGrid(ModelView):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
 
+    @property
+    def _spec(self) -> Spec:
+        return self._hub.model._engine.spec
+
     def _state(self) -> dict[str, Any]:
-        key = self._hub.program, registry.revision(), self._selection
+        key = (program := self._hub.program), registry.revision(), self._selection
         if key != self._known[0]:
-            self._known = key, self._grid(key[0]) | {"offer": self._offer(key[0])}
+            choices = Choices(self._spec, program.settings)
+            grid = self._grid(program, choices.broken)
+            self._known = key, grid | {"offer": self._offer(program, choices)}
         return self._known[1]
 
-    def _grid(self, program: Program) -> dict[str, Any]:
-        spec, settings = self._hub.model._engine.spec, program.settings
-        has = {unit: ops_of_unit(spec, unit) for unit in program.units}
-        rows = {_DTYPE: [(dtype, "chosen") for dtype in settings.dtypes.values()]}
+    def _grid(self, program: Program, broken: Mapping[Place, str]) -> dict[str, Any]:
+        settings, units = program.settings, program.units.values()
+        has = {unit: ops_of_unit(self._spec, unit) for unit in program.units}
+        rows = {DTYPE: [(dtype, "chosen", "") for dtype in settings.dtypes.values()]}
         for op in OPS:
             if any(op in ops for ops in has.values()):
-                rows[op] = [_cell(settings, u, op, op in has[n]) for n, u in program.units.items()]
-        fills = colours.tints(DTYPES) | colours.tints(registry.backends())
+                rows[op] = [_cell(settings, u, op, op in has[u.unit], broken) for u in units]
+        fills = colours.tints([*DTYPES, *registry.backends()])
         kinds = list(dict.fromkeys(cell for cells in rows.values() for cell in cells))
+        reasons = "; ".join(dict.fromkeys(broken.values()))
         return {
             "units": list(map(str, program.units)),
-            "kinds": [{"text": clip(t, 60), "how": how, "fill": fills.get(t)} for t, how in kinds],
+            "kinds": [
+                {"text": clip(text, 60), "how": how, "note": note, "fill": fills.get(text)}
+                for text, how, note in kinds
+            ],
             "rows": [{"name": n, "cells": list(map(kinds.index, c))} for n, c in rows.items()],
+            "problem": clip(f"Cannot run {place_words(broken)}: {reasons}." * bool(broken), 600),
         }
 
-    def _offer(self, program: Program) -> dict[str, Any] | None:
+    def _offer(self, program: Program, choices: Choices) -> dict[str, Any] | None:
         if self._selection is None:
             return None
         row, first, last = self._selection
         units, settings = self._units(row, first, last), program.settings
-        now = settings.dtypes if row == _DTYPE else settings.kernels[row]
-        names = list(DTYPES) if row == _DTYPE else [registry.AUTO, *registry.backends(row)]
+        now = settings.dtypes if row == DTYPE else settings.kernels[row]
+        names = list(DTYPES) if row == DTYPE else [registry.AUTO, *registry.backends(row)]
         bindings = [program.units[unit].bindings.get(row) for unit in units]
         passed_over = dict.fromkeys(why for b in bindings if b for why in b.passed_over)
+        notes = [f"auto passed over: {'; '.join(passed_over)}."] * bool(passed_over)
+        if others := choices.broken_elsewhere(row, units):
+            notes.append(f"A choice here also sets {place_words(others)} to auto.")
         return {
             "selection": [row, first, last],
             "blocks": selector_for(units),
@@ -65,28 +82,25 @@ class KernelGrid(ModelView):
                 {
                     "name": name,
                     "current": {now[unit] for unit in units} == {name},
-                    "refusal": clip(self._refusal(program, row, units, name), 400),
+                    "refusal": clip(self._refusal(program, choices, row, units, name), 400),
                 }
                 for name in names * bool(units)
             ],
-            "note": clip(f"auto passed over: {'; '.join(passed_over)}" * bool(passed_over)),
+            "note": clip(" ".join(notes)),
         }
 
     def _units(self, row: str, first: int, last: int) -> list[Unit]:
-        spec, units = self._hub.model._engine.spec, list(self._hub.model.placement)
-        return [u for u in units[first : last + 1] if row == _DTYPE or row in ops_of_unit(spec, u)]
+        units = list(self._hub.model.placement)[first : last + 1]
+        return [unit for unit in units if row == DTYPE or row in ops_of_unit(self._spec, unit)]
 
-    def _changed(self, now: Settings, row: str, units: list[Unit], name: str) -> Settings:
-        if row == _DTYPE:
-            return now.with_dtype(name, selector_for(units))
-        return choose_kernels(now, self._hub.model._engine.spec, name, row, selector_for(units))
-
-    def _refusal(self, program: Program, row: str, units: list[Unit], name: str) -> str:
+    def _refusal(
+        self, program: Program, choices: Choices, row: str, units: list[Unit], name: str
+    ) -> str:
         runs = any(row in program.units[unit].bindings for unit in units)
         if row == "softmax" and name != registry.AUTO and not runs:
             return _FUSED
         try:
-            Program(self._hub.model._engine.spec, self._changed(program.settings, row, units, name))
+            Program(self._spec, choices.choose(row, units, name))
         except UnsupportedError as error:
             return (error.reason or str(error)).removeprefix(f"{name} ")
         except LlmlabError as error:
@@ -98,17 +112,27 @@ class KernelGrid(ModelView):
 
     def _on_choose(self, row: str, first: int, last: int, name: str) -> None:
         units = self._units(row, first, last)
-        self._hub.model._engine.change(lambda now: self._changed(now, row, units, name))
+        engine = self._hub.model._engine
+        engine.change(lambda now: Choices(self._spec, now).choose(row, units, name))
+
+    def _on_mend(self) -> None:
+        self._hub.model._engine.change(lambda now: Choices(self._spec, now).mend())
 
     def _still(self) -> str:
         return self._hub.model._repr_html_()
 
 
-def _cell(settings: Settings, unit: UnitProgram, op: str, has: bool) -> tuple[str, str]:
-    """What to write in a cell, and how it came about."""
+def _cell(
+    settings: Settings, unit: UnitProgram, op: str, has: bool, broken: Collection[Place]
+) -> tuple[str, str, str]:
+    """What to write in a cell, how it came about, and a note on that."""
+    choice = settings.kernels[op][unit.unit]
+    if (op, unit.unit) in broken:
+        return choice, "broken", "cannot run"
     if op in unit.bindings:
-        automatic = settings.kernels[op][unit.unit] == registry.AUTO
-        return unit.bindings[op].kernel.backend, "auto" if automatic else "chosen"
+        backend = unit.bindings[op].kernel.backend
+        return (backend, "auto", "auto") if choice == registry.AUTO else (backend, "chosen", "")
     if not has:
-        return "", "absent"
-    return "fused into attention" if op == "softmax" else "no transfer", "idle"
+        return "", "absent", ""
+    why_idle = "fused into attention" if op == "softmax" else "no transfer"
+    return (choice, "waiting", why_idle) if waiting(settings, unit, op) else (why_idle, "idle", "")

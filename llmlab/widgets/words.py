@@ -1,11 +1,25 @@
 """Phrases that several views use."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from llmlab.inspect.record import StepRecord
 from llmlab.models.settings import Settings
 from llmlab.placement.units import selector_for
+from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
+from llmlab.widgets.live.request import LABELS
+
+
+def with_labels(message: str, labels: Mapping[str, str]) -> str:
+    """An error's message with the fields' labels for the arguments' names. Quotes stay as typed."""
+
+    def label(found: re.Match[str]) -> str:
+        if (name := found["name"]) not in labels:
+            return found[0]
+        return labels[name] + " = " * bool(found["equals"])
+
+    return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|(?P<name>\w+)(?P<equals>=)?""", label, message)
 
 
 def change_words(before: Settings, after: Settings) -> str:
@@ -18,14 +32,27 @@ def change_words(before: Settings, after: Settings) -> str:
             if units := [unit for unit in new if old[unit] != new[unit] == value]:
                 where = "all units" if len(units) == len(new) else selector_for(units)
                 ops.setdefault((where, value), []).append(op)
-    return "; ".join(
+    chosen = [
         f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
         for (where, value), names in ops.items()
-    )
+    ]
+    sizes = {device.name: device.memory for device in before.placement._simulated}
+    resized = [
+        f"{device.name} → {format_size(device.memory)}"
+        for device in after.placement._simulated
+        if sizes.get(device.name, device.memory) != device.memory
+    ]
+    return "; ".join(chosen + resized)
 
 
 def step_change_words(steps: Sequence[StepRecord], index: int) -> str:
     return change_words(steps[index - 1].settings, steps[index].settings)
+
+
+def run_error(bench: Bench) -> str:
+    """Why the run failed, if it did. A refused request is named by its fields."""
+    runner = bench.runner
+    return with_labels(runner.error, LABELS) if runner.trace is None else runner.error
 
 
 def progress_words(bench: Bench) -> str:

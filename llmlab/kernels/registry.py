@@ -1,6 +1,8 @@
 """Which kernels exist, and which of them can run a given op. The only global state in llmlab."""
 
 import inspect
+import platform
+import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,7 +18,7 @@ Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the rea
 
 AUTO = "auto"
 _FASTEST_FIRST = ("numba", "cupy", "triton", "sdpa", "eager")
-GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA, and checks them first
+GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA
 OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
@@ -131,6 +133,12 @@ def candidates(op: str, choice: str) -> list[Kernel]:
     if choice != AUTO:
         return [find(op, choice)]
     return [_kernels[op, name] for name in _FASTEST_FIRST if (op, name) in _kernels]
+
+
+def needs_self_check(backend: str) -> bool:
+    """Whether `"auto"` tries a few cases first, as the code is compiled for hardware not tested."""
+    tested = sys.platform == "linux" and platform.machine() == "x86_64"
+    return backend in GPU_BACKENDS or (backend == "numba" and not tested)
 
 
 def _add(op: str, backend: str, fn: F, **limits: Any) -> F:

@@ -2,6 +2,7 @@
 
 import torch
 
+from llmlab import gpus
 from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
@@ -54,8 +55,7 @@ def idle_words(program: Program, spec: Spec, backend: str, op: str | None, block
 
 def _check_machine(kernel: registry.Kernel) -> None:
     """Raises if no device here can run the kernel in any dtype."""
-    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    names += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    names = [*gpus.usable(), "cpu"]
     places = [(torch.device(name), dtype) for name in names for dtype in DTYPES.values()]
     if all(kernel.refusal(*place, ()) for place in places):
         reason = f"{kernel.backend} {kernel.refusal(*places[0], ())}"

@@ -16,6 +16,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from llmlab.kernels.ops import same_bits
 from llmlab.kernels.triton import decoding, runtime
 from llmlab.kernels.triton.decoding import CacheSlot
 from llmlab.models import positions
@@ -28,6 +29,10 @@ from llmlab.placement.capture import capture
 from llmlab.placement.units import Unit
 
 _CAPTURABLE = ("eager", "cupy")  # they only queue work, and never read a result
+
+
+class NoGraph(Exception):
+    """These blocks must go op by op, for the reason given."""
 
 
 class _Recording(UnitPass):
@@ -139,16 +144,36 @@ class Graph:
                 self._stream = stream
             self._buffers.fill(p, x, own)
             # Until the lengths go up, running the step again only writes the same keys again.
-            if self._captured is None:
-                self._captured = self._capture(p, by_site=False)
-            if observer and self._shares is None:
-                self._shares = self._measure_shares(p)
+            try:
+                if self._captured is None:
+                    self._captured = self._first_capture(p, own)
+                if observer and self._shares is None:
+                    self._shares = self._measure_shares(p)
+            except torch.OutOfMemoryError:  # it takes some tens of megabytes that no plan counts
+                raise NoGraph("there is no room for it") from None
             self._captured.graph.replay()
         if observer and not cast(Summariser, observer).summarised(self._summary()):
             return None
         for cache in own:
             cache.length += 1
         return self._captured.output.clone()
+
+    def _first_capture(self, p: UnitPass, caches: list[BlockCache]) -> _Captured:
+        """`compare` runs op by op and would clear a wrong graph, so the graph must prove itself."""
+        captured = self._capture(p, by_site=False)
+        captured.graph.replay()
+        x, unobserved = self._buffers.input, replace(p.whole, observer=None)
+        try:
+            for block, cache in zip(self.blocks, caches, strict=True):
+                x = self._steps(UnitPass(unobserved, block), x, cache)
+        finally:
+            for cache in caches:
+                cache.length = p.batch.past
+        if not same_bits(x, captured.output):
+            raise NoGraph(
+                "it gave other values than the ops do one by one. Please report that"
+            )
+        return captured
 
     def _capture(self, p: UnitPass, *, by_site: bool) -> _Captured:
         blocks = [UnitPass(p.whole, block) for block in self.blocks]

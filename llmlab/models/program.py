@@ -140,9 +140,9 @@ def _cannot_run(spec: Spec, settings: Settings, unit: Unit, op: str, why: str) -
 def choice_refusal(
     kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Collection[str]
 ) -> str | None:
-    if choice != registry.AUTO or kernel.backend not in registry.GPU_BACKENDS:
+    if choice != registry.AUTO or not registry.needs_self_check(kernel.backend):
         return kernel.refusal(device, dtype, needed)
-    if device.type != "cuda":
+    if kernel.backend in registry.GPU_BACKENDS and device.type != "cuda":
         return "needs a CUDA GPU"
     return kernel.refusal(device, dtype, needed) or distrust(kernel, device, dtype)
 

@@ -7,13 +7,12 @@ one by one.
 import warnings
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from llmlab.kernels.numba import machine
 from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass, Steps, UnitPass
-from llmlab.models.graph import Graph
+from llmlab.models.graph import Graph, NoGraph
 from llmlab.models.tape import Tape
 from llmlab.placement.units import Unit
 
@@ -39,9 +38,9 @@ def replay(
         return 0, x
     try:
         out = recording.run(p, x, caches)
-    except torch.OutOfMemoryError:  # a graph takes some tens of megabytes that no plan counts
+    except NoGraph as reason:
         warnings.warn(
-            f"{p.memory.label} has no room for a CUDA graph, so decoding will be slower.",
+            f"Decoding on {p.memory.label} will be slower, without a CUDA graph: {reason}.",
             stacklevel=2,
         )
         whole.recordings[first] = key, None

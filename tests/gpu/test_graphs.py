@@ -12,6 +12,7 @@ from llmlab.models.tiny import CONFIGS
 from tests.models.replays import assert_same, op_by_op
 from tests.support import DOWN, DTYPES, LAYOUTS, LONGROPE, edit_weight, load_config, tiny
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:llmlab")
 CLIPPED = {**CONFIGS["mpt"], "attn_config": {"alibi": True, "clip_qkv": 0.7}}
 real = pytest.mark.gpu(), pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -159,16 +160,28 @@ def test_changes_between_two_tokens_take_effect(gpu_pair_with_kernels, tmp_path)
         next(stream)
 
 
-def test_without_room_for_a_graph_it_warns_and_goes_op_by_op(
-    gpu_pair_with_kernels, tmp_path, monkeypatch
-):
-    def no_room(device, work):
-        raise torch.OutOfMemoryError
+def no_room(*_):
+    raise torch.OutOfMemoryError
 
+
+def stale_keys(address, capacity, n_keys, padding):
+    return address, capacity, n_keys - 1, padding
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "words"),
+    [("capture", no_room, "no room"), ("CacheSlot", stale_keys, "other values")],
+    ids=["no-room", "wrong"],
+)
+def test_a_graph_that_cannot_be_used_is_a_warning(
+    gpu_pair_with_kernels, tmp_path, monkeypatch, name, fault, words
+):
     model = short(tmp_path, CONFIGS["llama"], placement=gpu_pair_with_kernels[0], dtype="float16")
-    expected = model.generate("a", max_new_tokens=3)
+    expected = model.generate("ab", max_new_tokens=3)
     model.use_kernels("auto")
-    monkeypatch.setattr(graph, "capture", no_room)
-    with pytest.warns(UserWarning, match="no room for a CUDA graph") as caught:
-        assert model.generate("a", max_new_tokens=3) == expected
+    monkeypatch.setattr(fault, "_fields", graph.CacheSlot._fields, raising=False)
+    monkeypatch.setattr(graph, name, fault)
+    with pytest.warns(UserWarning, match=f"without a CUDA graph: .*{words}") as caught:
+        model.generate("ab", max_new_tokens=3)
     assert len(caught) == 1
+    assert model.generate("ab", max_new_tokens=3) == expected

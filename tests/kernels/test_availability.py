@@ -56,3 +56,16 @@ def test_auto_checks_a_gpu_kernel_once_and_falls_back_with_a_warning(monkeypatch
     assert set(model.kernels["add"]) == {"", "eager" if faulty else "cupy"}
     assert ("cupy failed its check on cuda:0" in model.kernels.notes[0]) == faulty
     assert ["values are wrong" in str(warning.message) for warning in recwarn] == [True] * faulty
+
+
+@pytest.mark.parametrize(("machine", "chosen"), [("arm64", "eager"), ("x86_64", "numba")])
+def test_auto_checks_numba_on_processors_that_it_has_not_been_tested_on(
+    monkeypatch, recwarn, machine, chosen
+):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr(sys, "platform", "linux")
+    registry.built_in("add", "numba")(lambda a, b: a - b)
+    assert tiny().kernels.loc[0, "add"] == chosen
+    assert ["numba add kernel failed" in str(each.message) for each in recwarn] == [True] * (
+        chosen == "eager"
+    )

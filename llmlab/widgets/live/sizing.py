@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import torch
-
+from llmlab import gpus
 from llmlab.errors import LlmlabError, OutOfMemoryError, unknown
 from llmlab.inspect.words import distinct
 from llmlab.models.model import Model
@@ -146,9 +145,7 @@ class LiveSizing(Sizing):
 
     def accelerators(self) -> list[Memory]:
         self._simulated |= {device.name: device for device in self._model.placement._simulated}
-        real = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        real += ["mps"] * torch.backends.mps.is_available()
-        return [*map(Memory, real), *self._simulated.values()]
+        return [*map(Memory, gpus.usable()), *self._simulated.values()]
 
     def owns(self, memory: Memory) -> bool:
         return isinstance(memory, SimulatedDevice)

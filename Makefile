@@ -54,11 +54,15 @@ test-gpu:
 gpu-report:
 	$(GPU_PYTHON) -m benchmarks.gpu.report $(GPU_FLAGS)
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	npm run --silent lint
+
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci --no-audit --no-fund
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .

@@ -50,12 +50,13 @@ def _doctor(_: Namespace) -> int:
     for name in _VARIABLES:
         if name in os.environ:
             print(f"{name}={os.environ[name]}")
+    results = []
     if shutil.which("nvidia-smi"):
         query = "--query-gpu=name,driver_version,memory.used,memory.total"
-        _run("nvidia-smi", ["nvidia-smi", query, "--format=csv,noheader"])
+        results.append(_run("nvidia-smi", ["nvidia-smi", query, "--format=csv,noheader"]))
 
     probe = [sys.executable, "-u", "-X", "utf8", "-m", "llmlab.cli.probe"]
-    results = [_run("Libraries", [*probe, "libraries"]), _run("Devices", [*probe, "devices"])]
+    results += [_run("Libraries", [*probe, "libraries"]), _run("Devices", [*probe, "devices"])]
     devices = [
         found[1] for line in results[-1][1] if (found := re.match(rf"(\S+): {USABLE}", line))
     ]

@@ -101,7 +101,8 @@ def _self_check(name: str) -> Iterator[Trial]:
         return f"passed with {', '.join(backends)}, in {time.perf_counter() - start:.1f} s"
 
     def statistics() -> str:
-        problem = kernel_problem(device)
+        if (problem := kernel_problem(device)) and "failed its check" in problem:
+            raise _Broken(problem)
         return f"by PyTorch's ops, which is slower, because {problem}" if problem else "one kernel"
 
     for each in registry.backends():
@@ -112,7 +113,7 @@ def _self_check(name: str) -> Iterator[Trial]:
 
 
 def main(step: str) -> int:
-    warnings.filterwarnings("error", module="llmlab")  # such as that a kernel failed its check
+    warnings.filterwarnings("error", module="llmlab")  # such as that a graph was wrong
     steps = {"libraries": _libraries, "devices": _devices}
     status = 0
     for name, trial in steps[step]() if step in steps else _self_check(step):

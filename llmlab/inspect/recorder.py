@@ -109,6 +109,8 @@ class Recorder(Summariser):
     def summarised(self, summary: Summary) -> bool:
         measurements = summary.measurements
         if measurements is None and self._can_release:
+            if self._held:  # the transfer into the first of these blocks
+                self._release()
             self._readback.measure_stretch(summary)
             self._pack(summary, self._readback.copy)
             self._released.append(summary)

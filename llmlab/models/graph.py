@@ -16,6 +16,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from llmlab.errors import KernelError
 from llmlab.kernels.ops import same_bits
 from llmlab.kernels.triton import decoding, runtime
 from llmlab.kernels.triton.decoding import CacheSlot
@@ -26,9 +27,11 @@ from llmlab.models.events import Summariser, Summary
 from llmlab.models.sites import Site
 from llmlab.models.spec import Rotary
 from llmlab.placement.capture import capture
+from llmlab.placement.memory import is_out_of_memory
 from llmlab.placement.units import Unit
 
 _CAPTURABLE = ("eager", "cupy")  # they only queue work, and never read a result
+_NO_ROOM = "there is no room for it"  # it takes some tens of megabytes, which no plan counts
 
 
 class NoGraph(Exception):
@@ -110,7 +113,13 @@ class _Captured:
             self.sites, self.backends, self.values = zip(*sites, strict=True)
 
         work()  # compiles the kernels and starts cuBLAS, which a capture may not do
-        self.graph = capture(buffers.input.device, work)
+        try:
+            self.graph = capture(buffers.input.device, work)
+        except (KernelError, RuntimeError) as error:  # the kernels themselves have just worked
+            if is_out_of_memory(error):
+                raise NoGraph(_NO_ROOM) from None
+            words = str(error.__cause__ or error).partition("\n")[0]
+            raise NoGraph(f"its capture failed ({words})") from None
 
     def seconds(self) -> npt.NDArray[np.float64]:
         """From each event to the next, in the last replay. That must have finished."""
@@ -149,8 +158,8 @@ class Graph:
                     self._captured = self._first_capture(p, own)
                 if observer and self._shares is None:
                     self._shares = self._measure_shares(p)
-            except torch.OutOfMemoryError:  # it takes some tens of megabytes that no plan counts
-                raise NoGraph("there is no room for it") from None
+            except torch.OutOfMemoryError:
+                raise NoGraph(_NO_ROOM) from None
             self._captured.graph.replay()
         if observer and not cast(Summariser, observer).summarised(self._summary()):
             return None
@@ -170,9 +179,7 @@ class Graph:
             for cache in caches:
                 cache.length = p.batch.past
         if not same_bits(x, captured.output):
-            raise NoGraph(
-                "it gave other values than the ops do one by one. Please report that"
-            )
+            raise NoGraph("it gave other values than the ops do one by one. Please report that")
         return captured
 
     def _capture(self, p: UnitPass, *, by_site: bool) -> _Captured:

@@ -43,6 +43,23 @@ def test_a_pytorch_that_cannot_be_imported(tmp_path, source, words):
     assert words in done.stdout
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it stands a shell script in for a program")
+def test_a_driver_that_does_not_answer_is_not_well(tmp_path, monkeypatch, capsys):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho version mismatch; exit 18")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "executable", "true")  # every other step passes
+    assert main(["doctor"]) == 1
+    assert "version mismatch\n  FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_wrong_statistics_kernel_is_not_well(cards_with_kernels, monkeypatch):
+    monkeypatch.setattr("llmlab.inspect.queueing._kernel_is_right", lambda device: False)
+    with pytest.raises(Exception, match="failed its check on cuda:0"):
+        dict(probe._self_check("cuda:0"))["a trace's statistics"]()
+
+
 def test_a_step_that_hangs_or_cannot_start(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_PATIENCE", 0.01)
     assert not doctor._run("Slow", [sys.executable, "-c", "import time; time.sleep(60)"])[0]

@@ -125,6 +125,13 @@ def test_graphs_give_their_memory_back():
     assert reserved_after_a_round() >= max(reserved_after_a_round() for _ in range(5))
 
 
+def test_graphs_after_transfers(gpu_pair_with_kernels, replayed, tmp_path):
+    first, second = gpu_pair_with_kernels
+    where = {"embed": "cpu", "0,head": first, "1": second}
+    model = short(tmp_path, CONFIGS["llama"], 2, placement=where, dtype="float16")
+    assert_replays_alike(model, "a", 2, replayed)
+
+
 def test_only_the_blocks_that_need_python_go_op_by_op(gpu_pair_with_kernels, replayed):
     model = tiny(placement=gpu_pair_with_kernels[0], dtype="float16")
     model.use_kernels("sdpa", blocks=0)
@@ -164,14 +171,22 @@ def no_room(*_):
     raise torch.OutOfMemoryError
 
 
+def refused(*_):
+    raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+
 def stale_keys(address, capacity, n_keys, padding):
     return address, capacity, n_keys - 1, padding
 
 
 @pytest.mark.parametrize(
     ("name", "fault", "words"),
-    [("capture", no_room, "no room"), ("CacheSlot", stale_keys, "other values")],
-    ids=["no-room", "wrong"],
+    [
+        ("capture", no_room, "no room"),
+        ("capture", refused, "not permitted"),
+        ("CacheSlot", stale_keys, "other values"),
+    ],
+    ids=["no-room", "refused", "wrong"],
 )
 def test_a_graph_that_cannot_be_used_is_a_warning(
     gpu_pair_with_kernels, tmp_path, monkeypatch, name, fault, words

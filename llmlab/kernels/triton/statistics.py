@@ -41,6 +41,8 @@ class Table:
 
     def __init__(self, values: Sequence[tuple[Tensor, ScoreMask | None]]) -> None:
         first = values[0][0]
+        # The kernel gets bare addresses, so nothing else would notice.
+        assert all(value.device == first.device for value, _ in values)
         self._shape = len(values), 6, first.shape[0], first.shape[-2]
         words = torch.tensor([_entry(*each) for each in values], dtype=torch.int64, device="cpu")
         self._words = words.to(first.device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""JupyterLab or Notebook 7 in headless Chromium, for the tests, the benchmark and the screenshot."""
+"""JupyterLab or Notebook 7 in headless Chromium, for tests, the benchmark and the screenshot."""
 
 import json
 import os

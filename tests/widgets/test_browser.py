@@ -1,4 +1,4 @@
-"""The views in JupyterLab and Notebook 7, by real keys and clicks. Each test has a kernel of its own."""
+"""The views in JupyterLab and Notebook 7, by real keys and clicks. Each test has its own kernel."""
 
 import re
 import shutil

@@ -61,7 +61,10 @@ def _listening(folder, log):
     """Jupyter says that it is running a moment before it opens its port."""
     if "is running at" not in log.read_text():
         return None
-    info = json.loads(next(Path(folder, "runtime").glob("jpserver-*.json")).read_text())
+    try:
+        info = json.loads(next(Path(folder, "runtime").glob("jpserver-*.json")).read_text())
+    except (StopIteration, json.JSONDecodeError):  # it is not written yet
+        return None
     with socket.socket() as probe:
         return None if probe.connect_ex(("127.0.0.1", info["port"])) else info
 

@@ -231,6 +231,11 @@ def test_type_in_every_field_and_tab_through_the_whole_lab(nb):
         "run = llmlab.trace(model, prompt, max_new_tokens=3, temperature=0.5, top_k=40, top_p=0.9, "
         "seed=7)",
     ]
+    for key in ("d", "d", "a", "Enter"):  # on the Run button
+        keyboard.press(key)
+    nb.answered()
+    expect(nb.button("Run")).to_be_focused()
+    assert nb.value("lab._bench.runner._asked")
     expect(page.locator(".jp-CodeCell")).to_have_count(2)
 
     nb.type("Seed", "x", "Enter")

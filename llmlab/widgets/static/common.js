@@ -11,7 +11,7 @@ export function view(name, draw, traits = []) {
     render({ model, el }) {
       const root = el.appendChild(document.createElement("div"));
       root.className = `ll ll-${name}`;
-      keepKeys(root);
+      const releaseKeys = keepKeys(root);
       const files = new Map();
       let [waitingFor, stamp, stampTimer, lost, unsaved] = [null, null, null, false, false];
 
@@ -118,6 +118,7 @@ export function view(name, draw, traits = []) {
       probe();
       return () => {
         unwatch();
+        releaseKeys();
         tell({ visible: false });
         clearTimeout(stampTimer);
         resized.disconnect();
@@ -129,14 +130,17 @@ export function view(name, draw, traits = []) {
 }
 
 // The notebook would take "d d" for "delete this cell". It gets only the key that saves.
+// Notebook 7 reads a key on its way down from the document, and obeys the attribute only on the
+// focused element itself, so that is marked first. The function returned ends this.
 function keepKeys(root) {
-  const suppress = (on) => root.toggleAttribute("data-lm-suppress-shortcuts", on);
-  suppress(true);
-  root.addEventListener("keydown", (event) => {
-    if (!(event.ctrlKey || event.metaKey) || event.key !== "s") return event.stopPropagation();
-    suppress(false);
-    setTimeout(() => suppress(true));
-  });
+  const saves = (event) => (event.ctrlKey || event.metaKey) && event.key === "s";
+  const mark = (event) =>
+    event.target instanceof Element &&
+    root.contains(event.target) &&
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", !saves(event));
+  window.addEventListener("keydown", mark, true);
+  root.addEventListener("keydown", (event) => saves(event) || event.stopPropagation());
+  return () => window.removeEventListener("keydown", mark, true);
 }
 
 function download(blob, name) {

@@ -111,7 +111,10 @@ def colour_range(grid: Grid, limit: float | None) -> tuple[float, float, float |
     low, high = (float(positive.min()), float(positive.max())) if positive.size else (1.0, 10.0)
     if limit is not None and high <= limit / 100:
         limit = None
-    return low, max(high, 10 * low, 1.3 * limit if limit else 0), limit
+    high = max(high, 10 * low, 1.3 * limit if limit else 0)
+    if (grid.values == 0).any():  # or the least value would look like none
+        low /= max(2, (high / low) ** 0.15)
+    return low, high, limit
 
 
 def limit_of(metric: str, dtypes: Collection[str]) -> tuple[float | None, str]:

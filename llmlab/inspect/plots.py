@@ -143,8 +143,6 @@ def _draw_magnitudes(
 ) -> None:
     limit, name = limit_of(metric, dtypes)
     low, high, limit = colour_range(grid, limit)
-    if (grid.values == 0).any():  # or the least value would look like none
-        low /= max(2, (high / low) ** 0.15)
     values = np.maximum(grid.values.astype(np.float64), low)
     image = cell_image(axes, values, (1, grid.stride), cmap="viridis", norm=LogNorm(low, high))
     bar = figure.colorbar(image, ax=axes, pad=0.015, fraction=0.03, aspect=30)

@@ -71,8 +71,6 @@ class ActivationMap(ModelView):
         steps, onset, faults = trace._steps, trace.onset, faults_of(trace, self._hub.check)
         limit, limit_name = limit_of(metric, trace._dtypes())
         low, high, limit = colour_range(grid, limit)
-        if (grid.values == 0).any():  # as in the exported map, or the least would look like none
-            low /= max(2, (high / low) ** 0.15)
         length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
         labels = [
             list(steps[index].settings.placement._labels().values())

@@ -2,7 +2,7 @@
 
 The copy moves as many bytes as the kernel must read and write, so its time over the kernel's is the
 share of copy bandwidth. That time is the device's alone. What Python takes to queue a call stands
-beside it, since it is what counts when a small op runs outside a CUDA graph.
+beside it, since it is what counts for a small op.
 """
 
 import statistics

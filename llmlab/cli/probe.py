@@ -113,7 +113,7 @@ def _self_check(name: str) -> Iterator[Trial]:
 
 
 def main(step: str) -> int:
-    warnings.filterwarnings("error", module="llmlab")  # such as that a graph was wrong
+    warnings.filterwarnings("error", module="llmlab")  # such as that a kernel failed its check
     steps = {"libraries": _libraries, "devices": _devices}
     status = 0
     for name, trial in steps[step]() if step in steps else _self_check(step):

@@ -1,6 +1,6 @@
 """What `keep` costs, and how kept steps are joined."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import reduce
 from itertools import accumulate
 
@@ -14,8 +14,6 @@ from llmlab.models.program import Program
 from llmlab.models.sites import Site
 from llmlab.placement.memory import HOST
 from llmlab.sizes import format_size
-
-Copy = Callable[[Tensor, Tensor], Tensor]  # fills its first argument, and gives it back
 
 
 def check_room(names: Iterable[str], program: Program, batch: int, tokens: int) -> int:
@@ -68,7 +66,7 @@ class Packed(Mapping[str, Tensor]):
 
 
 class Packer:
-    """Copies the kept sites out of a replay's buffers, which are the same at every step."""
+    """Copies the kept sites out of a tape's buffers, which are the same at every step."""
 
     def __init__(self, summary: Summary, kept: Collection[str]) -> None:
         values = {
@@ -80,13 +78,11 @@ class Packer:
         }
         self._sources, self._numel = [value.view(-1) for value in values.values()], starts[-1]
 
-    def pack(self, arena: Arena, copy: Copy) -> Mapping[str, Tensor]:
+    def pack(self, arena: Arena) -> Mapping[str, Tensor]:
         if not self._sources:
             return {}
         flat = arena.take(self._numel, self._sources[0].dtype)
-        if self._sources[0].is_cpu:
-            return Packed(torch.cat(self._sources, out=flat), self._places)
-        return Packed(copy(flat, torch.cat(self._sources)), self._places)
+        return Packed(torch.cat(self._sources, out=flat), self._places)
 
 
 def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:

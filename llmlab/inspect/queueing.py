@@ -1,53 +1,50 @@
 """Measures sites on an accelerator without waiting for it, and reads the results back at once."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from llmlab.inspect import stats
+from llmlab.inspect.stacked import Stacked
 from llmlab.kernels.triton import runtime, statistics
 from llmlab.kernels.triton.statistics import ScoreMask
-from llmlab.models.events import Batch, Call, Summary
+from llmlab.models.events import Batch, Call
 
 _MOST_STAGED = 2**26  # bytes of pinned RAM in a pass. A larger copy dwarfs the wait that it costs
+
+
+class _Queued(NamedTuple):
+    """One unit's results on its device, and what makes measurements of them once they are read."""
+
+    tensors: list[Tensor]
+    finish: Callable[[Iterator[stats.Measurement]], stats.Measurement]
 
 
 class Readback:
     """Results that are on their way. Nothing in them may be read before `wait`."""
 
     def __init__(self) -> None:
-        self._measured: list[Tensor] = []  # each [sites, 6, batch, tokens], on its device
-        self._staged: list[tuple[Tensor, Tensor]] = []  # a destination, and its pinned copy
-        self._staged_bytes = 0
-        self._tables: dict[int, tuple[object, statistics.Table]] = {}  # of graphs, by first block
+        self.clear()
 
     def clear(self) -> None:
-        self._measured, self._staged, self._staged_bytes = [], [], 0
+        self._queued: list[_Queued] = []
+        self._staged: list[tuple[Tensor, Tensor]] = []  # a destination, and its pinned copy
+        self._staged_bytes = 0
 
-    def measure_calls(self, calls: Sequence[Call], batch: Batch) -> None:
+    def measure_calls(self, calls: Sequence[Call]) -> None:
         """Queue the measurement of one unit's sites. Their tensors may then be freed."""
         usual = all(call.output.dtype in statistics.DTYPES for call in calls)
         if usual and not kernel_problem(calls[0].output.device):
-            table = statistics.Table([(call.output, _mask_of(call)) for call in calls])
-            self._measured.append(table.measure())
+            measured = statistics.measure([(call.output, _mask_of(call)) for call in calls])
+            self._queued.append(_Queued([measured], next))
         else:
-            self._measure_plainly([stats.cells_of(c.output, c, batch, wait=False) for c in calls])
-
-    def measure_stretch(self, summary: Summary) -> None:
-        """The same for a graph's sites, whose buffers are the same at every step."""
-        if kernel_problem(summary.values[0].device):
-            by_head = (x if x.ndim == 4 else x[:, None] for x in summary.values)
-            self._measure_plainly([stats.Cells(x, None) for x in by_head])
-            return
-        first = int(summary.sites[0].unit)
-        if self._tables.get(first, (None,))[0] is not summary.sites:
-            table = statistics.Table([(value, None) for value in summary.values])
-            self._tables[first] = summary.sites, table
-        self._measured.append(self._tables[first][1].measure())
+            stacked = Stacked(calls)
+            self._queued.append(_Queued(stacked.tensors, stacked.measurements))
 
     def copy(self, destination: Tensor, value: Tensor) -> Tensor:
         """Copy a value into RAM, and give `destination`. It is filled by the next `wait`."""
@@ -59,27 +56,29 @@ class Readback:
         return destination.copy_(value)
 
     def wait(self, batch: Batch) -> list[stats.Measurement]:
-        """The measurements, in the order that they were queued. It waits once for each device.
+        """`[sites, 6, batch, tokens]` for each unit, in order. It waits once for each device.
 
-        They show whether a site has values that are not finite, but not of which kind.
+        Where a site is not finite, its measurement shows that and nothing more.
         """
         by_device: dict[torch.device, list[Tensor]] = {}
-        for measured in self._measured:
-            by_device.setdefault(measured.device, []).append(measured)
-        parts = {}
-        for device, tensors in by_device.items():
-            whole = torch.cat(tensors).cpu().numpy()
-            if batch.idle is not None:
-                whole[:, :, batch.idle.numpy()] = 0
-            parts[device] = iter(np.split(whole, np.cumsum([len(each) for each in tensors])))
+        for tensors, _ in self._queued:
+            by_device.setdefault(tensors[0].device, []).extend(tensors)
+        arrays = {device: _read(tensors) for device, tensors in by_device.items()}
         for destination, staged in self._staged:
             destination.copy_(staged)
-        results = [next(parts[measured.device]) for measured in self._measured]
+        results = [finish(arrays[tensors[0].device]) for tensors, finish in self._queued]
+        if batch.idle is not None:
+            for measurements in results:
+                measurements[:, :, batch.idle.numpy()] = 0
         self.clear()
         return results
 
-    def _measure_plainly(self, sites: Sequence[stats.Cells]) -> None:
-        self._measured.append(torch.stack([stats.queue_measure(s, wait=False) for s in sites]))
+
+def _read(tensors: list[Tensor]) -> Iterator[stats.Measurement]:
+    """In one copy."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu().numpy()
+    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in tensors[:-1]], dtype=int))
+    return (part.reshape(tensor.shape) for part, tensor in zip(parts, tensors, strict=True))
 
 
 @cache
@@ -95,7 +94,7 @@ def kernel_problem(device: torch.device) -> str | None:
         problem = f"it raised {type(error).__name__}: {error}"
     if problem:
         problem = f"the statistics kernel failed its check on {device}: {problem}"
-        warnings.warn(f"Traces will be slow, because {problem}", stacklevel=2)
+        warnings.warn(f"Traces will be slower, because {problem}", stacklevel=2)
     return problem
 
 
@@ -104,8 +103,7 @@ def _kernel_is_right(device: torch.device) -> bool:
     x = torch.linspace(-7, 9, 2 * 3 * 701, dtype=torch.float32, device="cpu").view(1, 3, 2, 701)
     x[0, 2, 1, 700], x[0, 0, 1, 0] = torch.nan, -torch.inf
     values = [x.to(dtype) for dtype in statistics.DTYPES]
-    there = [value.to(device) for value in values]
-    got = statistics.Table([(value, None) for value in there]).measure().cpu().numpy()
+    got = statistics.measure([(value.to(device), None) for value in values]).cpu().numpy()
     wanted = np.stack([stats.measure(stats.Cells(value, None)) for value in values])
     return np.allclose(got[:, : stats.NAN], wanted[:, : stats.NAN]) and np.array_equal(
         got[:, stats.NAN :].sum(1), wanted[:, stats.NAN :].sum(1)

@@ -9,7 +9,7 @@ Reading a result makes a GPU wait, so sites are taken in one of three ways:
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from torch import Tensor
 from llmlab.dtypes import dtype_name
 from llmlab.errors import KernelError
 from llmlab.inspect import stats
-from llmlab.inspect.keeping import Arena, Copy, Packer
+from llmlab.inspect.keeping import Arena, Packer
 from llmlab.inspect.queueing import Readback
 from llmlab.inspect.record import SiteRecord, StepRecord, Stretch, UnitTimes
 from llmlab.inspect.tracker import Tracker
@@ -58,7 +58,7 @@ class Recorder(Summariser):
         self._keep, self._arena = keep, Arena(kept_bytes)
         self._packers: dict[int, tuple[object, Packer]] = {}
         self._readback = Readback()
-        self._suspect: tuple[Site, str | None] | None = None  # not finite, and yet to be seen close
+        self._suspect: _Released | None = None  # it was not finite, and must be so again
 
     def begin(self, program: Program, batch: Batch) -> None:
         if not self.steps or program is not self.program:
@@ -74,7 +74,7 @@ class Recorder(Summariser):
         self._batch, self._values = batch, ChainMap[str, Tensor]()
         self._may_repeat = False
         self._held: list[Call] = []
-        self._released: list[list[_Released] | Summary] = []
+        self._released: list[list[_Released]] = []  # by unit
         self._readback.clear()
         idle = None if batch.idle is None else batch.fresh(batch.idle)
         self._step = StepRecord(program.settings, batch.fresh(batch.ids), idle, self._values)
@@ -96,7 +96,8 @@ class Recorder(Summariser):
             return
         self._held.append(call)
         if call.site is next(reversed(call.unit.sites.values())):
-            if self._can_release:
+            # After an onset more will follow, and each would cost a second run.
+            if self._may_repeat and not self.tracker.onsets:
                 self._release()
             else:
                 self.flush()
@@ -107,31 +108,27 @@ class Recorder(Summariser):
         self._finish(call, value, measurement)
 
     def summarised(self, summary: Summary) -> bool:
-        measurements = summary.measurements
-        if measurements is None and self._can_release:
-            if self._held:  # the transfer into the first of these blocks
-                self._release()
-            self._readback.measure_stretch(summary)
-            self._pack(summary, self._readback.copy)
-            self._released.append(summary)
-            return True
-        self.flush()
-        if measurements is None:
-            self._readback.measure_stretch(summary)
-            (measurements,) = self._readback.wait(self._batch)
-        elif self._batch.idle is not None:
+        sites, values, measurements, seconds = summary
+        if self._batch.idle is not None:
             measurements[:, :, self._batch.idle.numpy()] = 0
-        if self._find_suspect(summary.sites, summary.backends, measurements):
+        if measurements[:, stats.NAN :].any():
             return False
-        self._pack(summary, Tensor.copy_)
-        self._take_stretch(summary, measurements)
+        self.tracker.all_finite(sites[-1])
+        self._step.unread.append(Stretch(sites, values[0].dtype, measurements, seconds))
+        first, last = int(sites[0].unit), int(sites[-1].unit)
+        for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
+            self._step.times[block].compute += total
+        if self._kept:
+            if self._packers.get(first, (None,))[0] is not sites:
+                self._packers[first] = sites, Packer(summary, self._kept)
+            self._values.maps.append(self._packers[first][1].pack(self._arena))  # type: ignore[arg-type]
         return True
 
     def end(self) -> None:
         self.flush()
         if self._suspect is not None:
-            (site, backend), self._suspect = self._suspect, None
-            raise _unrepeatable(site, backend, self.program, self._batch)
+            suspect, self._suspect = self._suspect, None
+            raise _unrepeatable(suspect.site, suspect.backend, self.program, self._batch)
 
     def flush(self) -> None:
         """Take in every site so far."""
@@ -144,21 +141,16 @@ class Recorder(Summariser):
 
     def _read(self, calls: list[Call]) -> list[stats.Measurement]:
         """Measure sites that are on an accelerator, and wait for that."""
-        self._readback.measure_calls(calls, self._batch)
+        self._readback.measure_calls(calls)
         (measurements,) = self._readback.wait(self._batch)
         return [  # one that is not finite is measured again, to tell NaN from the infinities
             m if stats.is_finite(m) else stats.measure(stats.cells_of(c.output, c, self._batch))
             for c, m in zip(calls, measurements, strict=True)
         ]
 
-    @property
-    def _can_release(self) -> bool:
-        """After an onset more will follow, and each would cost a second run."""
-        return self._may_repeat and not self.tracker.onsets and self._suspect is None
-
     def _release(self) -> None:
         held, self._held = self._held, []
-        self._readback.measure_calls(held, self._batch)
+        self._readback.measure_calls(held)
         released = []
         for call in held:
             site, out, transfer = call.site, call.output, None
@@ -176,14 +168,11 @@ class Recorder(Summariser):
         groups, self._released = self._released, []
         results = self._readback.wait(self._batch)
         for group, measurements in zip(groups, results, strict=True):
-            sites, backends = group[:2] if isinstance(group, Summary) else _columns(group)
-            if self._find_suspect(sites, backends, measurements):
+            if (bad := measurements[:, stats.NAN :].any((1, 2, 3))).any():
+                self._suspect = group[int(bad.argmax())]
                 self.steps.pop()
                 raise RunAgain
         for group, measurements in zip(groups, results, strict=True):
-            if isinstance(group, Summary):
-                self._take_stretch(group, measurements)
-                continue
             for each, measurement in zip(group, measurements, strict=True):
                 if each.transfer is not None:
                     self._take(each.transfer, measurement, hooked=False)
@@ -192,32 +181,6 @@ class Recorder(Summariser):
                 self._step.times[each.site.unit].compute += seconds
                 self.tracker.all_finite(each.site)
                 self._record(each.site, each.backend, each.dtype, seconds, each.nbytes, measurement)
-
-    def _find_suspect(
-        self, sites: Sequence[Site], backends: Sequence[str | None], measurements: stats.Measurement
-    ) -> bool:
-        """Whether one of the sites is not finite. The first must be so again on a closer look."""
-        bad = measurements[:, stats.NAN :].any((1, 2, 3))
-        if not bad.any():
-            return False
-        first = int(bad.argmax())
-        self._suspect = sites[first], backends[first]
-        return True
-
-    def _take_stretch(self, summary: Summary, measurements: stats.Measurement) -> None:
-        sites, seconds, dtype = summary.sites, summary.seconds(), summary.values[0].dtype
-        self.tracker.all_finite(sites[-1])
-        self._step.unread.append(Stretch(sites, summary.backends, dtype, measurements, seconds))
-        first, last = int(sites[0].unit), int(sites[-1].unit)
-        for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
-            self._step.times[block].compute += total
-
-    def _pack(self, summary: Summary, copy: Copy) -> None:
-        if self._kept:
-            first = int(summary.sites[0].unit)
-            if self._packers.get(first, (None,))[0] is not summary.sites:
-                self._packers[first] = summary.sites, Packer(summary, self._kept)
-            self._values.maps.append(self._packers[first][1].pack(self._arena, copy))  # type: ignore[arg-type]
 
     def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
         if call.unit.device.compute != HOST:
@@ -228,7 +191,7 @@ class Recorder(Summariser):
         return stats.measure(stats.cells_of(value, call, self._batch))
 
     def _take(self, call: Call, measurement: stats.Measurement, hooked: bool) -> None:
-        if self._suspect and self._suspect[0] is call.site and not stats.is_finite(measurement):
+        if self._suspect and self._suspect.site is call.site and not stats.is_finite(measurement):
             self._suspect = None
         times = self._step.times[call.site.unit]
         if call.site.op == "copy":
@@ -277,17 +240,15 @@ class Recorder(Summariser):
             record = SiteRecord(site, backend, dtype_name(dtype), seconds, nbytes, measurement)
             self._step.unread.append(record)
 
-    def _keep_value(self, site: Site, value: Tensor, copy: Copy) -> None:
+    def _keep_value(
+        self, site: Site, value: Tensor, copy: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
         room = self._arena.take(value.numel(), value.dtype)
         self._values[site.name] = copy(room.view(value.shape), value)
 
 
 def _is_ours(unit: UnitProgram) -> bool:
     return all(binding.kernel.ours for binding in unit.bindings.values())
-
-
-def _columns(group: list[_Released]) -> tuple[list[Site], list[str | None]]:
-    return [each.site for each in group], [each.backend for each in group]
 
 
 def _unrepeatable(site: Site, backend: str | None, program: Program, batch: Batch) -> KernelError:

@@ -44,23 +44,19 @@ class Cells:
     counted: Tensor | None  # broadcasts to `values`; None is everywhere
 
 
-def cells_of(value: Tensor, call: Call, batch: Batch, *, wait: bool = True) -> Cells:
+def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
     values = value.detach() if value.ndim == 4 else value.detach()[:, None]
     idle = None if batch.idle is None else batch.idle.to(value.device, non_blocking=True)
     counted = None if idle is None else ~idle[:, None, :, None]
     if call.site.axes == "scores":
         distance = masks.distances(value.shape[2], value.shape[3], value.device)
         seen = masks.visible(distance, call.options["padding"], call.options["window"])
-        if call.site.local != "attn.qk" and not (wait and values.max() < torch.inf):
+        if call.site.local != "attn.qk" and not values.max() < torch.inf:
             # Past the mask, NaN or +inf in a masked cell is no longer harmless.
             row_is_finite = (values.isfinite() | ~seen).all(-1, keepdim=True)
             seen = seen | (row_is_finite & ~(values < torch.inf))
         counted = seen if counted is None else seen & counted
     return Cells(values if counted is None else values.masked_fill(~counted, 0), counted)
-
-
-def measure(cells: Cells) -> Measurement:
-    return queue_measure(cells).cpu().numpy()
 
 
 def measure_natively(value: Tensor, idle: Tensor | None) -> Measurement:
@@ -73,22 +69,18 @@ def measure_natively(value: Tensor, idle: Tensor | None) -> Measurement:
     return measurement
 
 
-def queue_measure(cells: Cells, *, wait: bool = True) -> Tensor:
-    """A measurement on the values' device. Without `wait`, no value is read on the way.
-
-    It takes a few tokens at a time, so that the float32 temporaries stay small.
-    """
+def measure(cells: Cells) -> Measurement:
+    """It takes a few tokens at a time, so that the float32 temporaries stay small."""
     values, counted = cells.values, cells.counted
     step = max(1, CHUNK * values.shape[2] // values.numel())
     if step >= values.shape[2]:
-        return _measure(cells, wait)
+        return _measure(cells).cpu().numpy()
     counts = repeat(None) if counted is None else counted.split(step, 2)
-    return torch.cat(
-        [_measure(part, wait) for part in map(Cells, values.split(step, 2), counts)], -1
-    )
+    parts = map(Cells, values.split(step, 2), counts)
+    return torch.cat([_measure(part) for part in parts], -1).cpu().numpy()
 
 
-def _measure(cells: Cells, wait: bool) -> Tensor:
+def _measure(cells: Cells) -> Tensor:
     x, over = cells.values.float(), (1, 3)
     out = torch.zeros((6, x.shape[0], x.shape[2]), dtype=torch.float32, device=x.device)
     if cells.counted is None:
@@ -96,7 +88,7 @@ def _measure(cells: Cells, wait: bool) -> Tensor:
     else:
         out[FINITE] = cells.counted.expand_as(x).sum(over)
     absmax = x.abs().amax(over, keepdim=True)
-    if not (wait and absmax.max() < torch.inf):
+    if not absmax.max() < torch.inf:
         out[NAN:] = torch.stack([bad.sum(over) for bad in (x.isnan(), x.isposinf(), x.isneginf())])
         out[FINITE] -= out[NAN:].sum(0)
         x = x.nan_to_num(0.0, 0.0, 0.0)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from llmlab.models import tape
 from llmlab.models.cache import BlockCache
 from llmlab.models.dispatch import Pass, UnitPass
-from llmlab.models.replaying import replay
 from llmlab.placement.units import Unit
 
 
@@ -17,7 +17,7 @@ def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
     index = 0
     while index < run.spec.n_blocks:
         p = run.enter(index)
-        replayed, x = replay(sublayers, p, p.receive(x), caches)
+        replayed, x = tape.replay(sublayers, p, p.receive(x), caches)
         if not replayed:
             x = sublayers(p, x, caches.get(index))
         index += replayed or 1

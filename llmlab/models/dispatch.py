@@ -20,7 +20,6 @@ from llmlab.models.steps import STEPS
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
-Steps = Callable[[Any, Tensor, Any], Tensor]  # the decoder's block, given a pass, x and a cache
 _STAGES = ("qk", "scores", "pattern")
 
 
@@ -35,7 +34,7 @@ class Pass:
     hooks: Mapping[str, list[HookFn]]
     named: frozenset[str]  # sites that someone asked for by name, and so must occur
     observer: Observer | None
-    recordings: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
+    tapes: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
     tables: dict[Any, Any] = field(default_factory=dict)  # made once for each device and dtype
 
     @cached_property

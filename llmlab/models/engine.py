@@ -56,7 +56,7 @@ class Engine:
         self._lock = threading.RLock()
         self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
         self._program = Program(spec, settings)
-        self._recordings: dict[Unit, object] = {}  # tapes and graphs; any change drops them
+        self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
         self._uploader: Uploader | None = None  # made by the first pass after any change
         self._passes = 0  # more than one when a hook runs the model
         with self.locked():
@@ -81,7 +81,7 @@ class Engine:
     def program(self) -> Program:
         if self._program.revision != registry.revision():
             with self._lock:
-                self._program, self._recordings = Program(self.spec, self.settings), {}
+                self._program, self._tapes = Program(self.spec, self.settings), {}
         return self._program
 
     def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
@@ -138,7 +138,7 @@ class Engine:
             resident = dict(self.residency.tensors)
             weights = program, self.store, resident, self._uploader
             replays = observer is None or isinstance(observer, Summariser)
-            recordings = self._recordings if replays else None
+            tapes = self._tapes if replays else None
 
             def attempt(repeatable: bool) -> Tensor:
                 if observer is not None:
@@ -146,9 +146,7 @@ class Engine:
                 if repeatable and isinstance(observer, Summariser):
                     observer.allow_repeat()
                 with closing(WeightFeed(*weights, observer)) as feed:
-                    run = Pass(
-                        self.spec, program, batch, feed, by_site, named, observer, recordings
-                    )
+                    run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
                     return _run(run, caches)
 
             self._passes += 1
@@ -229,7 +227,7 @@ class Engine:
 
     def _forget_weights(self) -> None:
         """Drop what passes have prepared for the weights as they lie now."""
-        self._recordings, self._uploader = {}, None
+        self._tapes, self._uploader = {}, None
 
     def _notify(self) -> None:
         self.listeners = [listener for listener in self.listeners if listener() is not None]

@@ -1,6 +1,6 @@
 """What a pass tells whoever listens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,17 +52,12 @@ class Call:
 
 
 class Summary(NamedTuple):
-    """Blocks that were replayed in one call.
-
-    A tape measures its sites as it goes. A graph may still be running, so it has no measurements,
-    and its `seconds` may be called only after a wait for the device.
-    """
+    """Blocks that ran in one native call, which measured their sites as it went."""
 
     sites: Sequence[Site]
-    backends: Sequence[str | None]
     values: Sequence[Tensor]  # the next step writes over them
-    measurements: npt.NDArray[np.float32] | None  # [sites, 6, batch, 1]
-    seconds: Callable[[], npt.NDArray[np.float64]]
+    measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
+    seconds: npt.NDArray[np.float64]
 
 
 class RunAgain(Exception):

@@ -79,7 +79,7 @@ def _working(
         per_cell += 2 * inner if spec.softcap else 0
         scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
     mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
-    # A trace on a GPU holds all of a block's results, so as to wait for the device only once.
+    # A trace on a GPU holds all of a block's results, so as to measure them in one launch.
     held = (5 if spec.post_norms else 3) * tokens * spec.d_model * size
     return stream + held + heads + scores + mlp
 

@@ -1,10 +1,10 @@
-"""A decoding step of a stretch of blocks on the CPU, recorded once and replayed in one native call.
+"""A decoding step of a stretch of blocks, recorded once as instructions and replayed in one call.
 
 The recording is made by running the decoder's own code against a stand-in for `UnitPass`. It
 holds the instructions that the `numba` kernels would run one by one, so it gives the same bits.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -15,15 +15,53 @@ from llmlab.kernels.numba import instructions as words
 from llmlab.kernels.numba import machine
 from llmlab.kernels.numba.instructions import ENCODERS, Instruction
 from llmlab.models.cache import BlockCache
-from llmlab.models.dispatch import Steps, UnitPass
+from llmlab.models.dispatch import Pass, UnitPass
 from llmlab.models.events import Summariser, Summary
 from llmlab.models.sites import Site
 from llmlab.models.spec import Rotary
 from llmlab.placement.units import Unit
 
+Steps = Callable[[Any, Tensor, Any], Tensor]  # the decoder's block, given a pass, x and a cache
+_MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native code
+
 # A word that changes from step to step is an address plus one of these.
 _ZERO, _TO_V, _TO_NEW_K, _TO_NEW_V, _ROW_STRIDE, _HEAD_STRIDE, _N_KEYS = range(7)
 _NO_ADDRESS, _PADDING, _FIRST_CACHE = range(3)
+
+
+def replay(
+    steps: Steps, p: UnitPass, x: Tensor, caches: Mapping[Unit, BlockCache]
+) -> tuple[int, Tensor]:
+    """How many blocks from `p`'s on were replayed, and their output. With none, `x` itself."""
+    whole, first, rows = p.whole, int(p.unit.unit), x.shape[0]
+    if whole.tapes is None or not p.batch.past or rows > _MOST_ROWS:
+        return 0, x
+    key = rows, p.batch.padding is None, whole.hooked_units
+    recorded_for, tape = whole.tapes.get(first, (None, None))
+    if recorded_for != key:
+        blocks = _stretch(whole, first)
+        tape = Tape(steps, blocks, x) if blocks else None
+        whole.tapes[first] = key, tape
+    if tape is None:
+        return 0, x
+    out = tape.run(p, x, caches)
+    if out is None:  # the observer wants to see each op, and will for the rest of this pass
+        whole.tapes = None
+        return 0, x
+    return len(tape.blocks), out
+
+
+def _stretch(whole: Pass, first: int) -> list[UnitPass]:
+    """The blocks from `first` on that need no Python, up to the next transfer."""
+    blocks: list[UnitPass] = []
+    for index in range(first, whole.spec.n_blocks):
+        unit = whole.program.units[index]
+        native = all(b.kernel.backend == "numba" for op, b in unit.bindings.items() if op != "copy")
+        apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
+        if apart or not native or whole.spec.clip_qkv or not whole.feed.stays_put(unit):
+            break
+        blocks.append(UnitPass(whole, unit))
+    return blocks
 
 
 class _Recording:
@@ -103,12 +141,6 @@ class _Recording:
 
 
 class Tape:
-    @staticmethod
-    def can_hold(p: UnitPass) -> bool:
-        bindings = p.unit.bindings
-        native = all(b.kernel.backend == "numba" for op, b in bindings.items() if op != "copy")
-        return native and not p.spec.clip_qkv and p.whole.feed.stays_put(p.unit)
-
     def __init__(self, steps: Steps, blocks: list[UnitPass], x: Tensor) -> None:
         self.blocks = [p.unit for p in blocks]
         recording = _Recording(blocks[0])
@@ -118,7 +150,6 @@ class Tape:
         self._tables, self._slots = recording.tables, recording.slots()
         self._count = len(recording.instructions)
         self._sites, self._values, makers = zip(*recording.sites, strict=True)
-        self._backends = [site.op and "numba" for site in self._sites]
         self._makers = np.array([self._count if maker is None else maker for maker in makers])
         self._measured = x.new_empty((len(self._sites), 6, len(x), 1), dtype=torch.float32)
         self._instructions = recording.instructions + [  # they keep their tensors alive
@@ -165,5 +196,4 @@ class Tape:
     def _summary(self) -> Summary:
         stamps = self._times[: self._count + 1]
         seconds = np.append(np.diff(stamps[:, 0] * 10**9 + stamps[:, 1]), 0)[self._makers] / 1e9
-        measurements = self._measured.numpy().copy()
-        return Summary(self._sites, self._backends, self._values, measurements, lambda: seconds)
+        return Summary(self._sites, self._values, self._measured.numpy().copy(), seconds)

@@ -16,7 +16,7 @@ def measured(values, device):
         (x.to(device), mask and mask._replace(padding=mask.padding.to(device)))
         for x, mask in values
     ]
-    return statistics.Table(there).measure().cpu().numpy()
+    return statistics.measure(there).cpu().numpy()
 
 
 def test_any_dtype_layout_and_size(gpu_pair_with_kernels):
@@ -58,14 +58,14 @@ def test_masked_scores(gpu_pair_with_kernels):
 
 
 def test_a_statistics_kernel_that_overlooks_nan_is_not_used(cards_with_kernels, monkeypatch):
-    measure = statistics.Table.measure
+    measure = statistics.measure
 
-    def blind(table):
-        out = measure(table)
+    def blind(values):
+        out = measure(values)
         out[:, stats.NAN] = 0
         return out
 
-    monkeypatch.setattr(statistics.Table, "measure", blind)
+    monkeypatch.setattr(statistics, "measure", blind)
     model = tiny(placement="cuda:0", kernels="eager", dtype="float16")
     overflow_qk(model.weights)
     with pytest.warns(UserWarning, match="statistics kernel failed its check on cuda:0"):

@@ -6,7 +6,8 @@ from pandas.testing import assert_frame_equal
 from torch.overrides import TorchFunctionMode
 
 import llmlab
-from tests.support import edit_weight, tiny
+from llmlab.inspect import stacked
+from tests.support import edit_weight, plant, tiny
 
 
 class CountReads(TorchFunctionMode):
@@ -42,3 +43,33 @@ def test_queued_and_immediate_traces_agree(half, fault):
     ]
     assert bool(run.onsets) == bool(fault)
     torch.testing.assert_close(run["logits"], expected["logits"], equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", ["gemma2", "bloom"])
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_they_agree_on_extreme_values_taken_a_few_tokens_at_a_time(layout, scale, monkeypatch):
+    monkeypatch.setattr(stacked, "CHUNK", 3000)
+    model, runs = tiny(layout, kernels="eager"), []
+    for where in ("cpu", llmlab.SimulatedDevice("t4", "1GiB")):
+        model.place(where)
+        with model.hook("logits", lambda x, site: x * scale):
+            runs.append(llmlab.trace(model, ["hi", "nine long"], max_new_tokens=2))
+    for site in model.sites:
+        ours, theirs = (vars(run.by_token(site)) for run in runs)
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("site", "value", "onset"),
+    [
+        ("qk", torch.nan, False),
+        ("scores", torch.inf, True),
+        ("scores", -torch.inf, False),
+        ("pattern", torch.nan, True),
+    ],
+)
+def test_a_masked_cell_counts_only_once_it_can_do_harm(site, value, onset):
+    model = tiny(kernels="eager", placement=llmlab.SimulatedDevice("t4", "1GiB"))
+    with model.hook(f"blocks.1.attn.{site}", plant((0, 2, 1, 3), value)):
+        found = llmlab.trace(model, "hello").onset
+    assert (found and found.site) == (f"blocks.1.attn.{site}" if onset else None)

@@ -32,7 +32,7 @@ def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("triton_compile.py")
     compiled = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
-    assert len(compiled) == 24
+    assert len(compiled) == 22
     assert all(size > 0 and shared <= shared_kib * 1024 for size, shared in compiled)
 
 

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmlab.kernels.triton import backend, decoding, kernels, runtime, statistics, statistics_kernel
+from llmlab.kernels.triton import backend, kernels, runtime, statistics, statistics_kernel
 
 
 def main(arch):
@@ -33,7 +33,7 @@ def main(arch):
     for name in ("softmax", "attention", "decode", "join_splits"):
         setattr(kernels, name, CompileOnly(getattr(kernels, name)))
     statistics_kernel.measure = CompileOnly(statistics_kernel.measure)
-    statistics.Table([(torch.zeros(1, 2, 3), None)]).measure()
+    statistics.measure([(torch.zeros(1, 2, 3), None)])
     padding = torch.zeros(1, 512, dtype=torch.bool)
     options = {"padding": padding, "window": 9, "slopes": torch.ones(4), "softcap": 30.0}
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -47,8 +47,6 @@ def main(arch):
         ):
             keys = torch.zeros(1, 2, 512, dim, dtype=dtype)
             backend.attention(torch.zeros(1, 4, queries, dim, dtype=dtype), keys, keys, **chosen)
-    new, slot = torch.zeros(1, 2, 1, 256, dtype=torch.float16), torch.zeros(4, dtype=torch.int64)
-    decoding.attend(new, new, new, slot, 0.1, padding.view(torch.uint8), 9, torch.ones(2), 30.0)
     print(json.dumps([[len(each.asm["cubin"]), each.metadata.shared] for each in compiled]))
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 
 import llmlab
 from llmlab.kernels.numba import machine
 from llmlab.models import tape
-from tests.models.replays import assert_same, op_by_op
 from tests.support import DOWN, DTYPES, LAYOUTS, edit_weight, tiny
 
 OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
@@ -20,6 +20,20 @@ def replayed(monkeypatch):
         tape.Tape, "run", lambda t, *a: blocks.extend(b.unit for b in t.blocks) or run(t, *a)
     )
     return blocks
+
+
+def op_by_op(model, prompt, **options):
+    with model.hook("*.resid_pre", lambda x, site: None):
+        return llmlab.trace(model, prompt, **options)
+
+
+def assert_same(a, b, sites):
+    assert_frame_equal(
+        a.stats.drop(columns="seconds"), b.stats.drop(columns="seconds"), check_exact=True
+    )
+    for site in sites:
+        torch.testing.assert_close(a[site], b[site], rtol=0, atol=0, equal_nan=True)
+    assert (a.onsets, a.token_ids) == (b.onsets, b.token_ids)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

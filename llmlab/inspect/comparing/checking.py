@@ -176,7 +176,7 @@ def _distance(step: StepRecord, site: str, value: Tensor) -> Tensor:
         return torch.cat(shares, 1)
     rows = [stats.ABSMAX, stats.RMS]
     then = torch.from_numpy(step.sites[site].measurement[rows])
-    now = stats.queue_measure(stats.Cells(value[:, None], None))[rows]
+    now = torch.from_numpy(stats.measure(stats.Cells(value[:, None], None))[rows])
     return ((then - now).abs() / now).amax(0)
 
 

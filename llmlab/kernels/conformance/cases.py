@@ -114,7 +114,7 @@ def _attention() -> Iterator[Case]:
     yield Case(op, "prompt", (2, 3, 7, 16))
     yield Case(op, "odd head size", (1, 2, 5, 21))
     yield Case(op, "head size 256", (1, 2, 5, 256), kv_heads=1)
-    yield Case(op, "long prompt", (1, 1, 150, 64))
+    yield Case(op, "long prompt", (1, 1, 150, 64), quick=True)
     yield Case(op, "shared KV heads", (2, 6, 5, 16), kv_heads=2, quick=True)
     yield Case(op, "one KV head", (1, 3, 5, 16), kv_heads=1)
     yield Case(op, "decoding", (2, 4, 1, 16), layout="cache", size=70, kv_heads=2, quick=True)
@@ -140,6 +140,8 @@ def _attention() -> Iterator[Case]:
         yield Case(op, f"{name}, decoding", (2, 2, 1, 16), {name: value}, "cache", size=20)
     yield Case(op, "all options", (2, 4, 9, 16), options, size=14, kv_heads=2, quick=True)
     yield Case(op, "all options, decoding", (2, 4, 1, 16), options, size=14, kv_heads=2)
+    far_back = {"window": 70, "padding": (0, 90)}
+    yield Case(op, "decoding, many masked keys", (2, 1, 1, 16), far_back, "cache", size=140)
     yield Case(op, "a window past the first tile", (1, 1, 140, 16), {"window": 40})
     yield Case(op, "padding past the first tile", (2, 1, 3, 16), {"padding": (0, 70)}, size=80)
     yield Case(op, "slopes past 256 tokens", (1, 2, 3, 16), {"slopes": True}, size=1100)

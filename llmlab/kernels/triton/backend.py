@@ -61,7 +61,7 @@ def attention(
     scale = float(dim**-0.5 if scale is None else scale)
     softcap = None if softcap is None else float(softcap)
     if n_queries == 1:
-        return decoding.attend(q, k, v, None, scale, padding, window, slopes, softcap).to(dtype)
+        return decoding.attend(q, k, v, scale, padding, window, slopes, softcap).to(dtype)
 
     out = q.new_empty((batch, n_queries, heads, dim)).transpose(1, 2)  # as `attn_out` reads it
     tiles = _tiles(n_queries, dim, q.itemsize, runtime.capability(q.device))

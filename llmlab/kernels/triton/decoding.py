@@ -1,10 +1,7 @@
 """Attention for one new token, with the keys split among the GPU's multiprocessors.
 
-The grid does not depend on the number of keys. So the same launch serves every step, which lets a
-CUDA graph hold it, and gives the same bits there as outside.
+One program for each head would leave most of a large GPU idle.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,44 +10,31 @@ from llmlab.kernels.triton import runtime
 
 _HEADS = 16  # the fewest rows that `dot` takes
 _MOST_SPLITS = 32
-
-
-class CacheSlot(NamedTuple):
-    """What changes from step to step, as 64-bit words that the kernel reads on the device."""
-
-    address: int  # of a dense buffer [2, batch, kv_heads, capacity, dim]
-    capacity: int
-    n_keys: int  # the new one included
-    padding: int  # the address of dense booleans [batch, n_keys]
+_FEWEST_KEYS = 32  # that are worth a program of their own
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    slot: Tensor | None,
     scale: float,
     padding: Tensor | None,
     window: int | None,
     slopes: Tensor | None,
     softcap: float | None,
 ) -> Tensor:
-    """With a `slot`, `k` and `v` are the new token's alone, and are appended to that cache.
-
-    `padding` is then only asked whether it is `None`.
-    """
     from llmlab.kernels.triton import kernels
 
     (batch, heads, _, dim), kv_heads = q.shape, k.shape[1]
     group, dims = heads // kv_heads, max(16, runtime.power_of_two(dim))
     grid = batch * kv_heads, -(-group // _HEADS)
     wanted = 2 * runtime.multiprocessors(q.device) // (grid[0] * grid[1])
-    splits = max(1, min(wanted, _MOST_SPLITS))
+    splits = max(1, min(wanted, _MOST_SPLITS, k.shape[2] // _FEWEST_KEYS))
     parts = q.new_empty((batch, heads, splits, dim + 2), dtype=torch.float32)
     out = q.new_empty(q.shape)
     with runtime.launching_on(q.device):
         kernels.decode[(*grid, splits)](
-            *(parts, q, k, v, padding, slopes, slot),
+            *(parts, q, k, v, padding, slopes),
             *((q.stride(0), q.stride(1), q.stride(3)), k.stride(), v.stride()),
             *(kv_heads, group, k.shape[2], scale, window, softcap),
             DIM=dim,

@@ -178,7 +178,6 @@ def decode(
     v: "Pointer",
     padding: "Pointer",
     slopes: "Pointer",
-    cache: "Pointer",  # None, or the words of a `decoding.CacheSlot`
     q_strides: "Strides",  # each by row, head and dimension
     k_strides: "Strides",  # by row, head, token and dimension
     v_strides: "Strides",
@@ -193,20 +192,12 @@ def decode(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attention for one query. A program takes the heads of one KV head through some of the keys.
-
-    With a `cache`, `k` and `v` are only the newest token's. They are appended to the cache, and
-    the keys are read from there.
-    """
+    """For one query. A program takes the heads of one KV head through some of the keys."""
     row = (tl.program_id(0) // n_kv_heads).to(tl.int64)
     kv_head = (tl.program_id(0) % n_kv_heads).to(tl.int64)
     members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     heads, split, n_splits = kv_head * group + members, tl.program_id(2), tl.num_programs(2)
     dims = tl.arange(0, DIMS).to(tl.int64)
-    if cache is not None:
-        n_keys = tl.load(cache + 2).to(tl.int32)
-        if padding is not None:
-            padding = tl.load(cache + 3).to(tl.pointer_type(tl.uint8))
 
     first = 0
     if window is not None:
@@ -215,23 +206,8 @@ def decode(
     begin = first + split * share
     end = tl.minimum(begin + share, n_keys)
 
-    k += row * k_strides[0] + kv_head * k_strides[1]
-    v += row * v_strides[0] + kv_head * v_strides[1]
-    if cache is None:
-        keys, values = k + dims * k_strides[3], v + dims * v_strides[3]
-        k_step, v_step = k_strides[2], v_strides[2]
-    else:  # [2, batch, kv_heads, capacity, DIM]
-        buffer = tl.multiple_of(tl.load(cache).to(tl.pointer_type(k.dtype.element_ty)), 16)
-        head_size = tl.load(cache + 1) * DIM
-        keys = buffer + tl.program_id(0) * head_size + dims
-        values = keys + tl.num_programs(0) * head_size
-        k_step, v_step = DIM, DIM
-        if (begin < n_keys) & (end == n_keys):
-            newest = tl.cast(n_keys - 1, tl.int64) * DIM
-            tl.store(keys + newest, tl.load(k + dims * k_strides[3], dims < DIM), dims < DIM)
-            tl.store(values + newest, tl.load(v + dims * v_strides[3], dims < DIM), dims < DIM)
-        tl.debug_barrier()  # other threads of this program read them
-
+    keys = k + row * k_strides[0] + kv_head * k_strides[1] + dims * k_strides[3]
+    values = v + row * v_strides[0] + kv_head * v_strides[1] + dims * v_strides[3]
     inside = (members[:, None] < group) & (dims[None, :] < DIM)
     q += row * q_strides[0] + heads[:, None] * q_strides[1] + dims[None, :] * q_strides[2]
     q_tile = tl.load(q, inside, 0.0)
@@ -243,8 +219,8 @@ def decode(
         seen = at < end
         k_inside = (dims[:, None] < DIM) & seen[None, :]
         v_inside = (dims[None, :] < DIM) & seen[:, None]
-        k_tile = tl.load(keys[:, None] + at[None, :] * k_step, k_inside, 0.0)
-        v_tile = tl.load(values[None, :] + at[:, None] * v_step, v_inside, 0.0)
+        k_tile = tl.load(keys[:, None] + at[None, :] * k_strides[2], k_inside, 0.0)
+        v_tile = tl.load(values[None, :] + at[:, None] * v_strides[2], v_inside, 0.0)
         scores = _scores(q_tile, k_tile, scale, softcap)
         if slopes is not None:
             slope = tl.load(slopes + heads, members < group, 0.0) * LOG2_E

@@ -36,32 +36,25 @@ class Entry(NamedTuple):
     padding: int = 0  # an address, or none
 
 
-class Table:
-    """Where some tensors lie. They share their device, batch and tokens, and must stay alive."""
+def measure(values: Sequence[tuple[Tensor, ScoreMask | None]]) -> Tensor:
+    """`[tensors, 6, batch, tokens]`, without waiting. The tensors share batch and tokens.
 
-    def __init__(self, values: Sequence[tuple[Tensor, ScoreMask | None]]) -> None:
-        first = values[0][0]
-        # The kernel gets bare addresses, so nothing else would notice.
-        assert all(value.device == first.device for value, _ in values)
-        self._shape = len(values), 6, first.shape[0], first.shape[-2]
-        words = torch.tensor([_entry(*each) for each in values], dtype=torch.int64, device="cpu")
-        self._words = words.to(first.device, non_blocking=True)
+    The six rows are the largest magnitude, RMS and count of the finite values, the count of all
+    the others together, and two of zeros.
+    """
+    from llmlab.kernels.triton import statistics_kernel
 
-    def measure(self) -> Tensor:
-        """`[tensors, 6, batch, tokens]`, without waiting for it.
-
-        The rows are the largest magnitude, RMS and count of the finite values, the count of all
-        the others together, and two of zeros.
-        """
-        from llmlab.kernels.triton import statistics_kernel
-
-        out = self._words.new_empty(self._shape, dtype=torch.float32)
-        count, _, batch, tokens = self._shape
-        with runtime.launching_on(out.device):
-            statistics_kernel.measure[batch * tokens, count](
-                out, self._words, tokens, WORDS=len(Entry._fields), TILE=2048, num_warps=8
-            )
-        return out
+    first = values[0][0]
+    # The kernel gets bare addresses, so nothing else would notice.
+    assert all(value.device == first.device for value, _ in values)
+    words = torch.tensor([_entry(*each) for each in values], dtype=torch.int64, device="cpu")
+    table, batch, tokens = words.to(first.device, non_blocking=True), len(first), first.shape[-2]
+    out = table.new_empty((len(values), 6, batch, tokens), dtype=torch.float32)
+    with runtime.launching_on(out.device):
+        statistics_kernel.measure[batch * tokens, len(values)](
+            out, table, tokens, WORDS=len(Entry._fields), TILE=2048, num_warps=8
+        )
+    return out
 
 
 def _entry(x: Tensor, mask: ScoreMask | None) -> Entry:

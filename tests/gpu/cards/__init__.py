@@ -1,8 +1,8 @@
 """Two CUDA cards for a machine that has none.
 
-They refuse what CUDA refuses: mixed devices, `.numpy()`, reading a result before a wait, and a wait
-inside a graph's capture. They count ops and waits. They show nothing of a GPU's arithmetic, speed
-or memory, or of the order between streams.
+They refuse what CUDA refuses: mixed devices, `.numpy()`, and reading a result before a wait.
+They count ops and waits. They show nothing of a GPU's arithmetic, speed or memory, or of the order
+between streams.
 """
 
 import ctypes
@@ -19,39 +19,28 @@ from llmlab.inspect import queueing
 from llmlab.kernels.conformance import checking
 from llmlab.kernels.cupy import driver as cupy_driver
 from llmlab.kernels.triton import runtime
-from llmlab.placement import capture, memory
+from llmlab.placement import memory
 from tests.gpu.cards.tensors import Driver, Factories, OnCard, unwrap
 from tests.kernels.cuda_host import HostLauncher
 
-_CACHES = (checking.distrust, queueing.kernel_problem, capture._capture_stream, memory._side_stream)
+_CACHES = (checking.distrust, queueing.kernel_problem, memory._side_stream)
 
 
 class Stream:
-    def __init__(self, device=None, priority=0):
-        self.device = torch.device(device or "cuda:0")
-
-    def __eq__(self, other):
-        return self.device == other.device
+    def __init__(self, device):
+        self.device = device
 
     def synchronize(self):
         Driver.active.wait(self.device)
 
 
 class Event:
-    def __init__(self, enable_timing=False, external=False):
-        self._done, self._external = False, external
+    def __init__(self, enable_timing):
+        self._done = False
 
-    def record(self, stream=None):
-        driver, self._device = Driver.active, stream.device if stream else _current.device
-
-        def note():
-            self._done, self._at = False, driver.ops.total()
-            driver.later(self._device, lambda: setattr(self, "_done", True))
-
-        if driver.capturing is None:
-            return note()
-        assert self._external, "only an external event is recorded by a replay"
-        driver.capturing.append((None, note))
+    def record(self, stream):
+        self._device, self._at = stream.device, Driver.active.ops.total()
+        Driver.active.later(stream.device, lambda: setattr(self, "_done", True))
 
     def query(self):
         return self._done
@@ -64,24 +53,6 @@ class Event:
         assert self._done, "nobody has waited for this event"
         assert other._done, "nobody has waited for this event"
         return (other._at - self._at) / 1e3
-
-
-class Graph:
-    def capture_begin(self, capture_error_mode):
-        self._steps = Driver.active.capturing = []
-
-    def capture_end(self):
-        Driver.active.capturing = None
-
-    def replay(self):
-        Driver.active.launches += 1
-        with _disable_current_modes():
-            for name, work in self._steps:
-                Driver.active.ops.update([name] if name else [])
-                work()
-
-    def reset(self):
-        self._steps = None
 
 
 class _Current(threading.local):
@@ -135,9 +106,7 @@ def _fused_attention(real):
             driver.fault = "misaligned address"
         backends = "cudnn" if torch.backends.cuda.cudnn_sdp_enabled() else "fused"
         flash = q.itemsize == 2 and not any(arg is not None for arg in args)
-        driver.launch(
-            f"sdpa_{'math' if options.get('enable_gqa') and not flash else backends}", int
-        )
+        driver.launch(f"sdpa_{'math' if options.get('enable_gqa') and not flash else backends}")
         with _disable_current_modes():
             given, named = unwrap(((q, k, v, *args), options))
             wide = [x if x is None or x.dtype == torch.bool else x.float() for x in given]
@@ -195,14 +164,12 @@ def two_cards(patch, *, kernels):
         "mem_get_info": lambda device: (2**32, 2**33),
         "memory_reserved": lambda device: 0,
         "memory_allocated": lambda device: 0,
-        "is_current_stream_capturing": lambda: driver.capturing is not None,
         "current_stream": Stream,
         "stream": lambda stream: _on(stream.device),
         "device": _on,
         "cudart": lambda: cudart,
         "Stream": Stream,
         "Event": Event,
-        "CUDAGraph": Graph,
     }.items():
         patch.setattr(torch.cuda, name, value)
     patch.setattr(torch.accelerator, "synchronize", driver.wait)

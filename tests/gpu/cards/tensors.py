@@ -61,18 +61,16 @@ class Driver:
     active = None
 
     def __init__(self):
-        self.ops, self.waits, self.launches = Counter(), 0, 0  # a graph is one launch of many ops
-        self.capturing = None  # the steps of the graph that is being captured
+        self.ops, self.waits = Counter(), 0
         self.in_flight = {}  # by device: what a wait will complete
         self.fault = None  # after an illegal access, every call raises this
 
     @contextmanager
     def counting(self):
-        self.ops, self.waits, self.launches = Counter(), 0, 0
+        self.ops, self.waits = Counter(), 0
         yield self
 
     def wait(self, device):
-        assert self.capturing is None, "a capture cannot wait for the device"
         self.check()
         self.waits += 1
         with _disable_current_modes():
@@ -86,14 +84,9 @@ class Driver:
         if self.fault:
             raise RuntimeError(f"CUDA error: {self.fault}")
 
-    def launch(self, name, work):
-        """A kernel. During a capture it is only noted."""
+    def launch(self, name, work=lambda: None):
         self.check()
-        if self.capturing is not None:
-            self.capturing.append((name, work))
-            return
         self.ops[name] += 1
-        self.launches += 1
         with _disable_current_modes():
             work()
 
@@ -123,13 +116,9 @@ class Driver:
         if packet in _READS or by_mask:
             self.wait(cards[0])
 
-        def run():
-            return func(*inner_args, **inner_kwargs)
-
-        out = run()
+        out = func(*inner_args, **inner_kwargs)
         if not func.is_view and packet not in _NO_KERNEL:
-            again = self.capturing is not None
-            self.launch(packet.__name__, lambda: again and _overwrite(out, run()))
+            self.launch(packet.__name__)
         if target == CPU:
             return out
         given = {id(t.held): t for t in tensors if isinstance(t, OnCard)}
@@ -139,11 +128,10 @@ class Driver:
         )
 
     def _across_the_bus(self, func, args, inner_args, inner_kwargs, source, target):
-        assert self.capturing is None, "a graph would read this host memory at every replay"
         in_place = func.overloadpacket is aten.copy_
         non_blocking = any(args[2:3]) if in_place else inner_kwargs.get("non_blocking")
         card = source.device if target == CPU else target
-        self.launch("memcpy", lambda: None)
+        self.launch("memcpy")
         if not non_blocking or (in_place and target == CPU):  # ordinary RAM always waits
             self.wait(card)
         out = func(*inner_args, **inner_kwargs)
@@ -177,9 +165,3 @@ def _refuse_mixed(func, args, tensors):
     }
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device: {func} got {devices}")
-
-
-def _overwrite(old, new):
-    for kept, fresh in zip(tree_leaves(old), tree_leaves(new), strict=True):
-        if kept is not fresh:
-            kept.copy_(fresh)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,7 @@ from llmlab.errors import LlmlabError, unknown
 from llmlab.inspect.comparing.fault import Fault, SiteErrors
 from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.judging.errors import Errors
+from llmlab.inspect.onset import Onset
 from llmlab.models.sites import canonical
 from llmlab.placement.units import Unit
 
@@ -47,6 +48,13 @@ class Comparison:
     _spans: Sequence[tuple[int, torch.Size]]  # of each pass: its first token, and their shape
     _positions: Sequence[Position]
     _blame: Callable[[], tuple[float, dict[Unit, float]]] | None  # None against a trace
+    onset: Onset | None = None
+    notes: tuple[str, ...] = ()
+    costs: Mapping[str, float] = field(default_factory=dict)
+    _clear: str = "Every op is within rounding"  # the all-clear, with what it covers
+    # At a site, row and token: the run's values and the right ones, each [heads or 1, width].
+    _values: Callable[[str, int, int], tuple[torch.Tensor, torch.Tensor]] | None = None
+    _texts: Sequence[Sequence[str]] = ()  # of each row's tokens
 
     @cached_property
     def table(self) -> "pd.DataFrame":
@@ -131,7 +139,7 @@ class Comparison:
         elif self._blame is None:
             verdict = "A trace gives only the total error, so no op was judged"
         elif math.isfinite(self.kl):
-            verdict = "Every op is within rounding"
+            verdict = self._clear
         else:
             verdict = "No op is at fault for its inputs"
         if not self._positions:

@@ -10,7 +10,23 @@ from llmlab.inspect.judging.errors import Errors
 from llmlab.models.sites import Site
 from llmlab.placement.units import Unit
 
-FaultCause = Literal["hook", "weights", "config", "overflow", "transfer", "kernel"]
+FaultCause = Literal["hook", "weights", "config", "overflow", "transfer", "kernel", "code", "unknown"]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What the faulty code does instead. Running the op that way reproduces its values.
+
+    `kind` names the misreading, such as `"rope_base"`, and `value` is the fitted number, where
+    there is one. It prints as a clause.
+    """
+
+    kind: str
+    value: float | None
+    _words: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._words
 
 
 class SiteErrors(NamedTuple):
@@ -28,6 +44,8 @@ class Fault:
 
     `token` is the earliest of the `count` tokens that are wrong in that pass. `own` is its error
     and `limit` the most that rounding explains, each as a share of the token's true output.
+    `between` lists the sites before `site` that another engine did not record, any of which may
+    be the wrong one. `explanation` is `None` unless one reproduces the wrong values.
     """
 
     step: int
@@ -43,6 +61,8 @@ class Fault:
     own: float
     limit: float
     cause: FaultCause
+    between: tuple[str, ...] = ()
+    explanation: Explanation | None = None
     _unit: Unit = field(compare=False)
     _sentence: str = field(compare=False)
     _case: Case | None = field(compare=False)

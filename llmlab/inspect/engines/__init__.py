@@ -1,0 +1,1 @@
+"""Other engines: running them, and holding what they computed as a `Dump`."""

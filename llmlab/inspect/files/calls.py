@@ -21,6 +21,7 @@ from llmlab.kernels.taps import Stages
 from llmlab.models.calling import call_kernel
 from llmlab.models.events import Batch, Call
 from llmlab.models.program import choice_refusal
+from llmlab.passing import Checked
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST
 
@@ -69,7 +70,7 @@ class Case:
 
 
 @dataclass(frozen=True, repr=False)
-class Replayed:
+class Replayed(Checked):
     """A saved call, run on one backend.
 
     `error` is that of the worst token, and `limit` the most that rounding explains there.
@@ -86,6 +87,9 @@ class Replayed:
     output: Tensor = field(compare=False)
     expected: Tensor = field(compare=False)
     _sentence: str
+
+    def _verdict(self) -> str:
+        return self._sentence
 
     def __repr__(self) -> str:
         return self._sentence

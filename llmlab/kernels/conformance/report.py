@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from llmlab.kernels.conformance.running import Result
+from llmlab.passing import Checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,7 +16,7 @@ _TINTS = {"failed": "#D55E0040", "passed": "#009E7330"}  # translucent, for ligh
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Checked):
     """Every case's result for one backend on one device."""
 
     backend: str
@@ -67,6 +68,9 @@ class Report:
             *(f"Smallest failure: {failure}" for failure in smallest.values()),
             *dict.fromkeys(f"{r.outcome.capitalize()}: {r.detail}" for r in skipped),
         ]
+
+    def _verdict(self) -> str:
+        return "\n".join([self._headline(), *self._notes()])
 
     def __repr__(self) -> str:
         return "\n".join(

@@ -20,8 +20,12 @@ from llmlab.errors import LlmlabError
 
 PathLike = str | os.PathLike[str]
 
-_VERSIONS = {"trace": 1, "call": 1}
-_OPENERS = {"llmlab-trace": "llmlab.load_trace", "llmlab-call": "llmlab.replay"}
+_VERSIONS = {"trace": 1, "call": 1, "dump": 1}
+_OPENERS = {
+    "llmlab-trace": "llmlab.load_trace",
+    "llmlab-call": "llmlab.replay",
+    "llmlab-dump": "llmlab.verify",
+}
 
 
 def library_versions() -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""llama.cpp, run through llama-cpp-python in a child process."""

@@ -1,0 +1,91 @@
+"""Where a GGUF file's metadata describes other mathematics than the reference's config."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from llmlab.inspect.engines.arithmetic import Mismatch
+from llmlab.models.spec import Rotary, Spec
+
+Value = float | str | None
+_TOLERANCE = 1e-5  # the file's numbers are float32, and some were computed in it
+
+
+class _Setting(NamedTuple):
+    site: str  # the first that it affects
+    what: str
+    value: Value
+    key: str | None = None  # part of the name of every option or metadata key that overrides it
+
+
+def mismatches(
+    file: Spec, reference: Spec, length: int, overridden: Collection[str]
+) -> list[Mismatch]:
+    """Each differing setting once, where it first matters in a run of `length` tokens.
+
+    One that is `overridden` is not what llama.cpp runs with, so the ops are left to show it.
+    """
+    theirs = {(each.site, each.what): each.value for each in _settings(file, reference, length)}
+    found: dict[str, Mismatch] = {}
+    for site, what, right, key in _settings(reference, reference, length):
+        value = theirs.get((site, what), right)
+        if not _same(value, right) and not (key and any(key in name for name in overridden)):
+            words = f"the file's {what} is {_shown(value)}, and the config says {_shown(right)}"
+            found.setdefault(what.partition(" for pair")[0], Mismatch(site, words))
+    return list(found.values())
+
+
+def _settings(spec: Spec, reference: Spec, length: int) -> Iterator[_Setting]:
+    """In the order of the forward pass, at sites that `reference` has."""
+    yield _Setting("embed", "vocabulary size", spec.vocab_size)
+    yield _Setting("embed", "hidden size", spec.d_model)
+    yield _Setting("embed", "number of blocks", spec.n_blocks)
+    yield _Setting("embed", "embedding scale", spec.embed_scale, "embedding_scale")
+    norm = "embed_ln" if reference.embed_norm else "blocks.0.ln1"
+    yield _Setting(norm, "kind of norm", spec.norm)
+    yield _Setting(norm, "epsilon", spec.eps, "epsilon")
+    yield _Setting("blocks.0.attn.q", "number of heads", spec.n_heads, "head_count")
+    yield _Setting("blocks.0.attn.q", "head size", spec.d_head, "key_length")
+    yield _Setting("blocks.0.attn.k", "number of KV heads", spec.n_kv_heads, "head_count")
+    for block in range(min(spec.n_blocks, reference.n_blocks)):
+        z = f"blocks.{block}.attn.z"
+        turned = f"blocks.{block}.attn.rot_q" if reference.rotary else z
+        yield from _rotary(turned, spec.rotary_of(block), length)
+        yield _Setting(z, "clamp on Q, K and V", spec.clip_qkv or None, "clamp_kqv")
+        yield _Setting(z, "attention scale", spec.attention_scale(block), "attention.scale")
+        yield _Setting(z, "attention soft cap", spec.softcap, "attn_logit_softcapping")
+        yield _Setting(z, "largest ALiBi bias", spec.alibi and spec.alibi.bias_max, "alibi")
+        window = spec.window_of(block)
+        window = window if window and window < length else None  # a longer one hides no key
+        yield _Setting(z, "sliding window", window, "sliding_window")
+        if not block:
+            order = "parallel" if spec.parallel else "sequential"
+            site = "blocks.0.mlp.pre" if reference.shared_norm else "blocks.0.ln2"
+            yield _Setting(site, "order of attention and MLP", order, "use_parallel_residual")
+            yield _Setting("blocks.0.mlp.pre", "MLP width", spec.d_mlp)
+    step = spec.logit_step
+    yield _Setting("logits", "logit scale or cap", step and step.value, "final_logit_softcapping")
+
+
+def _rotary(site: str, rotary: Rotary | None, length: int) -> Iterator[_Setting]:
+    yield _Setting(site, "number of rotary dimensions", rotary and rotary.dims, "dimension_count")
+    if rotary is None:
+        return
+    yield _Setting(site, "rotary base", rotary.base, "freq_base")
+    long = rotary.threshold is not None and length > rotary.threshold
+    divisors = (long and rotary.long_divisors) or rotary.divisors or [1.0] * (rotary.dims // 2)
+    for pair, divisor in enumerate(divisors):
+        yield _Setting(site, f"rotary scaling for pair {pair}", divisor, "scal")
+    yield _Setting(site, "rotary amplitude", rotary.amplitude, "scal")
+
+
+def _same(a: Value, b: Value) -> bool:
+    if isinstance(a, float) and isinstance(b, float | int):
+        return math.isclose(a, b, rel_tol=_TOLERANCE)
+    return a == b
+
+
+def _shown(value: Value) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if value == round(value) else f"{value:,.7g}"
+    return value or "none"

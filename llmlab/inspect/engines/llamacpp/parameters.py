@@ -1,0 +1,48 @@
+"""The weights and settings in the GGUF file that llama.cpp runs."""
+
+import warnings
+
+from llmlab.errors import CheckpointError
+from llmlab.inspect.engines.arithmetic import Mismatch, Stored
+from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
+from llmlab.inspect.engines.llamacpp.mismatches import mismatches
+from llmlab.inspect.engines.llamacpp.rounding import our_name
+from llmlab.models.checkpoint.source import Source
+from llmlab.models.gguf.source import GgufSource
+from llmlab.models.layout import parameters
+from llmlab.models.spec import Spec
+from llmlab.placement.units import Unit
+
+
+class FileParameters:
+    """Read by llmlab's own GGUF reader, one tensor at a time. The run is of `length` tokens."""
+
+    def __init__(self, engine: LlamaCpp, length: int) -> None:
+        self._engine, self._length = engine, length
+        folder = engine.path.parent
+        source = GgufSource(str(engine.path), Source(str(folder), folder), engine.path.name)
+        self.spec, layout = source.describe()
+        self.params = parameters(self.spec, layout)
+        with warnings.catch_warnings():  # of options that llmlab would not apply; llama.cpp runs it
+            warnings.filterwarnings("ignore", ".* has options that llmlab does not apply")
+            self.tensors = source.tensors()
+        if scale := next((name for name in self.tensors if name.endswith(".scale")), None):
+            raise CheckpointError(
+                f"{engine.path} keeps a matrix's scale apart, in {scale}, and llmlab cannot read "
+                "such weights. Take another quantisation."
+            )
+
+    def get(self, unit: Unit, role: str) -> Stored | None:
+        param = self.params.get(unit, {}).get(role)
+        if param is None or (file := self.tensors.get(param.name)) is None:
+            return None
+        entry = file.entries[param.name]
+        if entry.shape != param.stored_shape:
+            return None
+        tensor = param.view(file.read(param.name)).reshape(param.shape).float()
+        return Stored(tensor, param.name, our_name(entry.stored_as))
+
+    def mismatches(self, reference: Spec) -> list[Mismatch]:
+        options = self._engine.options
+        overridden = [*options, *options.get("kv_overrides", ())]
+        return mismatches(self.spec, reference, self._length, overridden)

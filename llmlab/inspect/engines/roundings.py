@@ -65,7 +65,7 @@ def _bytes(x: Tensor, *, half_scale: bool) -> Tensor:
 
 def _symmetric(x: Tensor, *, bits: int) -> Tensor:
     """The extreme value gets the lowest code, which has no positive twin."""
-    zero = 2 ** (bits - 1)
+    zero = 1 << (bits - 1)
     scale = _extreme(x) / -zero
     codes = (x * _inverse(scale) + (zero + 0.5)).trunc().clamp(max=2 * zero - 1)
     return (codes - zero) * _half(scale)

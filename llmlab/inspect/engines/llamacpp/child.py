@@ -53,8 +53,9 @@ class Ggml:
 
     def __init__(self, llama: Any) -> None:
         # On Windows a library does not offer the symbols of those that it loads.
-        folder = Path(llama.llama_cpp._lib._name).parent
-        self._libraries = [llama.llama_cpp._lib, *map(ctypes.CDLL, folder.glob("ggml*.dll"))]
+        main = llama.llama_cpp._lib
+        others = Path(main._name).parent.glob("ggml*.dll")
+        self._libraries = [main, *(ctypes.CDLL(str(path)) for path in others)]
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         self.name = self._bind("ggml_get_name", pointer, pointer)
         self.op = self._bind("ggml_op_desc", ctypes.c_char_p, pointer)
@@ -117,7 +118,7 @@ class Recorder:
             self._scores.add(index)  # its matrix is the cache's keys
         if index in self._scores or node["op"] in _UNWANTED or node["name"] == "result_output":
             return False
-        return node["type"] == "F32" and node["size"] > 0 and self._ggml.contiguous(address)
+        return bool(node["type"] == "F32" and node["size"] and self._ggml.contiguous(address))
 
     def _copy(self, address: int) -> bool:
         node = self._nodes[self._indices[address]]

@@ -41,7 +41,7 @@ class LlamaCpp:
             raise unknown("llama.cpp option", name, _OPTIONS)
         given = {name: value for name, value in options.items() if value is not None}
         checked = {name: _OPTIONS[name](name, value) for name, value in given.items()}
-        if "q" in checked.get("type_v", "") and checked.get("flash_attn") is False:
+        if "q" in str(checked.get("type_v")) and checked.get("flash_attn") is False:
             raise LlmlabError(
                 f"llama.cpp needs flash attention for a V cache in {checked['type_v']}. Pass "
                 "flash_attn=True, or leave type_v out."

@@ -48,7 +48,8 @@ class Graph:
         self.nodes: list[Node] = []
         latest: dict[str, Node] = {}
         for entry in entries:
-            node = Node(**entry | {"sources": tuple(self.nodes[i] for i in entry["sources"])})
+            sources = tuple(self.nodes[index] for index in entry.pop("sources"))
+            node = Node(**entry, sources=sources)
             if node.op == "NONE" and (copy := _COPY.fullmatch(node.name)):
                 node = latest.get(copy["name"], node)
             latest[node.name] = node

@@ -116,7 +116,7 @@ class Mapper:
 
     def _reader(self, unit: Unit, role: str, op: str) -> Node | None:
         param = self._params[unit].get(role)
-        return param and self._graph.reader(param.name, op)
+        return self._graph.reader(param.name, op) if param else None
 
     def _add(
         self,

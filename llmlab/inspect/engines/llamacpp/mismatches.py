@@ -54,7 +54,8 @@ def _settings(spec: Spec, reference: Spec, length: int) -> Iterator[_Setting]:
         yield _Setting(z, "clamp on Q, K and V", spec.clip_qkv or None, "clamp_kqv")
         yield _Setting(z, "attention scale", spec.attention_scale(block), "attention.scale")
         yield _Setting(z, "attention soft cap", spec.softcap, "attn_logit_softcapping")
-        yield _Setting(z, "largest ALiBi bias", spec.alibi and spec.alibi.bias_max, "alibi")
+        bias = spec.alibi.bias_max if spec.alibi else None
+        yield _Setting(z, "largest ALiBi bias", bias, "alibi")
         window = spec.window_of(block)
         window = window if window and window < length else None  # a longer one hides no key
         yield _Setting(z, "sliding window", window, "sliding_window")
@@ -63,12 +64,13 @@ def _settings(spec: Spec, reference: Spec, length: int) -> Iterator[_Setting]:
             site = "blocks.0.mlp.pre" if reference.shared_norm else "blocks.0.ln2"
             yield _Setting(site, "order of attention and MLP", order, "use_parallel_residual")
             yield _Setting("blocks.0.mlp.pre", "MLP width", spec.d_mlp)
-    step = spec.logit_step
-    yield _Setting("logits", "logit scale or cap", step and step.value, "final_logit_softcapping")
+    step = spec.logit_step.value if spec.logit_step else None
+    yield _Setting("logits", "logit scale or cap", step, "final_logit_softcapping")
 
 
 def _rotary(site: str, rotary: Rotary | None, length: int) -> Iterator[_Setting]:
-    yield _Setting(site, "number of rotary dimensions", rotary and rotary.dims, "dimension_count")
+    dims = rotary.dims if rotary else None
+    yield _Setting(site, "number of rotary dimensions", dims, "dimension_count")
     if rotary is None:
         return
     yield _Setting(site, "rotary base", rotary.base, "freq_base")

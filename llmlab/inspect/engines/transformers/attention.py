@@ -48,7 +48,9 @@ class AttentionMode(TorchFunctionMode):
         return out
 
 
-def inner_sites(spec: Spec, block: int, seen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def inner_sites(
+    spec: Spec, block: int, seen: Mapping[str, Tensor], *, first: bool
+) -> dict[str, Tensor]:
     """The sites that one pass has shown beyond doubt. `seen` has the block's tensors by local name.
 
     Besides sites, it may have what `AttentionMode` reports, the keys that were given to the cache
@@ -61,15 +63,17 @@ def inner_sites(spec: Spec, block: int, seen: Mapping[str, Tensor]) -> dict[str,
     q, k = (found.get(f"attn.{x}_norm" if spec.qk_norm else f"attn.{x}") for x in "qk")
     rotary = spec.rotary_of(block)
     queries = _as_queries(found.get("queries"), q, rotary)
-    keys = found.get("cached", _unrepeated(found.get("keys"), spec.n_kv_heads))
+    multiplied = _unrepeated(found.get("keys"), spec.n_kv_heads)
+    # Without a cache, the product's last keys are this pass's only if there are no earlier ones.
+    keys = found.get("cached", multiplied if first else None)
     if keys is None or k is None or keys.shape != k.shape or _rescaled(keys, k, rotary):
         keys = None
     if rotary and queries is not None:
         found["attn.rot_q"] = queries
     if rotary and keys is not None:
         found["attn.rot_k"] = keys
-    if queries is None or keys is None:  # the product may be of scaled or rearranged operands
-        found.pop("attn.qk", None)
+    if queries is None or keys is None or multiplied is None or not _same(keys, multiplied):
+        found.pop("attn.qk", None)  # the product may be of scaled or rearranged operands
     return found
 
 
@@ -124,7 +128,7 @@ def _rescaled(after: Tensor, before: Tensor, rotary: Rotary | None) -> bool:
     dims = rotary.dims if rotary else None
     ratios = after[..., :dims].float().norm(dim=-1) / before[..., :dims].float().norm(dim=-1)
     ratios = ratios[ratios.isfinite()]
-    if not len(ratios):
+    if len(ratios) < 4:  # so few can agree by chance
         return False
     factor = ratios.median().item()
     even = bool(((ratios - factor).abs() <= _LENGTH_TOLERANCE * factor).all())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def format_of(layer: Any) -> str | None:
     """`"NF4"`, `"FP4"` or `"int8"`; `None` for any other layer."""
-    weight = getattr(layer, "_parameters", {}).get("weight")
+    weight: Any = getattr(layer, "_parameters", {}).get("weight")
     if state := getattr(weight, "quant_state", None):
         return str(state.quant_type).upper()
     return "int8" if hasattr(weight, "SCB") and weight.dtype == torch.int8 else None

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.transformers import bitsandbytes
-from llmlab.inspect.engines.transformers.recording import Recorder, setting
+from llmlab.inspect.engines.transformers.recording import Recorder, overriding
 from llmlab.inspect.engines.transformers.structure import Structure, causal_model, describe_module
 from llmlab.inspect.engines.transformers.weights import ModuleParameters, base_layer
 from llmlab.models.layout import Layout
-from llmlab.models.prompts import Prompt
+from llmlab.models.prompts import Prompt, read_prompt
 from llmlab.models.spec import Spec
 
 __all__ = ["capture_module", "describe_module"]
@@ -38,7 +39,11 @@ def capture_module(
     The module runs as it is, in training mode too: dropout that was left on is a real fault.
     """
     model = causal_model(module)
-    structure = Structure(model, *(layout_of or describe_module(module)))
+    spec, layout = layout_of or describe_module(module)
+    # Rotary goes on past the config's context, and a table of positions does not.
+    limits = spec if spec.learned_positions else replace(spec, context=None)
+    read_prompt(prompt.padded(), limits, None, max_new_tokens)
+    structure = Structure(model, spec, layout)
     steps = max(max_new_tokens, 1)
     columns = torch.arange(prompt.length + steps - 1, device="cpu")
     mask = columns >= torch.tensor(prompt.pads, device="cpu")[:, None]
@@ -73,9 +78,10 @@ def _generate(module: Any, model: Any, ids: Tensor, mask: Tensor, steps: int) ->
     device = _input_device(model)
     with ExitStack() as stack:
         for owner in {module, model}:
-            stack.enter_context(setting(owner, "generation_config", greedy))
+            stack.enter_context(overriding(owner, "generation_config", greedy))
         if module is not model:  # PEFT's generate swaps this, and an interrupt would leave it so
-            stack.enter_context(setting(module.base_model, "prepare_inputs_for_generation"))
+            name, tuner = "prepare_inputs_for_generation", module.base_model
+            stack.enter_context(overriding(tuner, name, getattr(tuner, name)))
         out: Tensor = module.generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device, torch.int64),

@@ -24,12 +24,12 @@ _INPUTS = {"attn_out": "attn.z", "mlp_out": "mlp.post", "ln2": "resid_mid"}
 
 
 @contextmanager
-def setting(owner: object, name: str, *value: object) -> Iterator[None]:
-    """Gives an instance an attribute, if there is a value, and then puts back what it had."""
+def overriding(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an instance an attribute, and then puts back what it had, which may be none."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     try:
-        attributes.update(dict(zip([name], value, strict=False)))
+        attributes[name] = value
         yield
     finally:
         attributes.pop(name, None)
@@ -47,7 +47,7 @@ class Recorder:
         self._thread = threading.get_ident()
         self._seen: dict[Unit, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
         self._passes: list[dict[str, Tensor]] = []
-        self._length = 0  # the tokens that those passes cover
+        self._length = self._new = 0  # the tokens up to the end of this pass, and those within it
         self._in_block, self._in_attention = ExitStack(), ExitStack()
         self.prefilled = 0  # the tokens up to the end of the last pass that took several
 
@@ -83,7 +83,7 @@ class Recorder:
             # Not a hook, which `Module.compile` would take into its graph.
             model = structure.model
             name = "_call_impl" if model._compiled_call_impl is None else "_compiled_call_impl"
-            stack.enter_context(setting(model, name, partial(self._run, getattr(model, name))))
+            stack.enter_context(overriding(model, name, partial(self._run, getattr(model, name))))
             yield
 
     def sites(self) -> dict[str, Tensor]:
@@ -115,10 +115,12 @@ class Recorder:
         return hook
 
     def _run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return call(*args, **kwargs)
+        self._start_pass((args[0] if args else kwargs["input_ids"]).shape[1])
         out = call(*args, **kwargs)
-        if threading.get_ident() == self._thread:
-            self._keep("head", "logits", out.logits)
-            self._end_pass((args[0] if args else kwargs["input_ids"]).shape[1])
+        self._keep("head", "logits", out.logits)
+        self._end_pass()
         return out
 
     def _keep(self, unit: Unit, name: str, value: object) -> None:
@@ -137,25 +139,19 @@ class Recorder:
             self._keep(unit, name, tensors[0])
 
     def _keep_part(self, part: Part, args: object, out: object) -> None:
-        if isinstance(out, Tensor) and (share := part.params["weight"].part):
-            groups, start, size = share
-            if (
-                out.shape[-1]
-                != part.params["weight"].stored_shape[-part.params["weight"].transposed]
-            ):
+        weight = part.params["weight"]
+        if isinstance(out, Tensor) and weight.part:  # its share of a fused projection
+            groups, start, size = weight.part
+            if out.shape[-1] != weight.stored_shape[-1 if weight.transposed else 0]:
                 return
             out = out.unflatten(-1, (groups, -1))[..., start : start + size].flatten(-2)
         self._keep(part.site.unit, part.site.local, out)
 
     def _keep_stream(self, block: int, name: str, values: Iterable[object]) -> None:
-        """Two tensors as wide as the stream are a stream whose sum is left for later."""
+        """A block that hands on two such tensors leaves their sum for later, so neither counts."""
         for x in values:
-            if isinstance(x, Tensor) and x.ndim == 3 and x.shape[::2] == self._stream:
+            if isinstance(x, Tensor) and x.shape == (self._batch, self._new, self._spec.d_model):
                 self._keep(block, name, x)
-
-    @property
-    def _stream(self) -> tuple[int, int]:
-        return self._batch, self._spec.d_model
 
     def _enter_block(self, block: int, args: Any, kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
@@ -163,7 +159,7 @@ class Recorder:
         for cache in values:
             if hasattr(cache, "get_seq_length") and hasattr(cache, "update"):
                 update = partial(self._update, block, cache.update)
-                self._in_block.enter_context(setting(cache, "update", update))
+                self._in_block.enter_context(overriding(cache, "update", update))
 
     def _update(self, block: int, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Keys are taken on their way into the cache, so that its faults are not rotary's."""
@@ -178,28 +174,33 @@ class Recorder:
         self._in_attention.enter_context(attention.AttentionMode(partial(self._report, block)))
 
     def _report(self, block: int, name: str, value: Tensor) -> None:
-        if name != "keys" or "cached" not in self._seen[block]:
-            self._keep(block, name, value)
+        self._keep(block, name, value[..., -self._new :, :] if name == "keys" else value)
 
     def _leave_attention(self, args: object, out: object) -> None:
         self._in_attention.close()
 
-    def _end_pass(self, tokens: int) -> None:
+    def _start_pass(self, tokens: int) -> None:
         if tokens > 1 and tokens == self._length + 1 and self.prefilled:
             self._passes.clear()  # the whole sequence again, as when longrope changes every key
             self._length = 0
         self._length += tokens
+        self._new = tokens
         if tokens > 1 or not self._passes:
             self.prefilled = self._length
-        sites, found = self._structure.sites, {}
+
+    def _end_pass(self) -> None:
+        sites = self._structure.sites
+        found: dict[str, Tensor] = {}
         for unit, seen in self._seen.items():
             prefix = f"blocks.{unit}." if isinstance(unit, int) else ""
             once = {name: values[0] for name, values in seen.items() if len(values) == 1}
-            shaped = self._shaped(prefix, once, tokens)
+            shaped = self._shaped(prefix, once)
             if isinstance(unit, int):
                 others = {name: x for name, x in once.items() if prefix + name not in sites}
-                inner = attention.inner_sites(self._spec, unit, shaped | others)
-                shaped = self._shaped(prefix, inner, tokens)
+                inner = attention.inner_sites(
+                    self._spec, unit, shaped | others, first=not self._passes
+                )
+                shaped = self._shaped(prefix, inner)
             found |= {prefix + name: x for name, x in shaped.items()}
         if self._spec.embed_scale is not None:  # which some versions apply outside of the module
             found.pop("embed", None)
@@ -208,18 +209,17 @@ class Recorder:
         self._passes.append(found)
         self._seen.clear()
 
-    def _shaped(self, prefix: str, values: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+    def _shaped(self, prefix: str, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of the values that are sites and have a site's shape, in its layout."""
         sites = self._structure.sites
         return {
             name: fitted
             for name, x in values.items()
-            if prefix + name in sites
-            and (fitted := self._fit(sites[prefix + name], x, tokens)) is not None
+            if prefix + name in sites and (fitted := self._fit(sites[prefix + name], x)) is not None
         }
 
-    def _fit(self, site: Site, x: Tensor, tokens: int) -> Tensor | None:
-        rows = self._batch
+    def _fit(self, site: Site, x: Tensor) -> Tensor | None:
+        rows, tokens = self._batch, self._new
         if site.local == "pos_embed" and x.shape[:-1] == (1, tokens):
             x = x.expand(rows, -1, -1)
         if site.axes == "channels":

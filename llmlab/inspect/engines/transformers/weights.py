@@ -81,10 +81,10 @@ class ModuleParameters:
             if name in module.lora_variant:
                 return None
             if name in module.lora_A:
-                b, a = module.lora_B[name], module.lora_A[name]
-                if kind == "bias" and b.bias is None:
+                layers = [module.lora_B[name], module.lora_A[name]]
+                if kind == "bias" and layers[0].bias is None:
                     continue
-                factors = [self._fetch(b, kind), *[self._fetch(a, kind)] * (kind == "weight")]
+                factors = [self._fetch(x, kind) for x in layers[: 2 if kind == "weight" else 1]]
             elif name in module.lora_embedding_A:
                 tables = (module.lora_embedding_B, module.lora_embedding_A)
                 factors = [self._fetch(table, name) for table in tables]

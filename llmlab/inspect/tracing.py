@@ -24,6 +24,11 @@ from llmlab.progress import progress_line
 
 # What the Lab and the command line run, unless they are told otherwise.
 USUAL_PROMPT, USUAL_LENGTH = "This is a description of what a banana is:", 16
+_FOR_MODULES = (
+    " To judge a transformers model, also one that is adapted or quantised, use "
+    "llmlab.verify(module, checkpoint, prompt). For any module, llmlab.diff(module, reference, "
+    "inputs) finds where two versions differ, and llmlab.watch finds a NaN."
+)
 
 
 def trace(
@@ -54,7 +59,7 @@ def trace(
 
 def check_model(call: str, model: object) -> None:
     if not isinstance(model, Model):
-        hint = " For any other module, use llmlab.watch." if isinstance(model, nn.Module) else ""
+        hint = _FOR_MODULES if isinstance(model, nn.Module) else ""
         raise LlmlabError(
             f"{call} takes a model from llmlab.load, not a {type(model).__name__}.{hint}"
         )

@@ -277,7 +277,7 @@ def test_bad_arguments(model):
     ]:
         with pytest.raises(llmlab.LlmlabError, match=words):
             llmlab.compare(model, "a", reference=reference)
-    with pytest.raises(llmlab.LlmlabError, match=r"use llmlab\.watch"):
+    with pytest.raises(llmlab.LlmlabError, match=r"use llmlab\.verify.*diff.*watch finds a NaN"):
         llmlab.compare(torch.nn.ReLU(), "a")
 
 

@@ -149,7 +149,7 @@ def test_legacy_falcon_loads_without_its_code(layout, legacy):
 def test_another_architecture_is_told_what_there_is(model):
     with editing_config(model.path) as config:
         config.update(model_type="olmo2")
-    with pytest.raises(CheckpointError, match=r"config\.json.*olmo2.*llmlab\.watch") as caught:
+    with pytest.raises(CheckpointError, match=r"config\.json.*olmo2.*llmlab\.diff") as caught:
         load(model.path)
     assert all(family in str(caught.value) for family in FAMILIES)
 
@@ -217,8 +217,8 @@ def refusal(folder, layout, change, call):
 @pytest.mark.parametrize(
     ("layout", "change", "words"),
     [
-        ("gemma2", {"use_bidirectional_attention": True}, "llmlab.watch"),
-        ("qwen3", {"is_causal": False}, "llmlab.watch"),
+        ("gemma2", {"use_bidirectional_attention": True}, "llmlab.diff"),
+        ("qwen3", {"is_causal": False}, "llmlab.diff"),
         ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ("gemma3_text", {"sliding_window": None}, "sliding_window"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "must be under full_attention"),

@@ -84,7 +84,7 @@ class Source:
             warnings.warn(
                 f"{self.name} names code of its own, {code:.100}, which llmlab never runs. It is "
                 "run as its model_type says. If that code computes something else, load it with "
-                "transformers and use llmlab.watch.",
+                "transformers: llmlab.verify(module, checkpoint, prompt) finds where it departs.",
                 stacklevel=3,
             )
         return files

@@ -63,12 +63,14 @@ def adapter(name: str, base: object = None) -> CheckpointError:
     model = f"its base model, {base[:200]}," if base and isinstance(base, str) else "its base model"
     return CheckpointError(
         f"{name} is a PEFT adapter, such as LoRA, and not a whole model. Merge it into {model} "
-        "with peft's merge_and_unload(), then load what save_pretrained writes."
+        "with peft's merge_and_unload(), then load what save_pretrained writes. To judge it as "
+        "peft runs it, use llmlab.verify(module, checkpoint, prompt)."
     )
 
 
 def _quantised(name: str, kind: str, evidence: str) -> CheckpointError:
     return CheckpointError(
         f"{name} is quantised with {kind} ({evidence}), which llmlab does not read. Load the "
-        "original checkpoint or a GGUF file, or run this one in transformers under llmlab.watch."
+        "original checkpoint or a GGUF file. To judge this one, load it in transformers and use "
+        "llmlab.verify(module, original, prompt)."
     )

@@ -53,7 +53,8 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         raise config.error(
             "model_type",
             f"is not implemented. llmlab has: {', '.join(FAMILIES)}. It never runs a checkpoint's "
-            "own code. To find a NaN in any other model, load it yourself and use llmlab.watch",
+            "own code. Load any other model yourself: llmlab.diff(module, reference, inputs) finds "
+            "where two versions of it differ, and llmlab.watch finds a NaN",
         )
     config.only("quantization_config")
     config.only("add_cross_attention", False)

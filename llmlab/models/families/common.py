@@ -7,8 +7,9 @@ from llmlab.models.config import MOST_BLOCKS, Config
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 NOT_CAUSAL = (
-    "lets tokens see later ones, and llmlab runs only causal decoders. To find a NaN in this "
-    "model, load it yourself and use llmlab.watch"
+    "lets tokens see later ones, and llmlab runs only causal decoders. Load this model yourself: "
+    "llmlab.diff(module, reference, inputs) finds where two versions of it differ, and "
+    "llmlab.watch finds a NaN"
 )
 MOST_CHANNELS = 2**24  # in a vocabulary, the residual stream or an MLP
 _MOST_HEADS = _WIDEST_HEAD = 2**14

@@ -86,8 +86,9 @@ def _architecture(metadata: Config, path: str) -> str:
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise metadata.error(
             "general.architecture",
-            f"is not implemented. llmlab has: {', '.join(ARCHITECTURES)}. To find a NaN in any "
-            "other model, load it in PyTorch yourself and use llmlab.watch",
+            f"is not implemented. llmlab has: {', '.join(ARCHITECTURES)}. Load any other "
+            "model in PyTorch yourself: llmlab.diff(module, reference, inputs) finds where two "
+            "versions of it differ, and llmlab.watch finds a NaN",
         )
     return architecture
 

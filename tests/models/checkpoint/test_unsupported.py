@@ -30,7 +30,7 @@ FP8 = torch.zeros(136, 96, dtype=torch.float8_e4m3fn)
 def test_a_config_that_says_it_is_quantised(model, change, name):
     with editing_config(model.path) as config:
         config.update(change)
-    with pytest.raises(CheckpointError, match=f"quantised with {name} "):
+    with pytest.raises(CheckpointError, match=f"quantised with {name} .*llmlab.verify"):
         load(model.path)
     with pytest.raises(CheckpointError, match=f"quantised with {name} "):
         llmlab.plan(model.path, memory={"cpu": "1GiB"})
@@ -77,7 +77,7 @@ def test_an_adapter_is_refused_alone_and_never_passed_over_in_silence(model):
     for removed in ("model.safetensors", "config.json"):
         (model.path / removed).unlink()
         for source in (model.path, settings, weights):
-            with pytest.raises(CheckpointError, match=r"PEFT adapter.*some/base.*merge_and_unload"):
+            with pytest.raises(CheckpointError, match=r"PEFT.*some/base.*merge_and_unload.*verify"):
                 load(source)
 
 
@@ -86,7 +86,7 @@ def test_code_that_is_not_run_is_flagged_unless_it_is_the_familys_own(model):
     for folder in (model.path, phi3):
         with editing_config(folder) as config:
             config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
-    with pytest.warns(UserWarning, match=r"modeling_own\.OwnForCausalLM, which llmlab never runs"):
+    with pytest.warns(UserWarning, match=r"modeling_own\.OwnForCausalLM, .*never runs.*verify"):
         load(model.path)
     with warnings.catch_warnings(action="error"):
         load(phi3)

@@ -162,7 +162,7 @@ def test_bad_divisors_are_refused(draft, path, divisors):
 @pytest.mark.parametrize(
     ("architecture", "kind", "words"),
     [
-        ("mamba", "model", "mamba.*llmlab has: llama.*llmlab.watch"),
+        ("mamba", "model", "mamba.*llmlab has: llama.*llmlab.diff"),
         ("llama", "adapter", "LoRA adapter"),
         ("clip", "mmproj", "projector"),
         ("llama", "imatrix", "imatrix"),

@@ -13,16 +13,20 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.comparison import Comparison, Position
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
+from llmlab.inspect.comparing.rerun import Rerun
 from llmlab.inspect.divergence import kl_by_token
+from llmlab.inspect.onset import first_unabsorbed
+from llmlab.inspect.recorder import Recorder
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import check_model, extent, sampling_of
 from llmlab.inspect.trials import Trials, passes_of, unit_progress
 from llmlab.inspect.words import distinct
 from llmlab.models.engine import Engine
-from llmlab.models.events import Batch
+from llmlab.models.events import Batch, Call, Observer
 from llmlab.models.generation import Run
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot
+from llmlab.models.program import Program
 from llmlab.models.prompts import PromptLike
 from llmlab.models.settings import Settings
 from llmlab.placement.memory import HOST
@@ -57,8 +61,10 @@ def compare(
         other = open_reference(model, reference, run.cache_limit)
         with unit_progress("compare", engine.spec, run) as reached, engine.locked():
             examiner = Examiner(other, token_text, reached)
-            settings, source = model.settings, Snapshot(engine, live=True)
-            for batch, logits in _passes(engine, run, other, examiner):
+            recorder = Recorder(engine.store, token_text, None, 0)  # it finds onsets
+            settings, program, source = model.settings, engine.program, Snapshot(engine, live=True)
+            for batch, logits in _passes(engine, run, other, _Both(recorder, examiner)):
+                recorder.flush()
                 if (theirs := other.logits()) is not None:
                     wanted.append(HOST.take(theirs))
                     positions += _positions(batch, logits, wanted[-1], token_text)
@@ -83,14 +89,37 @@ def compare(
         _spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
         _positions=positions,
         _blame=blame,
+        onset=first_unabsorbed(recorder.tracker.onsets),
+        _values=Rerun(source, program, other, examiner.batches, examiner.steps).values,
+        _texts=_texts(examiner.batches, token_text),
+        _n_blocks=engine.spec.n_blocks,
     )
 
 
+class _Both(Observer):
+    """Tells two observers of one pass."""
+
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        for observer in self._observers:
+            observer.begin(program, batch)
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        for observer in self._observers:
+            observer.computed(call, hooked)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        for observer in self._observers:
+            observer.replaced(call, value)
+
+
 def _passes(
-    engine: Engine, run: Run, other: LiveReference | TraceReference, examiner: Examiner
+    engine: Engine, run: Run, other: LiveReference | TraceReference, observer: Observer
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Each of the model's passes and its logits. A trace supplies the tokens."""
-    forward = partial(engine.forward, caches=run.caches, observer=examiner)
+    forward = partial(engine.forward, caches=run.caches, observer=observer)
     if isinstance(other, LiveReference):
         context = other.source.spec.context
         _, length = extent(run)
@@ -122,6 +151,20 @@ def _positions(
         for token, token_id in enumerate(token_ids)
         if idle is None or not idle[row, token]
     ]
+
+
+def _texts(batches: Sequence[Batch], token_text: Callable[[int], str]) -> list[list[str]]:
+    """A label for each token of each row."""
+    rows: list[list[str]] = [[] for _ in batches[0].ids]
+    for batch in batches:
+        for row, ids in enumerate(batch.ids.tolist()):
+            rows[row] += [
+                "(pad)"
+                if batch.idle is not None and batch.idle[row, at]
+                else token_text(ids[at]) or f"#{ids[at]}"
+                for at in range(batch.repeated, len(ids))
+            ]
+    return rows
 
 
 def _blame(

@@ -1,28 +1,129 @@
 """A comparison's pictures."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
 from llmlab.figures.notation import label_log_axis
-from llmlab.inspect.comparing.comparison import Position, largest
-from llmlab.inspect.comparing.fault import Fault, SiteErrors
-from llmlab.inspect.drawing import MOST_LABELS, callout, depth_axis, token_label
+from llmlab.inspect.comparing.comparison import Comparison, Position, largest
+from llmlab.inspect.comparing.error_map import ErrorMap, Mark, blocks_of, spot_words
+from llmlab.inspect.drawing import (
+    MOST_LABELS,
+    callout,
+    cell_image,
+    depth_axis,
+    label_tokens,
+    token_label,
+)
+from llmlab.inspect.grid import MOST_COLUMNS
 from llmlab.models.tokenizer.partial import in_context
+from llmlab.placement.units import describe_unit
 
 _MOST_ROWS = 6
 
 
-def by_depth(
-    title: str, verdict: str, steps: Sequence[Mapping[str, SiteErrors]], first: Fault | None
-) -> Figure:
+def by_cell(result: Comparison, row: int | None, headed: bool = True) -> Figure:
+    """Units × tokens. It is not `headed` where the verdict stands above it as text."""
+    errors = ErrorMap(result)
+    row = errors.worst_row() if row is None else row
+    cells, units, spots = errors.cells(row, MOST_COLUMNS), errors.units, errors.spots(row)
+    which = f"row {row}" * (errors.n_rows > 1)
+    title = ", ".join(filter(None, [result._title * headed, which]))
+    height = float(np.clip(0.24 * len(units), 2.0, 7.0))
+    size = 10, height + 1.7 + 0.3 * len(spots)
+    figure = figures.new_picture(*size, title, result._headline() * headed)
+    axes, stride = figure.subplots(), cells.grid.stride
+
+    shades = np.ma.masked_where(cells.marks > Mark.WRONG, cells.shades)
+    palette = errors.palette()
+    style = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(palette) - 0.5}
+    bar = figure.colorbar(cell_image(axes, shades, (1, stride), **style), pad=0.015, fraction=0.03)
+    places, labels = zip(*errors.ticks, strict=True)
+    bar.set_ticks([place * len(palette) - 0.5 for place in places], labels=labels, fontsize=8)
+    bar.set_label(textwrap.fill(errors.metric, 24), fontsize=9)
+    lost = np.ma.masked_not_equal(cells.marks, Mark.NOT_FINITE)
+    cell_image(axes, lost, (1, stride), cmap=ListedColormap(["#DDDDDD"]))
+
+    keys: list[Line2D | Patch] = []
+    points = 72 * min(8 / cells.marks.shape[1], height / len(units))  # a cell's shorter side
+    for mark, marker in ((Mark.WRONG, "D"), (Mark.NOT_FINITE, "X")):
+        y, x = np.nonzero(cells.marks == mark)
+        if len(x):
+            look: dict[str, Any] = {"marker": marker, "ls": "", "c": colours.INK, "mec": "white"}
+            ms = min(6 if mark == Mark.WRONG else 8, max(0.55 * points, 4 * (len(x) < 200)))
+            axes.plot((x + 0.5) * stride - 0.5, y, ms=ms, mew=ms / 10, **look)
+            keys.append(Line2D([], [], label=mark.label, ms=7, **look))
+    if (cells.marks == Mark.NOT_JUDGED).any():
+        keys.append(Patch(fc="white", ec=colours.GREY, label=Mark.NOT_JUDGED.label))
+    hatched: dict[str, Any] = {"fc": "white", "ec": "#BBBBBB", "hatch": "////", "lw": 0}
+    for depth in (missing := np.flatnonzero(cells.marks[:, 0] == Mark.NOT_RECORDED)):
+        axes.axhspan(depth - 0.5, depth + 0.5, zorder=0.5, **hatched)
+    if len(missing):
+        keys.append(Patch(label=Mark.NOT_RECORDED.label, **hatched))
+
+    axes.set(xlim=(-0.5, errors.n_tokens - 0.5), ylim=(len(units) - 0.5, -0.5), ylabel="block")
+    outline = [withStroke(linewidth=4.5, foreground="white")]
+    if errors.n_tokens > errors.prompt_length:
+        end = errors.prompt_length - 0.5
+        keys.append(axes.axvline(end, color=colours.INK, ls="--", lw=1.2, label="end of prompt"))
+    ring: dict[str, Any] = {"marker": "o", "ls": "", "mfc": "none", "mec": colours.RED, "mew": 2.5}
+    for line, spot in enumerate(spots):
+        at = spot.token, spot.depth
+        axes.plot(*at, ms=22, path_effects=outline, clip_on=False, zorder=1.5, **ring)
+        callout(axes, at, spot_words(spot), line)
+    last, every = len(units) - 1, -(-len(units) // 36)
+    shown = [0, *range(1 if every == 1 else 1 + every, last - every + 1, every), last]
+    axes.set_yticks(shown, [str(units[depth]) for depth in shown], fontsize=8.5)
+    label_tokens(axes.xaxis, errors.texts(row), stride)
+    if keys:
+        figures.legend(figure, keys)
+    return figure
+
+
+def by_unit(result: Comparison, headed: bool = True) -> Figure:
+    """`blame`, in the order of depth."""
+    blame = result.blame
+    n_blocks = max((unit + 1 for unit in blame.index if isinstance(unit, int)), default=0)
+    x = np.array([{"embed": -1, "head": n_blocks}.get(unit, unit) for unit in blame.index])
+    recovered = blame["recovered"].to_numpy(float)
+    figure = figures.new_picture(10, 3.8, result._title * headed, result._headline() * headed)
+    axes, finite = figure.subplots(), np.isfinite(recovered)
+    top = 1.2 * np.abs(recovered[finite]).max(initial=0) or 1.0
+    for chosen, heights, colour, label in (
+        (finite & (recovered > 0), recovered, colours.BLUE, "nearer the reference"),
+        (finite & (recovered < 0), recovered, colours.ORANGE, "further from it"),
+        (recovered == np.inf, np.full(len(x), top), colours.GREEN, "makes the run finite"),
+        (recovered == -np.inf, np.full(len(x), -top), colours.RED, "makes it not finite"),
+    ):
+        if chosen.any():
+            axes.bar(x[chosen], heights[chosen], color=colour, label=label)
+    axes.axhline(0, color=colours.INK, linewidth=0.8)
+    depth_axis(axes, n_blocks)
+    axes.set_ylabel("KL recovered when that unit alone\nruns as in the reference, in nats")
+    if not (finite & (recovered != 0)).any():  # no bar has a height to read
+        axes.set_yticks([0])
+    if recovered[0] > 0:
+        words = f"{describe_unit(blame.index[0])}: leaves KL {blame['kl'].iloc[0]:.2g}"
+        callout(axes, (x[0], min(recovered[0], top)), words)
+    _finish(figure, axes)
+    return figure
+
+
+def by_depth(result: Comparison, headed: bool = True) -> Figure:
     """Each site at its worst token of any step."""
+    steps, first = result._steps, result.first
     names = list(dict.fromkeys(name for step in steps for name in step))
     total, own, limit, units = [], [], [], []
     for name in names:
@@ -33,7 +134,7 @@ def by_depth(
         limit.append(float(worst.limit.flatten()[at]))
         total.append(np.fmax.reduce([largest(each.errors.total) for each in found]))
         units.append(found[0].site.unit)
-    n_blocks = max((unit + 1 for unit in units if isinstance(unit, int)), default=0)
+    n_blocks = blocks_of(result)
     sizes, seen, places = Counter(units), Counter[object](), []
     for unit in units:  # a unit's sites are spread over its width
         centre = unit if isinstance(unit, int) else -1 if unit == "embed" else n_blocks
@@ -41,7 +142,7 @@ def by_depth(
         seen[unit] += 1
     x, totals, owns, limits = map(np.array, (places, total, own, limit))
 
-    figure = figures.new_picture(10, 4.2, title, verdict)
+    figure = figures.new_picture(10, 4.2, result._title * headed, result._headline() * headed)
     axes = figure.subplots()
     top = _log_scale(axes, np.concatenate([totals, owns, limits[owns > 0]]), percent=True)
     known = np.isfinite(totals) & (totals > 0)
@@ -63,7 +164,7 @@ def by_depth(
         axes.axhspan(top / 1.6, top * 2, color="#E8E8E8", linewidth=0, zorder=0)
         axes.plot(x[lost], np.full(lost.sum(), top), "x", c=colours.INK, ms=4, label="not finite")
     depth_axis(axes, n_blocks)
-    if first is not None:
+    if first is not None and first.site in names:
         at_first = names.index(first.site)
         spot = (x[at_first], min(owns[at_first], top))
         words = f"{first.site}, {first.backend if first.cause == 'kernel' else first.cause}"

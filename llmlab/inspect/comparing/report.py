@@ -1,0 +1,123 @@
+"""A comparison as one HTML file that needs nothing else: no script, no font and no network."""
+
+import math
+import platform
+from html import escape
+
+from llmlab import markup
+from llmlab.errors import LlmlabError
+from llmlab.inspect.comparing import plots
+from llmlab.inspect.comparing.beside import Beside, column_name
+from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.error_map import ErrorMap
+from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.files import archive
+from llmlab.inspect.report import _STYLE, Report
+from llmlab.inspect.words import percent
+from llmlab.models.tokenizer.partial import join_tokens
+from llmlab.placement.units import Unit, selector_for
+
+_MOST_LINES = 20  # of a table
+_MOST_CHARACTERS = 4000  # of a row's text
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write_report(result: Comparison, path: archive.PathLike) -> Report:
+    with archive.replacing(path) as partial:
+        text = _page(result)
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    return Report(archive.as_path(path), text)
+
+
+def _page(result: Comparison) -> str:
+    versions = archive.library_versions() | {"platform": platform.platform()}
+    sections = {
+        "Errors by depth and token": markup.image(plots.by_cell(result, None, False), "Error map"),
+        "The first fault": _fault(result, result.first) if result.first else "",
+        "Wrong sites": _wrong_sites(result),
+        "Errors by depth": markup.image(plots.by_depth(result, False), "Errors by depth"),
+        "Predictions": markup.image(plots.by_position("", "", result._positions), "KL by token")
+        if result._positions
+        else "<p>No logits were recorded.</p>",
+        "Blame": markup.image(plots.by_unit(result, False), "KL recovered by each unit")
+        if "blame" in vars(result)  # it costs a run for each unit, so only if it has been read
+        else "",
+        "Text": _text(result),
+        "Sites compared": _coverage(result),
+        "Versions": markup.table([], versions.items()),
+    }
+    title = f"llmlab report: {'passed' if result.passed else 'did not pass'}"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}: {escape(result._title)}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{title}</h1>\n{result._verdict_html()}\n"
+        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
+        + "</body></html>\n"
+    )
+
+
+def _fault(result: Comparison, fault: Fault) -> str:
+    facts = {
+        "site": fault.site,
+        "or before it, not recorded": ", ".join(fault.between[-_MOST_LINES:])
+        + f", and {len(fault.between) - _MOST_LINES:,} earlier"
+        * (len(fault.between) > _MOST_LINES),
+        "ran as": ", ".join(filter(None, (fault.op, fault.backend, fault.device, fault.dtype))),
+        "where": f"step {fault.step}, row {fault.row}, token {fault.token}",
+        "own error": _share(fault.own),
+        "most that rounding explains": _share(fault.limit),
+        "cause": fault.cause,
+        "explanation": fault.explanation,
+    }
+    html = markup.table([], [(name, fact) for name, fact in facts.items() if fact])
+    try:
+        beside = Beside.of(result, fault.site, fault.row, fault.token)
+    except LlmlabError as error:  # the report is still of use without them
+        return f"{html}<p>The values cannot be shown. {escape(str(error))}</p>"
+    start = 0 if len(beside.got) > 1 else 1  # without heads, there is no column for them
+    columns = ["head", column_name(fault.site), "this run", "right", "difference"][start:]
+    rows = [line[start:] for line in beside.largest(10)]
+    return f"{html}<p>The largest differences at that token:</p>{markup.table(columns, rows)}"
+
+
+def _wrong_sites(result: Comparison) -> str:
+    table = result.table
+    wrong = table[table["wrong"]].drop_duplicates("site")
+    rows = [
+        (line["site"], line["backend"], line["token"], _share(line["own"]), _share(line["limit"]))
+        for line in wrong.head(_MOST_LINES).to_dict("records")
+    ]
+    more = len(wrong) - _MOST_LINES
+    html = markup.table(["site", "backend", "token", "own error", "limit"], rows)
+    return html + f"<p>And {more:,} more.</p>" * (more > 0) if rows else ""
+
+
+def _text(result: Comparison) -> str:
+    """Of the row that the map shows."""
+    if not result._texts:
+        return ""
+    errors = ErrorMap(result)
+    texts, length = result._texts[errors.worst_row()], errors.prompt_length
+    prompt, generated = (join_tokens(part) for part in (texts[:length], texts[length:]))
+    if len(prompt) > _MOST_CHARACTERS:
+        prompt = f"{prompt[: _MOST_CHARACTERS // 2]} … {prompt[-_MOST_CHARACTERS // 2 :]}"
+    return markup.text(generated, prompt) if generated else markup.text(prompt)
+
+
+def _coverage(result: Comparison) -> str:
+    """A line for the sites that were recorded in the same units and ran alike."""
+    units: dict[tuple[str, str], list[Unit]] = {}
+    for site, _, backend, device, dtype, _ in (s for step in result._steps for s in step.values()):
+        how = ", ".join(filter(None, (backend, dtype, device)))
+        units.setdefault((site.local, how), []).append(site.unit)
+    lines: dict[tuple[str, str], list[str]] = {}
+    for (name, how), where in units.items():
+        lines.setdefault((selector_for(dict.fromkeys(where)), how), []).append(name)
+    rows = [(*key, ", ".join(names)) for key, names in lines.items()]
+    return markup.table(["units", "ran as", "sites"], rows)
+
+
+def _share(error: float) -> str:
+    return percent(error) if math.isfinite(error) else "not finite"

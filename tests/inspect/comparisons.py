@@ -1,0 +1,30 @@
+"""Comparisons of known shape, for the tests of their verdicts and displays."""
+
+import math
+from dataclasses import replace
+from fnmatch import fnmatch
+
+
+def spoil(model, site, token, change, row=0):
+    """A hook that adds `change` to channel 3 of one token, in head 1 if there are heads."""
+
+    def hook(x, name):
+        if x.shape[-2] > token:
+            x[(row, 1, token, 3) if x.ndim == 4 else (row, token, 3)] += change
+
+    return model.hook(site, hook)
+
+
+def recorded(result, *patterns, **changes):
+    """As if another engine had made the run, and recorded only the sites that match."""
+    steps = [
+        {
+            name: found._replace(backend="port", device="")
+            for name, found in step.items()
+            if any(fnmatch(name, pattern) for pattern in patterns)
+        }
+        for step in result._steps
+    ]
+    if "logits" not in steps[0]:
+        changes = {"kl": math.nan, "top1": math.nan, "_positions": [], **changes}
+    return replace(result, _steps=steps, **changes)

@@ -15,7 +15,10 @@ from llmlab.errors import (
 from llmlab.inspect.audit import Audit, audit
 from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.comparing.comparison import Comparison
-from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.comparing.fault import Explanation, Fault
+from llmlab.inspect.engines.capture import capture
+from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
 from llmlab.inspect.files.calls import Replayed, replay
 from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.headroom.headroom import headroom
@@ -27,6 +30,7 @@ from llmlab.inspect.surveying.result import Survey
 from llmlab.inspect.surveying.survey import survey
 from llmlab.inspect.trace import Trace
 from llmlab.inspect.tracing import trace
+from llmlab.inspect.verifying.verify import verify
 from llmlab.inspect.watching.result import Watch
 from llmlab.inspect.watching.watch import watch
 from llmlab.inspect.zooming.result import Zoom
@@ -49,10 +53,13 @@ __all__ = [
     "Audit",
     "CheckpointError",
     "Comparison",
+    "Dump",
+    "Explanation",
     "Fault",
     "Generation",
     "KernelError",
     "Lab",
+    "LlamaCpp",
     "LlmlabError",
     "Model",
     "NonFiniteError",
@@ -71,6 +78,7 @@ __all__ = [
     "Watch",
     "Zoom",
     "audit",
+    "capture",
     "compare",
     "from_device_map",
     "headroom",
@@ -85,6 +93,7 @@ __all__ = [
     "to_device_map",
     "to_llama_cpp",
     "trace",
+    "verify",
     "watch",
     "zoom",
 ]

@@ -12,7 +12,9 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.files.calls import Case
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
-Cause = Literal["hook", "weights", "overflow", "transfer", "undefined", "kernel", "input"]
+Cause = Literal[
+    "hook", "weights", "overflow", "transfer", "undefined", "kernel", "input", "unknown"
+]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -27,6 +27,7 @@ def script(
     prompt = origin.prompt
     ids = not isinstance(prompt, str) and isinstance(prompt[0], list)
     ids = ids and isinstance(prompt[0][0], int)  # not a batch of conversations
+    ids = ids and len(set(map(len, prompt))) == 1  # rows of several lengths stay lists
     lines = [*(["import torch", ""] if ids else []), "import llmlab", ""]
     lines += _loading(origin.checkpoint, settings, sites)
     if edited := origin.checkpoint.get("edited"):

@@ -13,7 +13,7 @@ from llmlab.models.engine import Engine
 from llmlab.models.events import Batch, Observer
 from llmlab.models.history import History
 from llmlab.models.hooks import Selection
-from llmlab.models.prompts import PromptLike, read_prompt
+from llmlab.models.prompts import PromptLike, plain, read_prompt
 from llmlab.models.sampling import Sampling
 from llmlab.models.settings import Settings, steps_changed
 from llmlab.models.tokenizer import TextStream, Tokenizer
@@ -148,7 +148,9 @@ class Run:
 
     def _non_finite(self, index: int) -> NonFiniteError:
         given, defaults = self._given, asdict(Sampling())
-        prompt = f"torch.tensor({self.prompt.rows})" if isinstance(given, Tensor) else repr(given)
+        prompt = (
+            f"torch.tensor({self.prompt.rows})" if isinstance(given, Tensor) else repr(plain(given))
+        )
         options = f"max_new_tokens={self.max_new_tokens}" + "".join(
             f", {name}={value!r}"
             for name, value in asdict(self.sampling).items()

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -12,7 +15,8 @@ from llmlab.models.spec import Spec
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.tokenizer.chat import Messages
 
-PromptLike = str | Messages | Sequence[str | Messages] | Tensor
+Ids = Tensor | npt.NDArray[np.integer] | Sequence[int] | Sequence[Sequence[int]]
+PromptLike = str | Messages | Sequence[str | Messages] | Ids
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,10 @@ class Prompt:
 def read_prompt(
     prompt: object, spec: Spec, tokenizer: Tokenizer | None, max_new_tokens: int
 ) -> Prompt:
-    rows = _from_tensor(prompt) if isinstance(prompt, Tensor) else _from_text(prompt, tokenizer)
+    if isinstance(prompt, Tensor):
+        rows = _from_tensor(prompt)
+    else:
+        rows = _rows_of_ids(prompt) or _from_text(prompt, tokenizer)
     if not rows or not all(rows):
         which = f"Prompt {rows.index([])} of the batch" if len(rows) > 1 else "The prompt"
         raise LlmlabError(f"{which} is empty. Give at least one token.")
@@ -63,15 +70,42 @@ def read_prompt(
     return checked
 
 
-def plain(value: object) -> Any:
-    """A copy of a prompt that JSON can hold, and that `repr` spells as Python."""
+def plain(prompt: object) -> Any:
+    """A copy of a prompt that JSON can hold, and that `repr` spells as Python. Ids come as rows."""
+    return _rows_of_ids(prompt) or _plain(prompt)
+
+
+def _plain(value: object) -> Any:
     if isinstance(value, Tensor):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
+        return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [_plain(each) for each in value]
     return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
+def is_text(prompt: object) -> bool:
+    return isinstance(prompt, str | list | tuple) and _rows_of_ids(prompt) is None
+
+
+def _rows_of_ids(prompt: object) -> list[list[int]] | None:
+    """Of one row or several, in lists or NumPy arrays. `None` if it is anything else."""
+
+    def row(ids: object) -> list[int] | None:
+        ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        if not isinstance(ids, list | tuple):
+            return None
+        whole = all(isinstance(each, Integral) and not isinstance(each, bool) for each in ids)
+        return [int(each) for each in ids] if whole else None
+
+    if only := row(prompt):
+        return [only]
+    prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(prompt, list | tuple):
+        return None
+    rows = [ids for each in prompt if (ids := row(each)) is not None]
+    return rows if rows and len(rows) == len(prompt) else None
 
 
 def _from_tensor(ids: Tensor) -> list[list[int]]:
@@ -91,12 +125,12 @@ def _from_text(prompt: object, tokenizer: Tokenizer | None) -> list[list[int]]:
     ):
         raise LlmlabError(
             'A prompt is a string, a list of messages such as {"role": "user", "content": "Hi"}, '
-            f"a list of either, or an integer tensor [batch, tokens], not {prompt!r:.80}."
+            f"a list of either, or token ids as a list, an array or a tensor, not {prompt!r:.80}."
         )
     if tokenizer is None:
         raise LlmlabError(
             "This checkpoint has no tokenizer that llmlab can read, so it cannot take text. Pass "
-            "token ids as an integer tensor [batch, tokens]."
+            "token ids, as a list or an integer tensor [batch, tokens]."
         )
     return [
         (tokenizer.encode(row) if row else [])

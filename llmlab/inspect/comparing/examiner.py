@@ -15,6 +15,7 @@ from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors, judge, total_only
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.replaying.calls import explain_call
 from llmlab.inspect.trials import Reached
 from llmlab.inspect.words import percent, token_words
 from llmlab.kernels import registry
@@ -147,12 +148,20 @@ class Examiner(Observer):
         if count > 1:
             where += f" (and {count - 1} more)"
         actor = f"{call.backend} " if call.backend and cause != "hook" else ""
+        explanation = None
+        if cause in ("kernel", "config", "weights") and math.isfinite(own) and not self.faults:
+            assert isinstance(self._reference, LiveReference)
+            rotary = self._reference.source.spec.rotary_of(call.site.block or 0)
+            explanation = explain_call(
+                theirs, call.site, computed, flagged, batch, rotary, self.batches[0]
+            )
         explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
         size = f"off by {percent(own)}, where rounding explains {explained}"
         sentence = (
             f"Wrong at {site.name}, step {step}, {where}, {actor}on "
             f"{call.unit.device.label}: {size if math.isfinite(own) else 'not finite'}; "
             + _WHY[cause].format(op=ours.op, dtype=dtype)
+            + (f"; {explanation}" if explanation else "")
         )
         return Fault(
             step=step,
@@ -168,6 +177,7 @@ class Examiner(Observer):
             own=own,
             limit=limit,
             cause=cause,
+            explanation=explanation,
             _unit=call.site.unit,
             _sentence=sentence,
             _case=None if cause == "hook" or self._every_fault else Case.of(call, batch),

@@ -14,9 +14,7 @@ from llmlab.kernels import eager, masks
 
 
 def attention(call: OpCall, tokens: slice, p: Precision) -> Truth:
-    q, k, _ = call.args
-    distance = masks.distances(q.shape[2], k.shape[2], q.device)[tokens]
-    seen = masks.visible(distance, call.options.get("padding"), call.options.get("window"))
+    distance, seen = visibility(call, tokens)
     given = {name: value[:, :, tokens].double() for name, value in call.stages.items()}
 
     if "pattern" in given:
@@ -38,6 +36,17 @@ def attention(call: OpCall, tokens: slice, p: Precision) -> Truth:
     if call.stage == "pattern":
         return Truth(pattern, softmax_slack(scores, pattern, p) + (0 if moved is None else moved))
     return _mix(call, pattern, moved, p)
+
+
+def visibility(call: OpCall, tokens: slice) -> tuple[Tensor, Tensor]:
+    """How far each key is from these queries, and whether they see it.
+
+    The option `mask` stands for a faulty mask. It maps the distances and the right mask to its own.
+    """
+    q, k, _ = call.args
+    distance = masks.distances(q.shape[2], k.shape[2], q.device)[tokens]
+    seen = masks.visible(distance, call.options.get("padding"), call.options.get("window"))
+    return distance, call.options["mask"](distance, seen) if "mask" in call.options else seen
 
 
 def align_scores(scores: Tensor, truth: Truth, call: OpCall) -> tuple[Tensor, Truth]:

@@ -1,6 +1,6 @@
 """Measures an output against the truth and a reference, one token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -40,39 +40,53 @@ def truth(call: OpCall, tokens: slice) -> Truth:
 
 def expected(call: OpCall, like: Tensor) -> Tensor:
     """The float64 result of a call whose output has the shape of `like`."""
-    return torch.cat([truth(call, tokens).value for tokens in _chunks(call, like)], -2)
+    return torch.cat([truth(call, tokens).value for tokens in chunks(call, like)], -2)
 
 
 def judge(call: OpCall, output: Tensor, reference: Tensor | None = None) -> Errors:
-    parts = [_judge(call, tokens, output, reference) for tokens in _chunks(call, output)]
+    return joined(
+        measure(
+            call,
+            truth(call, tokens),
+            output[..., tokens, :],
+            None if reference is None else reference[..., tokens, :],
+        )
+        for tokens in chunks(call, output)
+    )
+
+
+def joined(parts: Iterable[Errors]) -> Errors:
+    """Errors of consecutive runs of tokens, as one."""
     return Errors(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
 def total_only(output: Tensor, reference: Tensor, counted: Tensor | None) -> Errors:
-    total = _relative(_by_head(output.float()), _by_head(reference.float()), counted)
+    total = _relative(by_head(output.float()), by_head(reference.float()), counted)
     unknown = torch.full_like(total, torch.nan)
     return Errors(unknown, unknown, unknown, total)
 
 
-def _chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
+def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
+    """Runs of tokens that are few enough to judge at once."""
     n_tokens = output.shape[-2]
     width = call.args[1].shape[2] if call.op == "attention" else output.shape[-1]
     size = max(1, _CELLS // (output.shape[:-2].numel() * width))
     return (slice(start, start + size) for start in range(0, n_tokens, size))
 
 
-def _judge(call: OpCall, tokens: slice, output: Tensor, reference: Tensor | None) -> Errors:
-    true, got = truth(call, tokens), _by_head(output[..., tokens, :].double())
+def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None = None) -> Errors:
+    """`output` against a truth that has been worked out for the same tokens."""
+    got = by_head(output.double())
     inherited = total = torch.full((len(got), got.shape[2]), torch.nan, dtype=torch.float64)
     if reference is not None:
-        wanted = _by_head(reference[..., tokens, :].double())
+        wanted = by_head(reference.double())
         visible = true.counted if call.stage in ("qk", "scores") else None
-        inherited = _relative(_by_head(true.value), wanted, visible)
+        inherited = _relative(by_head(true.value), wanted, visible)
         total = _relative(got, wanted, visible)
     if call.stage == "scores":
         got, true = align_scores(got, true, call)
 
-    value, slack = _by_head(true.value), _by_head(true.slack)
+    value, slack = by_head(true.value), by_head(true.slack)
     if true.counted is not None:
         got, value, slack = (torch.where(true.counted, x, 0) for x in (got, value, slack))
     # Where the truth is not finite, the inputs were not, and the op cannot be blamed.
@@ -97,7 +111,8 @@ def _judge(call: OpCall, tokens: slice, output: Tensor, reference: Tensor | None
     return Errors(own, limit, inherited, total)
 
 
-def _by_head(x: Tensor) -> Tensor:
+def by_head(x: Tensor) -> Tensor:
+    """`[batch, heads or 1, tokens, width]`."""
     return x if x.ndim == 4 else x[:, None]
 
 

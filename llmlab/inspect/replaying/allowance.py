@@ -1,0 +1,69 @@
+"""An operation's true result, and how far another engine may be from it for the same inputs.
+
+It starts from the rules that `compare` holds our own kernels to, and adds what only another engine
+does: it makes its own rotary tables, and may have other weights, sums and a table for GELU.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmlab.inspect.engines.formats import typical_error
+from llmlab.inspect.engines.roundings import gelu_table
+from llmlab.inspect.judging.errors import chunks, truth
+from llmlab.inspect.judging.opcall import OpCall
+from llmlab.inspect.judging.rounding import U32, Precision, Truth
+from llmlab.inspect.replaying.operation import Operation
+from llmlab.kernels import eager
+
+_BLOCK = 32  # weights that share a scale, in most formats
+
+
+def allowed(operation: Operation, inputs: Sequence[Tensor]) -> tuple[OpCall, Truth]:
+    call = operation.call(inputs)
+    parts = [truth(call, tokens) for tokens in chunks(call, call.args[0])]
+    value, slack = (_joined([part[field] for part in parts]) for field in (0, 1))
+    counted = parts[0].counted
+    if call.stage in ("qk", "scores"):
+        counted = _joined([part.counted for part in parts])
+
+    x = call.args[0]
+    if call.op == "rope":  # an angle is a float32 product, and grows with the position
+        partner = eager.rope(x, *_quarter_turn(call.args[1]), **call.options)
+        angle = 6 * U32 * operation.tokens.positions.abs()[:, None, :, None]
+        slack = slack + angle * (x.abs().double() + partner.abs())
+    if operation.narrow_sums:
+        slack = slack * (operation.tokens.positions.sqrt() / 4).clamp(min=1)[:, None, :, None]
+    if operation.gelu_table:
+        gate = 1.0 if call.args[1] is None else call.args[1].double()
+        error = (gelu_table(x.float()) * gate - value).abs()
+        slack = slack + 2 * error + Precision.of(torch.float16).u * 4 * (x * gate).abs()
+    if operation.weight_format:
+        slack = slack + 5 * typical_error(operation.weight_format) * _weight_terms(call)
+    return call, Truth(operation.finish(value), operation.finish(slack).abs(), counted)
+
+
+def _joined(parts: Sequence[Tensor | None]) -> Tensor:
+    tensors = [part for part in parts if part is not None]
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, -2)
+
+
+def _quarter_turn(cos: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.zeros_like(cos), torch.ones_like(cos)
+
+
+def _weight_terms(call: OpCall) -> Tensor:
+    """How far the result moves if each weight errs by the usual size of its neighbours."""
+    rows = call.args[1 if call.op == "linear" else 0]
+
+    def blocks(x: Tensor) -> Tensor:
+        return functional.pad(x.float(), (0, -x.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
+
+    # The largest of 32 normal values is about 2.4 times their rms.
+    sizes = (blocks(rows).abs().amax(-1) / 2.4).square()
+    sizes = torch.maximum(sizes, sizes.mean(-1, keepdim=True))
+    if call.op != "linear":
+        return sizes.sqrt().repeat_interleave(_BLOCK, -1)[..., : rows.shape[-1]]
+    return (blocks(call.args[0]).square().sum(-1) @ sizes.T).sqrt()

@@ -1,0 +1,133 @@
+"""Plain float32 runs of the reference: as it is, and with each of the engine's roundings alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
+
+from llmlab.dtypes import DTYPES
+from llmlab.errors import LlmlabError
+from llmlab.inspect.divergence import kl_by_token
+from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.engines.roundings import gelu_table
+from llmlab.inspect.replaying.operation import Operation
+from llmlab.inspect.replaying.replay import rounding_error
+from llmlab.inspect.verifying.reference import Reference, UnitOps
+from llmlab.inspect.words import distinct
+from llmlab.models.spec import Spec
+from llmlab.placement.units import Unit, describe_unit
+from llmlab.progress import progress_line
+
+# One op of a run, from the right op, the engine's and the inputs.
+Variant = Callable[[Operation, Operation, Sequence[Tensor]], Tensor]
+_GELU = "GELU from a table"
+
+
+def as_it_is(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
+    return right.run(inputs)
+
+
+def run_unit(ops: UnitOps, x: Tensor | None, variant: Variant = as_it_is) -> dict[str, Tensor]:
+    """Each site's value. The last is the unit's output."""
+    values = {} if x is None else {ops.right[0].reads[0]: x}
+    for right, theirs in zip(*ops, strict=True):
+        values[right.site.name] = variant(right, theirs, [values[read] for read in right.reads])
+    return values
+
+
+def output_of(ops: UnitOps, x: Tensor | None, variant: Variant = as_it_is) -> Tensor:
+    return run_unit(ops, x, variant)[ops.right[-1].site.name]
+
+
+def variants(dump: Dump, spec: Spec) -> dict[str, Variant]:
+    """The engine's roundings, by the names under which their costs are given."""
+    arithmetic = dump.arithmetic
+    found: dict[str, Variant] = {}
+    formats = sorted(set(arithmetic.weights.values()) - {*DTYPES, "F32"})
+    if formats and dump.parameters is not None:
+        found[f"weights in {distinct(formats)}"] = _their_weights
+    if inputs := sorted({*arithmetic.inputs.values(), *filter(None, [arithmetic.queries])}):
+        found[f"activations in {distinct(inputs)}"] = _rounding(0)
+    if cache := list(filter(None, [arithmetic.keys, arithmetic.values])):
+        found[f"KV cache in {distinct(cache)}"] = _rounding(1, 2)
+    if arithmetic.gelu_table and spec.activation.startswith("gelu"):
+        found[_GELU] = _gelu
+    return found
+
+
+def notes(found: Mapping[str, float], reference: Reference, dump: Dump) -> list[str]:
+    """Where the engine departs from the model, and which of its roundings went unchecked."""
+    words = []
+    if _GELU in found:
+        words.append(
+            f"The engine departs from the model's {reference.spec.activation}: it looks up the "
+            f"tanh formula in a float16 table, which costs KL {found[_GELU]:.2g}"
+        )
+    formats = {dump.arithmetic.weights.get(site) for site in reference.unread}
+    if packed := sorted(each for each in formats if each and each not in (*DTYPES, "F32")):
+        words.append(
+            f"The engine's weights were not at hand, so the usual error of {distinct(packed)} was "
+            "allowed in each product. To check the weights too, verify the engine itself"
+        )
+    return words
+
+
+def _their_weights(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
+    return theirs.run(inputs)
+
+
+def _rounding(*slots: int) -> Variant:
+    def variant(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
+        xs = list(inputs)
+        for slot, rounding in enumerate(theirs.roundings):
+            if rounding and slot in slots:
+                xs[slot] = xs[slot] + rounding_error(xs[slot], rounding, right)
+        return right.run(xs)
+
+    return variant
+
+
+def _gelu(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
+    if not theirs.gelu_table:
+        return right.run(inputs)
+    return gelu_table(inputs[0]) * (inputs[1] if inputs[1:] else 1)
+
+
+def mean_kl(logits: Tensor, wanted: Tensor, padding: Tensor | None) -> float:
+    kl = kl_by_token(logits, wanted)
+    return float((kl if padding is None else kl[~padding[:, -kl.shape[1] :]]).mean())
+
+
+def blame(
+    reference: Reference, recorded: Mapping[str, Tensor], wanted: Tensor | None
+) -> tuple[float, dict[Unit, float]]:
+    """Their KL, and what it would be without each unit's own error.
+
+    Their engine cannot be run again. So each unit's own error, its recorded output less the
+    reference's for its recorded input, is added to the reference's output in that unit's place.
+    """
+    units = reference.program.units
+    outputs = {unit: _output(reference, recorded, unit) for unit in units}
+    if wanted is None or any(outputs[unit] is None for unit in units if unit != "embed"):
+        raise LlmlabError(
+            'blame needs the output of every unit. Dump "logits" and each "blocks.*.resid_post".'
+        )
+    padding, entering = reference.tokens.padding, None
+    without: dict[Unit, Tensor] = {}  # the stream, had that unit made no error
+    kls: dict[Unit, float] = {}
+    with progress_line("blame", " units", total=len(units)) as tick:
+        for unit in units:
+            tick(describe_unit(unit))
+            ops = reference.unit(unit)
+            exact = output_of(ops, entering)
+            entering = exact if (theirs := outputs[unit]) is None else theirs.float()
+            for other, x in [*without.items(), (unit, None)]:
+                without[other] = exact if x is None else output_of(ops, x) + (entering - exact)
+                if unit == "head":
+                    kls[other] = mean_kl(without.pop(other), wanted, padding)
+    return mean_kl(recorded["logits"], wanted, padding), kls
+
+
+def _output(reference: Reference, recorded: Mapping[str, Tensor], unit: Unit) -> Tensor | None:
+    last = list(reference.program.units[unit].sites.values())[-1].name
+    passed_on = (s.name for s in reference.sites.values() if s.op is None and s.reads == (last,))
+    return next((recorded[name] for name in (last, *passed_on) if name in recorded), None)

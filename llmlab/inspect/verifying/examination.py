@@ -1,0 +1,135 @@
+"""Judges every recorded site of a dump, and keeps what was found."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.judging.errors import Errors, joined
+from llmlab.inspect.judging.rounding import Truth
+from llmlab.inspect.replaying.replay import FEW, MANY, Finding, Replay
+from llmlab.inspect.verifying import costs
+from llmlab.inspect.verifying.reference import Reference
+from llmlab.placement.units import describe_unit
+from llmlab.progress import progress_line
+
+_BEYOND_DOUBT = 4  # times the limit. A few noisy copies do not fall that far short
+
+
+class Judged(NamedTuple):
+    errors: Errors  # [batch, tokens]
+    certain: bool  # more noisy copies would not change it
+
+    @property
+    def wrong(self) -> bool:
+        return bool(self.errors.excess.max() > 1)
+
+
+class Examination:
+    """`judged` is by site, in order. `logits` are the reference's, if theirs were recorded."""
+
+    def __init__(self, reference: Reference, dump: Dump) -> None:
+        self.reference, self.padding = reference, reference.tokens.padding
+        self.recorded = {
+            name: self._cleaned(name, dump.sites[name])
+            for name in reference.sites
+            if name in dump.sites
+        }
+        self.judged: dict[str, Judged] = {}
+        self.logits: Tensor | None = None
+        self.costs: dict[str, float] = {}
+        self._first_pass(costs.variants(dump, reference.spec) if "logits" in self.recorded else {})
+
+    def _cleaned(self, name: str, x: Tensor) -> Tensor:
+        """What an engine has at padding means nothing, and need not be finite."""
+        if name == "logits":
+            x = x[..., : self.reference.spec.vocab_size]
+        if self.padding is None:
+            return x
+        pads = self.padding[:, -x.shape[-2] :, None]
+        return x.masked_fill(pads if x.ndim == 3 else pads[:, None], 0)
+
+    def _first_pass(self, variants: Mapping[str, costs.Variant]) -> None:
+        """One reading of the weights serves the judging, the reference's run and the costs."""
+        reference, replay = self.reference, Replay(self.recorded, FEW)
+        needed = reference.needed(self.recorded)
+        units = list(reference.program.units)
+        units = units[: units.index(list(needed)[-1]) + 1]
+        x: Tensor | None = None
+        streams: dict[str, Tensor | None] = dict.fromkeys(variants)
+        with progress_line("verify", " units", total=len(units)) as tick:
+            for unit in units:
+                tick(describe_unit(unit))
+                ops = reference.unit(unit)
+                values = costs.run_unit(ops, x)
+                x = values[ops.right[-1].site.name]
+                chain = [each for each in ops.theirs if each.site.name in needed.get(unit, ())]
+                self.judged |= self._collected(replay.advance(chain, values), FEW)
+                for name, variant in variants.items():
+                    streams[name] = out = costs.output_of(ops, streams[name], variant)
+                    if unit == "head":
+                        self.costs[name], streams[name] = costs.mean_kl(out, x, self.padding), None
+                del ops, chain, values  # before the next unit's are read
+        self.logits = x if "logits" in self.recorded else None
+
+    def findings(
+        self, targets: Collection[str], copies: int, recorded: Mapping[str, Tensor] | None = None
+    ) -> Iterator[Finding]:
+        """Of these sites and the unrecorded ones that lead to them."""
+        replay = Replay(recorded or self.recorded, copies)
+        for chain in self.reference.chains(targets):
+            yield from replay.advance(chain)
+            del chain
+
+    def judge(self, targets: Collection[str], recorded: Mapping[str, Tensor]) -> dict[str, Judged]:
+        """These sites again, with other recorded values."""
+        judged = self._collected(self.findings(targets, FEW, recorded), FEW)
+        if doubted := [name for name, each in judged.items() if each.wrong and not each.certain]:
+            judged |= self._collected(self.findings(doubted, MANY, recorded), MANY)
+        return judged
+
+    def confirm(self, first: bool) -> None:
+        """Judge sites that seem wrong with more copies: the first, or all near their limit."""
+        while doubted := self._doubted(first):
+            for name, again in self._collected(self.findings(doubted, MANY), MANY).items():
+                own, limit, *_ = again.errors
+                self.judged[name] = Judged(
+                    self.judged[name].errors._replace(own=own, limit=limit), True
+                )
+
+    def _doubted(self, first: bool) -> list[str]:
+        wrong = [(name, each) for name, each in self.judged.items() if each.wrong]
+        if first:
+            return [name for name, each in wrong[:1] if not each.certain]
+        return [n for n, e in wrong if not e.certain and e.errors.excess.max() < _BEYOND_DOUBT]
+
+    def first_wrong(self) -> str | None:
+        self.confirm(first=True)
+        return next((name for name, each in self.judged.items() if each.wrong), None)
+
+    def truth(self, name: str) -> Truth:
+        """What a recorded site should have held, for their inputs."""
+        parts = [f.truth for f in self.findings([name], FEW) if f.operation.site.name == name]
+        if len(parts) == 1:
+            return parts[0]
+        return Truth(*(torch.cat([part[field] for part in parts], -2) for field in (0, 1)))  # type: ignore[misc]
+
+    def _collected(self, findings: Iterator[Finding], copies: int) -> dict[str, Judged]:
+        parts: dict[str, list[Errors]] = {}
+        certain = {}
+        for each in findings:
+            if each.errors is not None:
+                parts.setdefault(each.operation.site.name, []).append(each.errors)
+                certain[each.operation.site.name] = copies == MANY or not each.sampled
+        return {name: Judged(self._whole(joined(parts[name])), certain[name]) for name in parts}
+
+    def _whole(self, errors: Errors) -> Errors:
+        """For every token, with NaN at padding and before the first that was recorded."""
+        missing = self.reference.tokens.positions.shape[1] - errors.own.shape[1]
+        padded = (functional.pad(x, (missing, 0), value=torch.nan) for x in errors)
+        if self.padding is None:
+            return Errors(*padded)
+        return Errors(*(x.masked_fill(self.padding, torch.nan) for x in padded))

@@ -1,0 +1,201 @@
+"""Finds the first site of an examination that is wrong, and says why."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from llmlab.dtypes import dtype_name
+from llmlab.inspect.comparing.fault import Explanation, Fault, FaultCause
+from llmlab.inspect.engines.arithmetic import Mismatch
+from llmlab.inspect.onset import Onset
+from llmlab.inspect.replaying import pattern
+from llmlab.inspect.replaying.explaining import Chain, explain
+from llmlab.inspect.verifying import cancelling, scope
+from llmlab.inspect.verifying.examination import Examination
+from llmlab.inspect.verifying.run import TheirRun
+from llmlab.inspect.words import percent
+from llmlab.models.sites import Site
+from llmlab.placement.units import Unit, selector_for
+
+# Trying misreadings runs a chain hundreds of times, with its weights in memory. A chain of several
+# blocks is tried only up to so many weights.
+_MOST_WEIGHTS = 2**24
+_FROM_CONFIG = ("rope_base", "rope_scaling", "rope_dims", "eps", "window", "softcap")
+
+
+class FaultFinder:
+    """`notes` gathers what differs and is no fault, or comes after the first."""
+
+    def __init__(self, exam: Examination, run: TheirRun, settings: Sequence[Mismatch]) -> None:
+        self._exam, self._run, self._reference = exam, run, exam.reference
+        self._settings = settings
+        self._order = {name: index for index, name in enumerate(exam.reference.sites)}
+        self.notes: list[str] = []
+
+    def first(self, onset: Onset | None) -> Fault | None:
+        name, explanation = self._past_conventions()
+        self._exam.confirm(first=False)
+        weights = [each.mismatch for each in self._reference.wrong_weights.values()]
+        known = sorted([*weights, *self._settings], key=lambda each: self._order[each.site])
+        covered = set() if name is None else {name, *self._between(name)}
+        mine = [each for each in known if each.site in covered]
+        if known and not mine and (name is None or self._order[known[0].site] < self._order[name]):
+            fault, mine = self._unseen(known[0]), known[:1]
+        else:
+            fault = None if name is None else self._seen(name, explanation, mine[:1], onset)
+        if others := [each for each in known if each not in mine[:1]]:
+            more = f", and {len(others) - 1} more differ" * (len(others) > 1)
+            self.notes.append(f"Also, {others[0].words}{more}")
+        return fault
+
+    def _past_conventions(self) -> tuple[str | None, Explanation | None]:
+        """The first wrong site whose difference does not cancel."""
+        exam = self._exam
+        cancelled: dict[tuple[str, cancelling.Convention], list[Unit]] = {}
+        explanation = None
+        while name := exam.first_wrong():
+            site = self._reference.sites[name]
+            met = (each for local, each in cancelled if local == site.local)
+            found = next((each for each in met if cancelling.cancels(exam, site, each)), None)
+            if found is None:
+                explanation = self._explain(site)
+                new = cancelling.conventions(exam, site, explanation)
+                found = next((each for each in new if cancelling.cancels(exam, site, each)), None)
+            if found is None:
+                break
+            cancelled.setdefault((site.local, found), []).append(site.unit)
+        for (local, convention), units in cancelled.items():
+            self.notes.append(
+                f"{local} {convention.words} (in {selector_for(units)}), which cancels within the "
+                "block and is no fault"
+            )
+        return name, explanation if name else None
+
+    def _between(self, name: str) -> list[str]:
+        shown = (site.shown_as for site in self._reference.between(name))
+        return [
+            each
+            for each in dict.fromkeys(shown)
+            if each != name and each not in self._exam.recorded
+        ]
+
+    def _can_explain(self, site: Site) -> bool:
+        sites = [*self._reference.between(site.name), site]
+        blocks = {each.unit for each in sites if each.block is not None and each.op}
+        return len(blocks) < 2 or self._reference.weights_in(blocks) <= _MOST_WEIGHTS
+
+    def _explain(self, site: Site) -> Explanation | None:
+        exam = self._exam
+        errors, n = exam.judged[site.name].errors, exam.recorded[site.name].shape[-2]
+        if errors.own.isinf().any() or not self._can_explain(site):
+            return None
+        operations = [each for chain in self._reference.chains([site.name]) for each in chain]
+        wrong = errors.excess[:, -n:] > 1
+        chain = Chain(operations, exam.recorded, exam.truth(site.name).slack, wrong)
+        idle = None if exam.padding is None else exam.padding[:, -n:]
+        return explain(chain, idle, self._reference.unit(site.unit).theirs, self._run.n_tokens - n)
+
+    def _seen(
+        self,
+        name: str,
+        explanation: Explanation | None,
+        known: Sequence[Mismatch],
+        onset: Onset | None,
+    ) -> Fault:
+        """A fault that shows in the recorded values."""
+        exam, site, between = self._exam, self._reference.sites[name], self._between(name)
+        errors = exam.judged[name].errors
+        wrong = errors.excess > 1
+        token, row = wrong.T.nonzero()[0].tolist()
+        own, limit, count = (
+            float(errors.own[row, token]),
+            float(errors.limit[row, token]),
+            wrong.sum(),
+        )
+        clauses = [each.words for each in known] + [str(explanation)] * bool(explanation)
+        cause = self._cause([name, *between], explanation, known)
+        if onset and onset.site == name and not math.isfinite(own):
+            clauses = clauses or [onset._sentence.partition(f"{_place(onset)}: ")[2]]
+            cause = onset.cause if onset.cause in ("overflow", "weights") else cause  # type: ignore[assignment]
+        elif not clauses:
+            got = exam.recorded[name]
+            n, tried = got.shape[-2], "no known misreading reproduces it, and "
+            described = pattern.describe(
+                site, got, exam.truth(name), wrong[:, -n:], len(wrong.T) - n
+            )
+            clauses = [tried * self._can_explain(site) + described]
+
+        explained = percent(limit) if limit > 1e-20 else "none"
+        size = f"off by {percent(own)}, where rounding explains {explained}"
+        where = self._run.words(row, token) + f" (and {count - 1} more)" * bool(count > 1)
+        sentence = f"Wrong at {name}, {where}: {size if math.isfinite(own) else 'not finite'}; "
+        sentence += "; ".join(clauses)
+        if advice := scope.next_dump(self._reference, between):
+            sentence += f". {advice}"
+        if self._reference.dtype == torch.float32 and cause == "unknown" and not explanation:
+            self.notes += scope.precision_hint(exam)
+        return self._fault(
+            site, row, token, int(count), own, limit, cause, sentence, between, explanation
+        )
+
+    def _cause(
+        self, sites: Sequence[str], explanation: Explanation | None, known: Sequence[Mismatch]
+    ) -> FaultCause:
+        if known:
+            return "config" if known[0] in self._settings else "weights"
+        if explanation and explanation.kind in _FROM_CONFIG:
+            return "config"
+        in_weights = ("scale_factor", "norm_offset", "channel_order", "weight_transposed")
+        is_code = explanation is not None and explanation.kind not in in_weights
+        return "code" if is_code or self._reference.unread.isdisjoint(sites) else "unknown"
+
+    def _unseen(self, known: Mismatch) -> Fault:
+        """A wrong weight or setting that these tokens do not bring out."""
+        recorded, start = list(self._exam.recorded), self._order[known.site]
+        name = next((each for each in recorded if self._order[each] >= start), recorded[-1])
+        weight = self._reference.wrong_weights.get(known.site)
+        cause: FaultCause = "config" if known in self._settings else "weights"
+        own, limit = (weight.error, weight.limit) if weight else (math.nan, math.nan)
+        sentence = f"Wrong at {name}: {known.words}, although these tokens do not show it"
+        between = [known.site] * (known.site != name)
+        site = self._reference.sites[name]
+        return self._fault(site, 0, 0, 0, own, limit, cause, sentence, between, None)
+
+    def _fault(
+        self,
+        site: Site,
+        row: int,
+        token: int,
+        count: int,
+        own: float,
+        limit: float,
+        cause: FaultCause,
+        sentence: str,
+        between: Sequence[str],
+        explanation: Explanation | None,
+    ) -> Fault:
+        return Fault(
+            step=self._run.step_of(token),
+            block=site.block,
+            site=site.name,
+            op=site.op,
+            backend=self._run.engine,
+            device="",
+            dtype=dtype_name(self._reference.dtype),
+            row=row,
+            token=token,
+            count=count,
+            own=own,
+            limit=limit,
+            cause=cause,
+            between=tuple(between),
+            explanation=explanation,
+            _unit=site.unit,
+            _sentence=sentence,
+            _case=None,
+        )
+
+
+def _place(onset: Onset) -> str:
+    return f"channel {onset.channel}" if onset.head is None else f"head {onset.head}"

@@ -1,0 +1,243 @@
+"""The ops that another engine's run should have been, with one unit's weights at a time."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import DTYPES
+from llmlab.errors import LlmlabError
+from llmlab.inspect.engines.arithmetic import Mismatch
+from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.engines.formats import weight_error
+from llmlab.inspect.replaying.operation import Operation, Tokens
+from llmlab.inspect.words import percent
+from llmlab.models.layout import Param
+from llmlab.models.positions import alibi_slopes
+from llmlab.models.private import Snapshot, reference_settings
+from llmlab.models.program import Program
+from llmlab.models.sites import Site
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+
+class UnitOps(NamedTuple):
+    right: list[Operation]  # as the checkpoint has them
+    theirs: list[Operation]  # with the engine's roundings, and those of its weights that are sound
+
+
+class WrongWeight(NamedTuple):
+    mismatch: Mismatch
+    error: float
+    limit: float
+
+
+class Reference:
+    """`wrong_weights` and `unread` fill as units are read."""
+
+    def __init__(self, source: Snapshot, dump: Dump, dtype: torch.dtype) -> None:
+        self.spec, self._source, self._dump, self.dtype = source.spec, source, dump, dtype
+        self.program = Program(source.spec, reference_settings(source.spec.n_blocks))
+        self.sites = self.program.sites
+        mask = dump.attention_mask
+        real = torch.ones_like(dump.token_ids, dtype=torch.bool) if mask is None else mask
+        positions = (real.cumsum(1) - 1).clamp(min=0)
+        self.tokens = Tokens(positions, None if real.all() else ~real, dump.prompt_length)
+        self.wrong_weights: dict[str, WrongWeight] = {}  # by site
+        self.unread: set[str] = set()  # sites whose weights in the engine are not known
+        self._sound: set[tuple[str, str]] = set()  # sites, and which of their parameters
+        self._held: dict[Unit, UnitOps] = {}
+
+    def unit(self, unit: Unit) -> UnitOps:
+        if unit not in self._held:
+            self.release()
+            sites = self.program.units[unit].sites.values()
+            recorded = self._dump.sites
+            right, theirs = [], []
+            for site in sites:
+                if site.axes != "scores" or site.name in recorded:
+                    right.append(self._right(site))
+                    theirs.append(self._theirs(right[-1]))
+            self._held = {unit: UnitOps(right, theirs)}
+        return self._held[unit]
+
+    def release(self) -> None:
+        """Drop the weights of the unit that was read last."""
+        self._held = {}
+
+    def between(self, name: str) -> list[Site]:
+        """The unrecorded sites from which this one is recomputed, in order."""
+        found: set[str] = set()
+        waiting = list(self.sites[name].reads)
+        while waiting:
+            if (read := waiting.pop()) not in found and read not in self._dump.sites:
+                found.add(read)
+                waiting += self.sites[read].reads
+        return [site for site in self.sites.values() if site.name in found]
+
+    def needed(self, targets: Collection[str]) -> dict[Unit, set[str]]:
+        """By unit and in order, the sites that must be recomputed to judge these."""
+        wanted = set(targets)
+        for name in reversed(self.sites):
+            if name in wanted:
+                wanted.update(set(self._reads(self.sites[name])) - self._dump.sites.keys())
+        by_unit: dict[Unit, set[str]] = {}
+        for name, site in self.sites.items():
+            if name in wanted:
+                by_unit.setdefault(site.unit, set()).add(name)
+        return by_unit
+
+    def chains(self, targets: Collection[str]) -> Iterator[list[Operation]]:
+        """Their ops for `needed`, a unit at a time."""
+        for unit, names in self.needed(targets).items():
+            yield [each for each in self.unit(unit).theirs if each.site.name in names]
+
+    def weights_in(self, units: Iterable[Unit]) -> int:
+        return sum(p.numel for unit in units for p in self._source.store.params[unit].values())
+
+    def tensor_name(self, site: Site, kind: str) -> str:
+        return self._source.store.params[site.unit][f"{site.module}.{kind}"].name
+
+    def _reads(self, site: Site) -> tuple[str, ...]:
+        """Attention is one op, which goes on from those of its inner results that were recorded."""
+        if site.op not in ("attention", "softmax"):
+            return site.reads
+        local = self.program.units[site.unit].sites
+        stages = [each.name for each in local.values() if each.axes == "scores"]
+        before = stages[: stages.index(site.name)] if site.name in stages else stages
+        given = [name for name in before if name in self._dump.sites]
+        return (*local["attn.qk"].reads, local["attn.z"].reads[1], *given)
+
+    def _right(self, site: Site) -> Operation:
+        spec, bindings = self.spec, self.program.units[site.unit].bindings
+        op = "attention" if site.op == "softmax" else site.op or ""
+        options = dict(bindings[op].options) if op in bindings else {}
+        operation = Operation(
+            site=site, op=op, reads=self._reads(site), tokens=self.tokens, dtype=self.dtype
+        )
+        if op == "attention":
+            if spec.alibi:
+                scale = options["scale"] if spec.alibi.before_scale else 1.0
+                options["slopes"] = alibi_slopes(spec.n_heads, spec.alibi.bias_max) * scale
+        elif op == "rope":
+            operation = replace(operation, rotary=spec.rotary_of(int(site.unit)))
+        elif site.local.endswith("_clipped"):
+            operation = replace(operation, op="clip", number=spec.clip_qkv or 0.0)
+        elif site.local == "embed" and spec.embed_scale is not None:
+            operation = replace(operation, number=spec.embed_scale)
+        elif site.local == "logits" and spec.logit_step:
+            operation = replace(operation, number=spec.logit_step.value)
+        elif op in ("embedding", "linear", "rms_norm", "layer_norm"):
+            weight, bias = (self._load(site, kind) for kind in ("weight", "bias"))
+            operation = replace(operation, weight=weight, bias=bias, number=spec.eps)
+            if site.module == "logits" and "logits" in self._dump.sites:
+                skipped = self._dump.token_ids.shape[1] - self._dump.sites["logits"].shape[1]
+                operation = replace(operation, skipped=skipped)
+        return replace(operation, options=options)
+
+    def _param(self, site: Site, kind: str) -> Param | None:
+        return self._source.store.params[site.unit].get(f"{site.module}.{kind}")
+
+    def _load(self, site: Site, kind: str) -> Tensor | None:
+        if (param := self._param(site, kind)) is None:
+            return None
+        if site.module == "embed":
+            return self._source.rows("embed.weight", self._dump.token_ids).float()
+        return self._used(site, self._source.store.load(param, HOST, torch.float32))
+
+    def _used(self, site: Site, tensor: Tensor) -> Tensor:
+        """The part of a whole parameter that the run uses."""
+        if site.module == "embed":
+            return tensor[self._dump.token_ids]
+        if site.module == "logits" and "logits" in self._dump.sites:
+            return tensor[: self._dump.sites["logits"].shape[-1]]
+        return tensor
+
+    def _theirs(self, right: Operation) -> Operation:
+        arithmetic, site = self._dump.arithmetic, right.site
+        if right.op == "attention":
+            inner = arithmetic.attention_dtype
+            return replace(
+                right,
+                dtype=coarsest([self.dtype, DTYPES[inner or "float32"]]),
+                narrow_sums=inner is not None and site.axes == "heads",
+                roundings=(arithmetic.queries, arithmetic.keys, arithmetic.values),
+            )
+        if right.op == "activation":
+            is_gelu = right.options["kind"].startswith("gelu")
+            return replace(right, gelu_table=arithmetic.gelu_table and is_gelu)
+        if right.weight is None:
+            return right
+        weight, bias = self._stored(right, "weight"), self._stored(right, "bias")
+        is_matrix = right.op in ("linear", "embedding") and weight is None
+        return replace(
+            right,
+            weight=right.weight if weight is None else weight,
+            bias=right.bias if bias is None else bias,
+            weight_format=arithmetic.weights.get(site.shown_as) if is_matrix else None,
+            roundings=(arithmetic.inputs.get(site.shown_as),) if right.op == "linear" else (),
+        )
+
+    def _stored(self, right: Operation, kind: str) -> Tensor | None:
+        """The engine's own tensor, if it differs from the reference's only as its format must."""
+        site, parameters = right.site, self._dump.parameters
+        if (param := self._param(site, kind)) is None or site.shown_as in self.wrong_weights:
+            return None
+        stored = None if parameters is None else parameters.get(site.unit, f"{site.module}.{kind}")
+        if stored is None:
+            self.unread.add(site.shown_as)
+            return None
+        if (site.name, kind) not in self._sound:
+            ours = getattr(right, kind)
+            if site.module == "embed":
+                ours = self._source.store.load(param, HOST, torch.float32)
+            is_table = site.module in ("embed", "logits")  # a vocabulary may be padded
+            rows = min(len(ours), len(stored.tensor)) if is_table else None
+            theirs, ours = stored.tensor[:rows], ours[:rows]
+            if theirs.shape != ours.shape:
+                raise LlmlabError(
+                    f"{stored.name} has the shape {list(theirs.shape)}, and the reference's "
+                    f"{list(ours.shape)}. Give a reference with the same architecture."
+                )
+            error, limit = weight_error(theirs, ours, stored.format)
+            if not error <= limit:
+                size = f"is off by {percent(error)}" if theirs.isfinite().all() else "is not finite"
+                words = f"the weight {stored.name} {size}"
+                if theirs.isfinite().all():
+                    words += f", where {stored.format} explains {percent(limit)}"
+                self.wrong_weights[site.shown_as] = WrongWeight(
+                    Mismatch(site.shown_as, words), error, limit
+                )
+                return None
+            self._sound.add((site.name, kind))
+        return self._used(site, stored.tensor)
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max([torch.float32, *dtypes], key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def precision_of(dump: Dump, sites: Mapping[str, Site], stated: torch.dtype | None) -> torch.dtype:
+    """The coarsest dtype that the engine is said or seen to use.
+
+    Wide arrays show a narrow dtype if it holds all their values exactly. Those straight from a
+    table do not count, since a checkpoint may be narrower than the engine.
+    """
+    declared = dump.arithmetic.dtype
+    known = [x.dtype for x in dump.sites.values()]
+    known += [DTYPES[declared]] if declared else []
+    if stated or declared or coarsest(known) != torch.float32:
+        return coarsest([*known, stated or torch.float32])
+    computed = [
+        x
+        for name, x in dump.sites.items()
+        if sites[name].unit != "embed" and name != "blocks.0.resid_pre"
+        if sites[name].axes != "scores"
+    ]
+    if any(x.flatten()[-4096:].unique().numel() > 32 for x in computed):
+        for dtype in (torch.bfloat16, torch.float16):
+            if all(((x.to(dtype) == x) | x.isnan()).all() for x in computed):
+                return dtype
+    return torch.float32

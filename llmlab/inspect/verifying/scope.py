@@ -1,0 +1,107 @@
+"""What a verdict on another engine covers, what it cannot see, and what to dump next."""
+
+from collections.abc import Sequence
+
+import torch
+
+from llmlab.dtypes import dtype_name
+from llmlab.inspect.verifying.examination import Examination
+from llmlab.inspect.verifying.reference import Reference
+from llmlab.inspect.verifying.run import TheirRun
+from llmlab.inspect.words import percent, spell
+
+_MOST_NAMED = 8
+_SUBLAYERS = ("ln1", "attn.z", "attn_out", "ln2", "mlp_out")
+_COARSE = 0.25  # a limit under which a gross fault could hide
+_HALF_PRECISION = 0.03  # the error of a few roundings in bfloat16
+
+
+def next_dump(reference: Reference, between: Sequence[str]) -> str:
+    """Advice that narrows a fault which may be at any of these unrecorded sites."""
+    sites = [reference.sites[name] for name in between]
+    sites = [site for site in sites if site.op and site.axes != "scores"]
+    if not sites:
+        return ""
+    blocks = list(dict.fromkeys(site.block for site in sites if site.block is not None))
+    if len(blocks) > 1:
+        names = [f"the resid_post of blocks {blocks[0]} to {blocks[-1]}"]
+    else:
+        if len(sites) > _MOST_NAMED:
+            sites = [site for site in sites if site.block is None or site.local in _SUBLAYERS]
+        names = [site.name for site in sites]
+    return f"It may begin at an earlier site that was not recorded: dump {_and(names)} next"
+
+
+def _and(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
+
+
+def all_clear(exam: Examination, run: TheirRun) -> str:
+    reference, n, last = exam.reference, len(exam.recorded), list(exam.recorded)[-1]
+    what = f"All {n:,} recorded sites are" if n > 1 else f"The one recorded site, {last}, is"
+    decoded = run.n_tokens - run.prompt_length
+    tokens = f"{run.n_tokens:,} token{'s' * (run.n_tokens > 1)}"
+    tokens += f", {decoded:,} of them decoded" if decoded else ""
+    words = f"{what} within {dtype_name(reference.dtype)}'s rounding, on {tokens}"
+    if last != "logits":
+        return f"{words}. Nothing after {last} was checked: dump logits too"
+    return words
+
+
+def blind_spots(exam: Examination) -> list[str]:
+    """Sites at which rounding explains so much that an all-clear says little."""
+    limits = {name: float(each.errors.limit.nanmedian()) for name, each in exam.judged.items()}
+    coarse = [name for name, limit in limits.items() if not limit < _COARSE]
+    if not coarse:
+        return []
+    worst = max(coarse, key=limits.__getitem__)
+    others = f" and {len(coarse) - 1} more" * (len(coarse) > 1)
+    between = [site.shown_as for site in exam.reference.between(worst)]
+    advice = next_dump(exam.reference, between).partition(": ")[2]
+    return [
+        f"At {worst}{others}, rounding explains up to {percent(limits[worst])}, so a smaller fault "
+        f"there would not show: {advice or 'run the engine with more precision to see it'}"
+    ]
+
+
+def precision_hint(exam: Examination) -> list[str]:
+    """If most sites are a little wrong, the engine may be narrower than its arrays."""
+    wrong = [float(each.errors.own.nanmedian()) for each in exam.judged.values() if each.wrong]
+    if 2 * len(wrong) < len(exam.judged) or not sorted(wrong)[len(wrong) // 2] < _HALF_PRECISION:
+        return []
+    return [
+        "The run was held to float32's rounding, and its errors are of half precision's size. If "
+        'the engine computes in that, say so with dtype="bfloat16" or "float16"'
+    ]
+
+
+def near_ties(exam: Examination, run: TheirRun) -> list[str]:
+    """The first position at which the engine favours another token than the reference does."""
+    if exam.logits is None:
+        return []
+    theirs, wanted = exam.recorded["logits"].float(), exam.logits
+    n = theirs.shape[1]
+    errors = exam.judged["logits"].errors
+    chosen, (best, right) = theirs.argmax(-1), wanted.max(-1)
+    differs = (chosen != right) & errors.own[:, -n:].isfinite()
+    if not differs.any():
+        return []
+    # Where the two runs part is in the decoding, if it is anywhere.
+    decoding = differs & (torch.arange(run.n_tokens - n, run.n_tokens) >= run.prompt_length - 1)
+    token, row = (decoding if decoding.any() else differs).T.nonzero()[0].tolist()
+    at, choice = (row, token), int(chosen[row, token])
+    margin = float(best[at] - wanted[row, token, choice])
+    # The limit is a share of the logits' norm. A difference of two has √2 times one's rounding.
+    reach = float(errors.limit[:, -n:][at] * wanted[at].square().mean().sqrt()) * 2**0.5
+    verdict = f"the reference has them {spell(float(f'{margin:.2g}'))} apart"
+    if exam.judged["logits"].wrong and margin <= reach:
+        return []
+    if any(each.wrong for each in exam.judged.values()):
+        verdict = f"it is no near tie: {verdict}" if margin > reach else verdict
+    else:
+        verdict = f"it is a near tie, within rounding: {verdict}"
+    more = f" (and {int(differs.sum()) - 1} more)" * bool(differs.sum() > 1)
+    return [
+        f"After {run.words(row, run.n_tokens - n + token)}{more} the engine favours "
+        f"{run.quoted(choice)} over {run.quoted(int(right[at]))}; {verdict}"
+    ]

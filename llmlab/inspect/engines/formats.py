@@ -12,22 +12,34 @@ from llmlab.errors import LlmlabError, unknown
 _CHUNK = 2**20  # values that are compared at once, which bounds the temporaries
 _BLOCK = 32
 _USUAL_PEAK = 2.4  # the largest of 32 normal values, in standard deviations
-# How far past the typical error a whole tensor and one row may go. A quantiser that is given an
-# importance matrix adds error in the columns that matter little.
-_TENSOR_SLACK, _ROW_SLACK = 2.0, 3.0
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ALIASES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class _Slack(NamedTuple):
+    """The most that is healthy, in multiples of the error to expect."""
+
+    tensor: float
+    row: float
+    scale: float  # the part that is in proportion to the weight
+
+
+_NEAREST = _Slack(1.5, 2, 0.1)  # each value takes the nearest code
+# A quantiser with an importance matrix gives up accuracy in the columns that matter little. On
+# SmolLM2 and Pythia that came to 1.8, 4.4 and 0.5 at 5 or 6 bits, and to less at fewer.
+_TUNED_FINE, _TUNED, _TUNED_COARSE = _Slack(3, 8, 0.8), _Slack(2.2, 5, 0.6), _Slack(1.7, 3, 0.5)
 
 
 class _Format(NamedTuple):
     error: float  # for normally distributed weights, as a share of their rms
     floor: float = 0.0  # an absolute error, from a scale too small for its own type
+    slack: _Slack = _NEAREST
     shared: float = 0.0  # rows share scales, so a small row errs like this share of a usual one
 
 
-def _gguf(error: float, largest_code: int) -> _Format:
+def _gguf(error: float, largest_code: int, slack: _Slack = _NEAREST) -> _Format:
     """A weight is a code times a float16 scale, whose finest step is 2^-24."""
-    return _Format(error, largest_code * 2.0**-25)
+    return _Format(error, largest_code * 2.0**-25, slack)
 
 
 _FORMATS = {
@@ -38,28 +50,28 @@ _FORMATS = {
     "Q8_0": _gguf(0.0054, 127),
     "Q8_1": _gguf(0.0054, 127),
     "Q8_K": _Format(0.007),
-    "Q6_K": _gguf(0.018, 4096),
-    "Q5_K": _gguf(0.036, 1953),
-    "Q5_1": _gguf(0.038, 31),
-    "Q5_0": _gguf(0.043, 16),
-    "Q4_K": _gguf(0.071, 945),
-    "IQ4_NL": _gguf(0.076, 127),
-    "IQ4_XS": _gguf(0.077, 4064),
-    "Q4_1": _gguf(0.078, 15),
-    "Q4_0": _gguf(0.086, 8),
-    "NVFP4": _Format(0.1, 6 * 2.0**-10),
-    "MXFP4": _Format(0.115),
-    "Q3_K": _gguf(0.15, 128),
-    "IQ3_S": _gguf(0.17, 465),
-    "IQ3_XXS": _gguf(0.21, 480),
-    "IQ2_S": _gguf(0.27, 167),
-    "Q2_K": _gguf(0.3, 45),
-    "IQ2_XS": _gguf(0.3, 167),
-    "IQ2_XXS": _gguf(0.35, 167),
-    "IQ1_M": _gguf(0.43, 17),
-    "IQ1_S": _gguf(0.46, 17),
+    "Q6_K": _gguf(0.018, 4096, _TUNED_FINE),
+    "Q5_K": _gguf(0.036, 1953, _TUNED_FINE),
+    "Q5_1": _gguf(0.038, 31, _TUNED_FINE),
+    "Q5_0": _gguf(0.043, 16, _TUNED_FINE),
+    "Q4_K": _gguf(0.071, 945, _TUNED),
+    "IQ4_NL": _gguf(0.076, 127, _TUNED),
+    "IQ4_XS": _gguf(0.077, 4064, _TUNED),
+    "Q4_1": _gguf(0.078, 15, _TUNED),
+    "Q4_0": _gguf(0.086, 8, _TUNED),
+    "NVFP4": _Format(0.096, 6 * 2.0**-10),
+    "MXFP4": _Format(0.118),
+    "Q3_K": _gguf(0.15, 128, _TUNED_COARSE),
+    "IQ3_S": _gguf(0.17, 465, _TUNED_COARSE),
+    "IQ3_XXS": _gguf(0.21, 480, _TUNED_COARSE),
+    "IQ2_S": _gguf(0.26, 167, _TUNED_COARSE),
+    "Q2_K": _gguf(0.3, 45, _TUNED_COARSE),
+    "IQ2_XS": _gguf(0.3, 167, _TUNED_COARSE),
+    "IQ2_XXS": _gguf(0.35, 167, _TUNED_COARSE),
+    "IQ1_M": _gguf(0.45, 17, _TUNED_COARSE),
+    "IQ1_S": _gguf(0.48, 17, _TUNED_COARSE),
     "Q1_0": _gguf(0.6, 1),
-    "Q2_0": _gguf(0.74, 2),
+    "Q2_0": _gguf(0.72, 2),
     "TQ2_0": _gguf(0.81, 1),
     "TQ1_0": _gguf(0.81, 1),
     "int8": _Format(0.008),
@@ -108,16 +120,17 @@ def weight_error(theirs: Tensor, reference: Tensor, format: str) -> tuple[float,
         base = size if size > 0 else error  # against zeros, anything is off by 100%
         return _share(error, base), slack * _share(expected, base)
 
-    whole, limit = judged(error.sum(), expected.sum(), size.sum(), _TENSOR_SLACK)
+    whole, limit = judged(error.sum(), expected.sum(), size.sum(), known.slack.tensor)
     if not whole <= limit:
-        return whole, limit if math.isfinite(whole) else _TENSOR_SLACK * known.error
+        return whole, limit if math.isfinite(whole) else known.slack.tensor * known.error
     row = (error / expected).nan_to_num(0.0).argmax()
-    in_row, row_limit = judged(error[row], expected[row], size[row], _ROW_SLACK * few)
+    in_row, row_limit = judged(error[row], expected[row], size[row], known.slack.row * few)
     if in_row > row_limit:
         return in_row, row_limit
     if whole:  # rounding errors point every way, and those of a wrong scale along the weight
         scale = abs(float(along.sum() / size.sum()))
-        scale_limit = limit**2 + limit / 20 + 4 * float(scatter.sum().sqrt() / size.sum())
+        usual, chance = limit / known.slack.tensor, float(scatter.sum().sqrt() / size.sum())
+        scale_limit = 2 * usual**2 + known.slack.scale * usual + 4 * chance
         if scale > scale_limit:
             return scale, scale_limit
     return whole, limit

@@ -5,7 +5,7 @@ Each is a round trip along the last axis: the values that remain after packing a
 
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from llmlab.errors import unknown
 
-_ROTATED = re.compile(r"(?P<name>.+)\+hadamard(?P<size>64|128|256|512|1024)")
+_NAME = re.compile(r"(?P<type>\w+)(\+hadamard(?P<size>64|128|256|512|1024))?(?P<paired>\+paired)?")
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -21,20 +21,25 @@ def rounded(x: Tensor, name: str) -> Tensor:
     """`x` after the rounding `name`, in float32.
 
     A name is a dtype's, one of llama.cpp's block types such as `"Q8_0"`, or bitsandbytes'
-    `"int8_row"`. `"Q4_0+hadamard64"` rotates each 64 values first, and rotates them back after,
-    as llama.cpp does with a quantised cache. A last block that is short is padded with zeros.
+    `"int8_row"`. A last block that is short is padded with zeros. Two endings describe llama.cpp's
+    cache, as in `"Q4_0+hadamard64+paired"`. Each is undone after the rounding:
+
+    - `+paired`: the channels are first put in the order 0, half, 1, half + 1 and so on
+    - `+hadamard64`: each 64 values are then rotated by a Hadamard matrix
     """
-    rotated = _ROTATED.fullmatch(name)
-    rounding = _ROUNDINGS.get(rotated["name"] if rotated else name)
-    if rounding is None:
+    parts = _NAME.fullmatch(name)
+    if parts is None or (rounding := _ROUNDINGS.get(parts["type"])) is None:
         raise unknown("rounding", name, _ROUNDINGS)
     x = x.float()
     if not x.numel():
         return x
-    if not rotated:
+    if parts["size"]:
+        rounding = _in_blocks(int(parts["size"]), partial(_rotated, rounding))
+    if not parts["paired"]:
         return rounding(x)
-    matrix = _hadamard(int(rotated["size"]))  # it is its own inverse
-    return _in_blocks(len(matrix), lambda blocks: rounding(blocks @ matrix) @ matrix)(x)
+    order = torch.arange(width := x.shape[-1], device=x.device)
+    order = order // 2 + order % 2 * ((width + 1) // 2)
+    return rounding(x[..., order])[..., order.argsort()]
 
 
 def gelu_table(x: Tensor) -> Tensor:
@@ -48,8 +53,8 @@ def _half(x: Tensor) -> Tensor:
     return x.half().float()
 
 
-def _inverse(scale: Tensor) -> Tensor:
-    return torch.where(scale == 0, 0.0, 1 / scale)
+def _inverse(scale: Tensor, times: int = 1) -> Tensor:
+    return torch.where(scale == 0, 0.0, torch.full_like(scale, times) / scale)
 
 
 def _extreme(x: Tensor) -> Tensor:
@@ -59,8 +64,9 @@ def _extreme(x: Tensor) -> Tensor:
 
 def _bytes(x: Tensor, *, half_scale: bool) -> Tensor:
     """Codes from -127 to 127."""
-    scale = x.abs().amax(-1, keepdim=True) / 127
-    return (x * _inverse(scale)).round() * (_half(scale) if half_scale else scale)
+    peak = x.abs().amax(-1, keepdim=True)
+    codes = (x * _inverse(peak, 127)).round()
+    return codes * (_half(peak / 127) if half_scale else peak / 127)
 
 
 def _symmetric(x: Tensor, *, bits: int) -> Tensor:
@@ -96,13 +102,18 @@ def _in_blocks(size: int, rounding: Callable[[Tensor], Tensor]) -> Callable[[Ten
     return apply
 
 
-@cache
-def _hadamard(size: int) -> Tensor:
-    signs = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device="cpu")
-    matrix = signs
-    while len(matrix) < size:
-        matrix = torch.kron(signs, matrix)
-    return matrix.mul(size**-0.5)
+def _rotated(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return _hadamard(rounding(_hadamard(x)))  # it is its own inverse
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    """By sums and differences in llama.cpp's order, so that the same codes come of it."""
+    size = x.shape[-1]
+    x = x * (1 / x.new_tensor(size).sqrt())
+    for level in range(size.bit_length() - 1):
+        a, b = x.reshape(*x.shape[:-1], -1, 2, 1 << level).unbind(-2)
+        x = torch.stack([a + b, a - b], -2).flatten(-3)
+    return x
 
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {

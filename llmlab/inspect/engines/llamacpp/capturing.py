@@ -53,7 +53,7 @@ def _collect(
             parts = _parts(values, mapper, one)
             if sites is None:
                 on_gpu = bool(engine.options.get("n_gpu_layers"))
-                roundings = arithmetic(graph, mapper.products, on_gpu=on_gpu)
+                roundings = arithmetic(graph, mapper.products, paired=file.paired, on_gpu=on_gpu)
                 sites = {
                     name: part.new_zeros(batch, *part.shape[:-2], length, part.shape[-1])
                     for name, part in parts.items()

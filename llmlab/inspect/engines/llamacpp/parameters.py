@@ -22,7 +22,7 @@ class FileParameters:
         folder = engine.path.parent
         source = GgufSource(str(engine.path), Source(str(folder), folder), engine.path.name)
         self.spec, layout = source.describe()
-        self.params = parameters(self.spec, layout)
+        self.params, self.paired = parameters(self.spec, layout), layout.paired
         with warnings.catch_warnings():  # of options that llmlab would not apply; llama.cpp runs it
             warnings.filterwarnings("ignore", ".* has options that llmlab does not apply")
             self.tensors = source.tensors()

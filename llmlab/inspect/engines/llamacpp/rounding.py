@@ -12,8 +12,13 @@ def our_name(ggml_type: str) -> str:
     return _DTYPES.get(ggml_type, ggml_type)
 
 
-def arithmetic(graph: Graph, products: Mapping[str, Node], *, on_gpu: bool) -> Arithmetic:
-    """`products` has each projection's node by site. All blocks have a cache of the same types."""
+def arithmetic(
+    graph: Graph, products: Mapping[str, Node], *, paired: bool, on_gpu: bool
+) -> Arithmetic:
+    """`products` has each projection's node by site. All blocks have a cache of the same types.
+
+    With `paired`, queries and keys have another order than ours, and so share other scales.
+    """
     matrices = {site: product.sources[0] for site, product in products.items()}
     weights = {site: our_name(matrix.type) for site, matrix in matrices.items()}
     inputs = {site: our_name(m.partner) for site, m in matrices.items() if m.partner != "F32"}
@@ -23,7 +28,7 @@ def arithmetic(graph: Graph, products: Mapping[str, Node], *, on_gpu: bool) -> A
     queries, keys, values, flash = _attention(graph)
     # With a quantised cache, a Hadamard matrix turns queries and keys alike. Another turns the
     # values, and turns the result back.
-    turn_keys = _turn(graph, queries.behind("CONT"))
+    turn_keys = _turn(graph, queries.behind("CONT")) + "+paired" * paired
     outputs = (node.sources[1] for site, node in products.items() if site.endswith(".attn_out"))
     turn_values = next((_turn(graph, z.behind()) for z in outputs), "")
     inside = None if flash or values.partner == "F32" else our_name(values.partner)
@@ -61,4 +66,7 @@ def _turn(graph: Graph, node: Node) -> str:
 
 
 def _rounding(ggml_type: str, turn: str) -> str | None:
-    return None if ggml_type == "F32" else our_name(ggml_type) + turn
+    if ggml_type == "F32":
+        return None
+    by_value = "Q" not in ggml_type and "hadamard" not in turn  # so the order changes nothing
+    return our_name(ggml_type) + ("" if by_value else turn)

@@ -90,7 +90,7 @@ def _wrong_sites(result: Comparison) -> str:
         for line in wrong.head(_MOST_LINES).to_dict("records")
     ]
     more = len(wrong) - _MOST_LINES
-    html = markup.table(["site", "backend", "token", "own error", "limit"], rows)
+    html = markup.table(["site", "backend", "worst token", "own error", "limit"], rows)
     return html + f"<p>And {more:,} more.</p>" * (more > 0) if rows else ""
 
 

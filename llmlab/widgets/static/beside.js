@@ -171,7 +171,7 @@ function chart(values, byHead, width) {
       ...props,
       d: [...series].map((v, i) => (Number.isFinite(v) ? piece(x(at[i]), v) : "")).join(""),
     });
-  const size = clamp((0.6 * width) / at.length, 2.5, 5);
+  const size = clamp((0.6 * width) / at.length, 3, 5);
   const dots = (series, y, stroke, wide) =>
     path(series, (px, v) => `M${px} ${y(v)}h0`, {
       stroke,

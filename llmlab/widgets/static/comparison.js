@@ -187,6 +187,7 @@ function legend(map) {
       h("span.ll-ramp", { style: gradient(map.palette), title: middle }, limit),
       high,
     ),
+    map.judged && h("span", {}, h("b.ll-alarm", {}, "| "), middle),
     key(WRONG, sign(map.palette.at(-24), "◆")),
     key(NOT_FINITE, sign(MARKS[1].fill, MARKS[1].sign)),
     key(NOT_JUDGED, h("span.ll-swatch.ll-blank")),

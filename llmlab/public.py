@@ -19,6 +19,8 @@ from llmlab.inspect.comparing.fault import Explanation, Fault
 from llmlab.inspect.engines.capture import capture
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
+from llmlab.inspect.diffing.diff import diff
+from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.files.calls import Replayed, replay
 from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.headroom.headroom import headroom
@@ -55,6 +57,7 @@ __all__ = [
     "Comparison",
     "Dump",
     "Explanation",
+    "Diff",
     "Fault",
     "Generation",
     "KernelError",
@@ -80,6 +83,7 @@ __all__ = [
     "audit",
     "capture",
     "compare",
+    "diff",
     "from_device_map",
     "headroom",
     "kernels",

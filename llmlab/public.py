@@ -16,11 +16,11 @@ from llmlab.inspect.audit import Audit, audit
 from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.inspect.comparing.fault import Explanation, Fault
+from llmlab.inspect.diffing.diff import diff
+from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.engines.capture import capture
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
-from llmlab.inspect.diffing.diff import diff
-from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.files.calls import Replayed, replay
 from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.headroom.headroom import headroom
@@ -55,9 +55,9 @@ __all__ = [
     "Audit",
     "CheckpointError",
     "Comparison",
+    "Diff",
     "Dump",
     "Explanation",
-    "Diff",
     "Fault",
     "Generation",
     "KernelError",

@@ -17,7 +17,7 @@ import torch
 
 import llmlab
 from llmlab.models.tiny import write_checkpoint
-from tests.inspect.verifying.campaign_bugs import FAMILIES, KINDS, UNEXPLAINED, possible_bugs
+from tests.inspect.verifying.campaign_bugs import FAMILIES, KINDS, ROPE, UNEXPLAINED, possible_bugs
 from tests.inspect.verifying.port import SCORE_SITES, Bug, Port
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -142,7 +142,12 @@ def mark(case, result):
         return "misplaced"
     if fault.explanation is None:
         return "rightly unexplained" if bug.kind in UNEXPLAINED else "unexplained"
-    return "explained" if explains(fault.explanation, bug) else "wrongly explained"
+    readings = [bug]
+    if bug.kind == "position_offset" and bug.sites in (ROPE[:1], ROPE[1:]):
+        # Only the distance reaches the scores, so keys 3 ahead are queries 3 behind.
+        readings += [] if case.planted & set(case.dump) else [replace(bug, value=-bug.value)]
+    right = any(explains(fault.explanation, reading) for reading in readings)
+    return "explained" if right else "wrongly explained"
 
 
 GOOD = ("clear", "explained", "rightly unexplained")
@@ -168,7 +173,7 @@ class Score:
     imperfect: list[str]  # a line for each case whose mark is not in `GOOD`
 
 
-def campaign(root, seeds):
+def campaign(root, seeds, log=lambda line: None):
     """For each seed, a run with a bug and a healthy one."""
     score = Score(Counter(), 0, [])
     for seed in seeds:
@@ -180,11 +185,12 @@ def campaign(root, seeds):
             score.redrawn += faint
             if found not in GOOD:
                 score.imperfect.append(f"{found}: {case.words}\n    {result.first or result}")
+                log(score.imperfect[-1])
     return score
 
 
 if __name__ == "__main__":
     bugs, start = (int(word) for word in [*sys.argv[1:], *("280", "0")[len(sys.argv) - 1 :]])
     with tempfile.TemporaryDirectory() as folder:
-        total = campaign(write_checkpoints(Path(folder)), range(start, start + bugs))
-    print(*total.imperfect, dict(total.marks), f"{total.redrawn} redrawn as too faint", sep="\n")
+        total = campaign(write_checkpoints(Path(folder)), range(start, start + bugs), print)
+    print(dict(total.marks), f"{total.redrawn} redrawn as too faint", sep="\n")

@@ -60,14 +60,21 @@ class Port:
         self.inner = self.round if coarse else lambda x: x
         self.weights = {name: self.round(weight) for name, weight in weights.items()}
 
-    def run(self, ids, prompt_length=None, bugs=()):
-        """Every site, in execution order. Tokens after the prompt are decoded with a KV cache."""
-        self.bugs, self.total, self.prompt_length = bugs, len(ids), prompt_length or len(ids)
+    def run(self, ids, prompt_length=None, bugs=(), new_tokens=0):
+        """Every site, in execution order. Tokens after the prompt are decoded with a KV cache.
+
+        It then runs `new_tokens` more, each the favourite of the logits before it.
+        """
+        self.bugs, self.prompt_length = bugs, prompt_length or len(ids)
+        self.total = len(ids) + new_tokens
         self.cache, self.seen = {}, defaultdict(list)
         with np.errstate(all="ignore"):
             self.forward(np.array(ids[: self.prompt_length]), np.arange(self.prompt_length))
-            for position in range(self.prompt_length, len(ids)):
-                self.forward(np.array([ids[position]]), np.array([position]))
+            for position in range(self.prompt_length, self.total):
+                token = (
+                    ids[position] if position < len(ids) else self.seen["logits"][-1][-1].argmax()
+                )
+                self.forward(np.array([token]), np.array([position]))
         return {name: np.concatenate(parts, -2) for name, parts in self.seen.items()}
 
     def forward(self, ids, positions):

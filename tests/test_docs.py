@@ -14,7 +14,12 @@ from llmlab.cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Examples that cannot run everywhere, by a piece of their text. They are only compiled.
-NEED = {'"embed,0-15": "cuda:0"': "a GPU", "Q4_K_M.gguf": "a file made by llama.cpp"}
+NEED = {
+    '"embed,0-15": "cuda:0"': "a GPU",
+    "Q4_K_M.gguf": "a file made by llama.cpp",
+    "import mlx_lm": "MLX",
+    "import vllm": "vLLM",
+}
 
 
 def blocks(page, language):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -48,6 +48,11 @@ def spell_kl(kl: float) -> str:
 def distinct(names: Iterable[str]) -> str:
     """`float16 and float32`, however often each comes."""
     return " and ".join(dict.fromkeys(names))
+
+
+def listed(names: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
 
 
 def token_words(batch: Batch, row: int, token: int, token_text: Callable[[int], str]) -> str:

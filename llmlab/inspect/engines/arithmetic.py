@@ -34,6 +34,7 @@ class Stored(NamedTuple):
     tensor: Tensor  # on the CPU, widened to float32, with the shape and row order of `Param.shape`
     name: str  # the engine's own
     format: str  # such as "Q4_K", "NF4" or "bfloat16"
+    update: Tensor | None = None  # the part of `tensor` that an adapter adds
 
 
 class Mismatch(NamedTuple):

@@ -41,7 +41,7 @@ def allowed(operation: Operation, inputs: Sequence[Tensor]) -> tuple[OpCall, Tru
         error = (gelu_table(x.float()) * gate - value).abs()
         slack = slack + 2 * error + Precision.of(torch.float16).u * 4 * (x * gate).abs()
     if operation.weight_format:
-        slack = slack + 5 * typical_error(operation.weight_format) * _weight_terms(call)
+        slack = slack + 5 * format_error(call, operation.weight_format)
     return call, Truth(operation.finish(value), operation.finish(slack).abs(), counted)
 
 
@@ -54,16 +54,16 @@ def _quarter_turn(cos: Tensor) -> tuple[Tensor, Tensor]:
     return torch.zeros_like(cos), torch.ones_like(cos)
 
 
-def _weight_terms(call: OpCall) -> Tensor:
-    """How far the result moves if each weight errs by the usual size of its neighbours."""
-    rows = call.args[1 if call.op == "linear" else 0]
+def format_error(call: OpCall, weight_format: str) -> Tensor:
+    """The usual error of a product or a lookup, once its matrix is rounded to a format."""
+    rows: Tensor = call.args[1 if call.op == "linear" else 0]
 
     def blocks(x: Tensor) -> Tensor:
         return functional.pad(x.float(), (0, -x.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
 
     # The largest of 32 normal values is about 2.4 times their rms.
-    sizes = (blocks(rows).abs().amax(-1) / 2.4).square()
-    sizes = torch.maximum(sizes, sizes.mean(-1, keepdim=True))
+    sizes: Tensor = (blocks(rows).abs().amax(-1) / 2.4).square()
+    sizes = torch.maximum(sizes, sizes.mean(-1, keepdim=True)) * typical_error(weight_format) ** 2
     if call.op != "linear":
         return sizes.sqrt().repeat_interleave(_BLOCK, -1)[..., : rows.shape[-1]]
-    return (blocks(call.args[0]).square().sum(-1) @ sizes.T).sqrt()
+    return torch.sqrt(blocks(call.args[0]).square().sum(-1) @ sizes.T)

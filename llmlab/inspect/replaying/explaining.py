@@ -6,7 +6,7 @@ gone, and no other misreading fits as well.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ from llmlab.placement.units import describe_unit
 
 _SEARCHED, _CHECKED = 24, 256  # tokens after the first wrong one
 _LEFT = 1 / 3  # the most of the error that may remain
-_FINALISTS = 5
+_FINALISTS = 8
+_ALONG = 0.2  # the least cosine between the error and a misreading's effect, to search it
 # A factor at one of these sites is also an attention scale, and is reported as that.
 _BEFORE_SCORES = ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm", "attn.rot_q", "attn.rot_k")
 
@@ -53,6 +54,7 @@ class Chain:
             spread = torch.ones_like(spread)
         self._weights = (wrong[:, None, :, None] / spread).nan_to_num(0.0, 0.0)
         self.right = self._run({}, {})
+        self.error = self.residual({})
 
     def first(self, n: int) -> "Chain":
         """On the first tokens alone, where it has all of them: they do not depend on the rest."""
@@ -85,7 +87,7 @@ class Chain:
         self, changed: Mapping[int, Operation], right: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """Ops that no change reaches keep their `right` values."""
-        values, touched = {**self.recorded, **right}, set()
+        values, touched = {**self.recorded, **right}, set[str]()
         for index, operation in enumerate(self.operations):
             if not right or index in changed or not touched.isdisjoint(operation.reads):
                 inputs = [values[read] for read in operation.reads]
@@ -118,8 +120,25 @@ class _Fit(NamedTuple):
     key: _Key
 
 
+class _Trial(NamedTuple):
+    fit: _Fit  # with what is left as a share of the error
+    chain: Chain
+    candidate: _Candidate
+
+    def changed(self) -> dict[int, Operation]:
+        return self.candidate.changed(self.fit.number or 0.0)
+
+
+# What other recorded sites say of these changed ops: 1 for, -1 against, and 0 nothing.
+Elsewhere = Callable[[Sequence[Operation]], int]
+
+
 def explain(
-    chain: Chain, idle: Tensor | None, siblings: Sequence[Operation] = (), past: int = 0
+    chain: Chain,
+    idle: Tensor | None,
+    siblings: Sequence[Operation] = (),
+    past: int = 0,
+    elsewhere: Elsewhere | None = None,
 ) -> Explanation | None:
     """`siblings` are the other ops of the site's unit, and `past` counts the tokens in a cache."""
     first = int(chain.wrong.any(0).nonzero()[0])
@@ -134,40 +153,65 @@ def explain(
     fits = [
         _search(short, key, each)
         for key, each in _candidates(short, found, order, siblings).items()
-        if key[0] != "not_causal"
+        if key[0] != "not_causal" and _is_promising(short, each)
     ]
     candidates = _candidates(whole, found, order, siblings)
     fits = sorted(fits, key=lambda fit: fit.left)[:_FINALISTS]
+    fits = [fit for fit in fits if fit.left < 2 * _LEFT * size(short.error)]
     finals = [_finish(whole, fit, candidates[fit.key]) for fit in fits if fit.key in candidates]
-    error = size(whole.residual({}))
-    trials = [(fit._replace(left=fit.left / error), whole, candidates[fit.key]) for fit in finals]
+    error = size(whole.error)
+    trials = [_Trial(f._replace(left=f.left / error), whole, candidates[f.key]) for f in finals]
     for key, each in _candidates(chain, found, None, ()).items():
         if key[0] == "not_causal":
-            left = size(chain.residual(each.changed(0))) / size(chain.residual({}))
-            trials.append((_Fit(left, None, key), chain, each))
-    return _choose(sorted(trials, key=lambda trial: trial[0].left), idle)
+            left = size(chain.residual(each.changed(0))) / size(chain.error)
+            trials.append(_Trial(_Fit(left, None, key), chain, each))
+    return _choose(sorted(trials, key=lambda trial: trial.fit.left), idle, elsewhere)
 
 
 def _choose(
-    trials: Sequence[tuple[_Fit, Chain, _Candidate]], idle: Tensor | None
+    trials: Sequence[_Trial], idle: Tensor | None, elsewhere: Elsewhere | None
 ) -> Explanation | None:
-    if not trials or not trials[0][0].left <= _LEFT:
+    if not trials or not trials[0].fit.left <= _LEFT:
         return None
-    best, _, winner = trials[0]
-    alike = [trial for trial in trials if trial[0].left <= ALIKE * best.left]
-    for other, _, rival in alike:
-        numbers = (best.number or 0.0, other.number or 0.0)
-        if rival.misreading.kind != winner.misreading.kind or not math.isclose(
-            *map(abs, numbers), rel_tol=0.1
-        ):
-            return None
-    fit, chain, winner = min(alike, key=lambda trial: bool(trial[2].where))
-    if not chain.is_reproduced(winner.changed(fit.number or 0.0), idle):
+    # Our own float32 arithmetic blurs a comparison at float32's level.
+    factor = 2 if trials[0].chain.operations[-1].dtype == torch.float32 else ALIKE
+    alike = [trial for trial in trials if trial.fit.left <= factor * trials[0].fit.left]
+    # A cap that is left out is also a very large one, and the simpler reading is meant.
+    plain = {trial.candidate.misreading.kind for trial in alike if trial.fit.number is None}
+    alike = [t for t in alike if t.fit.number is None or t.candidate.misreading.kind not in plain]
+    if elsewhere and not _agree(alike):
+        support = [elsewhere(list(trial.changed().values())) for trial in alike]
+        alike = [trial for trial, each in zip(alike, support, strict=True) if each == max(support)]
+    if not _agree(alike):
+        return None
+    # Of the same misreading in places that act alike, the most widespread, and then the latest.
+    fit, chain, winner = best = max(alike, key=lambda t: (not t.candidate.where, *t.candidate.at))
+    if not chain.is_reproduced(best.changed(), idle):
         return None
     misreading = winner.misreading
     words = misreading.words.format(spell(fit.number or 0), right=spell(misreading.right or 0))
-    where = winner.where if len(alike) == 1 else ""  # otherwise the place is in doubt
+    places = {trial.candidate.where for trial in alike}
+    where = winner.where if len(places) == 1 else ""  # otherwise the place is in doubt
     return Explanation(misreading.kind, fit.number, f"{where}, {words}" if where else words)
+
+
+def _agree(trials: Sequence[_Trial]) -> bool:
+    """An offset of the queries is the opposite one of the keys, so signs do not count."""
+    sizes = [abs(trial.fit.number or 0.0) for trial in trials]
+    kinds = {trial.candidate.misreading.kind for trial in trials}
+    return len(kinds) == 1 and math.isclose(min(sizes), max(sizes), rel_tol=0.1)
+
+
+def _is_promising(chain: Chain, candidate: _Candidate) -> bool:
+    """Whether one of a few guesses moves the values along the error, so that a search may pay."""
+    guesses = sorted(candidate.misreading.guesses)
+    if len(guesses) < 4 or len(chain.operations) == 1:
+        return True
+    for number in (guesses[0], guesses[len(guesses) // 2], guesses[-1]):
+        effect = chain.residual(candidate.changed(number)) - chain.error
+        if (effect.double() * chain.error).sum().abs() > _ALONG * size(effect) * size(chain.error):
+            return True
+    return False
 
 
 def _search(chain: Chain, key: _Key, candidate: _Candidate) -> _Fit:
@@ -197,6 +241,9 @@ def _finish(chain: Chain, fit: _Fit, candidate: _Candidate) -> _Fit:
         return fit._replace(left=size(residual(fit.number or 0.0)))
     tried = {number: residual(number) for number in (fit.number, fit.number * 1.001)}
     number, left = roundest(residual, *refine(residual, tried, candidate.misreading.fit))
+    right = candidate.misreading.right
+    if right and size(residual(right)) <= 2 * left:  # then it is not the number that is wrong
+        left = math.inf
     return _Fit(left, number, fit.key)
 
 
@@ -220,9 +267,9 @@ def _candidates(
             in_unit = tuple(i for i in at if operations[i].site.unit == site.unit)
             same_site = tuple(i for i in at if operations[i].site.local == site.local)
             places.setdefault(in_unit, f"in {describe_unit(site.unit)}")
+            places.setdefault(same_site, f"at every {site.local}")
             if is_short or label[0] in ("position_offset", "bias_dropped", "weight_transposed"):
                 places.setdefault((index,), f"at {site.shown_as}")
-                places.setdefault(same_site, f"at every {site.local}")
         for indices, where in places.items():
             candidates[*label, indices] = _Candidate({i: at[i] for i in indices}, where)
     return candidates

@@ -90,7 +90,7 @@ def _rope(op: Operation, clues: Clues) -> Iterator[Misreading]:
             words if start is rotary else "it matches a rotary base of {} with no scaling",
             lambda base, start=start: replace(op, rotary=replace(start, base=base)),  # type: ignore[misc]
             bases,
-            rotary.base if start is rotary else None,
+            rotary.base,
             "log",
         )
     if plain != rotary:
@@ -101,7 +101,8 @@ def _rope(op: Operation, clues: Clues) -> Iterator[Misreading]:
         "it matches rotary positions divided by {}",
         lambda by: replace(op, rotary=replace(plain, divisors=(by,) * (rotary.dims // 2))),
         [2 ** (power / 2) for power in range(-4, 11)],
-        fit="log",
+        1.0,
+        "log",
     )
     yield _fixed("rope_missing", "it matches no rotation at all", _moved(op, lambda at: at * 0))
     yield _fixed("rope_sign", "it matches a rotation the other way round", _moved(op, Tensor.neg))
@@ -296,10 +297,20 @@ def swapped(gate: Operation, up: Operation) -> Misreading:
 
 
 def _activation(op: Operation, clues: Clues) -> Iterator[Misreading]:
-    for kind in ACTIVATIONS:
+    quick = replace(
+        op.with_options(kind="silu"),
+        before=lambda xs: [1.702 * xs[0], *xs[1:]],
+        after=lambda out: out / 1.702,
+    )
+    squared = replace(
+        op.with_options(kind="relu"),
+        before=lambda xs: [xs[0], xs[0] * xs[1] if xs[1:] else xs[0]],
+    )
+    others = {kind: op.with_options(kind=kind) for kind in ACTIVATIONS}
+    for kind, changed in (others | {"quick_gelu": quick, "relu²": squared}).items():
         if kind != op.options["kind"]:
             words = f"it matches the activation {kind}, and the config says {op.options['kind']}"
-            yield _fixed("activation", words, op.with_options(kind=kind))
+            yield _fixed("activation", words, changed)
     if len(op.reads) == 2:
         words = "it matches the activation of the up projection, and not of the gate"
         yield _fixed("gate_up_swapped", words, replace(op, before=lambda xs: xs[::-1]))

@@ -86,9 +86,11 @@ class Operation:
             out = torch.cat([_attend(call, each) for each in chunks(call, call.args[0])], 2)
         elif call.op in STEPS:
             out = STEPS[call.op](*call.args)
+        elif call.op in OPS:
+            out = registry.get(call.op)(*call.args, **call.options)
         else:
-            out = registry.get(call.op)(*call.args, **call.options) if call.op in OPS else None
-        return self.finish(call.args[0] if out is None else out)
+            out = call.args[0]
+        return self.finish(out)
 
     def _arguments(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         weight, positions = self.weight, self.tokens.positions
@@ -139,7 +141,7 @@ def _attend(call: OpCall, tokens: slice) -> Tensor:
         given["qk"] = eager.grouped_product(q[:, :, tokens], k.mT)
     if call.stage != "qk" and given.keys() == {"qk"}:
         bends = (options.get(name) for name in ("slopes", "softcap"))
-        scores = eager.scale_scores(given["qk"], distance, options["scale"], *bends)  # type: ignore[arg-type]
+        scores = eager.scale_scores(given["qk"], distance, options["scale"], *bends)
         given["scores"] = scores.masked_fill(~seen, -torch.inf)
     if call.stage not in given and "pattern" not in given:
         given["pattern"] = given["scores"].softmax(-1)

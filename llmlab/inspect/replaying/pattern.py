@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmlab.inspect.judging.errors import by_head
 from llmlab.inspect.judging.rounding import Truth
+from llmlab.inspect.words import listed
 from llmlab.models.sites import Site
 
 _MOST_RUNS = 4
@@ -57,5 +58,5 @@ def _listed(noun: str, marked: Tensor, start: int = 0) -> str:
     runs = [[n for _, n in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
     if len(runs) > _MOST_RUNS:
         return f"{len(indices):,} of {len(marked):,} {noun}s"
-    *most, last = (f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"{noun}{'s' * (len(indices) > 1)} {', '.join(most)}{' and ' * bool(most)}{last}"
+    spans = [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return f"{noun}{'s' * (len(indices) > 1)} {listed(spans)}"

@@ -114,6 +114,8 @@ class Replay:
             truth = truth._replace(slack=truth.slack.hypot(_SPREAD * variance.sqrt()))
         wanted = reference[name][..., part, :] if name in reference else None
         errors = measure(call, truth, self._recorded[name][..., part, :], wanted)
+        if name == "logits":
+            errors = _with_margin(errors, truth, self._recorded[name][:, part])
         return Finding(operation, values, truth, errors, sampled)
 
     def _noisy_runs(self, operation: Operation, inputs: Sequence[Estimate]) -> Iterator[Tensor]:
@@ -133,6 +135,15 @@ class Replay:
 
     def _normal(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._generator, dtype=torch.float32)
+
+
+def _with_margin(errors: Errors, truth: Truth, logits: Tensor) -> Errors:
+    """To favour another token is wrong unless the two are nearer than their allowances."""
+    pair = torch.stack([truth.value.argmax(-1), logits.argmax(-1)], -1)
+    best, chosen = truth.value.gather(-1, pair).unbind(-1)
+    excess = (best - chosen) / truth.slack.gather(-1, pair).sum(-1)
+    is_worse = (excess > errors.excess) & errors.own.isfinite()
+    return errors._replace(limit=torch.where(is_worse, errors.own / excess, errors.limit))
 
 
 def rounding_error(x: Tensor, rounding: str, operation: Operation) -> Tensor:

@@ -53,8 +53,12 @@ def conventions(exam: Examination, site: Site, found: Explanation | None) -> Ite
         words = f"is multiplied by {factor:.4g}"
         own = dict.fromkeys(keys if local in _KEYS else queries or [local], lambda x: x / factor)
         yield Convention(words, mapped(own))
+        if stage is not None:  # the product may have been dumped with the factor in it
+            yield Convention(words, mapped(own | {"attn.qk": lambda x: x / factor}))
         if local in _QUERIES:
-            yield Convention(words, mapped(own | dict.fromkeys(keys, lambda x: x / factor)))
+            both = own | dict.fromkeys(keys, lambda x: x / factor)
+            yield Convention(words, mapped(both))
+            yield Convention(words, mapped(both | {"attn.qk": lambda x: x / factor**2}))
             yield Convention(words, mapped(own | dict.fromkeys(keys, lambda x: x * factor)), True)
     elif found.kind == "position_offset" and site.op == "rope" and found.value:
         offset = int(found.value)
@@ -88,11 +92,13 @@ def cancels(exam: Examination, site: Site, convention: Convention) -> bool:
     if site.name not in changed:
         return False
     # The recorded sites that are recomputed from a changed one.
-    reached, readers = set(changed), []
+    reached, readers = set(changed), list[str]()
     for name, each in sites.items():
         if name not in changed and not reached.isdisjoint(each.reads):
             (readers.append if name in exam.recorded else reached.add)(name)
 
+    if not readers and not convention.symmetric:
+        return False
     recorded = exam.recorded | changed
     after = exam.judge([*changed, *readers], recorded)
     before = exam.judged

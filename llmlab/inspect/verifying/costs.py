@@ -1,7 +1,9 @@
 """Plain float32 runs of the reference: as it is, and with each of the engine's roundings alone."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES
@@ -9,10 +11,11 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.roundings import gelu_table
+from llmlab.inspect.replaying.allowance import format_error
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import rounding_error
 from llmlab.inspect.verifying.reference import Reference, UnitOps
-from llmlab.inspect.words import distinct
+from llmlab.inspect.words import listed
 from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
@@ -43,15 +46,21 @@ def variants(dump: Dump, spec: Spec) -> dict[str, Variant]:
     arithmetic = dump.arithmetic
     found: dict[str, Variant] = {}
     formats = sorted(set(arithmetic.weights.values()) - {*DTYPES, "F32"})
-    if formats and dump.parameters is not None:
-        found[f"weights in {distinct(formats)}"] = _their_weights
+    if formats:
+        known = ", estimated" * (dump.parameters is None)
+        found[f"weights in {_named(formats)}{known}"] = _their_weights
     if inputs := sorted({*arithmetic.inputs.values(), *filter(None, [arithmetic.queries])}):
-        found[f"activations in {distinct(inputs)}"] = _rounding(0)
+        found[f"activations in {_named(inputs)}"] = _rounding(0)
     if cache := list(filter(None, [arithmetic.keys, arithmetic.values])):
-        found[f"KV cache in {distinct(cache)}"] = _rounding(1, 2)
+        found[f"KV cache in {_named(cache)}"] = _rounding(1, 2)
     if arithmetic.gelu_table and spec.activation.startswith("gelu"):
         found[_GELU] = _gelu
     return found
+
+
+def _named(roundings: Sequence[str]) -> str:
+    """What follows a plus in a name says how the values are turned before they are rounded."""
+    return listed(list(dict.fromkeys(each.partition("+")[0] for each in roundings)))
 
 
 def notes(found: Mapping[str, float], reference: Reference, dump: Dump) -> list[str]:
@@ -65,14 +74,20 @@ def notes(found: Mapping[str, float], reference: Reference, dump: Dump) -> list[
     formats = {dump.arithmetic.weights.get(site) for site in reference.unread}
     if packed := sorted(each for each in formats if each and each not in (*DTYPES, "F32")):
         words.append(
-            f"The engine's weights were not at hand, so the usual error of {distinct(packed)} was "
+            f"The engine's weights were not at hand, so the usual error of {_named(packed)} was "
             "allowed in each product. To check the weights too, verify the engine itself"
         )
     return words
 
 
 def _their_weights(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
-    return theirs.run(inputs)
+    """Weights that are not at hand are stood in for by noise of their format's usual size."""
+    out = theirs.run(inputs)
+    if theirs.weight_format is None:
+        return out
+    usual = theirs.finish(format_error(theirs.call(inputs), theirs.weight_format))
+    seed = zlib.crc32(theirs.site.name.encode())
+    return out + usual * torch.randn(out.shape, generator=torch.Generator().manual_seed(seed))
 
 
 def _rounding(*slots: int) -> Variant:

@@ -10,13 +10,15 @@ from torch.nn import functional
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.judging.errors import Errors, joined
 from llmlab.inspect.judging.rounding import Truth
+from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import FEW, MANY, Finding, Replay
 from llmlab.inspect.verifying import costs
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.placement.units import describe_unit
 from llmlab.progress import progress_line
 
-_BEYOND_DOUBT = 4  # times the limit. A few noisy copies do not fall that far short
+# Times the limit. A few noisy copies seldom fall short by the first, and never by the second.
+_NEAR, _BEYOND_DOUBT = 4, 100
 
 
 class Judged(NamedTuple):
@@ -76,19 +78,28 @@ class Examination:
         self.logits = x if "logits" in self.recorded else None
 
     def findings(
-        self, targets: Collection[str], copies: int, recorded: Mapping[str, Tensor] | None = None
+        self,
+        targets: Collection[str],
+        copies: int,
+        recorded: Mapping[str, Tensor] | None = None,
+        changed: Mapping[str, Operation] | None = None,
     ) -> Iterator[Finding]:
         """Of these sites and the unrecorded ones that lead to them."""
         replay = Replay(recorded or self.recorded, copies)
         for chain in self.reference.chains(targets):
-            yield from replay.advance(chain)
+            yield from replay.advance([(changed or {}).get(op.site.name, op) for op in chain])
             del chain
 
-    def judge(self, targets: Collection[str], recorded: Mapping[str, Tensor]) -> dict[str, Judged]:
-        """These sites again, with other recorded values."""
-        judged = self._collected(self.findings(targets, FEW, recorded), FEW)
+    def judge(
+        self,
+        targets: Collection[str],
+        recorded: Mapping[str, Tensor],
+        changed: Mapping[str, Operation] | None = None,
+    ) -> dict[str, Judged]:
+        """These sites again, with other recorded values, or with other ops at some sites."""
+        judged = self._collected(self.findings(targets, FEW, recorded, changed), FEW)
         if doubted := [name for name, each in judged.items() if each.wrong and not each.certain]:
-            judged |= self._collected(self.findings(doubted, MANY, recorded), MANY)
+            judged |= self._collected(self.findings(doubted, MANY, recorded, changed), MANY)
         return judged
 
     def confirm(self, first: bool) -> None:
@@ -104,7 +115,7 @@ class Examination:
         wrong = [(name, each) for name, each in self.judged.items() if each.wrong]
         if first:
             return [name for name, each in wrong[:1] if not each.certain]
-        return [n for n, e in wrong if not e.certain and e.errors.excess.max() < _BEYOND_DOUBT]
+        return [n for n, e in wrong if not e.certain and e.errors.excess.max() < _NEAR]
 
     def first_wrong(self) -> str | None:
         self.confirm(first=True)
@@ -119,12 +130,16 @@ class Examination:
 
     def _collected(self, findings: Iterator[Finding], copies: int) -> dict[str, Judged]:
         parts: dict[str, list[Errors]] = {}
-        certain = {}
+        sampled = {}
         for each in findings:
             if each.errors is not None:
                 parts.setdefault(each.operation.site.name, []).append(each.errors)
-                certain[each.operation.site.name] = copies == MANY or not each.sampled
-        return {name: Judged(self._whole(joined(parts[name])), certain[name]) for name in parts}
+                sampled[each.operation.site.name] = each.sampled and copies < MANY
+        errors = {name: self._whole(joined(each)) for name, each in parts.items()}
+        return {
+            name: Judged(each, not sampled[name] or bool(each.excess.max() > _BEYOND_DOUBT))
+            for name, each in errors.items()
+        }
 
     def _whole(self, errors: Errors) -> Errors:
         """For every token, with NaN at padding and before the first that was recorded."""

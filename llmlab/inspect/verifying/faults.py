@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.replaying import pattern
 from llmlab.inspect.replaying.explaining import Chain, explain
+from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.verifying import cancelling, scope
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.run import TheirRun
@@ -40,6 +42,7 @@ class FaultFinder:
         known = sorted([*weights, *self._settings], key=lambda each: self._order[each.site])
         covered = set() if name is None else {name, *self._between(name)}
         mine = [each for each in known if each.site in covered]
+        fault: Fault | None
         if known and not mine and (name is None or self._order[known[0].site] < self._order[name]):
             fault, mine = self._unseen(known[0]), known[:1]
         else:
@@ -94,7 +97,24 @@ class FaultFinder:
         wrong = errors.excess[:, -n:] > 1
         chain = Chain(operations, exam.recorded, exam.truth(site.name).slack, wrong)
         idle = None if exam.padding is None else exam.padding[:, -n:]
-        return explain(chain, idle, self._reference.unit(site.unit).theirs, self._run.n_tokens - n)
+        siblings = self._reference.unit(site.unit).theirs
+        return explain(chain, idle, siblings, self._run.n_tokens - n, partial(self._support, site))
+
+    def _support(self, site: Site, changed: Sequence[Operation]) -> int:
+        """Whether changed ops also reproduce the next recorded site that is computed from them.
+
+        A factor on the embedding, say, acts like another epsilon until the residual sum reads it.
+        """
+        exam, by_name = self._exam, {each.site.name: each for each in changed}
+        for name in exam.recorded:
+            if self._order[name] <= self._order[site.name]:
+                continue
+            if self._reference.sites[name].unit != site.unit:
+                break
+            if any(each.name in by_name for each in self._reference.between(name)):
+                is_wrong = exam.judge([name], exam.recorded, by_name)[name].wrong
+                return -1 if is_wrong else int(exam.judged[name].wrong)
+        return 0
 
     def _seen(
         self,
@@ -117,7 +137,7 @@ class FaultFinder:
         cause = self._cause([name, *between], explanation, known)
         if onset and onset.site == name and not math.isfinite(own):
             clauses = clauses or [onset._sentence.partition(f"{_place(onset)}: ")[2]]
-            cause = onset.cause if onset.cause in ("overflow", "weights") else cause  # type: ignore[assignment]
+            cause = onset.cause if onset.cause in ("overflow", "weights") else cause
         elif not clauses:
             got = exam.recorded[name]
             n, tried = got.shape[-2], "no known misreading reproduces it, and "

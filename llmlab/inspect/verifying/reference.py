@@ -1,6 +1,6 @@
 """The ops that another engine's run should have been, with one unit's weights at a time."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES
-from llmlab.errors import LlmlabError
-from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.engines.dump import Dump
-from llmlab.inspect.engines.formats import weight_error
 from llmlab.inspect.replaying.operation import Operation, Tokens
-from llmlab.inspect.words import percent
+from llmlab.inspect.verifying.precision import coarsest
+from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
 from llmlab.models.layout import Param
 from llmlab.models.positions import alibi_slopes
 from llmlab.models.private import Snapshot, reference_settings
@@ -26,12 +24,6 @@ from llmlab.placement.units import Unit
 class UnitOps(NamedTuple):
     right: list[Operation]  # as the checkpoint has them
     theirs: list[Operation]  # with the engine's roundings, and those of its weights that are sound
-
-
-class WrongWeight(NamedTuple):
-    mismatch: Mismatch
-    error: float
-    limit: float
 
 
 class Reference:
@@ -193,51 +185,8 @@ class Reference:
             ours = getattr(right, kind)
             if site.module == "embed":
                 ours = self._source.store.load(param, HOST, torch.float32)
-            is_table = site.module in ("embed", "logits")  # a vocabulary may be padded
-            rows = min(len(ours), len(stored.tensor)) if is_table else None
-            theirs, ours = stored.tensor[:rows], ours[:rows]
-            if theirs.shape != ours.shape:
-                raise LlmlabError(
-                    f"{stored.name} has the shape {list(theirs.shape)}, and the reference's "
-                    f"{list(ours.shape)}. Give a reference with the same architecture."
-                )
-            error, limit = weight_error(theirs, ours, stored.format)
-            if not error <= limit:
-                size = f"is off by {percent(error)}" if theirs.isfinite().all() else "is not finite"
-                words = f"the weight {stored.name} {size}"
-                if theirs.isfinite().all():
-                    words += f", where {stored.format} explains {percent(limit)}"
-                self.wrong_weights[site.shown_as] = WrongWeight(
-                    Mismatch(site.shown_as, words), error, limit
-                )
+            if wrong := wrong_weight(site, stored, ours):
+                self.wrong_weights[site.shown_as] = wrong
                 return None
             self._sound.add((site.name, kind))
         return self._used(site, stored.tensor)
-
-
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return max([torch.float32, *dtypes], key=lambda dtype: torch.finfo(dtype).eps)
-
-
-def precision_of(dump: Dump, sites: Mapping[str, Site], stated: torch.dtype | None) -> torch.dtype:
-    """The coarsest dtype that the engine is said or seen to use.
-
-    Wide arrays show a narrow dtype if it holds all their values exactly. Those straight from a
-    table do not count, since a checkpoint may be narrower than the engine.
-    """
-    declared = dump.arithmetic.dtype
-    known = [x.dtype for x in dump.sites.values()]
-    known += [DTYPES[declared]] if declared else []
-    if stated or declared or coarsest(known) != torch.float32:
-        return coarsest([*known, stated or torch.float32])
-    computed = [
-        x
-        for name, x in dump.sites.items()
-        if sites[name].unit != "embed" and name != "blocks.0.resid_pre"
-        if sites[name].axes != "scores"
-    ]
-    if any(x.flatten()[-4096:].unique().numel() > 32 for x in computed):
-        for dtype in (torch.bfloat16, torch.float16):
-            if all(((x.to(dtype) == x) | x.isnan()).all() for x in computed):
-                return dtype
-    return torch.float32

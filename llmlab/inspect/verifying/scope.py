@@ -8,11 +8,12 @@ from llmlab.dtypes import dtype_name
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
-from llmlab.inspect.words import percent, spell
+from llmlab.inspect.words import listed, percent, spell
 
 _MOST_NAMED = 8
 _SUBLAYERS = ("ln1", "attn.z", "attn_out", "ln2", "mlp_out")
 _COARSE = 0.25  # a limit under which a gross fault could hide
+_FEW_TOKENS = 0.05  # the share of them that may have such a limit without a note
 _HALF_PRECISION = 0.03  # the error of a few roundings in bfloat16
 
 
@@ -29,11 +30,7 @@ def next_dump(reference: Reference, between: Sequence[str]) -> str:
         if len(sites) > _MOST_NAMED:
             sites = [site for site in sites if site.block is None or site.local in _SUBLAYERS]
         names = [site.name for site in sites]
-    return f"It may begin at an earlier site that was not recorded: dump {_and(names)} next"
-
-
-def _and(names: Sequence[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}" if names[1:] else names[0]
+    return f"It may begin at an earlier site that was not recorded: dump {listed(names)} next"
 
 
 def all_clear(exam: Examination, run: TheirRun) -> str:
@@ -50,17 +47,18 @@ def all_clear(exam: Examination, run: TheirRun) -> str:
 
 def blind_spots(exam: Examination) -> list[str]:
     """Sites at which rounding explains so much that an all-clear says little."""
-    limits = {name: float(each.errors.limit.nanmedian()) for name, each in exam.judged.items()}
-    coarse = [name for name, limit in limits.items() if not limit < _COARSE]
+    limits = {name: each.errors.limit.nan_to_num(0.0) for name, each in exam.judged.items()}
+    shares = {name: float((limit > _COARSE).float().mean()) for name, limit in limits.items()}
+    coarse = [name for name, share in shares.items() if share > _FEW_TOKENS]
     if not coarse:
         return []
-    worst = max(coarse, key=limits.__getitem__)
+    worst = max(coarse, key=shares.__getitem__)
     others = f" and {len(coarse) - 1} more" * (len(coarse) > 1)
     between = [site.shown_as for site in exam.reference.between(worst)]
     advice = next_dump(exam.reference, between).partition(": ")[2]
     return [
-        f"At {worst}{others}, rounding explains up to {percent(limits[worst])}, so a smaller fault "
-        f"there would not show: {advice or 'run the engine with more precision to see it'}"
+        f"At {worst}{others}, rounding explains over {percent(_COARSE)} at {shares[worst]:.0%} of "
+        f"the tokens, so a fault there could hide: {advice or 'run the engine with more precision'}"
     ]
 
 
@@ -94,12 +92,12 @@ def near_ties(exam: Examination, run: TheirRun) -> list[str]:
     # The limit is a share of the logits' norm. A difference of two has √2 times one's rounding.
     reach = float(errors.limit[:, -n:][at] * wanted[at].square().mean().sqrt()) * 2**0.5
     verdict = f"the reference has them {spell(float(f'{margin:.2g}'))} apart"
-    if exam.judged["logits"].wrong and margin <= reach:
-        return []
-    if any(each.wrong for each in exam.judged.values()):
-        verdict = f"it is no near tie: {verdict}" if margin > reach else verdict
-    else:
+    if margin <= reach:
         verdict = f"it is a near tie, within rounding: {verdict}"
+    elif any(each.wrong for each in exam.judged.values()):
+        verdict = f"it is no near tie: {verdict}"
+    else:
+        verdict += ", which is what the roundings before it add up to"
     more = f" (and {int(differs.sum()) - 1} more)" * bool(differs.sum() > 1)
     return [
         f"After {run.words(row, run.n_tokens - n + token)}{more} the engine favours "

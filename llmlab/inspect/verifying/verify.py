@@ -5,6 +5,7 @@ import os
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -23,7 +24,8 @@ from llmlab.inspect.verifying import costs, scope
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.faults import FaultFinder
 from llmlab.inspect.verifying.onsets import first_onset
-from llmlab.inspect.verifying.reference import Reference, precision_of
+from llmlab.inspect.verifying.precision import precision_of
+from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
 from llmlab.kernels.modes import plain_torch
 from llmlab.models.load import load
@@ -31,6 +33,8 @@ from llmlab.models.model import Model
 from llmlab.models.private import Snapshot, reference_settings
 from llmlab.models.program import Program
 from llmlab.models.prompts import PromptLike
+from llmlab.models.sites import Site
+from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit
 
 
@@ -60,7 +64,7 @@ def verify(
     with _on_the_cpu():
         source = Snapshot(model._engine, live=False)
         sites = Program(source.spec, reference_settings(source.spec.n_blocks)).sites
-        dump = read_dump(given, names, source.spec, sites)
+        dump = _read(given, names, source.spec, sites)
         reference = Reference(source, dump, precision_of(dump, sites, stated))
         return _comparison(Examination(reference, dump), dump, model)
 
@@ -105,6 +109,24 @@ def _dump_of(
         raise LlmlabError("names translates a dump's arrays. For an engine, leave it out.")
     ids = checked(prompt, model._engine.spec, model.tokenizer, max_new_tokens)
     return run_engine(theirs, ids, max_new_tokens)
+
+
+def _read(
+    given: object, names: Mapping[str, str | None] | None, spec: Spec, sites: Mapping[str, Site]
+) -> Dump:
+    """An engine whose settings are not the reference's may have other sites, and other sizes."""
+    if not isinstance(given, Dump) or given.parameters is None:
+        return read_dump(given, names, spec, sites)
+    if not (mismatches := given.parameters.mismatches(spec)):
+        return read_dump(given, names, spec, sites)
+    shared = {name: x for name, x in given.sites.items() if name in sites}
+    try:
+        return read_dump(replace(given, sites=shared), names, spec, sites)
+    except LlmlabError as error:
+        raise LlmlabError(
+            f"The engine runs another architecture: {mismatches[0].words}. Give the checkpoint "
+            "that it was made from."
+        ) from error
 
 
 def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:

@@ -150,3 +150,40 @@ def test_the_lab(overflowing, spread):
         assert lab.trace.onset is None
     finally:
         lab.close()
+
+
+@pytest.fixture
+def movable_modules(monkeypatch):
+    """`Module.to` sets each parameter's `.data`, which cannot be a stand-in card's tensor."""
+    monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
+
+
+@tries("verify", "capture")
+def test_verifying(model, spread, gpu_pair, movable_modules):
+    model.place(spread)
+    dump = {"token_ids": torch.tensor([[5, 6, 7]], device=gpu_pair[1])}
+    with (
+        model.hook("blocks.2.mlp_out", lambda x, _: 2 * x),
+        model.hook("*.resid_post", lambda x, site: dump.update({site: x.clone()})),
+    ):
+        model([5, 6, 7])
+    fault = llmlab.verify(dump, model).first
+    assert (fault.site, fault.explanation.value) == ("blocks.2.resid_post", 2)
+
+    transformers = pytest.importorskip("transformers", reason="the tests of a real GPU need none")
+    module = transformers.AutoModelForCausalLM.from_pretrained(model.path).to(gpu_pair[1])
+    assert llmlab.verify(module, model, PROMPT, max_new_tokens=2).passed
+    assert {x.device.type for x in llmlab.capture(module, [5, 6, 7]).values()} == {"cpu"}
+
+
+@tries("diff")
+def test_diffing(gpu_pair, movable_modules):
+    def make(device):
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Linear(8, 8)
+        return torch.nn.Sequential(*layers).to(device)
+
+    theirs, right, x = make(gpu_pair[1]), make("cpu"), torch.randn(3, 8)
+    assert llmlab.diff(theirs, right, x.to(gpu_pair[1])).passed
+    theirs[1] = torch.nn.ReLU()
+    assert llmlab.diff(theirs, right, x.to(gpu_pair[1])).first.site == "1"

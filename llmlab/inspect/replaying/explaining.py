@@ -191,7 +191,8 @@ def _choose(
     misreading = winner.misreading
     words = misreading.words.format(spell(fit.number or 0), right=spell(misreading.right or 0))
     places = {trial.candidate.where for trial in alike}
-    where = winner.where if len(places) == 1 else ""  # otherwise the place is in doubt
+    # Otherwise the place is in doubt. But the sign of an offset means nothing without one.
+    where = winner.where if len(places) == 1 or misreading.kind == "position_offset" else ""
     return Explanation(misreading.kind, fit.number, f"{where}, {words}" if where else words)
 
 

@@ -13,8 +13,9 @@ from tests.support import ALL_LAYOUTS, random_ids, tiny
 with pytest.MonkeyPatch.context() as patch:  # or bitsandbytes may fetch a kernel from the hub
     patch.setitem(sys.modules, "kernels", None)
     import bitsandbytes
+import peft  # it may import bitsandbytes, so it comes after
 
-__all__ = ["bitsandbytes"]
+__all__ = ["bitsandbytes", "peft"]
 
 _EAGER_ONLY = ("gemma2", "bloom", "mpt")
 ATTENTIONS = [
@@ -46,8 +47,6 @@ def load_theirs(source, attention="sdpa", **options):
 
 def adapted(module, targets=("v_proj", "down_proj"), **options):
     """With a random LoRA. PEFT's own starts at zero, which would hide every mistake."""
-    import peft
-
     torch.manual_seed(0)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=3, target_modules=list(targets), init_lora_weights=False, **options

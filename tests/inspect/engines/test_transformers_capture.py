@@ -13,6 +13,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.transformers import recording
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
 from llmlab.models.prompts import Prompt
+from tests.gpu.conftest import cards, gpu_pair  # noqa: F401
 from tests.inspect.engines.live_models import (
     ATTENTIONS,
     IDS,
@@ -22,6 +23,7 @@ from tests.inspect.engines.live_models import (
     load_theirs,
     offloaded,
     ours,
+    peft,
     quantised,
     theirs,
 )
@@ -30,7 +32,7 @@ from tests.support import LONGROPE, load_config
 SCORES = ("attn.qk", "attn.scores", "attn.pattern")
 
 
-def assert_sites_match(dump, model, tolerance=1e-4):
+def assert_sites_match(dump, model):
     """Each row, without its padding, has the values of llmlab's sites."""
     for row, ids in enumerate(dump.token_ids):
         start = 0 if dump.attention_mask is None else int((~dump.attention_mask[row]).sum())
@@ -41,7 +43,7 @@ def assert_sites_match(dump, model, tolerance=1e-4):
             actual, right = tensor[row, ..., start:, :], expected[name]
             if name.endswith(SCORES):
                 actual, right = actual[..., start:].tril(), right.tril()
-            assert (actual - right).abs().max() <= tolerance * right.abs().max(), name
+            assert (actual - right).abs().max() <= 1e-4 * right.abs().max(), name
 
 
 def missing(dump, layout="llama"):
@@ -66,8 +68,7 @@ def test_every_site_means_what_ours_does(layout, attention):
     assert dump.attention_mask.sum(1).tolist() == [9, 7]
     assert dump.arithmetic.dtype == "float32"
     assert not missing(dump, layout)
-    # transformers rounds this family's ALiBi slopes to bfloat16.
-    assert_sites_match(dump, ours(layout), 1e-2 if layout == "falcon_rw" else 1e-4)
+    assert_sites_match(dump, ours(layout))
 
 
 def test_scores_are_recorded_while_they_are_small(monkeypatch):
@@ -306,8 +307,6 @@ def test_autocast_sets_the_precision():
 
 
 def test_what_cannot_be_captured_says_why():
-    import peft
-
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}
     opt = transformers.OPTForCausalLM(transformers.OPTConfig(**sizes, ffn_dim=8))
     odd, twice = theirs(), theirs()
@@ -333,10 +332,14 @@ def test_what_cannot_be_captured_says_why():
         capture_module(theirs("gpt2"), ONE, 2048)
 
 
-@pytest.mark.gpu
-def test_on_a_gpu():
-    dump = capture_module(theirs().to("cuda" if torch.cuda.is_available() else "mps"), PADDED, 4)
+def test_on_a_gpu(gpu_pair):  # noqa: F811
+    module = theirs()
+    for part in module.modules():  # `Module.to` cannot move a parameter to a stand-in card
+        for tensors in (part._parameters, part._buffers):
+            tensors.update(
+                {n: x.detach().to(gpu_pair[0]) for n, x in tensors.items() if x is not None}
+            )
+    dump = capture_module(module, PADDED, 4)
     assert {tensor.device.type for tensor in dump.values()} == {"cpu"}
-    assert dump.parameters.get(0, "attn.q.weight").tensor.device.type == "cpu"
     assert not missing(dump)
     assert_sites_match(dump, ours())

@@ -14,6 +14,7 @@ from tests.inspect.engines.live_models import (
     bitsandbytes,
     offloaded,
     ours,
+    peft,
     quantised,
     theirs,
 )
@@ -54,12 +55,14 @@ def test_offloaded_ones_are_fetched(tmp_path):
         ("llama", ["v_proj", "embed_tokens"], {"use_rslora": True, "modules_to_save": ["lm_head"]}),
         ("gpt2", ["c_attn", "c_proj"], {"fan_in_fan_out": True}),
         ("gpt_neox", ["query_key_value"], {"lora_bias": True}),
+        ("gpt2", ["c_attn"], {"fan_in_fan_out": True, "use_dora": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:All adapters are already merged")
 def test_an_adapter_is_merged_as_peft_merges_it(layout, targets, options):
     module = adapted(theirs(layout), targets, **options)
     for name, parameter in module.named_parameters():
-        if "modules_to_save" in name:
+        if "modules_to_save" in name or "magnitude" in name:
             parameter.data *= 2
     with module.disable_adapter():
         base = read(module)
@@ -117,7 +120,10 @@ def test_what_cannot_be_known_is_none():
 
     base = theirs()
     base.model.norm = Shifted(base.model.norm)
-    unknown = [key for key, x in read(adapted(base, ["o_proj"], use_dora=True)).items() if not x]
+    module = peft.get_peft_model(
+        base, peft.IA3Config(target_modules=["o_proj"], feedforward_modules=[])
+    )
+    unknown = [key for key, stored in read(module).items() if stored is None]
     assert unknown == [*((i, "attn_out.weight") for i in range(4)), ("head", "ln_final.weight")]
 
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from llmlab.models.spec import Rotary, Spec
 
+_SDPA = torch._C._nn.scaled_dot_product_attention  # itself, even if `functional` is patched
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 _LENGTH_TOLERANCE = 0.02  # of a head's length: several roundings in bfloat16, and below any scale
@@ -33,7 +34,7 @@ class AttentionMode(TorchFunctionMode):
         out = func(*args, **kwargs)
         if torch.compiler.is_compiling():
             return out
-        if func is functional.scaled_dot_product_attention:
+        if func is _SDPA:
             named = dict(zip(("query", "key"), args, strict=False)) | kwargs
             self._report("queries", named["query"])
             self._report("keys", named["key"])

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmlab.inspect.engines.transformers.adapters import Unreadable
+
 
 def format_of(layer: Any) -> str | None:
     """`"NF4"`, `"FP4"` or `"int8"`; `None` for any other layer."""
@@ -22,15 +24,15 @@ def compute_dtype(layer: Any) -> torch.dtype | None:
     return getattr(layer, "compute_dtype", None)
 
 
-def dequantised(layer: Any) -> Tensor | None:
-    """`[out, in]` in float32 on the CPU. `None` while the codes are offloaded."""
+def dequantised(layer: Any) -> Tensor:
+    """`[out, in]` in float32 on the CPU."""
     weight = layer.weight
     if weight.is_meta:
-        return None
+        raise Unreadable
     codes = weight.data.cpu()
     if format_of(layer) == "int8":  # the scales move to the layer's state at its first call
         scales = layer.state.SCB if weight.SCB is None else weight.SCB
-        return None if scales is None else codes.float() * (_plain(scales)[:, None] / 127)
+        return codes.float() * (_plain(scales)[:, None] / 127)
     state, pairs = weight.quant_state, codes.view(torch.uint8)
     scales = _plain(state.absmax)
     if state.nested:

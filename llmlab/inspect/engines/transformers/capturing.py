@@ -15,9 +15,10 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.transformers import bitsandbytes
+from llmlab.inspect.engines.transformers.adapters import base_layer
 from llmlab.inspect.engines.transformers.recording import Recorder, overriding
 from llmlab.inspect.engines.transformers.structure import Structure, causal_model, describe_module
-from llmlab.inspect.engines.transformers.weights import ModuleParameters, base_layer
+from llmlab.inspect.engines.transformers.weights import ModuleParameters
 from llmlab.models.layout import Layout
 from llmlab.models.prompts import Prompt, read_prompt
 from llmlab.models.spec import Spec
@@ -53,7 +54,7 @@ def capture_module(
         warnings.warn(
             f"This module is in training mode, so {dropout} drops activations at random. Call "
             "its .eval() first, unless that is the run to be judged.",
-            stacklevel=3,
+            stacklevel=2,
         )
     recorder = Recorder(structure, *mask.shape)
     with recorder.attached():
@@ -112,7 +113,7 @@ def _active_dropout(model: Any) -> str | None:
 
 
 def _arithmetic(structure: Structure, sites: Mapping[str, Tensor]) -> Arithmetic:
-    dtypes = {x.dtype for x in sites.values()}
+    dtypes = {torch.float32, *(x.dtype for x in sites.values())}
     weights = {}
     for part in structure.parts.values():
         module = structure.find(part.path)

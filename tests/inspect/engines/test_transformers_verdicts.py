@@ -1,0 +1,190 @@
+"""`llmlab.verify` of live transformers models: no false alarm, and each planted fault found."""
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+import llmlab
+from tests.inspect.engines.live_models import (
+    ATTENTIONS,
+    IDS,
+    adapted,
+    load_theirs,
+    offloaded,
+    ours,
+    quantised,
+    theirs,
+)
+from tests.support import BANANA, DTYPES, GPT2, LONGROPE, PYTHIA, SMOLLM, load_config
+
+PROMPTS = ["Hello!", "Hi"]  # the second is padded
+_IN_MAKE_TEST = ("llama", "gemma3_text", "gpt2", "gpt_neox", "falcon_40b", "bloom")
+
+
+def verify(module, layout="llama", max_new_tokens=3):
+    return llmlab.verify(module, ours(layout), PROMPTS, max_new_tokens=max_new_tokens)
+
+
+def found(result):
+    fault = result.first
+    assert fault, "it passed"
+    return fault.site, fault.explanation and fault.explanation.kind
+
+
+@pytest.mark.parametrize(
+    ("layout", "attention"),
+    [pytest.param(*x, marks=[] if x[0] in _IN_MAKE_TEST else pytest.mark.full) for x in ATTENTIONS],
+)
+def test_a_healthy_model_passes(layout, attention):
+    verify(theirs(layout, attention), layout).assert_passed()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("layout", "attention"), ATTENTIONS)
+def test_a_healthy_model_passes_in_half_precision(layout, attention, dtype):
+    verify(theirs(layout, attention, dtype=dtype), layout).assert_passed()
+
+
+@pytest.mark.parametrize(("layout", "attention"), [("llama", "eager"), ("gpt2", "sdpa")])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_passes(layout, attention, dtype):
+    with torch.autocast("cpu", dtype):
+        verify(theirs(layout, attention), layout).assert_passed()
+
+
+def test_float64_passes():
+    verify(theirs(dtype=torch.float64)).assert_passed()
+
+
+def test_offloaded_passes(tmp_path):
+    verify(offloaded(tmp_path)).assert_passed()
+
+
+def test_positions_that_change_while_decoding_pass(tmp_path):
+    model = load_config(tmp_path, LONGROPE)
+    llmlab.verify(load_theirs(tmp_path), model, IDS, max_new_tokens=7).assert_passed()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOLLM])
+def test_published_models(name, dtype, attention):
+    module = load_theirs(name, attention, dtype=dtype)
+    result = llmlab.verify(module, name, BANANA, max_new_tokens=2)
+    if (name, dtype, attention) == (PYTHIA, "float16", "eager"):
+        assert result.onset.site.endswith("attn.qk")
+        assert result.onset.cause == "overflow"
+    elif (name, dtype) == (PYTHIA, "bfloat16"):  # rounding alone takes it far from float32
+        assert (result.first, result.onset) == (None, None)
+    else:
+        result.assert_passed()
+
+
+@pytest.mark.parametrize(("base", "kind"), [(500_000.0, "rope_scaling"), (10_000.0, "rope_base")])
+def test_a_module_that_ignored_rope_parameters(base, kind):
+    module = theirs("llama3", rope_parameters={"rope_type": "default", "rope_theta": base})
+    assert found(verify(module, "llama3")) == ("blocks.0.attn.rot_q", kind)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_adapter_differs_from_its_base_and_not_from_its_merge(dtype, tmp_path):
+    module = adapted(theirs(dtype=dtype))
+    fault = verify(module).first
+    assert (fault.site, fault.cause) == ("blocks.0.attn.v", "weights")
+    with module.disable_adapter():
+        verify(module).assert_passed()
+    adapted(theirs(dtype=dtype)).merge_and_unload().save_pretrained(tmp_path)
+    llmlab.verify(module, tmp_path, IDS, max_new_tokens=3).assert_passed()
+
+
+def test_an_adapter_that_is_smaller_than_the_error_of_its_format(tmp_path):
+    module = adapted(quantised("NF4"), lora_alpha=0.3)
+    fault = verify(module).first
+    assert (fault.site, fault.cause) == ("blocks.0.attn.v", "weights")
+    adapted(theirs(), lora_alpha=0.3).merge_and_unload().save_pretrained(tmp_path)
+    llmlab.verify(module, tmp_path, IDS).assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("format", "layout", "options"),
+    [
+        ("NF4", "llama", {}),
+        ("NF4", "gpt2", {"bnb_4bit_use_double_quant": True, "dtype": torch.bfloat16}),
+        ("FP4", "gpt_neox", {"bnb_4bit_compute_dtype": torch.float16}),
+        ("int8", "llama", {}),
+        ("int8", "gpt2", {"llm_int8_threshold": 2.0}),
+    ],
+)
+def test_quantisation_is_a_cost_and_no_fault(format, layout, options):
+    result = verify(quantised(format, layout, **options), layout)
+    result.assert_passed()
+    assert result.costs[f"weights in {format}"] > 0
+
+
+@pytest.mark.parametrize("format", ["NF4", "int8"])
+def test_a_fault_is_found_under_quantisation(format):
+    module = quantised(format)
+    module.model.layers[2].mlp.act_fn = torch.nn.GELU()
+    assert found(verify(module)) == ("blocks.2.mlp.post", "activation")
+
+
+def test_patched_modules():
+    module = theirs()
+    module.model.layers[1].post_attention_layernorm.variance_epsilon = 1e-2
+    assert found(verify(module)) == ("blocks.1.ln2", "eps")
+    module = theirs()
+    module.model.layers[3].self_attn.scaling = 1 / 16
+    assert found(verify(module)) == ("blocks.3.attn.z", "attention_scale")
+    module = theirs(attention="eager")
+    module.model.layers[3].self_attn.scaling = 1 / 16
+    assert found(verify(module)) == ("blocks.3.attn.pattern", "attention_scale")
+
+
+def test_a_patched_rotary_function(monkeypatch):
+    def interleaved(q, k, cos, sin):
+        cos, sin = (x[:, None, :, :8].repeat_interleave(2, -1) for x in (cos, sin))
+        turned = (torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) for x in (q, k))
+        return tuple(x * cos + y * sin for x, y in zip((q, k), turned, strict=True))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(modeling_llama, "apply_rotary_pos_emb", interleaved)
+        assert found(verify(theirs())) == ("blocks.0.attn.rot_q", "rope_pairing")
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.roll(8, -1))  # no minus sign
+    assert found(verify(theirs()))[0] == "blocks.0.attn.rot_q"
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("spoilt", [0, 1], ids=["keys", "values"])
+def test_a_cache_that_errs_only_while_decoding(attention, spoilt, monkeypatch):
+    update = transformers.DynamicCache.update
+
+    def stale(self, keys, values, block, **options):
+        both = list(update(self, keys, values, block, **options))
+        if block == 2 and keys.shape[2] == 1:
+            both[spoilt] = both[spoilt].clone()
+            both[spoilt][:, :, -1] = 0
+        return both
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", stale)
+    module = theirs(attention=attention)
+    verify(module, max_new_tokens=0).assert_passed()
+    fault = verify(module).first
+    site = "attn.pattern" if (attention, spoilt) == ("eager", 0) else "attn.z"
+    assert (fault.site, fault.step, fault.token) == (f"blocks.2.{site}", 1, 6)
+
+
+def test_positions_that_ignore_padding():
+    module = theirs("gpt2")
+    module.transformer.register_forward_pre_hook(
+        lambda _, args, options: (args, options | {"position_ids": None}), with_kwargs=True
+    )
+    fault = verify(module, "gpt2").first
+    assert (fault.site, fault.row) == ("pos_embed", 1)
+
+
+def test_a_capture_can_be_judged_elsewhere(tmp_path):
+    llmlab.capture(quantised("NF4"), PROMPTS, max_new_tokens=3).save(tmp_path / "run.safetensors")
+    llmlab.verify(tmp_path / "run.safetensors", ours()).assert_passed()

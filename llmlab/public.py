@@ -102,6 +102,9 @@ __all__ = [
     "zoom",
 ]
 
+# A notebook shows a comparison as a live view, which its own layer may not import.
+Comparison._live_view = "llmlab.widgets.comparison_map"
+
 
 def __getattr__(name: str) -> object:
     if name == "Lab":  # ipywidgets is slow to import, and scripts do not need it

@@ -12,17 +12,18 @@ def rotary_tables(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
     A row is scaled for its own length, so it does not depend on the others in its batch.
     """
     if rotary.threshold is None:
-        frequencies = _frequencies(rotary, 0)
+        frequencies = frequencies_of(rotary, 0)
     else:
         lengths = (positions[:, -1] + 1).tolist()
-        frequencies = torch.stack([_frequencies(rotary, length) for length in lengths])[:, None]
+        frequencies = torch.stack([frequencies_of(rotary, length) for length in lengths])[:, None]
     angles = positions[..., None].float() * frequencies
     if rotary.amplitude == 1:
         return angles.cos(), angles.sin()
     return angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
 
 
-def _frequencies(rotary: Rotary, length: int) -> Tensor:
+def frequencies_of(rotary: Rotary, length: int) -> Tensor:
+    """Each pair's angle for one position, in a row of this length."""
     base, divisors, dims = rotary.base, rotary.divisors, rotary.dims
     if rotary.threshold is not None and length > rotary.threshold:
         divisors = rotary.long_divisors or divisors

@@ -77,6 +77,7 @@ def _scores(call: OpCall, product: Truth, distance: Tensor, p: Precision) -> tup
     scale = call.args[0].shape[-1] ** -0.5 if scale is None else scale
     slopes = None if slopes is None else slopes.double()
     scores = eager.scale_scores(product.value, distance, scale, slopes, options.get("softcap"))
+    scores = scores + options.get("shift", 0.0)  # only a misreading has one
     doubt = (product.slack + 2 * p.u * product.value.abs()) * abs(scale) + p.tiny
     if options.get("softcap") is not None:
         doubt = doubt + p.chain * scores.abs()

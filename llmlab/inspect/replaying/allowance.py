@@ -65,5 +65,5 @@ def format_error(call: OpCall, weight_format: str) -> Tensor:
     sizes: Tensor = (blocks(rows).abs().amax(-1) / 2.4).square()
     sizes = torch.maximum(sizes, sizes.mean(-1, keepdim=True)) * typical_error(weight_format) ** 2
     if call.op != "linear":
-        return sizes.sqrt().repeat_interleave(_BLOCK, -1)[..., : rows.shape[-1]]
+        return torch.sqrt(sizes).repeat_interleave(_BLOCK, -1)[..., : rows.shape[-1]]
     return torch.sqrt(blocks(call.args[0]).square().sum(-1) @ sizes.T)

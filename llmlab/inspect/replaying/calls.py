@@ -7,7 +7,8 @@ from torch import Tensor
 from llmlab.inspect.comparing.fault import Explanation
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.inspect.replaying.allowance import allowed
-from llmlab.inspect.replaying.explaining import Chain, explain
+from llmlab.inspect.replaying.chain import Chain
+from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import NORMS, Operation, Tokens
 from llmlab.kernels.ops import OPS
 from llmlab.models.events import Batch

@@ -142,7 +142,7 @@ def _attend(call: OpCall, tokens: slice) -> Tensor:
     if call.stage != "qk" and given.keys() == {"qk"}:
         bends = (options.get(name) for name in ("slopes", "softcap"))
         scores = eager.scale_scores(given["qk"], distance, options["scale"], *bends)
-        given["scores"] = scores.masked_fill(~seen, -torch.inf)
+        given["scores"] = (scores + options.get("shift", 0.0)).masked_fill(~seen, -torch.inf)
     if call.stage not in given and "pattern" not in given:
         given["pattern"] = given["scores"].softmax(-1)
     return given[call.stage] if call.stage in given else eager.grouped_product(given["pattern"], v)

@@ -11,7 +11,8 @@ from llmlab.inspect.comparing.fault import Explanation, Fault, FaultCause
 from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.onset import Onset
 from llmlab.inspect.replaying import pattern
-from llmlab.inspect.replaying.explaining import Chain, explain
+from llmlab.inspect.replaying.chain import Chain
+from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.verifying import cancelling, scope
 from llmlab.inspect.verifying.examination import Examination

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from llmlab.dtypes import dtype_name
+from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
@@ -60,6 +61,14 @@ def blind_spots(exam: Examination) -> list[str]:
         f"At {worst}{others}, rounding explains over {percent(_COARSE)} at {shares[worst]:.0%} of "
         f"the tokens, so a fault there could hide: {advice or 'run the engine with more precision'}"
     ]
+
+
+def drift(exam: Examination, kl: float) -> list[str]:
+    """Why the predictions can be far from the reference's with no op at fault."""
+    if not kl > NOTABLE_KL or exam.reference.dtype == torch.float32:
+        return []
+    dtype = dtype_name(exam.reference.dtype)
+    return [f"Rounding to {dtype} can add up to that: run the engine in float32 to see if it does"]
 
 
 def precision_hint(exam: Examination) -> list[str]:

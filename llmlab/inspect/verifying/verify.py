@@ -138,11 +138,17 @@ def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
     notes = [*finder.notes, *scope.near_ties(exam, run), *costs.notes(exam.costs, reference, dump)]
     positions = _positions(exam, run)
     kls = [position.kl for position in positions] or [math.nan]
+    kl = math.inf if math.inf in kls else statistics.fmean(kls)
+    if first is None and onset is None:
+        notes += scope.drift(exam, kl) + scope.blind_spots(exam)
     truth = lru_cache(1)(exam.truth)
 
     def values(site: str, row: int, token: int) -> tuple[Tensor, Tensor]:
         with _on_the_cpu():
-            pair = exam.recorded[site], truth(site).value
+            got, (right, _, counted) = exam.recorded[site], truth(site)
+            if counted is not None:  # whatever a masked score is, it is not wrong
+                right = torch.where(counted, right, got)
+        pair = got, right
         got, right = (by_head(x)[row, :, token - run.n_tokens].float() for x in pair)
         return got, right
 
@@ -152,10 +158,10 @@ def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
 
     result = Comparison(
         first=first,
-        kl=math.inf if math.inf in kls else statistics.fmean(kls),
+        kl=kl,
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
         onset=onset,
-        notes=tuple(notes + ([] if first else scope.blind_spots(exam))),
+        notes=tuple(notes),
         costs=exam.costs,
         _title=f"{dump.engine}, {dtype_name(reference.dtype)}, against {model.name}",
         _steps=[_step(exam, run, tokens) for tokens in run.passes],
@@ -164,6 +170,7 @@ def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
         _blame=blame,
         _clear=scope.all_clear(exam, run),
         _values=values,
+        _n_blocks=reference.spec.n_blocks,
         _texts=[[run.token_text(each) for each in row] for row in run.ids.tolist()],
     )
     reference.release()

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from torch import nn
+
 from llmlab.inspect.diffing.findings import Findings
 from llmlab.inspect.diffing.measuring import is_discrete
 from llmlab.inspect.diffing.outputs import Distance
@@ -27,7 +29,7 @@ def doubts(found: Findings, distance: Distance) -> Iterator[str]:
         yield f"No output shows it on these inputs, but {untested[0]}{more}"
 
 
-def notes(found: Findings) -> Iterator[str]:
+def notes(found: Findings, distance: Distance) -> Iterator[str]:
     exam, checks = found.exam, found.judged.checks
     unpaired = [
         f"{site}.{name}".lstrip(".")
@@ -35,7 +37,11 @@ def notes(found: Findings) -> Iterator[str]:
         for name in sorted(twins.their_core._modules.keys() ^ twins.reference_core._modules.keys())
     ]
     ran = {site for site in exam.pairs if exam.recording.counts[site]} | set(exam.uneven)
-    idle = [s for s, t in exam.pairs.items() if s not in ran and not t.reference_core._modules]
+    idle = [
+        site
+        for site, (*_, part) in exam.pairs.items()
+        if site not in ran and not (part._modules or isinstance(part, nn.Dropout | nn.Identity))
+    ]
     loose = [
         point.owner[0]
         for point, check in checks.items()
@@ -49,6 +55,7 @@ def notes(found: Findings) -> Iterator[str]:
             site for site in exam.pairs if site in ran and site not in found.sites
         ],
         "Not called on these inputs": idle,
+        "Outputs that only the reference gives": distance.missing,
         f"Judged loosely, as rounding alone can move them by over {percent(_LOOSE)}": loose,
         "Differences that cancel, and are no fault, in": [site for site, _ in found.cancelled],
         "Weights that differ and are blamed for nothing": [

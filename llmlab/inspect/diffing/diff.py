@@ -42,7 +42,8 @@ def diff(module: nn.Module, reference: nn.Module, inputs: Any) -> Diff:
     theirs = Runner(module, args, kwargs, _casts(reference, module))
     ours = Runner(reference, args, kwargs, _casts(module, reference))
     pairs = pair(module, reference)
-    layout = _layouts(named(pairs[""].reference_core, args, kwargs))
+    arguments = named(pairs[""].reference_core, args, kwargs)
+    layout = _layouts(arguments, {"encoder", "decoder"} <= {s.rpartition(".")[2] for s in pairs})
 
     with progress_line("Comparing", "run") as tick, torch.device("cpu"), torch.no_grad():
         tick("running both modules")
@@ -64,9 +65,9 @@ def diff(module: nn.Module, reference: nn.Module, inputs: Any) -> Diff:
             kl=apart.kl,
             error=apart.error,
             onset=onset,
-            notes=(*notes, *coverage.notes(shown)),
+            notes=(*notes, *coverage.notes(shown, apart)),
             _title=f"{_name(pairs[''].their_core)} against {_name(pairs[''].reference_core)}",
-            _inputs=_describe(named(pairs[""].reference_core, args, kwargs), layout("").tokens),
+            _inputs=_describe(arguments, layout("").tokens),
             _doubts=tuple(dict.fromkeys(doubts)),
             _faults=tuple(shown.faults),
             _rows=tuple(shown.rows()),
@@ -109,14 +110,15 @@ def _casts(source: nn.Module, target: nn.Module) -> dict[torch.dtype, torch.dtyp
     return {a: b} if a and b and a.is_complex == b.is_complex else {}
 
 
-def _layouts(arguments: Mapping[Any, Any]) -> Callable[[str], Layout]:
+def _layouts(arguments: Mapping[Any, Any], has_decoder: bool) -> Callable[[str], Layout]:
     """By site. An encoder and its decoder have different tokens."""
     tokens, decoder = Tokens.of(arguments), Tokens.of(arguments, "decoder_")
+    if decoder is None:  # given only labels, the model makes its decoder's inputs from them
+        labelled = has_decoder and "labels" in arguments
+        decoder = Tokens.of({"input_ids": arguments["labels"]}) if labelled else tokens
     if tokens is not None and not tokens.kept.any():
         raise LlmlabError("The mask leaves no token to compare. It marks real tokens with 1.")
-    return lambda site: Layout(
-        tokens if decoder is None or "encoder" in site.split(".") else decoder
-    )
+    return lambda site: Layout(tokens if "encoder" in site.split(".") else decoder)
 
 
 def _first_runs(

@@ -47,9 +47,8 @@ class Check:
             return self.spread
         if is_discrete(self.reference):  # a label that rounding changes may take any value
             return torch.where(self.spread > 0, self.size, 0)
-        underflow = (
-            Precision.of(self.dtype).tiny * (self.theirs.numel() / self.size.shape[1]) ** 0.5
-        )
+        width = self.theirs.numel() / self.size.shape[1]
+        underflow = Precision.of(self.dtype).tiny * math.sqrt(width)
         return _MARGIN * self.spread + step_of(self.dtype) * self.size + 2 * underflow
 
     @property
@@ -119,7 +118,9 @@ class Examination:
         free = Replay(self.recording.calls, self._note_total, forced=False)
         self.reference_output = free.run(reference, self._parts)
         # Calls are matched by their number, which means nothing if one side makes more of them.
-        self.uneven = [site for site in pairs if free.counts[site] != self.recording.counts[site]]
+        self.uneven = {
+            s: free.counts[s] for s in pairs if free.counts[s] != self.recording.counts[s]
+        }
         self.calls = {c: x for c, x in self.recording.calls.items() if c[0] not in self.uneven}
         self._jitter = Jitter(tf32_ops() if free.on_cuda or self.recording.on_cuda else frozenset())
 
@@ -145,6 +146,8 @@ class Examination:
                 checks[point] = Check(theirs, ours.clone(), layout, one * torch.inf, one, one * 0)
             elif point.is_output or not torch.equal(theirs.to(ours.dtype), ours):
                 error, size = gap(layout.rows(theirs), layout.rows(ours), finite_only=spoilt)
+                if self.reference_spoilt is None and is_spoilt(layout.rows(ours)) and not spoilt:
+                    self.reference_spoilt = point.owner
                 spoilt |= bool(error.isinf().any())
                 if not whole or point.owner in whole:
                     kept = theirs if torch.equal(theirs.to(ours.dtype), ours) else ours.clone()

@@ -69,12 +69,9 @@ class Findings:
         self.exam, self.mismatches, self._how = exam, mismatches, how
         self.judged = judged = exam.judge()
         self.sites = {site for site, _ in judged.replay.parents}
-        self._held: dict[str, list[Mismatch]] = {}  # by the innermost site that was judged
+        self._held: dict[str, list[Mismatch]] = {}
         for each in mismatches:
-            site = each.site
-            while site and site not in self.sites:
-                site = site.rpartition(".")[0]
-            self._held.setdefault(site, []).append(each)
+            self._held.setdefault(self._judge_of(each.site), []).append(each)
         weights = stand_ins(list(mismatches))
         self._with_theirs = exam.errors_with(weights, judged) if weights else {}
 
@@ -102,8 +99,8 @@ class Findings:
         return rows
 
     def untested_parameters(self) -> list[Mismatch]:
-        """Those that differ, in modules whose outputs would be the same with the other values."""
-        used = {p.owner[0] for p in self._with_theirs if self._change(p) > 1 / _CLOSER}
+        """Those that differ, unless the outputs show that they are the same in another form."""
+        used = {p.owner[0] for p in self._with_theirs if self._change(p) > 2}
         return [
             each
             for site, held in self._held.items()
@@ -111,6 +108,12 @@ class Findings:
             for each in held
             if each.is_parameter
         ]
+
+    def _judge_of(self, site: str) -> str:
+        """The innermost module around a site, or at it, whose calls were judged."""
+        while site and site not in self.sites:
+            site = site.rpartition(".")[0]
+        return site
 
     def _change(self, point: Point) -> float:
         """The factor on a check's error when the reference is given their weights."""
@@ -187,9 +190,9 @@ class Findings:
             return f"{what} is {a}, and the reference's is {b}"
         own, limit = check.at(row)
         if is_discrete(check.reference) or not check.reference.ndim:
-            a, b = (check.layout.rows(x)[row] for x in (check.theirs, check.reference))
-            cell = int((a != b).byte().argmax())
-            return f"{what} has {a[cell].item():.6g} where the reference has {b[cell].item():.6g}"
+            got, right = (check.layout.rows(x)[row] for x in (check.theirs, check.reference))
+            cell = int((got != right).byte().argmax())
+            return f"{what} has {got[cell].item()} where the reference has {right[cell].item()}"
         if math.isinf(own):
             given = any(map(is_spoilt, self.exam.calls[point.owner].inputs.values()))
             return f"{what} is not finite" + ", as is some of what it was given" * given
@@ -219,8 +222,11 @@ class Findings:
             return "weights", unlike, _listed(unlike)
         if self.judged.checks[point].fits and self.judged.checks[point].error.isinf().any():
             return "code", [], "no weight of its own explains that"
+        twins = self.exam.pairs[site]
+        if self.exam.calls[point.owner].is_random and twins[2].training == twins[3].training:
+            return "unknown", [], "it draws random numbers, and the reference may draw others"
         same = "its weights do not explain that" if held else "its weights agree"
-        same = same if any(True for _ in self.exam.pairs[site].theirs.parameters()) or held else ""
+        same = same if held or list(twins.theirs.parameters()) else ""
         clues = "; ".join(list(self._clues(point.owner))[:_MOST_CLUES])
         return (
             "code",
@@ -234,6 +240,10 @@ class Findings:
         a, b = twins.their_core, twins.reference_core
         if a.training != b.training:
             yield f"{'it' if a.training else 'the reference'} is in training mode"
+        for site, count in self.exam.uneven.items():
+            if site.rpartition(".")[0] not in self.exam.uneven and self._judge_of(site) == call[0]:
+                made = self.exam.recording.counts[site]
+                yield f"calls of {site}: {made}, and {count} in the reference"
         if type(a) is not type(b):
             yield f"the reference is a {type(b).__name__}"
         if (hooks := _hooks(twins.theirs)) != _hooks(twins.reference):
@@ -242,7 +252,7 @@ class Findings:
             yield f"{'its' if 'forward' in vars(a) else 'the other'} forward has been replaced"
         yield from _settings(vars(a), vars(b), "")
         configs = [getattr(vars(x).get("config"), "__dict__", {}) for x in (a, b)]
-        yield from _settings(*configs, "config.")
+        yield from _settings(configs[0], configs[1], "config.")
         for key in self.judged.replay.own_arguments[call]:
             yield f"its argument {spell_key(key)} has another form, so the reference kept its own"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from llmlab.inspect.judging.rounding import U32
 
@@ -41,24 +41,34 @@ def tf32_ops() -> frozenset[str]:
 
 
 class Jitter(TorchDispatchMode):
-    """Disturbs operands by the share `step`, which its user sets for each module. 0 is off."""
+    """Disturbs the operands of every op, by a share that is set for each module."""
 
     def __init__(self, tf32: frozenset[str]) -> None:
-        super().__init__()
-        self.step, self._tf32 = 0.0, tf32
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._step, self._entered, self._tf32 = 0.0, False, tf32
         self._generator = torch.Generator().manual_seed(0)
+
+    def set(self, step: float) -> None:
+        """At 0 it also leaves PyTorch's stack of modes if it can, since being there slows ops."""
+        self._step = step
+        if step and not self._entered:
+            self._entered = True
+            self.__enter__()  # type: ignore[no-untyped-call]
+        elif not step and _get_current_dispatch_mode() is self:
+            self._entered = False
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if self.step and isinstance(func, torch._ops.OpOverload) and not func.is_view:
+        if self._step and isinstance(func, torch._ops.OpOverload) and not func.is_view:
             name = func.overloadpacket.__name__
             if not (name in _SKIPPED or name.endswith("_like") or name.startswith("new_")):
                 args = self._operands(func, name, args)
         return func(*args, **kwargs or {})
 
     def _operands(self, func: Any, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        step = max(self.step, step_of(torch.float16)) if name in self._tf32 else self.step
+        step = max(self._step, step_of(torch.float16)) if name in self._tf32 else self._step
         floats = {
             at: x
             for at, (x, formal) in enumerate(zip(args, func._schema.arguments, strict=False))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _CELLS = 2**22  # taken to float64 at a time
+_HUGE = 1e100  # stands for infinity, and can still be squared
 _MASKED = -9_000  # additive masks use anything from -10,000 to -inf
 
 
@@ -83,7 +84,7 @@ class Gap(NamedTuple):
 
 
 def gap(got: Tensor, wanted: Tensor, *, finite_only: bool = False) -> Gap:
-    """Between two `[rows, width]` tensors. Cells where `wanted` is not finite are left out.
+    """Between two `[rows, width]` tensors. Cells where `wanted` is NaN or +inf are left out.
 
     Integers are labels, such as experts' numbers, so they only differ or agree.
     """
@@ -94,6 +95,8 @@ def gap(got: Tensor, wanted: Tensor, *, finite_only: bool = False) -> Gap:
         else:
             wide = torch.complex128 if b.is_complex() else torch.float64
             size = b.to(wide)
+            if b.is_floating_point():  # -inf is a mask, and a cell that should have one is wrong
+                size = size.clamp(min=-_HUGE)
             error, size = (a.to(wide) - size).abs(), size.abs()
             if not size.max() < -_MASKED or not error.max() < torch.inf:
                 left_out = ~size.isfinite() | both_masked(a, b)

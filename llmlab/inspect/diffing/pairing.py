@@ -29,13 +29,17 @@ def pair(module: nn.Module, reference: nn.Module) -> dict[str, Twins]:
         held = {**part._modules, **part._parameters, **part._buffers}
         return frozenset((*(name for name in held if held[name] is not None), *below))
 
+    def bulk(part: nn.Module) -> list[nn.Module]:
+        """The modules in `part` that hold much of it, as one of several layers does not."""
+        return [x for x in _nested(part) if 2 * (len(paths(x)) + 1) > len(paths(part))]
+
     def cores(a: nn.Module, b: nn.Module) -> tuple[nn.Module, nn.Module]:
         """The outermost modules, in `a` and `b`, that have the most paths in common."""
         if paths(a) == paths(b):
             return a, b
         options = [*product(_nested(a), [b]), *product([a], _nested(b))]
         if not paths(a) & paths(b):  # then both may be wrapped
-            options += product(*([x for x in _nested(y) if x._modules] for y in (a, b)))
+            options += product(bulk(a), bulk(b))
         return max(options, key=lambda option: len(paths(option[0]) & paths(option[1])))
 
     def visit(site: str, a: nn.Module, b: nn.Module) -> None:

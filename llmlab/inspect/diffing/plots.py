@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -60,14 +61,19 @@ def _label_calls(axes: Axes, sites: Sequence[str]) -> None:
     names = [site or "output" for site in sites]
     if len(names) > _MOST_LABELS:
         names = [match[1] if (match := _LAYER.match(name)) else name for name in names]
-    ticks, start = [], 0
+    ticks: dict[float, str] = {}
+    start = 0
     for number, (name, calls) in enumerate(groupby(names)):
         end = start + len(list(calls))
         if number % 2 and len(names) > _MOST_LABELS:
             axes.axvspan(start - 0.5, end - 0.5, color="#F4F4F4", linewidth=0, zorder=0)
         middle, start = (start + end - 1) / 2, end
-        if not ticks or middle - ticks[-1][0] >= len(names) / (1.5 * _MOST_LABELS):
-            ticks.append((middle, figures.printable(name if len(name) < 24 else f"…{name[-22:]}")))
-    places, labels = ([tick[at] for tick in ticks] for at in (0, 1))
-    style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
-    axes.set_xticks(places, labels, parse_math=False, **style)
+        if not ticks or middle - max(ticks) >= len(names) / (1.5 * _MOST_LABELS):
+            ticks[middle] = figures.printable(name if len(name) < 24 else f"…{name[-22:]}")
+    style: dict[str, Any] = {
+        "rotation": 45,
+        "ha": "right",
+        "rotation_mode": "anchor",
+        "fontsize": 8,
+    }
+    axes.set_xticks(list(ticks), ticks.values(), parse_math=False, **style)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from llmlab.inspect.diffing.running import Runner
+from llmlab.inspect.diffing.running import Runner, generator_states, have_moved
 from llmlab.inspect.diffing.values import Key, leaves, named
 
 CallId = tuple[str, int]  # a site, and the number of earlier calls of it
@@ -29,6 +29,7 @@ class Call:
     # Of its arguments, results and weights, and of those that it exchanges with its children.
     dtypes: set[torch.dtype] = field(default_factory=set)
     computed_in: set[torch.dtype] = field(default_factory=set)  # empty if no op was seen
+    is_random: bool = False  # whether it drew random numbers
 
 
 class Recording(TorchFunctionMode):
@@ -42,6 +43,7 @@ class Recording(TorchFunctionMode):
         self._open: list[Call] = []
         self._copies: dict[int, Tensor] = {}
         self._busy, self._as_it_is = False, as_it_is
+        self._is_random = runner.is_random
         runner(parts, self._around, as_it_is=as_it_is)
         self._copies.clear()
 
@@ -64,13 +66,14 @@ class Recording(TorchFunctionMode):
         self.counts[site] += 1
         numbers = {k: x for k, x in arguments.items() if type(x) in (int, float)}
         call = Call(list(arguments), self._kept(arguments), numbers)
+        states = generator_states(part) if self._is_random else []
         self._open.append(call)
         try:
             with nullcontext() if site or self._as_it_is else self:
                 out = run(*args, **kwargs)
         finally:
             self._open.pop()
-        call.outputs = self._kept(out)
+        call.outputs, call.is_random = self._kept(out), have_moved(states)
         exchanged = float_dtypes([*call.inputs.values(), *call.outputs.values()])
         for each in (call, *self._open[-1:]):
             each.dtypes |= exchanged

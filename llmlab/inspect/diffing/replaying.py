@@ -7,7 +7,6 @@ on its own code alone. Caches, and arguments that have no counterpart, stay the 
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +32,7 @@ class Point(NamedTuple):
         return self.owner == self.call
 
 
-# Is given their tensor and the reference's, on the CPU. Only a main output's shapes may differ.
+# Is given their tensor and the reference's, on the CPU. Only outputs may differ in shape.
 Listener = Callable[[Point, Tensor, Tensor], None]
 
 
@@ -109,11 +108,8 @@ class Replay:
 
         self._open.append(name)
         try:
-            with ExitStack() as stack:
-                if self._jitter is not None and owner is None:
-                    stack.enter_context(self._jitter)
-                self._disturb(name)
-                out = run(*args, **kwargs)
+            self._disturb(name)
+            out = run(*args, **kwargs)
         finally:
             self._open.pop()
             self._disturb(None)
@@ -122,7 +118,7 @@ class Replay:
         exchanged = float_dtypes([*ours.values(), *results.values()])
         for each in (name, *self._open[-1:]):
             self.dtypes.setdefault(each, set()).update(exchanged)
-        for key, x in counterparts(call.outputs, results).items():
+        for key, x in counterparts(call.outputs, results, final=not site).items():
             if (new := self._cross(name, name, key, x, results[key])) is not results[key]:
                 out = replaced(out, key, new)
         for old, new, version in stand_ins:  # the caller may rely on a change made in place
@@ -150,13 +146,15 @@ class Replay:
 
     def _disturb(self, call: CallId | None) -> None:
         if self._jitter is not None:
-            self._jitter.step = self._steps.get(call, 0.0) if call else 0.0
+            self._jitter.set(self._steps.get(call, 0.0) if call else 0.0)
 
 
-def counterparts(theirs: Mapping[Key, Tensor], ours: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+def counterparts(
+    theirs: Mapping[Key, Tensor], ours: Mapping[Key, Tensor], *, final: bool
+) -> dict[Key, Tensor]:
     """Their outputs under the reference's keys: by key, and failing that in order, by shape.
 
-    If the first outputs fit nothing else, they are paired whatever their shapes.
+    A submodule's first output is paired even if the shapes differ, and so is every `final` one.
     """
     found = {key: _shaped(theirs[key], x) for key, x in ours.items() if key in theirs}
     spare = [key for key in theirs if key not in ours]
@@ -168,7 +166,9 @@ def counterparts(theirs: Mapping[Key, Tensor], ours: Mapping[Key, Tensor]) -> di
     if not found and theirs and ours:
         return {next(iter(ours)): next(iter(theirs.values()))}
     main = next(iter(ours), None)
-    return {k: found[k] for k in ours if k in found and (k == main or fits(found[k], ours[k]))}
+    return {
+        k: found[k] for k in ours if k in found and (final or k == main or fits(found[k], ours[k]))
+    }
 
 
 def _their_inputs(call: Call, names: list[Any], ours: Mapping[Key, Tensor]) -> dict[Key, Tensor]:

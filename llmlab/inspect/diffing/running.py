@@ -16,6 +16,7 @@ from llmlab.inspect.diffing.values import copied
 # Is given a submodule's site, the submodule, the function that runs it, and its arguments.
 Around = Callable[[str, nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 StandIn = tuple[dict[str, Any], str, Tensor]  # a module's parameters or buffers, a name, its value
+_NO_STATE = (str, int, float, type(None), set, nn.Module, nn.Parameter)
 
 
 @dataclass
@@ -43,18 +44,19 @@ class Runner:
         replace parameters and buffers for this run.
         """
         module = self.module
-        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1 and not as_it_is:
-            module = module.module  # its replicas would run in other threads
         args, kwargs = copied((self.args, self.kwargs), self._converted, {})
         with (
-            _restoring(self.module),
-            _same_random_numbers(self.module) as drew,
+            _restoring(module),
+            _same_random_numbers(module) as drew,
             ExitStack() as stack,
         ):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             if not as_it_is:
                 stack.enter_context(_unfused())
+                for part in module.modules():
+                    if isinstance(part, nn.DataParallel):  # replicas would run in other threads
+                        part.device_ids = part.device_ids[:1]
             for part in self.to_eval:
                 part.training = False
             for held, name, weight in weights:
@@ -108,17 +110,25 @@ def _unfused() -> Iterator[None]:
 @contextmanager
 def _same_random_numbers(module: nn.Module) -> Iterator[Callable[[], bool]]:
     """Puts PyTorch's generators back afterwards. Gives a function that says if any was used."""
+    states = generator_states(module)
+    try:
+        yield partial(have_moved, states)
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def have_moved(states: Sequence[tuple[torch.Generator, Tensor]]) -> bool:
+    return any(not torch.equal(generator.get_state(), state) for generator, state in states)
+
+
+def generator_states(module: nn.Module) -> list[tuple[torch.Generator, Tensor]]:
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
         generators += torch.cuda.default_generators
     if any(x.is_mps for x in module.parameters()):
         generators.append(torch.mps._get_default_mps_generator())
-    states = [(generator, generator.get_state()) for generator in generators]
-    try:
-        yield lambda: any(not torch.equal(g.get_state(), state) for g, state in states)
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
+    return [(generator, generator.get_state()) for generator in generators]
 
 
 @contextmanager
@@ -129,7 +139,7 @@ def _restoring(module: nn.Module) -> Iterator[None]:
     seen: set[int] = set()
 
     def save(value: Any, name: str = "") -> None:
-        if id(value) in seen or isinstance(value, nn.Module | nn.Parameter | str | int | float):
+        if id(value) in seen or isinstance(value, _NO_STATE):
             return
         seen.add(id(value))
         if isinstance(value, Tensor):
@@ -154,7 +164,7 @@ def _restoring(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for container, items in containers:
-            if _identities(container) != _identities(items):
+            if (container or items) and _identities(container) != _identities(items):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(items)
         for tensor, values in tensors:

@@ -47,7 +47,7 @@ def copied(value: Any, convert: Callable[[Tensor], Tensor], seen: dict[int, Any]
     if id(value) in seen:
         return seen[id(value)]
     if isinstance(value, Tensor):
-        twin = convert(value)
+        twin: Any = convert(value)
     elif isinstance(value, torch.Generator):
         twin = value.clone_state()
     elif isinstance(value, np.ndarray | set):

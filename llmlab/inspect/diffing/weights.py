@@ -105,7 +105,8 @@ def _compare(theirs: Tensor | None, ours: Tensor | None) -> tuple[Kind, str] | N
         return None
     first = torch.unravel_index(differing.flatten().byte().argmax(), ours.shape or (1,))
     index = tuple(map(int, first))[: ours.ndim]
-    a, b = (spell(v) if isinstance(v := x[index].item(), float) else v for x in (theirs, ours))
+    cells = (x[index].item() for x in (theirs, ours))
+    a, b = (spell(cell) if isinstance(cell, float) else str(cell) for cell in cells)
     words = f"differs in {count:,} of {ours.numel():,} values"
     if not _packed(ours):
         error, size = gap(*(x.reshape(len(x) if x.ndim else 1, -1) for x in (theirs, ours)))

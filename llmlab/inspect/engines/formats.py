@@ -9,11 +9,12 @@ from torch.nn import functional as F
 
 from llmlab.errors import LlmlabError, unknown
 
-_CHUNK = 2**20  # values that are compared at once, which bounds the temporaries
+_CHUNK = 2**17  # values that are compared at once, which bounds the temporaries
 _BLOCK = 32
 _USUAL_PEAK = 2.4  # the largest of 32 normal values, in standard deviations
+_RUINED = 0.7  # a row that is so far off is damaged, unless its format is nearly that coarse
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_ALIASES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_ALIASES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class _Slack(NamedTuple):
@@ -70,11 +71,11 @@ _FORMATS = {
     "IQ2_XXS": _gguf(0.35, 167, _TUNED_COARSE),
     "IQ1_M": _gguf(0.45, 17, _TUNED_COARSE),
     "IQ1_S": _gguf(0.48, 17, _TUNED_COARSE),
-    "Q1_0": _gguf(0.6, 1),
+    "Q1_0": _gguf(0.6, 1, _NEAREST._replace(scale=0.5)),  # signs alone shrink a weight
     "Q2_0": _gguf(0.72, 2),
     "TQ2_0": _gguf(0.81, 1),
     "TQ1_0": _gguf(0.81, 1),
-    "int8": _Format(0.008),
+    "int8": _Format(0.008, 2.0**-24),
     "NF4": _Format(0.092, shared=0.5),
     "FP4": _Format(0.12, shared=0.5),
 }
@@ -103,34 +104,33 @@ def weight_error(theirs: Tensor, reference: Tensor, format: str) -> tuple[float,
     step = max(1, _CHUNK // width)
     pairs = zip(*(x.reshape(-1, width).split(step) for x in (theirs, reference)), strict=True)
     name = _ALIASES.get(format, format)
-    error, size, along, scatter, excess, expected = torch.cat(
+    error, size, along, fourth, excess, expected = torch.cat(
         [_row_sums(a, b, name) for a, b in pairs], 1
     )
     if name in _FLOATS:  # no value may be off by more than a unit in its last place
-        limit = _share(expected.sum(), size.sum())
-        whole = _share(error.sum(), size.sum())
+        whole, limit = _shares(error.sum(), expected.sum(), size.sum(), 1)
         if whole > limit or not excess.any():
-            return whole, min(limit, 1.0)
+            return whole, limit
         return float(excess.max()), torch.finfo(_FLOATS[name]).eps
 
     expected = expected.clamp(min=known.shared**2 * float(expected.mean()))
     few = 1 + 4 / math.sqrt(width)  # the error of a short row varies more
-
-    def judged(error: Tensor, expected: Tensor, size: Tensor, slack: float) -> tuple[float, float]:
-        base = size if size > 0 else error  # against zeros, anything is off by 100%
-        return _share(error, base), slack * _share(expected, base)
-
-    whole, limit = judged(error.sum(), expected.sum(), size.sum(), known.slack.tensor)
-    if not whole <= limit:
-        return whole, limit if math.isfinite(whole) else known.slack.tensor * known.error
+    whole, limit = _shares(error.sum(), expected.sum(), size.sum(), known.slack.tensor)
+    if whole > limit:
+        return whole, limit
     row = (error / expected).nan_to_num(0.0).argmax()
-    in_row, row_limit = judged(error[row], expected[row], size[row], known.slack.row * few)
+    in_row, usual = _shares(error[row], expected[row], size[row], 1)
+    row_limit = min(known.slack.row * few * usual, max(_RUINED, _TUNED_COARSE.row * usual))
     if in_row > row_limit:
         return in_row, row_limit
-    if whole:  # rounding errors point every way, and those of a wrong scale along the weight
-        scale = abs(float(along.sum() / size.sum()))
-        usual, chance = limit / known.slack.tensor, float(scatter.sum().sqrt() / size.sum())
-        scale_limit = 2 * usual**2 + known.slack.scale * usual + 4 * chance
+    if total := float(size.sum()):
+        # Rounding errors point every way, and those of a wrong scale along the weight. The rest of
+        # the error bounds how far rounding shrinks a weight, by design and by chance.
+        scale = abs(float(along.sum())) / total
+        rest = math.sqrt(max(whole**2 - scale**2, 0))
+        chance = 4 * math.sqrt(float(fourth.sum())) / total
+        stored = 2.0**-10 + known.floor * math.sqrt(theirs.numel() / total)  # the scale's rounding
+        scale_limit = rest * (2 * rest + known.slack.scale + chance) + stored
         if scale > scale_limit:
             return scale, scale_limit
     return whole, limit
@@ -143,39 +143,49 @@ def _format(name: str) -> _Format:
     return known
 
 
-def _share(squares: Tensor, of: Tensor) -> float:
-    if not squares.isfinite():
-        return math.inf
-    return float((squares / of).sqrt()) if squares else 0.0
+def _shares(error: Tensor, expected: Tensor, size: Tensor, slack: float) -> tuple[float, float]:
+    """The error and its limit, from sums of squares. Against zeros, any error is 100%."""
+    base = float(size) or float(error.nan_to_num(1.0, 1.0)) or 1.0
+    share = math.sqrt(float(error) / base) if error.isfinite() else math.inf
+    return share, slack * math.sqrt(float(expected) / base)
 
 
 def _row_sums(theirs: Tensor, reference: Tensor, name: str) -> Tensor:
-    """`[6, rows]`: the squared error; the squared reference; their product and its squares; the
-    largest relative error that a float type does not explain; the squared error to expect."""
-    theirs, reference = theirs.double(), reference.double()
-    if not (finite := reference.isfinite()).all():  # a NaN that both have is no difference
+    """Six numbers for each row, as `[6, rows]` in float64.
+
+    They are the squared error, the squared reference, the sum of their products, that of the
+    reference's fourth powers, the largest error that a float type does not explain, and the squared
+    error to expect.
+    """
+    sizes = reference.abs()
+    usual = 1e-4 < sizes.max() < 1e6  # so that float32 holds the squares; false for a NaN
+    dtype = torch.float32 if usual else torch.float64
+    theirs, reference, sizes = (x.to(dtype) for x in (theirs, reference, sizes))
+    if not usual:  # a value that is finite in neither is no difference
+        finite = reference.isfinite()
         theirs = torch.where(finite, theirs, torch.where(theirs.isfinite(), math.inf, 0.0))
-        reference = reference.where(finite, 0.0)
-    error = theirs - reference
-    excess = torch.zeros_like(error[:, 0])
+        reference, sizes = reference.where(finite, 0.0), sizes.where(finite, 0.0)
+    error, size = theirs - reference, _squares(reference)
     if name in _FLOATS:
-        info = torch.finfo(_FLOATS[name])
+        eps = torch.finfo(_FLOATS[name]).eps
         # Some files store a norm's weight plus 1, which costs float32's last place at 1.
-        allowed = reference.abs() * info.eps + 2.0**-23
-        expected = allowed.square().sum(1)
-        if (beyond := error.abs() > allowed).any():
-            excess = (error.abs() / allowed * info.eps * beyond).amax(1)
+        allowed = sizes * eps + 2.0**-23
+        expected, excess = _squares(allowed), (error.abs() / allowed).amax(1)
+        excess = eps * excess * (excess > 1)
     else:
-        expected = _expected(reference, name)
-    product = error * reference
-    squares = [x.square().sum(1) for x in (error, reference, product)]
-    return torch.stack([*squares[:2], product.sum(1), squares[2], excess, expected])
+        expected, excess = _expected(sizes, size, name), torch.zeros_like(size)
+    along, fourth = (error * reference).sum(1), _squares(sizes * sizes)
+    return torch.stack([_squares(error), size, along, fourth, excess, expected]).double()
 
 
-def _expected(rows: Tensor, name: str) -> Tensor:
+def _squares(rows: Tensor) -> Tensor:
+    return (rows * rows).sum(1)
+
+
+def _expected(sizes: Tensor, squares: Tensor, name: str) -> Tensor:
     """Each row's squared error. A block's step follows its largest value, so outliers add to it."""
-    known, width = _FORMATS[name], rows.shape[1]
-    size = width if name == "int8" else _BLOCK
-    peaks = F.pad(rows, (0, -width % size)).reshape(len(rows), -1, size).abs().amax(2)
-    squares = torch.maximum((peaks / _USUAL_PEAK).square().sum(1) * size, rows.square().sum(1))
+    known, width = _FORMATS[name], sizes.shape[1]
+    block = width if name == "int8" else _BLOCK
+    peaks = F.pad(sizes, (0, -width % block)).reshape(len(sizes), -1, block).amax(2)
+    squares = torch.maximum(_squares(peaks / _USUAL_PEAK) * block, squares)
     return squares * known.error**2 + width * known.floor**2

@@ -131,4 +131,8 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "Q4_1": _in_blocks(32, partial(_affine, bits=4)),
     "IQ4_NL": _in_blocks(32, _iq4_nl),
     "int8_row": partial(_bytes, half_scale=False),
+    # bitsandbytes by default: outliers of 6 or more stay as they are, and do not set the scale.
+    "int8_row_below_6": lambda x: x.where(
+        x.abs() >= 6, _bytes(x.where(x.abs() < 6, 0.0), half_scale=False)
+    ),
 }

@@ -49,6 +49,8 @@ class Draft:
         for key, value in self.metadata.items():
             if key == "general.alignment":
                 writer.add_custom_alignment(value)
+            elif type(value) is int and 0 <= value < 2**32:
+                writer.add_uint32(key, value)
             elif value is not None:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, values in self.tensors.items():
@@ -69,16 +71,21 @@ def checkpoint(parent, family="llama", **changes):
     return folder
 
 
-def convert(folder):
+def convert(folder, *, vocabulary=True):
     source = Source("", folder)
     (spec, layout), config = source.describe(), source.config().values
     architecture = _ARCHITECTURES.get(spec.family, spec.family)
     member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(member, spec.n_blocks)
-    draft = Draft(architecture, vocabulary_of((folder / "tokenizer.json").read_text()), {})
+    draft = Draft(architecture, {"tokenizer.ggml.model": "none"}, {})
+    if vocabulary:
+        draft.metadata = vocabulary_of((folder / "tokenizer.json").read_text())
     for name, tensor in load_file(folder / "model.safetensors").items():
         short = name.removeprefix("transformer.") if architecture == "bloom" else name
         new = names.get_name(short, try_suffixes=(".weight", ".bias"))
+        if any(name.endswith(f".{buffer}") for buffer in layout.junk):
+            continue
+        tensor = tensor.float()
         if architecture == "llama" and ("attn_q" in new or "attn_k" in new):
             halves = tensor.unflatten(0, (-1, spec.d_head)).chunk(2, 1)
             tensor = torch.stack(halves, 2).reshape(tensor.shape)
@@ -119,7 +126,7 @@ def convert(folder):
 
 
 def _add_rotary(draft, rotary, config):
-    scaling = config.get("rope_scaling", {})
+    scaling = config.get("rope_scaling") or {}
     kind = scaling.get("rope_type")
     draft.set(rope__dimension_count=rotary.dims, rope__freq_base=rotary.base)
     draft.set(rope__freq_base_swa=config.get("rope_local_base_freq"))

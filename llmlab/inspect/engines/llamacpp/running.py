@@ -26,14 +26,16 @@ def run_child(engine: LlamaCpp, rows: list[list[int]], n_decoded: int, folder: P
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
         "GGML_NO_BACKTRACE": "1",  # or a failed assertion attaches a debugger
     }
-    with (folder / "log.txt").open("wb") as file:  # `run` kills the child on an interrupt
-        status = subprocess.run(
-            [sys.executable, "-P", _CHILD, folder],
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            env=environment,
-        ).returncode
+    command = [sys.executable, "-P", str(_CHILD), str(folder)]
+    with (folder / "log.txt").open("wb") as file:
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment
+        )
+        try:
+            status = child.wait()
+        finally:  # on an interrupt
+            child.kill()
+            child.wait()
     log = (folder / "log.txt").read_text(encoding="utf-8", errors="replace")
     if status:
         lines = [f"    {line:.300}" for line in log.splitlines() if line.strip(". ")]

@@ -6,6 +6,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import llmlab
+from llmlab.models.tiny import CONFIGS
 from tests.inspect.engines.live_models import (
     ATTENTIONS,
     IDS,
@@ -16,7 +17,8 @@ from tests.inspect.engines.live_models import (
     quantised,
     theirs,
 )
-from tests.support import BANANA, DTYPES, GPT2, LONGROPE, PYTHIA, SMOLLM, load_config
+from tests.models.oracle import save_random
+from tests.support import BANANA, DTYPES, GPT2, LONGROPE, PYTHIA, SMOLLM, load_config, random_ids
 
 PROMPTS = ["Hello!", "Hi"]  # the second is padded
 _IN_MAKE_TEST = ("llama", "gemma3_text", "gpt2", "gpt_neox", "falcon_40b", "bloom")
@@ -174,6 +176,27 @@ def test_a_cache_that_errs_only_while_decoding(attention, spoilt, monkeypatch):
     fault = verify(module).first
     site = "attn.pattern" if (attention, spoilt) == ("eager", 0) else "attn.z"
     assert (fault.site, fault.step, fault.token) == (f"blocks.2.{site}", 1, 6)
+
+
+@pytest.mark.full
+def test_casting_a_module_rounds_its_rotary_frequencies():
+    ids = random_ids(1, 300)
+    llmlab.verify(theirs(dtype=torch.bfloat16), ours(), ids).assert_passed()
+    fault = llmlab.verify(theirs().bfloat16(), ours(), ids).first
+    assert fault.site == "blocks.0.attn.rot_q"
+    assert "frequencies that were rounded to bfloat16" in str(fault.explanation)
+
+
+def test_a_text_model_within_a_multimodal_one(tmp_path):
+    text = {key: value for key, value in CONFIGS["gemma3_text"].items() if key != "model_type"}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    options = {"text_config": text | {"vocab_size": 300}, "mm_tokens_per_image": 1}
+    save_random(
+        tmp_path, "gemma3", options | {"vision_config": vision | {"num_attention_heads": 2}}
+    )
+    dump = llmlab.capture(load_theirs(tmp_path), IDS, max_new_tokens=2)
+    assert {"embed", "blocks.3.attn.rot_q", "ln_final"} <= set(dump)
+    llmlab.verify(dump, tmp_path).assert_passed()
 
 
 def test_positions_that_ignore_padding():

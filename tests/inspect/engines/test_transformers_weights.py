@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from llmlab.inspect.engines.formats import weight_error
+from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.engines.transformers.bitsandbytes import compute_dtype, dequantised
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
 from llmlab.models.layout import parameters
@@ -92,12 +93,24 @@ def test_bitsandbytes_is_dequantised(format, layout, options):
     dump = capture_module(module, ONE, 0)
     assert dump.arithmetic.weights["blocks.3.attn.k"] == format
     assert "logits" not in dump.arithmetic.weights
-    assert dump.arithmetic.inputs.get("blocks.0.mlp_out") == {"int8": "int8_row"}.get(format)
+    assert bool(dump.arithmetic.inputs) == (format == "int8")
     stored = dump.parameters.get(0, "attn_out.weight")
     layer = module.get_submodule(stored.name.removesuffix(".weight"))
     assert stored.format == format
     used = layer(torch.eye(96)) - (0 if layer.bias is None else layer.bias)
     torch.testing.assert_close(stored.tensor, used.T)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_the_rounding_of_activations_is_that_of_8_bit_layers(threshold):
+    module = quantised("int8", llm_int8_threshold=threshold)
+    dump = capture_module(module, ONE, 0)
+    x = torch.randn(1, 96, generator=torch.Generator().manual_seed(0)).half().float()
+    x[0, 5] = 50
+    weight = dump.parameters.get(0, "attn.q.weight").tensor
+    used = module.model.layers[0].self_attn.q_proj(x)
+    expected = rounded(x, dump.arithmetic.inputs["blocks.0.attn.q"]) @ weight.T
+    assert (used - expected).norm() < 0.3 * (used - x @ weight.T).norm()
 
 
 def test_codes_that_were_repacked_for_the_cpu():

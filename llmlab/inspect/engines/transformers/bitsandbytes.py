@@ -24,12 +24,19 @@ def compute_dtype(layer: Any) -> torch.dtype | None:
     return getattr(layer, "compute_dtype", None)
 
 
+def input_rounding(layer: Any) -> str | None:
+    """An 8-bit layer rounds each token's input too, apart from the outliers past its threshold."""
+    if format_of(layer) != "int8":
+        return None
+    return "int8_row_below_6" if 0 < layer.state.threshold <= 6 else "int8_row"
+
+
 def dequantised(layer: Any) -> Tensor:
     """`[out, in]` in float32 on the CPU."""
     weight = layer.weight
     if weight.is_meta:
         raise Unreadable
-    codes = weight.data.cpu()
+    codes: Tensor = weight.data.cpu()
     if format_of(layer) == "int8":  # the scales move to the layer's state at its first call
         scales = layer.state.SCB if weight.SCB is None else weight.SCB
         return codes.float() * (_plain(scales)[:, None] / 127)

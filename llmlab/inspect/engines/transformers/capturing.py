@@ -114,15 +114,17 @@ def _active_dropout(model: Any) -> str | None:
 
 def _arithmetic(structure: Structure, sites: Mapping[str, Tensor]) -> Arithmetic:
     dtypes = {torch.float32, *(x.dtype for x in sites.values())}
-    weights = {}
+    weights, inputs = {}, {}
     for part in structure.parts.values():
         module = structure.find(part.path)
         layer = None if module is None else base_layer(module)
         if format := bitsandbytes.format_of(layer):
             weights[part.site.name] = format
             dtypes.add(bitsandbytes.compute_dtype(layer) or torch.float32)
+        if rounding := bitsandbytes.input_rounding(layer):
+            inputs[part.site.name] = rounding
     return Arithmetic(
         dtype=dtype_name(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
         weights=weights,
-        inputs={site: "int8_row" for site, format in weights.items() if format == "int8"},
+        inputs=inputs,
     )

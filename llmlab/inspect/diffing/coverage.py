@@ -48,6 +48,7 @@ def notes(found: Findings, distance: Distance) -> Iterator[str]:
         if check.fits and not is_discrete(check.reference) and check.typical_limit > _LOOSE
     ]
     explained = {name for fault in found.faults for name in fault.weights}
+    explained |= {each.name for each in found.untested_parameters() if not found.faults}
     different = [m.name for m in found.mismatches if m.kind != "unreadable"]
     for words, names in {
         "Judged only as part of their parents, for want of a twin": unpaired,

@@ -22,7 +22,7 @@ from llmlab.progress import Tick
 _MARGIN = 1.5  # on the largest change that the disturbed runs showed
 # Disturbed runs: always, while a tensor is wrong at most tokens, and while one is wrong at a few.
 # A near tie flips in only some runs, so the last takes many.
-_ALWAYS, _IF_WIDESPREAD, _IF_RARE = 2, 4, 40
+_ALWAYS, _IF_WIDESPREAD, _IF_RARE = 2, 4, 16
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Check:
     size: Tensor
     spread: Tensor  # the largest change in a disturbed run
     dtype: torch.dtype = torch.float32  # the coarsest that its owner handles
+    is_unstable: bool = False  # rounding decides its shape, as it may an expert's tokens
 
     @property
     def fits(self) -> bool:
@@ -165,11 +166,12 @@ class Examination:
 
         waiting = dict(checks)
         for number in range(_IF_RARE):
-            if number >= _ALWAYS:
+            if number >= _ALWAYS and number % 2 == 0:
                 waiting = {p: c for p, c in waiting.items() if _in_doubt(c, number)}
             if not waiting:
                 break
             self._tick("measuring what rounding explains")
+            self._jitter.begin(number)
             self._disturbed(waiting, {p.owner: step_of(dtypes[p.owner][1]) for p in waiting}, whole)
         return judged
 
@@ -213,24 +215,31 @@ class Examination:
         steps: Mapping[CallId, float],
         whole: Collection[CallId],
     ) -> None:
-        last = list(checks)[-1]
+        last, unseen = list(checks)[-1], dict(checks)
 
         def listen(point: Point, theirs: Tensor, ours: Tensor) -> None:
             if (check := checks.get(point)) and fits(ours, check.reference) and check.fits:
                 rows = check.layout.rows
                 moved = gap(rows(ours), rows(check.reference), finite_only=True).error
                 check.spread = torch.maximum(check.spread, moved)
+                del unseen[point]
             if point == last:
                 raise _Enough
 
         replay = Replay(self.calls, listen, whole=whole)
-        self._partly(replay.run_disturbed, self._reference, self._parts, self._jitter, steps)
+        if self._partly(replay.run_disturbed, self._reference, self._parts, self._jitter, steps):
+            for check in unseen.values():
+                check.is_unstable = True
 
     @staticmethod
-    def _partly(run: Callable[..., Any], *args: Any) -> None:
+    def _partly(run: Callable[..., Any], *args: Any) -> bool:
         """A run that only gathers excuses. If it fails, the errors after that point stand."""
-        with suppress(_Enough, RuntimeError, IndexError, ValueError):
-            run(*args)
+        try:
+            with suppress(_Enough):
+                run(*args)
+        except Exception:
+            return False
+        return True
 
 
 def _in_doubt(check: Check, runs: int) -> bool:

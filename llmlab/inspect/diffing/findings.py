@@ -147,7 +147,8 @@ class Findings:
                 if results and not any(check.is_wrong for check in results):
                     seen = max(c.largest[0] for p, c in checks.items() if p.owner == call)
                     unseen = min(check.largest[1] for check in results)
-                    found += [call] if _CANCELS * unseen < seen < math.inf else []
+                    rerouted = not wrong[call].is_output and checks[wrong[call]].is_unstable
+                    found += [call] if rerouted or _CANCELS * unseen < seen < math.inf else []
         return found
 
     def _fault(self, point: Point) -> ModuleFault:

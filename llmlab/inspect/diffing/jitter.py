@@ -46,11 +46,16 @@ class Jitter(TorchDispatchMode):
     def __init__(self, tf32: frozenset[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._step, self._entered, self._tf32 = 0.0, False, tf32
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator, self._seed, self._sign = torch.Generator(), 0, 1
+
+    def begin(self, run: int) -> None:
+        """An odd run mirrors the one before, so that one of the two tips a near tie."""
+        self._seed, self._sign = run // 2 * 2**24, -1 if run % 2 else 1
 
     def set(self, step: float) -> None:
         """At 0 it also leaves PyTorch's stack of modes if it can, since being there slows ops."""
-        self._step = step
+        self._step, self._seed = step, self._seed + 1
+        self._generator.manual_seed(self._seed)  # which keeps mirrored runs in step
         if step and not self._entered:
             self._entered = True
             self.__enter__()  # type: ignore[no-untyped-call]
@@ -83,7 +88,9 @@ class Jitter(TorchDispatchMode):
 
     def _moved(self, x: Tensor, step: float) -> Tensor:
         signs = torch.randint(2, x.shape, generator=self._generator, dtype=torch.int8, device="cpu")
-        moved = torch.empty_like(x).copy_(x + x * (2 * signs - 1).to(x.device) * step)
+        moved = torch.empty_like(x).copy_(
+            x + x * (2 * signs - 1).to(x.device) * (self._sign * step)
+        )
         if x.is_complex():
             return moved
         # A tensor of whole numbers is a mask, positions or counts, and is exact.

@@ -64,7 +64,7 @@ class Diff(Checked):
         return plots.by_call(self._title, self._headline(), self._rows, self.first)
 
     def report(self, path: PathLike) -> "Report":
-        """Write one HTML file for a bug tracker. It holds no weights and no inputs."""
+        """Write one HTML file for a bug tracker. It holds no inputs, and no whole weights."""
         from llmlab.inspect.diffing.report import write_report
 
         return write_report(self, path)

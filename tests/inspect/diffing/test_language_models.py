@@ -56,6 +56,7 @@ def drop_the_mask(module, args, kwargs):
     return args, kwargs | {"attention_mask": None}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("change", "site", "cause"),
     [
@@ -78,6 +79,7 @@ def test_faults_in_bfloat16(change, site, cause):
     assert result.table.wrong.sum() == 1
 
 
+@pytest.mark.full
 def test_positions_computed_in_half_precision():
     """The table's dtype alone would excuse errors this large at late tokens."""
     module = causal(num_hidden_layers=1, dtype=torch.bfloat16)
@@ -93,13 +95,14 @@ def test_positions_computed_in_half_precision():
 
 
 def test_padding_is_left_out():
-    inputs, module = padded(), causal()
+    inputs, reference = padded(), causal(num_hidden_layers=1)
+    module = twin(reference)
     cells = (inputs["attention_mask"] == 0)[..., None]
     module.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y.masked_fill(cells, 50))
-    result = llmlab.diff(module, causal(), inputs)
+    result = llmlab.diff(module, reference, inputs)
     assert (result.passed, result.kl) == (True, 0)
     cells[1, 6] = True
-    first = llmlab.diff(module, causal(), inputs).first
+    first = llmlab.diff(module, reference, inputs).first
     assert (first.site, first.row, first.token) == ("model.layers.0.mlp", 1, 6)
 
 
@@ -117,6 +120,7 @@ def test_a_cache_is_not_advanced():
     assert cache.get_seq_length() == 9
 
 
+@pytest.mark.full
 def test_a_head_that_lost_its_tie():
     reference = causal(tie_word_embeddings=True)
     module = twin(reference)

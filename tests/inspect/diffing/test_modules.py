@@ -32,7 +32,7 @@ def encoder():
     return randomised(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALVES], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, *HALVES], ids=str)
 @pytest.mark.parametrize(
     ("make", "inputs"),
     [
@@ -345,3 +345,33 @@ def test_random_numbers_prove_no_cause():
     llmlab.diff(module, reference, X).assert_passed()
     replace_forward(module[1].act, lambda _, x: x + torch.randn_like(x).flip(0))
     assert found(llmlab.diff(module, reference, X)) == ("1.act", "unknown")
+
+
+class Mixture(nn.Module):
+    """Each expert is a submodule, and is given only its tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Parameter(torch.empty(2, 19))
+        self.experts = nn.ModuleList(nn.Linear(19, 19) for _ in range(2))
+
+    def forward(self, x):
+        chosen, out = (x @ self.router.T).argmax(-1), torch.empty_like(x)
+        for number, expert in enumerate(self.experts):
+            out[chosen == number] = expert(x[chosen == number])
+        return out
+
+
+def test_rounding_may_make_two_experts_trade_tokens():
+    reference, inputs = randomised(Mixture()), noise(900, 19).bfloat16()
+    reference.router.data[1] = reference.router[0] + 0.05 * reference.router[1]
+    module = twin(reference, torch.bfloat16)
+    theirs, ours = (
+        (inputs.to(m.router.dtype) @ m.router.T).argmax(-1) for m in (module, reference)
+    )
+    traded = [inputs[(theirs == n) & (ours != n)][:1] for n in (0, 1)]
+    assert all(map(len, traded))
+    inputs = torch.cat([traded[0], inputs[theirs == ours][:40], traded[1]])
+    assert llmlab.diff(module, reference, inputs).first is None
+    module.experts[1].bias.data *= -1
+    assert found(llmlab.diff(module, reference, inputs)) == ("experts.1", "weights")

@@ -82,12 +82,12 @@ class Case:
         return llmlab.verify(self.dump, self.folder, dtype=self.dtype)
 
 
-def draw(root, seed, kind=None):
+def draw(root, seed, kind=None, subsets=SUBSETS):
     """A run with a bug of this kind, or a healthy one, and how many draws were too faint."""
     faint = 0
     for attempt in count():
         rng = random.Random(f"{seed} {kind} {attempt}")
-        family, dtype, subset = map(rng.choice, (list(FAMILIES), DTYPES, SUBSETS))
+        family, dtype, subset = map(rng.choice, (list(FAMILIES), DTYPES, subsets))
         style = {"coarse": rng.random() < 0.5, "fused": rng.random() < 0.3}
         port = Port(root / family, dtype, **style)
         bugs = sorted((bug for bug in possible_bugs(port) if bug.kind == kind), key=repr)

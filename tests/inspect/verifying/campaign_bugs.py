@@ -24,7 +24,7 @@ KINDS = (
 )
 # These are no known misreading, so any explanation of one is wrong.
 UNEXPLAINED = (
-    *("rows_reversed", "last_tile_skipped", "heads_rolled", "channels_negated"),
+    *("columns_reversed", "last_tile_skipped", "heads_rolled", "channels_negated"),
     *("one_token_zeroed", "softmax_plus_one"),
 )
 ROPE, SCORES = ("attn.rot_q", "attn.rot_k"), ("attn.scores",)
@@ -84,7 +84,7 @@ def possible_bugs(port):
     yield Bug("scale_factor", ("embed",), 96**0.5 if arch.embed_scale == 1 else 96**-0.5)
 
     for site in ("attn.v", "attn_out", "mlp.pre", "mlp_out"):
-        yield from (Bug(kind, (site,)) for kind in ("rows_reversed", "last_tile_skipped"))
+        yield from (Bug(kind, (site,)) for kind in ("columns_reversed", "last_tile_skipped"))
     for site in ("ln1", "attn.q", "mlp.post", "resid_post"):
         yield from (Bug(kind, (site,)) for kind in ("channels_negated", "one_token_zeroed"))
     yield Bug("heads_rolled", ("attn.z",))

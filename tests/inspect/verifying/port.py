@@ -205,8 +205,10 @@ class Port:
         weight = self.weights[self.named(local) + ".weight"]  # [out, in]
         if self.bug("weight_transposed", local):
             weight = weight.T
-        if self.bug("rows_reversed", local):
+        if self.bug("channel_order", local):
             weight = weight[::-1]
+        if self.bug("columns_reversed", local):
+            weight = weight[:, ::-1]
         if self.bug("last_tile_skipped", local):
             x, weight = x[:, :-8], weight[:, :-8]
         return self.permuted(local, self.inner(x @ weight.T) + self.bias(local))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.inspect.verifying.campaign import campaign, write_checkpoints
+from tests.inspect.verifying.campaign import campaign, draw, mark, write_checkpoints
+from tests.inspect.verifying.campaign_bugs import KINDS
 
 
 @pytest.fixture(scope="module")
@@ -10,18 +11,17 @@ def root(tmp_path_factory):
     return write_checkpoints(tmp_path_factory.mktemp("checkpoints"))
 
 
-def assert_no_wrong_verdict(score):
-    wrong = [line for line in score.imperfect if not line.startswith("unexplained")]
-    assert not wrong, "\n".join(wrong)
-
-
-def test_a_sample(root):
-    assert_no_wrong_verdict(campaign(root, range(1000, 1005)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_explained_where_all_sites_are_dumped(root, kind):
+    case, _ = draw(root, 1000, kind, ["all"])
+    result = case.verify()
+    assert mark(case, result) == "explained", f"{case.words}\n{result}"
 
 
 @pytest.mark.full
 def test_the_campaign(root):
     score = campaign(root, range(280))
-    assert_no_wrong_verdict(score)
+    wrong = [line for line in score.imperfect if not line.startswith("unexplained")]
+    assert not wrong, "\n".join(wrong)
     assert (score.marks["clear"], score.marks["rightly unexplained"]) == (280, 40)
     assert score.marks["explained"] >= 0.9 * 240, "\n".join(score.imperfect)

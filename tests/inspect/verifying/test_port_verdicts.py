@@ -12,7 +12,7 @@ from llmlab.models.tiny import write_checkpoint
 from tests.inspect.verifying.campaign import SUBSETS, chosen, dumped, explains, write_checkpoints
 from tests.inspect.verifying.campaign_bugs import FAMILIES, NORMS, ROPE, SCORES
 from tests.inspect.verifying.port import Bug, Port
-from tests.support import DOWN, editing_tensors, overflow_qk
+from tests.support import DOWN, DTYPES, editing_tensors, overflow_qk
 
 IDS = list(b"Once upon a time")
 
@@ -60,10 +60,23 @@ def test_the_usual_bugs_of_a_llama(deep, kind, sites, value, site, block, subset
     assert str(fault.explanation) in str(fault)
 
 
-@pytest.mark.parametrize("dtype", [full("float32"), full("float16"), "bfloat16"])
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("subset", SUBSETS)
-def test_a_healthy_port_passes(deep, subset, dtype):
+def test_a_deep_healthy_port_passes(deep, subset, dtype):
     verified(deep, (), subset, dtype).assert_passed()
+
+
+@pytest.mark.parametrize("subset", SUBSETS)
+def test_a_healthy_port_passes(root, subset):
+    verified(root / "llama", (), subset, "bfloat16").assert_passed()
+
+
+def test_reversed_rows_are_explained_and_reversed_columns_are_not(root):
+    rows = Bug("channel_order", ("mlp_out",), block=2)
+    assert explains(verified(root / "llama", [rows]).first.explanation, rows)
+    fault = verified(root / "llama", [Bug("columns_reversed", ("mlp_out",), block=2)]).first
+    assert (fault.site, fault.explanation) == ("blocks.2.mlp_out", None)
 
 
 def permuted(letters):

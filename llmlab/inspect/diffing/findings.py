@@ -227,7 +227,7 @@ class Findings:
         if self.exam.calls[point.owner].is_random and twins[2].training == twins[3].training:
             return "unknown", [], "it draws random numbers, and the reference may draw others"
         same = "its weights do not explain that" if held else "its weights agree"
-        same = same if held or list(twins.theirs.parameters()) else ""
+        same = same if held or any(True for _ in twins.theirs.parameters()) else ""
         clues = "; ".join(list(self._clues(point.owner))[:_MOST_CLUES])
         return (
             "code",

@@ -43,6 +43,7 @@ def test_a_merge_that_leaves_the_experts_at_the_base(dtype, size):
     assert all(site.endswith("experts") for site in result.table.site[result.table.wrong])
 
 
+@pytest.mark.full
 def test_a_near_tie_in_a_router_is_no_fault():
     reference = causal("mixtral", num_hidden_layers=1, **MIXTURE)
     router = reference.model.layers[0].mlp.gate.weight.data
@@ -112,12 +113,16 @@ def test_a_cache_is_not_advanced():
     cache = reference(ids[:, :9], mask[:, :9]).past_key_values
     step = {"input_ids": ids[:, 9:], "attention_mask": mask, "past_key_values": cache}
     llmlab.diff(causal("llama", "sdpa", torch.bfloat16), reference, step).assert_passed()
+    assert cache.get_seq_length() == 9
+
+
+@pytest.mark.full
+def test_a_fault_in_decoding():
+    reference, ids = causal(), padded()["input_ids"]
+    step = {"input_ids": ids[:, 9:10], "past_key_values": reference(ids[:, :9]).past_key_values}
     (module := causal()).model.layers[1].self_attn.layer_idx = 0  # it reads another layer's cache
-    step["attention_mask"] = None
-    step["input_ids"] = ids[:, 9:10]
     module.set_attn_implementation("sdpa")
     assert found(llmlab.diff(module, reference, step)) == ("model.layers.1.self_attn", "code")
-    assert cache.get_seq_length() == 9
 
 
 @pytest.mark.full

@@ -19,7 +19,12 @@ from tests.inspect.diffing.modules import (
 from tests.inspect.pictures import texts
 
 X, IMAGES = noise(2, 5, 19), noise(3, 3, 11, 13)
-HALVES = [torch.float16, torch.bfloat16]
+
+
+def bfloat16_and(*dtypes):
+    """The coarsest dtype always, and the others in the full suite."""
+    others = [pytest.param(dtype, marks=pytest.mark.full) for dtype in dtypes]
+    return pytest.mark.parametrize("dtype", [torch.bfloat16, *others], ids=str)
 
 
 def found(result):
@@ -32,7 +37,7 @@ def encoder():
     return randomised(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, *HALVES], ids=str)
+@bfloat16_and(torch.float16, torch.float32, torch.float64)
 @pytest.mark.parametrize(
     ("make", "inputs"),
     [
@@ -50,7 +55,7 @@ def test_healthy_modules_pass(make, inputs, dtype):
     assert not result.table.wrong.any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@bfloat16_and(torch.float16, torch.float32)
 def test_a_weight_and_later_code(dtype):
     reference = stack()
     module = twin(reference, dtype)
@@ -88,7 +93,7 @@ def test_faults_in_a_convolutional_net(change, site, cause, words):
     assert words in str(result.first)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@bfloat16_and(torch.float32)
 @pytest.mark.parametrize(
     "forward",
     [
@@ -362,6 +367,7 @@ class Mixture(nn.Module):
         return out
 
 
+@pytest.mark.full
 def test_rounding_may_make_two_experts_trade_tokens():
     reference, inputs = randomised(Mixture()), noise(900, 19).bfloat16()
     reference.router.data[1] = reference.router[0] + 0.05 * reference.router[1]

@@ -59,7 +59,8 @@ def format_error(call: OpCall, weight_format: str) -> Tensor:
     rows: Tensor = call.args[1 if call.op == "linear" else 0]
 
     def blocks(x: Tensor) -> Tensor:
-        return functional.pad(x.float(), (0, -x.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
+        padded = functional.pad(x.float(), (0, -x.shape[-1] % _BLOCK))
+        return torch.unflatten(padded, -1, (-1, _BLOCK))
 
     # The largest of 32 normal values is about 2.4 times their rms.
     sizes: Tensor = (blocks(rows).abs().amax(-1) / 2.4).square()

@@ -15,6 +15,7 @@ from llmlab.placement.units import describe_unit
 # A factor at one of these sites is also an attention scale, and is reported as that.
 _BEFORE_SCORES = ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm", "attn.rot_q", "attn.rot_k")
 
+_GATED = {"mlp.pre", "mlp.pre_linear"}
 Key = tuple[str, str, tuple[int, ...]]  # a misreading's kind and words, and the ops that make it
 
 
@@ -52,6 +53,8 @@ def candidates_of(
             in_unit = tuple(i for i in at if operations[i].site.unit == site.unit)
             same_site = tuple(i for i in at if operations[i].site.local == site.local)
             places.setdefault(in_unit, f"in {describe_unit(site.unit)}")
+            if at[index].together:
+                continue
             places.setdefault(same_site, f"at every {site.local}")
             if is_short or label[0] in ("position_offset", "bias_dropped", "weight_transposed"):
                 places.setdefault((index,), f"at {site.shown_as}")
@@ -76,7 +79,9 @@ def _misreadings_at(
         is_scaled &= operation.op != "add" and not (has_scores and site.local in _BEFORE_SCORES)
     if is_scaled:
         yield from tokenwise.scalings(operation)
-    if is_last and site.local in ("mlp.pre", "mlp.pre_linear"):
+    if site.local in _GATED and _GATED.issubset(each.site.local for each in chain.operations):
+        yield tokenwise.both_scaled(operation)
+    if is_last and site.local in _GATED:
         for other in siblings:
-            if other.site.local in {"mlp.pre", "mlp.pre_linear"} - {site.local}:
+            if other.site.local in _GATED - {site.local}:
                 yield tokenwise.swapped(operation, other)

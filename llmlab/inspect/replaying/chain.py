@@ -9,6 +9,7 @@ from torch import Tensor
 from llmlab.inspect.judging.errors import by_head, joined
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import MANY, Replay
+from llmlab.kernels import masks
 
 
 class Chain:
@@ -55,7 +56,7 @@ class Chain:
 
     def is_reproduced(self, changed: Mapping[int, Operation], idle: Tensor | None) -> bool:
         operations = [changed.get(index, each) for index, each in enumerate(self.operations)]
-        findings = Replay(self.recorded, MANY).advance(operations)
+        findings = Replay(self.recorded, MANY // 2).advance(operations)
         excess = joined(each.errors for each in findings if each.errors is not None).excess
         if idle is not None:
             excess = excess.masked_fill(idle[:, : excess.shape[1]], 0)
@@ -74,5 +75,10 @@ class Chain:
         return values
 
     def _comparable(self, x: Tensor) -> Tensor:
-        """Scores matter only through their softmax."""
+        """Scores matter only through their softmax, and products only where they are not masked."""
+        if self.site.local == "attn.qk":
+            last = self.operations[-1]
+            distance = masks.distances(x.shape[-2], x.shape[-1], x.device)
+            seen = masks.visible(distance, last.tokens.padding, last.options.get("window"))
+            return torch.where(seen, x.float(), 0)
         return by_head(x.float().softmax(-1) if self.site.local == "attn.scores" else x.float())

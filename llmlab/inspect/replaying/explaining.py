@@ -90,6 +90,9 @@ def _choose(
     # Our own float32 arithmetic blurs a comparison at float32's level.
     factor = 2 if trials[0].chain.operations[-1].dtype == torch.float32 else ALIKE
     alike = [trial for trial in trials if trial.fit.left <= factor * trials[0].fit.left]
+    alike = [trial for trial in alike if trial.chain.is_reproduced(trial.changed(), idle)]
+    if not alike:
+        return None
     # A cap that is left out is also a very large one, and the simpler reading is meant.
     plain = {trial.candidate.misreading.kind for trial in alike if trial.fit.number is None}
     alike = [t for t in alike if t.fit.number is None or t.candidate.misreading.kind not in plain]
@@ -99,9 +102,7 @@ def _choose(
     if not _agree(alike):
         return None
     # Of the same misreading in places that act alike, the most widespread, and then the latest.
-    fit, chain, winner = best = max(alike, key=lambda t: (not t.candidate.where, *t.candidate.at))
-    if not chain.is_reproduced(best.changed(), idle):
-        return None
+    fit, _, winner = max(alike, key=lambda t: (not t.candidate.where, *t.candidate.at))
     misreading = winner.misreading
     words = misreading.words.format(spell(fit.number or 0), right=spell(misreading.right or 0))
     places = {trial.candidate.where for trial in alike}

@@ -92,7 +92,9 @@ class FaultFinder:
     def _explain(self, site: Site) -> Explanation | None:
         exam = self._exam
         errors, n = exam.judged[site.name].errors, exam.recorded[site.name].shape[-2]
-        if errors.own.isinf().any() or not self._can_explain(site):
+        got = exam.recorded[site.name]
+        is_mask = (got == -math.inf) & (site.local == "attn.scores")
+        if not (got.isfinite() | is_mask).all() or not self._can_explain(site):
             return None
         operations = [each for chain in self._reference.chains([site.name]) for each in chain]
         wrong = errors.excess[:, -n:] > 1
@@ -149,8 +151,11 @@ class FaultFinder:
 
         explained = percent(limit) if limit > 1e-20 else "none"
         size = f"off by {percent(own)}, where rounding explains {explained}"
+        if not math.isfinite(own):
+            is_masked = site.local == "attn.scores" and not (onset and onset.site == name)
+            size = "a key that it should see is masked" if is_masked else "not finite"
         where = self._run.words(row, token) + f" (and {count - 1} more)" * bool(count > 1)
-        sentence = f"Wrong at {name}, {where}: {size if math.isfinite(own) else 'not finite'}; "
+        sentence = f"Wrong at {name}, {where}: {size}; "
         sentence += "; ".join(clauses)
         if advice := scope.next_dump(self._reference, between):
             sentence += f". {advice}"

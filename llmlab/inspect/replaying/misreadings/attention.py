@@ -54,6 +54,12 @@ def _masks(op: Operation, clues: Clues) -> Iterator[Misreading]:
     real = True if padding is None else ~padding[:, None, None]
     words = "it matches attention that also sees later tokens"
     yield fixed("not_causal", words, op.with_options(mask=lambda d, seen: seen | (d < 0) & real))
+    if prompt := op.tokens.prompt_length:  # later tokens are there only within the prompt
+
+        def ahead(distance: Tensor, seen: Tensor) -> Tensor:
+            return seen | (distance < 0) & real & (distance[:, :1] - distance < prompt)
+
+        yield fixed("not_causal", f"{words} of the prompt", op.with_options(mask=ahead))
     if padding is not None:
         unmasked = replace(op, tokens=replace(op.tokens, padding=None))
         yield fixed("padding", "it matches attention that also sees the padding", unmasked)
@@ -72,9 +78,8 @@ def _masks(op: Operation, clues: Clues) -> Iterator[Misreading]:
         sorted(size for size in sizes if size > 0 and size != window),
         window,
     )
-    known = op.tokens.prompt_length
-    for prompt in [known] if known else range(max(1, clues.token - 2), clues.token + 1):
-        yield from _stale(op, prompt)
+    for start in [prompt] if prompt else range(max(1, clues.token - 2), clues.token + 1):
+        yield from _stale(op, start)
 
 
 def _stale(op: Operation, prompt: int) -> Iterator[Misreading]:

@@ -17,6 +17,7 @@ class Misreading(NamedTuple):
     guesses: Sequence[float] = ()  # none if there is no number
     right: float | None = None
     fit: Literal["linear", "log"] | None = None  # None takes the best guess as it is
+    together: bool = False  # it is made at all the ops of a block that offer it, or at none
 
 
 class Clues(NamedTuple):

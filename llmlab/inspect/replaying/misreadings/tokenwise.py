@@ -23,6 +23,11 @@ def scalings(operation: Operation) -> Iterator[Misreading]:
         yield Misreading("scale_factor", words, change, (0.1, 0.5, 2, 10, 1000), 1.0, "linear")
 
 
+def both_scaled(operation: Operation) -> Misreading:
+    words = "it matches the gate and up projections both multiplied by {}"
+    return next(scalings(operation))._replace(words=words, together=True)
+
+
 def reordered(operation: Operation, order: Tensor) -> Misreading:
     start = ", ".join(map(str, order[:4].tolist()))
     words = f"it matches the right values with their channels in the order {start}, …"

@@ -23,8 +23,8 @@ lab: .venv/.installed
 test: lint
 	$(PYTEST) -m "not full"
 
-# The heavy tests that `make test` leaves out.
-test-full: .venv/.installed-dev
+# The heavy tests that `make test` leaves out. The first run compiles llama.cpp, for some minutes.
+test-full: .venv/.installed-llamacpp
 	$(PYTEST) -m full
 
 quick: lint
@@ -79,3 +79,9 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev$(PROOFS)]"
 	touch .venv/.installed $@
+
+# Only llama.cpp's own library is built, without its image models and its programs' helpers.
+.venv/.installed-llamacpp: .venv/.installed-dev
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.ci/llama-only.cmake' $$CMAKE_ARGS" \
+		$(INSTALL) ".[llamacpp]"
+	touch $@

@@ -55,11 +55,20 @@ EXPECTED = {
         ["Onsets absorbed: 1", "+inf at gpt_neox.layers.5.attention", "matmul", "All finite"],
         2,
     ),
+    "07-check-llama-cpp.ipynb": (
+        'assert result.first.explanation.kind == "rope_base" and healthy.passed',
+        ["blk.0.attn_q.weight", "KV cache in Q4_0", "a rotary base of 10,000"],
+        1,
+    ),
 }
+FULL = {"07-check-llama-cpp.ipynb"}  # only `make test-full` installs llama.cpp
+NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in FULL)) for name in NAMES]
+)
 def test_notebook(name, tmp_path):
     last_cell, words, n_pictures = EXPECTED[name]
     notebook = nbformat.read(NOTEBOOKS / name, as_version=4)

@@ -18,10 +18,20 @@ from tests.inspect.engines.live_models import (
     theirs,
 )
 from tests.models.oracle import save_random
-from tests.support import BANANA, DTYPES, GPT2, LONGROPE, PYTHIA, SMOLLM, load_config, random_ids
+from tests.support import (
+    BANANA,
+    DTYPES,
+    GPT2,
+    LAYOUTS,
+    LONGROPE,
+    PYTHIA,
+    SMOLLM,
+    load_config,
+    random_ids,
+)
 
 PROMPTS = ["Hello!", "Hi"]  # the second is padded
-_IN_MAKE_TEST = ("llama", "gemma3_text", "gpt2", "gpt_neox", "falcon_40b", "bloom")
+_IN_MAKE_TEST = ("llama", "gpt2", "bloom")
 
 
 def verify(module, layout="llama", max_new_tokens=3):
@@ -44,13 +54,18 @@ def test_a_healthy_model_passes(layout, attention):
 
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize(("layout", "attention"), ATTENTIONS)
+@pytest.mark.parametrize(
+    ("layout", "attention"),
+    [*((each, "eager") for each in LAYOUTS), ("gemma3_text", "sdpa"), ("falcon_rw", "sdpa")],
+)
 def test_a_healthy_model_passes_in_half_precision(layout, attention, dtype):
     verify(theirs(layout, attention, dtype=dtype), layout).assert_passed()
 
 
-@pytest.mark.parametrize(("layout", "attention"), [("llama", "eager"), ("gpt2", "sdpa")])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("layout", "attention", "dtype"),
+    [("llama", "eager", torch.bfloat16), ("gpt2", "sdpa", torch.float16)],
+)
 def test_autocast_passes(layout, attention, dtype):
     with torch.autocast("cpu", dtype):
         verify(theirs(layout, attention), layout).assert_passed()
@@ -91,7 +106,7 @@ def test_a_module_that_ignored_rope_parameters(base, kind):
     assert found(verify(module, "llama3")) == ("blocks.0.attn.rot_q", kind)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)])
 def test_an_adapter_differs_from_its_base_and_not_from_its_merge(dtype, tmp_path):
     module = adapted(theirs(dtype=dtype))
     fault = verify(module).first

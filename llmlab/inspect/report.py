@@ -1,5 +1,6 @@
 """A trace as one HTML file that needs nothing else: no script, no font and no network."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -44,11 +45,30 @@ class Report:
         return f"<p>Written to {escape(str(self.path))}</p>{frame}"
 
 
-def write_report(trace: "Trace", path: archive.PathLike, findings: Findings) -> Report:
+def write_page(path: archive.PathLike, make: Callable[[], str]) -> Report:
+    """A path that cannot be written is refused before the page is made."""
     with archive.replacing(path) as partial:
-        text = page(trace, findings)
+        text = make()
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     return Report(archive.as_path(path), text)
+
+
+def document(title: str, verdict: str, sections: Mapping[str, str]) -> str:
+    """`verdict` and the sections are HTML. An empty section is left out."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{escape(title)}</h1>\n{verdict}\n"
+        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
+        + "</body></html>\n"
+    )
+
+
+def write_report(trace: "Trace", path: archive.PathLike, findings: Findings) -> Report:
+    return write_page(path, lambda: page(trace, findings))
 
 
 def page(trace: "Trace", findings: Findings | None = None) -> str:
@@ -84,17 +104,8 @@ def page(trace: "Trace", findings: Findings | None = None) -> str:
         ),
         "To reproduce": markup.text(trace.to_code()),
     }
-    title = escape(f"llmlab report: {trace._name}")
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{title}</h1>\n{report_sections.verdict(trace, findings)}\n"
-        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
-        + "</body></html>\n"
-    )
+    verdict = report_sections.verdict(trace, findings)
+    return document(f"llmlab report: {trace._name}", verdict, sections)
 
 
 def _onsets(trace: "Trace") -> str:

@@ -12,21 +12,17 @@ from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.inspect.comparing.error_map import ErrorMap
 from llmlab.inspect.comparing.fault import Fault
 from llmlab.inspect.files import archive
-from llmlab.inspect.report import _STYLE, Report
+from llmlab.inspect.report import Report, document, write_page
 from llmlab.inspect.words import percent
 from llmlab.models.tokenizer.partial import join_tokens
 from llmlab.placement.units import Unit, selector_for
 
 _MOST_LINES = 20  # of a table
 _MOST_CHARACTERS = 4000  # of a row's text
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def write_report(result: Comparison, path: archive.PathLike) -> Report:
-    with archive.replacing(path) as partial:
-        text = _page(result)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    return Report(archive.as_path(path), text)
+    return write_page(path, lambda: _page(result))
 
 
 def _page(result: Comparison) -> str:
@@ -47,15 +43,7 @@ def _page(result: Comparison) -> str:
         "Versions": markup.table([], versions.items()),
     }
     title = f"llmlab report: {'passed' if result.passed else 'did not pass'}"
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}: {escape(result._title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{title}</h1>\n{result._verdict_html()}\n"
-        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
-        + "</body></html>\n"
-    )
+    return document(title, result._verdict_html(), sections)
 
 
 def _fault(result: Comparison, fault: Fault) -> str:

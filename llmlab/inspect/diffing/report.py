@@ -3,25 +3,20 @@
 import math
 import sys
 from collections.abc import Sequence
-from html import escape
 
 from llmlab import markup
 from llmlab.inspect.diffing import plots
 from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.files import archive
-from llmlab.inspect.report import _STYLE, Report
+from llmlab.inspect.report import Report, document, write_page
 from llmlab.inspect.words import percent
 
 _MOST_LINES = 30  # of a table
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _LIBRARIES = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")
 
 
 def write_report(result: Diff, path: archive.PathLike) -> Report:
-    with archive.replacing(path) as partial:
-        text = _page(result)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    return Report(archive.as_path(path), text)
+    return write_page(path, lambda: _page(result))
 
 
 def _page(result: Diff) -> str:
@@ -40,16 +35,7 @@ def _page(result: Diff) -> str:
         "Inputs": markup.text(result._inputs),
         "Versions": markup.table([], versions),
     }
-    title = escape(f"llmlab diff: {result._title}")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{title}</h1>\n{result._verdict_html()}\n"
-        + "".join(f"<h2>{name}</h2>\n{body}\n" for name, body in sections.items() if body)
-        + "</body></html>\n"
-    )
+    return document(f"llmlab diff: {result._title}", result._verdict_html(), sections)
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -28,6 +28,8 @@ def wrong_weight(site: Site, stored: Stored, right: Tensor) -> WrongWeight | Non
             f"{stored.name} has the shape {list(theirs.shape)}, and the reference's "
             f"{list(right.shape)}. Give a reference with the same architecture."
         )
+    if theirs.equal(right):
+        return None
     error, limit = weight_error(theirs, right, stored.format)
     if not math.isfinite(error):
         words = "is not finite"

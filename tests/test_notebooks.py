@@ -55,13 +55,22 @@ EXPECTED = {
         ["Onsets absorbed: 1", "+inf at gpt_neox.layers.5.attention", "matmul", "All finite"],
         2,
     ),
+    "06-debug-a-port.ipynb": (
+        'assert "Rome" in continuation()',
+        [
+            *("Wrong at logits", "Wrong at blocks.0.resid_post", "Wrong at blocks.0.attn.rot_q"),
+            *("rotary base of 10,000", "Wrong at blocks.0.attn.z", "tiled"),
+            "within float32's rounding",
+        ],
+        1,
+    ),
     "07-check-llama-cpp.ipynb": (
         'assert result.first.explanation.kind == "rope_base" and healthy.passed',
         ["blk.0.attn_q.weight", "KV cache in Q4_0", "a rotary base of 10,000"],
         1,
     ),
 }
-FULL = {"07-check-llama-cpp.ipynb"}  # only `make test-full` installs llama.cpp
+FULL = {"06-debug-a-port.ipynb", "07-check-llama-cpp.ipynb"}  # only `make test-full` installs llama.cpp
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
 
 

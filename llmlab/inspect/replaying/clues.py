@@ -20,6 +20,13 @@ def channel_order(got: Tensor, right: Tensor) -> Tensor | None:
     return order if order.sort().values.equal(identity) and not order.equal(identity) else None
 
 
+def pairing_order(width: int, dims: int) -> Tensor:
+    """Makes neighbours of the channels that rotate together, out of a head's two halves."""
+    order = torch.arange(width)
+    order[:dims] = order[:dims].view(2, -1).T.flatten()
+    return order
+
+
 def rotary_offset(operation: Operation, got: Tensor, right: Tensor) -> int:
     """The shift in position that best turns the last token of `right` into that of `got`."""
     assert operation.rotary is not None

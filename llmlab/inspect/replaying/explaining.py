@@ -22,6 +22,7 @@ from llmlab.inspect.words import spell
 
 _SEARCHED, _CHECKED = 24, 256  # tokens after the first wrong one
 _LEFT = 1 / 3  # the most of the error that may remain
+_NOTHING = 1e-2  # a factor inside a chain that is smaller counts as leaving the op out
 _FINALISTS = 8
 _ALONG = 0.2  # the least cosine between the error and a misreading's effect, to search it
 
@@ -157,7 +158,11 @@ def _finish(chain: Chain, fit: _Fit, candidate: Candidate) -> _Fit:
         return fit._replace(left=size(residual(fit.number or 0.0)))
     tried = {number: residual(number) for number in (fit.number, fit.number * 1.001)}
     number, left = roundest(residual, *refine(residual, tried, candidate.misreading.fit))
-    right = candidate.misreading.right
+    right, guesses = candidate.misreading.right, candidate.misreading.guesses
+    if candidate.misreading.fit == "log":  # far out, a number only mimics an op that is left out
+        left = left if min(guesses) / 10 <= number <= max(guesses) * 10 else math.inf
+    elif abs(number) < _NOTHING and len(chain.operations) - 1 not in candidate.at:
+        left = math.inf
     if right and size(residual(right)) <= 2 * left:  # then it is not the number that is wrong
         left = math.inf
     return _Fit(left, number, fit.key)

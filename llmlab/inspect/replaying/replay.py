@@ -5,7 +5,7 @@ that has no useful bound, so a few noisy copies of the chain run beside the exac
 noise in proportion to its own rule, and their spread at the next recorded site is allowed too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -109,6 +109,9 @@ class Replay:
         if copies is not None:
             variance = sum((each - truth.value).square() for each in copies) / self._copies
             assert isinstance(variance, Tensor)
+            if any(operation.roundings):  # random copies can miss a flip that the rounding makes
+                exact = operation.run(rounded_inputs(operation, values)) - truth.value
+                variance = variance.maximum(exact.square().nan_to_num(0.0, 0.0))
             if operation.site.axes == "scores":  # masked cells are infinite
                 variance = variance.nan_to_num(0.0, 0.0)
             truth = truth._replace(slack=truth.slack.hypot(_SPREAD * variance.sqrt()))
@@ -119,18 +122,19 @@ class Replay:
         return Finding(operation, values, truth, errors, sampled)
 
     def _noisy_runs(self, operation: Operation, inputs: Sequence[Estimate]) -> Iterator[Tensor]:
-        """A declared rounding comes in as it is, and at random too, since builds differ in it."""
+        """A declared rounding is exact in one copy, and varies in the others, as builds do."""
         errors = {}
         for slot, rounding in enumerate(operation.roundings):
             if rounding:
                 x = inputs[slot].value.float()
-                errors[slot] = (_DECLARED * rounding_error(x, rounding, operation)).nan_to_num(
+                errors[slot] = (_DECLARED * _rounding_error(x, rounding, operation)).nan_to_num(
                     0.0, 0.0, 0.0
                 )
         for index in range(self._copies):
             xs = [each.copy(index) for each in inputs]
             for slot, error in errors.items():
-                xs[slot] = xs[slot] + error * (self._normal(error) + (-1) ** index)
+                share = self._normal(error) + (-1) ** index if index else 1 / _DECLARED
+                xs[slot] = xs[slot] + error * share
             yield operation.run(xs)
 
     def _normal(self, like: Tensor) -> Tensor:
@@ -146,7 +150,18 @@ def _with_margin(errors: Errors, truth: Truth, logits: Tensor) -> Errors:
     return errors._replace(limit=torch.where(is_worse, errors.own / excess, errors.limit))
 
 
-def rounding_error(x: Tensor, rounding: str, operation: Operation) -> Tensor:
+def rounded_inputs(
+    operation: Operation, inputs: Sequence[Tensor], slots: Collection[int] = range(3)
+) -> list[Tensor]:
+    """As the engine rounds those in these slots."""
+    xs = [x.float() for x in inputs]
+    for slot, rounding in enumerate(operation.roundings):
+        if rounding and slot in slots:
+            xs[slot] = xs[slot] + _rounding_error(xs[slot], rounding, operation)
+    return xs
+
+
+def _rounding_error(x: Tensor, rounding: str, operation: Operation) -> Tensor:
     """What a rounding adds to an input. A projection rounds a token's heads as one row."""
     if operation.op != "linear" or x.ndim == 3:
         return rounded(x, rounding) - x

@@ -13,7 +13,7 @@ from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.roundings import gelu_table
 from llmlab.inspect.replaying.allowance import format_error
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.inspect.replaying.replay import rounding_error
+from llmlab.inspect.replaying.replay import rounded_inputs
 from llmlab.inspect.verifying.reference import Reference, UnitOps
 from llmlab.inspect.words import listed
 from llmlab.models.spec import Spec
@@ -92,11 +92,7 @@ def _their_weights(right: Operation, theirs: Operation, inputs: Sequence[Tensor]
 
 def _rounding(*slots: int) -> Variant:
     def variant(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
-        xs = list(inputs)
-        for slot, rounding in enumerate(theirs.roundings):
-            if rounding and slot in slots:
-                xs[slot] = xs[slot] + rounding_error(xs[slot], rounding, right)
-        return right.run(xs)
+        return right.run(rounded_inputs(theirs, inputs, slots))
 
     return variant
 
@@ -126,6 +122,8 @@ def blame(
         raise LlmlabError(
             'blame needs the output of every unit. Dump "logits" and each "blocks.*.resid_post".'
         )
+    if not all(x.isfinite().all() for x in outputs.values() if x is not None):
+        raise LlmlabError("This run is not finite, so it has no KL to share out. See its .onset.")
     padding, entering = reference.tokens.padding, None
     without: dict[Unit, Tensor] = {}  # the stream, had that unit made no error
     kls: dict[Unit, float] = {}

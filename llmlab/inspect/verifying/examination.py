@@ -1,6 +1,8 @@
 """Judges every recorded site of a dump, and keeps what was found."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import FEW, MANY, Finding, Replay
 from llmlab.inspect.verifying import costs
 from llmlab.inspect.verifying.reference import Reference
-from llmlab.placement.units import describe_unit
+from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
 # Times the limit. A few noisy copies seldom fall short by the first, and never by the second.
@@ -41,6 +43,8 @@ class Examination:
             if name in dump.sites
         }
         self.judged: dict[str, Judged] = {}
+        self.shifts: Mapping[Unit, Tensor] = {}  # of rotary positions, where those cancel
+        self.final: Tensor | None = None  # the reference's input to its output projection
         self.logits: Tensor | None = None
         self.costs: dict[str, float] = {}
         self._first_pass(costs.variants(dump, reference.spec) if "logits" in self.recorded else {})
@@ -74,32 +78,46 @@ class Examination:
                     streams[name] = out = costs.output_of(ops, streams[name], variant)
                     if unit == "head":
                         self.costs[name], streams[name] = costs.mean_kl(out, x, self.padding), None
+                self.final = values.get("ln_final")
                 del ops, chain, values  # before the next unit's are read
         self.logits = x if "logits" in self.recorded else None
 
+    def revised(
+        self, recorded: Mapping[str, Tensor], unit: Unit, shift: Tensor | None
+    ) -> "Examination":
+        """A copy with other values at some sites, and with a unit's rotary positions shifted."""
+        other = copy.copy(self)
+        other.recorded = {**self.recorded, **recorded}
+        other.shifts = self.shifts if shift is None else {**self.shifts, unit: shift}
+        return other
+
+    def chains(self, targets: Collection[str]) -> Iterator[list[Operation]]:
+        """The ops of these sites and of the unrecorded ones that lead to them, a unit at a time."""
+        for unit, names in self.reference.needed(targets).items():
+            ops = (each for each in self.reference.unit(unit).theirs if each.site.name in names)
+            yield [self._shifted(each) for each in ops]
+
+    def _shifted(self, operation: Operation) -> Operation:
+        if operation.op != "rope" or operation.site.unit not in self.shifts:
+            return operation
+        positions = operation.tokens.positions + self.shifts[operation.site.unit][:, None]
+        return replace(operation, tokens=replace(operation.tokens, positions=positions))
+
     def findings(
-        self,
-        targets: Collection[str],
-        copies: int,
-        recorded: Mapping[str, Tensor] | None = None,
-        changed: Mapping[str, Operation] | None = None,
+        self, targets: Collection[str], copies: int, changed: Mapping[str, Operation] | None = None
     ) -> Iterator[Finding]:
-        """Of these sites and the unrecorded ones that lead to them."""
-        replay = Replay(recorded or self.recorded, copies)
-        for chain in self.reference.chains(targets):
+        replay = Replay(self.recorded, copies)
+        for chain in self.chains(targets):
             yield from replay.advance([(changed or {}).get(op.site.name, op) for op in chain])
             del chain
 
     def judge(
-        self,
-        targets: Collection[str],
-        recorded: Mapping[str, Tensor],
-        changed: Mapping[str, Operation] | None = None,
+        self, targets: Collection[str], changed: Mapping[str, Operation] | None = None
     ) -> dict[str, Judged]:
-        """These sites again, with other recorded values, or with other ops at some sites."""
-        judged = self._collected(self.findings(targets, FEW, recorded, changed), FEW)
+        """These sites again, perhaps with other ops at some sites."""
+        judged = self._collected(self.findings(targets, FEW, changed), FEW)
         if doubted := [name for name, each in judged.items() if each.wrong and not each.certain]:
-            judged |= self._collected(self.findings(doubted, MANY, recorded, changed), MANY)
+            judged |= self._collected(self.findings(doubted, MANY, changed), MANY)
         return judged
 
     def confirm(self, first: bool) -> None:

@@ -14,7 +14,9 @@ from llmlab.inspect.replaying import pattern
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.inspect.verifying import cancelling, scope
+from llmlab.inspect.verifying import scope
+from llmlab.inspect.verifying.cancelling import cancels
+from llmlab.inspect.verifying.conventions import Convention, conventions
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.run import TheirRun
 from llmlab.inspect.words import percent
@@ -56,16 +58,18 @@ class FaultFinder:
     def _past_conventions(self) -> tuple[str | None, Explanation | None]:
         """The first wrong site whose difference does not cancel."""
         exam = self._exam
-        cancelled: dict[tuple[str, cancelling.Convention], list[Unit]] = {}
+        cancelled: dict[tuple[str, Convention], list[Unit]] = {}
         explanation = None
         while name := exam.first_wrong():
             site = self._reference.sites[name]
             met = (each for local, each in cancelled if local == site.local)
-            found = next((each for each in met if cancelling.cancels(exam, site, each)), None)
+            found = next((each for each in met if cancels(exam, site, each, proven=True)), None)
             if found is None:
                 explanation = self._explain(site)
-                new = cancelling.conventions(exam, site, explanation)
-                found = next((each for each in new if cancelling.cancels(exam, site, each)), None)
+                new = conventions(exam, site, explanation)
+                found = next(
+                    (each for each in new if cancels(exam, site, each, proven=False)), None
+                )
             if found is None:
                 break
             cancelled.setdefault((site.local, found), []).append(site.unit)
@@ -96,7 +100,7 @@ class FaultFinder:
         is_mask = (got == -math.inf) & (site.local == "attn.scores")
         if not (got.isfinite() | is_mask).all() or not self._can_explain(site):
             return None
-        operations = [each for chain in self._reference.chains([site.name]) for each in chain]
+        operations = [each for chain in exam.chains([site.name]) for each in chain]
         wrong = errors.excess[:, -n:] > 1
         chain = Chain(operations, exam.recorded, exam.truth(site.name).slack, wrong)
         idle = None if exam.padding is None else exam.padding[:, -n:]
@@ -115,7 +119,7 @@ class FaultFinder:
             if self._reference.sites[name].unit != site.unit:
                 break
             if any(each.name in by_name for each in self._reference.between(name)):
-                is_wrong = exam.judge([name], exam.recorded, by_name)[name].wrong
+                is_wrong = exam.judge([name], by_name)[name].wrong
                 return -1 if is_wrong else int(exam.judged[name].wrong)
         return 0
 
@@ -161,6 +165,8 @@ class FaultFinder:
             sentence += f". {advice}"
         if self._reference.dtype == torch.float32 and cause == "unknown" and not explanation:
             self.notes += scope.precision_hint(exam)
+        if not known and not explanation and "embed" in (name, *between):
+            self.notes += scope.inputs_hint(errors)
         return self._fault(
             site, row, token, int(count), own, limit, cause, sentence, between, explanation
         )
@@ -183,7 +189,10 @@ class FaultFinder:
         weight = self._reference.wrong_weights.get(known.site)
         cause: FaultCause = "config" if known in self._settings else "weights"
         own, limit = (weight.error, weight.limit) if weight else (math.nan, math.nan)
-        sentence = f"Wrong at {name}: {known.words}, although these tokens do not show it"
+        sentence = f"Wrong at {name}: {known.words}"
+        sentence += ", although these tokens do not show it" * (
+            known.site != "logits" or bool(weight)
+        )
         between = [known.site] * (known.site != name)
         site = self._reference.sites[name]
         return self._fault(site, 0, 0, 0, own, limit, cause, sentence, between, None)

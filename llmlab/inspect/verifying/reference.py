@@ -1,6 +1,6 @@
 """The ops that another engine's run should have been, with one unit's weights at a time."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.replaying.operation import Operation, Tokens
 from llmlab.inspect.verifying.precision import coarsest
 from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
+from llmlab.kernels import eager
 from llmlab.models.layout import Param
 from llmlab.models.positions import alibi_slopes
 from llmlab.models.private import Snapshot, reference_settings
 from llmlab.models.program import Program
 from llmlab.models.sites import Site
+from llmlab.models.steps import STEPS
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -81,10 +83,17 @@ class Reference:
                 by_unit.setdefault(site.unit, set()).add(name)
         return by_unit
 
-    def chains(self, targets: Collection[str]) -> Iterator[list[Operation]]:
-        """Their ops for `needed`, a unit at a time."""
-        for unit, names in self.needed(targets).items():
-            yield [each for each in self.unit(unit).theirs if each.site.name in names]
+    def logits_from(self, start: int, final: Tensor) -> Tensor:
+        """Those of the ids from `start` on, which an engine with a cut vocabulary lacks."""
+        site, store = self.sites["logits"], self._source.store
+        weight, bias = (self._param(site, kind) for kind in ("weight", "bias"))
+        rest = [
+            None if p is None else store.load(p, HOST, torch.float32)[start:]
+            for p in (weight, bias)
+        ]
+        assert rest[0] is not None
+        logits, step = eager.linear(final, rest[0], rest[1]), self.spec.logit_step
+        return STEPS[step.op](logits, step.value) if step else logits
 
     def weights_in(self, units: Iterable[Unit]) -> int:
         return sum(p.numel for unit in units for p in self._source.store.params[unit].values())
@@ -144,7 +153,7 @@ class Reference:
         if site.module == "embed":
             return tensor[self._dump.token_ids]
         if site.module == "logits" and "logits" in self._dump.sites:
-            return tensor[: self._dump.sites["logits"].shape[-1]]
+            return tensor[: min(self._dump.sites["logits"].shape[-1], self.spec.vocab_size)]
         return tensor
 
     def _theirs(self, right: Operation) -> Operation:

@@ -6,6 +6,7 @@ import torch
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.divergence import NOTABLE_KL
+from llmlab.inspect.judging.errors import Errors
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
@@ -15,7 +16,7 @@ _MOST_NAMED = 8
 _SUBLAYERS = ("ln1", "attn.z", "attn_out", "ln2", "mlp_out")
 _COARSE = 0.25  # a limit under which a gross fault could hide
 _FEW_TOKENS = 0.05  # the share of them that may have such a limit without a note
-_HALF_PRECISION = 0.03  # the error of a few roundings in bfloat16
+_HALF_PRECISION = (5e-5, 0.05)  # from one rounding in float16 to many in bfloat16
 
 
 def next_dump(reference: Reference, between: Sequence[str]) -> str:
@@ -41,6 +42,8 @@ def all_clear(exam: Examination, run: TheirRun) -> str:
     tokens = f"{run.n_tokens:,} token{'s' * (run.n_tokens > 1)}"
     tokens += f", {decoded:,} of them decoded" if decoded else ""
     words = f"{what} within {dtype_name(reference.dtype)}'s rounding, on {tokens}"
+    if not reference.tokens.positions.any():
+        words += ". One token shows nothing of positions or attention: give several"
     if last != "logits":
         return f"{words}. Nothing after {last} was checked: dump logits too"
     return words
@@ -73,8 +76,10 @@ def drift(exam: Examination, kl: float) -> list[str]:
 
 def precision_hint(exam: Examination) -> list[str]:
     """If most sites are a little wrong, the engine may be narrower than its arrays."""
-    wrong = [float(each.errors.own.nanmedian()) for each in exam.judged.values() if each.wrong]
-    if 2 * len(wrong) < len(exam.judged) or not sorted(wrong)[len(wrong) // 2] < _HALF_PRECISION:
+    errors = [each.errors for each in exam.judged.values()]
+    own = torch.cat([each.own[each.excess > 1] for each in errors])
+    judged = sum(int(each.own.isfinite().sum()) for each in errors)
+    if 2 * len(own) < judged or not _HALF_PRECISION[0] < own.median() < _HALF_PRECISION[1]:
         return []
     return [
         "The run was held to float32's rounding, and its errors are of half precision's size. If "
@@ -82,9 +87,19 @@ def precision_hint(exam: Examination) -> list[str]:
     ]
 
 
+def inputs_hint(errors: Errors) -> list[str]:
+    """If the first site after the embedding is nothing like the reference's."""
+    if not errors.own.nanmedian() > 0.5:
+        return []
+    return ["Check first that token_ids and the checkpoint are the ones that the engine ran"]
+
+
 def near_ties(exam: Examination, run: TheirRun) -> list[str]:
-    """The first position at which the engine favours another token than the reference does."""
-    if exam.logits is None:
+    """The first position at which the engine favours another token than the reference does.
+
+    After a fault at an earlier site, that says nothing more.
+    """
+    if exam.logits is None or any(e.wrong for name, e in exam.judged.items() if name != "logits"):
         return []
     theirs, wanted = exam.recorded["logits"].float(), exam.logits
     n = theirs.shape[1]
@@ -103,7 +118,7 @@ def near_ties(exam: Examination, run: TheirRun) -> list[str]:
     verdict = f"the reference has them {spell(float(f'{margin:.2g}'))} apart"
     if margin <= reach:
         verdict = f"it is a near tie, within rounding: {verdict}"
-    elif any(each.wrong for each in exam.judged.values()):
+    elif exam.judged["logits"].wrong:
         verdict = f"it is no near tie: {verdict}"
     else:
         verdict += ", which is what the roundings before it add up to"

@@ -5,7 +5,6 @@ import os
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -16,9 +15,8 @@ from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect.comparing.comparison import Comparison, Position
 from llmlab.inspect.comparing.fault import SiteErrors
 from llmlab.inspect.divergence import kl_by_token
-from llmlab.inspect.engines.capture import Engine, checked, is_engine, run_engine
+from llmlab.inspect.engines.capture import Engine
 from llmlab.inspect.engines.dump import Dump
-from llmlab.inspect.engines.reading import read_dump
 from llmlab.inspect.judging.errors import Errors, by_head
 from llmlab.inspect.verifying import costs, scope
 from llmlab.inspect.verifying.examination import Examination
@@ -27,14 +25,14 @@ from llmlab.inspect.verifying.onsets import first_onset
 from llmlab.inspect.verifying.precision import precision_of
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
+from llmlab.inspect.verifying.their_dump import fitted_dump, run_if_engine
+from llmlab.inspect.verifying.vocabulary import other_width
 from llmlab.kernels.modes import plain_torch
 from llmlab.models.load import load
 from llmlab.models.model import Model
 from llmlab.models.private import Snapshot, reference_settings
 from llmlab.models.program import Program
 from llmlab.models.prompts import PromptLike
-from llmlab.models.sites import Site
-from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit
 
 
@@ -56,15 +54,16 @@ def verify(
     `against`, a checkpoint or a model's weights, defines what is right. `dtype` is the precision
     that they computed in, where the arrays do not show it.
     """
-    stated = None if dtype is None else parse_dtype(dtype)
+    is_double = str(dtype).endswith("float64")  # which is held to float32's rounding
+    stated = torch.float32 if is_double else None if dtype is None else parse_dtype(dtype)
     model = _reference_model(against)
-    given = _dump_of(
+    given = run_if_engine(
         theirs, model, prompt, whole_number("max_new_tokens", max_new_tokens, 0), names
     )
     with _on_the_cpu():
         source = Snapshot(model._engine, live=False)
         sites = Program(source.spec, reference_settings(source.spec.n_blocks)).sites
-        dump = _read(given, names, source.spec, sites)
+        dump = fitted_dump(given, names, source.spec, sites)
         reference = Reference(source, dump, precision_of(dump, sites, stated))
         return _comparison(Examination(reference, dump), dump, model)
 
@@ -88,54 +87,19 @@ def _reference_model(against: object) -> Model:
     return load(against, dtype="float32", placement="disk", kernels="eager")
 
 
-def _dump_of(
-    theirs: object, model: Model, prompt: object, max_new_tokens: int, names: object
-) -> object:
-    if isinstance(theirs, Model):
-        raise LlmlabError(
-            "verify judges other engines. For a llmlab model, call "
-            "llmlab.compare(model, prompt, reference=...)."
-        )
-    if not is_engine(theirs):
-        if isinstance(theirs, str | os.PathLike) and os.fspath(theirs).lower().endswith(".gguf"):
-            raise LlmlabError(f"To run {theirs} in llama.cpp, give llmlab.LlamaCpp(path).")
-        if prompt is not None or max_new_tokens:
-            raise LlmlabError(
-                "A dump has its own token_ids, so leave out prompt and max_new_tokens. To run an "
-                "engine, give a transformers model or a llmlab.LlamaCpp."
-            )
-        return theirs
-    if names is not None:
-        raise LlmlabError("names translates a dump's arrays. For an engine, leave it out.")
-    ids = checked(prompt, model._engine.spec, model.tokenizer, max_new_tokens)
-    return run_engine(theirs, ids, max_new_tokens)
-
-
-def _read(
-    given: object, names: Mapping[str, str | None] | None, spec: Spec, sites: Mapping[str, Site]
-) -> Dump:
-    """An engine whose settings are not the reference's may have other sites, and other sizes."""
-    if not isinstance(given, Dump) or given.parameters is None:
-        return read_dump(given, names, spec, sites)
-    if not (mismatches := given.parameters.mismatches(spec)):
-        return read_dump(given, names, spec, sites)
-    shared = {name: x for name, x in given.sites.items() if name in sites}
-    try:
-        return read_dump(replace(given, sites=shared), names, spec, sites)
-    except LlmlabError as error:
-        raise LlmlabError(
-            f"The engine runs another architecture: {mismatches[0].words}. Give the checkpoint "
-            "that it was made from."
-        ) from error
-
-
 def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
     reference, run = exam.reference, TheirRun.of(dump, model._token_text)
     onset = first_onset(exam, run)
     settings = dump.parameters.mismatches(reference.spec) if dump.parameters else ()
-    finder = FaultFinder(exam, run, settings)
+    cut, widths = other_width(exam, dump, run)
+    finder = FaultFinder(exam, run, [*settings, *cut])
     first = finder.first(onset)
-    notes = [*finder.notes, *scope.near_ties(exam, run), *costs.notes(exam.costs, reference, dump)]
+    notes = [
+        *finder.notes,
+        *widths,
+        *scope.near_ties(exam, run),
+        *costs.notes(exam.costs, reference, dump),
+    ]
     positions = _positions(exam, run)
     kls = [position.kl for position in positions] or [math.nan]
     kl = math.inf if math.inf in kls else statistics.fmean(kls)

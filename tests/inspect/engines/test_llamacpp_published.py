@@ -66,6 +66,11 @@ def test_no_false_alarm(file, name, kind, options):
     assert cost(result, "activations") > 0
 
 
+def test_a_rounded_cache_may_flip_a_softmax(file):
+    engine = LlamaCpp(file(PYTHIA, "Q4_K_M"), type_k="q4_0", type_v="q4_0")
+    assert llmlab.verify(engine, PYTHIA, "MIT License\n\nCopyright").first is None
+
+
 def test_the_approximation_of_gelu_is_noted_with_its_cost(file):
     engine = LlamaCpp(file(PYTHIA, "F16"), flash_attn=False)
     result = llmlab.verify(engine, PYTHIA, TEXT, max_new_tokens=3)

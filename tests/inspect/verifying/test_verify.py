@@ -326,3 +326,90 @@ def test_compare_says_what_a_kernel_does_instead(op, kernel, kind, value, dtype)
     found = fault.explanation
     assert ((found.kind, found.value) if found else (None, None)) == (kind, value)
     assert str(found or "") in str(fault)
+
+
+@pytest.mark.parametrize(("extra", "passed"), [(-30.0, True), (30.0, False), (torch.nan, False)])
+def test_logits_beyond_the_vocabulary_must_never_win(extra, passed):
+    model = eager()
+    logits = torch.nn.functional.pad(model(IDS), (0, 7), value=extra)
+    result = llmlab.verify({"token_ids": IDS, "logits": logits}, model)
+    assert result.passed == passed
+    assert "has 264 logits and the reference 257" in repr(result)
+
+
+def test_a_cut_vocabulary_must_keep_what_the_reference_favours():
+    model = eager()
+    logits = model(IDS)
+    assert (logits.argmax(-1) >= 140).any()
+    fault = llmlab.verify({"token_ids": IDS, "logits": logits[..., :140]}, model).first
+    assert "the reference favours the id" in str(fault)
+
+
+def test_a_skipped_block_is_not_taken_for_a_huge_epsilon():
+    model = eager()
+    with model.hook(["blocks.1.attn_out", "blocks.1.mlp_out"], lambda x, _: 0 * x):
+        fault = llmlab.verify(dump_of(model, BLOCKS), model).first
+    assert (fault.site, fault.explanation.kind) == ("blocks.1.resid_post", "skipped")
+
+
+def test_other_ids_get_a_hint_and_none_about_precision():
+    model = eager()
+    dump = dump_of(model, ["embed", "logits"]) | {"token_ids": IDS.roll(1)}
+    assert [note[:26] for note in llmlab.verify(dump, model).notes[:1]] == [
+        "Check first that token_ids"
+    ]
+
+
+def test_a_run_that_is_not_finite_has_no_blame():
+    model = eager()
+    with model.hook("blocks.1.mlp_out", plant((0, 3, 2), torch.inf)):
+        result = llmlab.verify(dump_of(model, BLOCKS), model)
+    with pytest.raises(llmlab.LlmlabError, match="onset"):
+        _ = result.blame
+
+
+def turned(x, offsets):
+    """As if each row's positions were further on."""
+    angles = torch.tensor(offsets)[:, None, None] / 1e4 ** (torch.arange(0, 16, 2) / 16).double()
+    return llmlab.kernels.get("rope")(x.double(), angles.cos(), angles.sin()).float()
+
+
+PAIRED = torch.arange(16).view(2, -1).T.flatten()
+Q, K = ("attn.q", "attn.rot_q"), ("attn.k", "attn.rot_k")
+ROTATED, REST = ("*.attn.rot_?",), ("*.attn.z", *BLOCKS)
+
+
+@pytest.mark.parametrize(
+    ("family", "keep", "changes"),
+    [
+        ("llama", ROTATED + REST, [((Q[1], K[1]), lambda x: turned(x, [500, 500]))]),
+        ("llama", (f"*.{K[1]}", *BLOCKS), [((K[1],), lambda x: turned(x, [3, 0]))]),
+        ("llama", ROTATED + REST, [((Q[1], K[1]), lambda x: turned(x, [1, 1])[..., PAIRED])]),
+        (
+            "llama",
+            ("*.attn.[qk]", *ROTATED, *REST),
+            [(Q + K, lambda x: x[..., PAIRED]), (Q, lambda x: x / 4)],
+        ),
+        ("llama", ("*.attn.[qk]",), [(Q + K, lambda x: x[..., PAIRED])]),
+        ("llama", ("*.attn.v", *REST), [(("attn.v", "attn.z"), lambda x: 2 * x)]),
+        ("qwen3", ("*.attn.q", "*.attn.q_norm", *REST), [(Q[:1], lambda x: 2 * x)]),
+    ],
+    ids=[
+        "far",
+        "by row",
+        "order and offset",
+        "order and scale",
+        "q and k alone",
+        "v",
+        "before a norm",
+    ],
+)
+def test_conventions_that_cancel(family, keep, changes):
+    model = eager(family)
+    dump = dump_of(model, keep, random_ids(2, 9))
+    for sites, change in changes:
+        for name in [name for name in dump if name.endswith(sites)]:
+            dump[name] = change(dump[name])
+    result = llmlab.verify(dump, model)
+    assert result.passed, result
+    assert "(in 0-3), which cancels" in result.notes[0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
+from llmlab.inspect.replaying.clues import pairing_order
 from llmlab.inspect.replaying.misreadings.common import HALVES, Clues, Misreading, fixed
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.models.positions import frequencies_of
@@ -20,8 +21,7 @@ def of_rope(op: Operation, clues: Clues) -> Iterator[Misreading]:
     right, other = pairs[::-1] if op.options["interleaved"] else pairs
     words = f"it matches a rotation that pairs {other}, and the model pairs {right}"
     yield fixed("rope_pairing", words, op.with_options(interleaved=not op.options["interleaved"]))
-    order = torch.arange(op.site.width)
-    order[: rotary.dims] = order[: rotary.dims].view(2, -1).T.flatten()
+    order = pairing_order(op.site.width, rotary.dims)
     yield fixed(
         "rope_pairing",
         "it matches a rotation of halves on weights that were permuted for neighbouring pairs",
@@ -83,6 +83,10 @@ def _offsets(op: Operation, clues: Clues) -> Iterator[Misreading]:
     yield Misreading(
         "position_offset", words, lambda n: _moved(op, lambda at: at + int(n)), [*near]
     )
+    if op.tokens.padding is not None and not clues.past:
+        counted = torch.arange(op.tokens.positions.shape[1])
+        changed = _moved(op, lambda at: counted.expand_as(at))
+        yield fixed("position_offset", "it matches positions that count the padding", changed)
     if 0 < prompt < op.tokens.positions.shape[1]:
         decoded = torch.arange(op.tokens.positions.shape[1]) >= prompt
         yield Misreading(

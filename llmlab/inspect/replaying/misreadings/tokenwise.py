@@ -20,7 +20,7 @@ def scalings(operation: Operation) -> Iterator[Misreading]:
         )
     for what, change in changes.items():
         words = f"it matches {what} multiplied by {{}}"
-        yield Misreading("scale_factor", words, change, (0.1, 0.5, 2, 10, 1000), 1.0, "linear")
+        yield Misreading("scale_factor", words, change, (0, 0.1, 0.5, 2, 10, 1000), 1.0, "linear")
 
 
 def both_scaled(operation: Operation) -> Misreading:
@@ -116,5 +116,7 @@ def of_activation(op: Operation, clues: Clues) -> Iterator[Misreading]:
 
 def of_add(op: Operation, clues: Clues) -> Iterator[Misreading]:
     if op.site.unit != "embed" and op.site.part_of is None:
+        words = "it matches the residual stream alone, with nothing added to it"
+        yield fixed("skipped", words, replace(op, before=lambda xs: [0 * xs[0], xs[1]]))
         words = "it matches the sublayer's output alone, without the residual stream"
         yield fixed("residual_dropped", words, replace(op, before=lambda xs: [xs[0], 0 * xs[1]]))

@@ -1,0 +1,138 @@
+"""The ways in which an engine may hold other values inside a block, and compute the same."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmlab.inspect.comparing.fault import Explanation
+from llmlab.inspect.replaying import clues
+from llmlab.inspect.verifying.examination import Examination
+from llmlab.models.sites import Site
+
+QUERIES = ("attn.q", "attn.q_norm", "attn.rot_q")
+KEYS = ("attn.k", "attn.k_norm", "attn.rot_k")
+_VALUES, _MLP = ("attn.v", "attn.z"), ("mlp.pre", "mlp.pre_linear", "mlp.post")
+_REORDERED = "has its channels in another order"
+
+Arrays = Mapping[str, Tensor]  # one unit's, by local name
+
+
+@dataclass(frozen=True, eq=False)
+class Convention:
+    """Sites go by their local names."""
+
+    words: str
+    orders: Mapping[str, Tensor] = field(default_factory=dict)  # that put channels back
+    factors: Mapping[str, float] = field(default_factory=dict)
+    sources: Mapping[str, str] = field(default_factory=dict)  # where a site's values are instead
+    shift: Tensor | None = None  # of the rotary positions, for each row
+    symmetric: bool = False  # it is made to q and k alike, and cannot change their product
+    normalised: bool = False  # a norm follows, which takes a factor out
+
+    def undo(self, arrays: Arrays) -> Arrays:
+        """The arrays that it concerns, as the reference has them."""
+        rotated = () if self.shift is None else (QUERIES[-1], KEYS[-1])
+        undone = {}
+        for name in {*self.orders, *self.factors, *self.sources, *rotated} & arrays.keys():
+            if (x := arrays.get(self.sources.get(name, name))) is not None:
+                x = x[..., self.orders[name]] if name in self.orders else x
+                undone[name] = x.float() / self.factors[name] if name in self.factors else x
+        return undone
+
+
+def conventions(exam: Examination, site: Site, found: Explanation | None) -> Iterator[Convention]:
+    """Those that could account for the error at a site."""
+    local, kind = site.local, found and found.kind
+    got, right = exam.recorded[site.name], lambda: exam.truth(site.name).value
+    if local in QUERIES + KEYS:
+        if kind in (None, "channel_order", "scale_factor", "position_offset", "rope_pairing"):
+            yield from _of_queries_and_keys(exam, site, got, right())
+    elif kind == "channel_order" and (order := clues.channel_order(got, right())) is not None:
+        group = next((each for each in (_VALUES, _MLP) if local in each), ())
+        yield Convention(_REORDERED, orders=dict.fromkeys(group, order.argsort()))
+    elif found and kind == "scale_factor" and found.value:
+        for group in (local,), *(each for each in (_VALUES, _MLP[1:]) if local == each[0]):
+            yield Convention(_scaled(found.value), factors=dict.fromkeys(group, found.value))
+    elif kind == "gate_up_swapped" and site.op == "linear":
+        names = {_MLP[0]: _MLP[1], _MLP[1]: _MLP[0]}
+        yield Convention("has changed names with mlp.pre_linear", sources=names)
+
+
+def _scaled(factor: float) -> str:
+    return f"is multiplied by {factor:.4g}"
+
+
+def _of_queries_and_keys(
+    exam: Examination, site: Site, got: Tensor, right: Tensor
+) -> Iterator[Convention]:
+    """Another order of channels, other positions and a factor, alone or together."""
+    stage = next(each.index(site.local) for each in (QUERIES, KEYS) if site.local in each)
+    queries, keys = QUERIES[stage:], KEYS[stage:]
+    for order in _orders(exam, site, got, right):
+        start = Convention("", symmetric=True)
+        if order is not None:
+            start = replace(start, words=_REORDERED, orders=dict.fromkeys(queries + keys, order))
+        ordered = got if order is None else got[..., order]
+        for placed in _positions(exam, site, start, ordered, right):
+            if placed.words:
+                yield placed
+            # A rotation keeps the size, so the factor does not depend on the positions.
+            size = float(ordered.double().norm() / right.norm())
+            if 0 < size < torch.inf and abs(size - 1) > 0.01:
+                yield from _factors(exam, site, placed, size, queries, keys)
+
+
+def _orders(exam: Examination, site: Site, got: Tensor, right: Tensor) -> Iterator[Tensor | None]:
+    """Each puts channels back. Under a shift none can be read off, so the usual two are tried."""
+    found = clues.channel_order(got * (right.norm() / got.double().norm()), right)
+    if found is not None:
+        yield found.argsort()
+        return
+    yield None
+    if site.op == "rope" and (rotary := exam.reference.spec.rotary_of(int(site.unit))):
+        paired = clues.pairing_order(site.width, rotary.dims)
+        yield from (paired, paired.argsort())
+
+
+def _positions(
+    exam: Examination, site: Site, start: Convention, got: Tensor, right: Tensor
+) -> Iterator[Convention]:
+    yield start
+    if site.op != "rope":
+        return
+    operation = next(op for op in exam.reference.unit(site.unit).theirs if op.site == site)
+    rows = zip(got.split(1), right.split(1), strict=True)
+    offsets = [clues.rotary_offset(operation, *row) for row in rows]
+    if any(offsets):
+        by = offsets[0] if len(set(offsets)) == 1 else "a number for each row"
+        yield _with(start, f"has positions that are off by {by}", shift=torch.tensor(offsets))
+
+
+def _factors(
+    exam: Examination,
+    site: Site,
+    start: Convention,
+    size: float,
+    queries: tuple[str, ...],
+    keys: tuple[str, ...],
+) -> Iterator[Convention]:
+    def having(factors: Mapping[str, float], **flags: bool) -> Convention:
+        return _with(start, _scaled(size), factors=factors, **{"symmetric": False, **flags})
+
+    own = dict.fromkeys(keys if site.local in KEYS else queries, size)
+    yield having(own)
+    yield having(own | {"attn.qk": size})  # the product may have been dumped with the factor in it
+    if site.local in QUERIES:
+        both = own | dict.fromkeys(keys, size)
+        yield having(both)
+        yield having(both | {"attn.qk": size**2})
+        yield having(own | dict.fromkeys(keys, 1 / size), symmetric=True)
+    if site.op == "linear" and exam.reference.spec.qk_norm:
+        yield having({site.local: size}, normalised=True)
+
+
+def _with(start: Convention, words: str, **changes: Any) -> Convention:
+    return replace(start, words=f"{start.words} and {words}" if start.words else words, **changes)

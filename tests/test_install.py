@@ -28,7 +28,7 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_wheel_and_the_git_url(model, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source, home = tmp_path / "source", tmp_path / "home"

@@ -70,7 +70,8 @@ EXPECTED = {
         1,
     ),
 }
-FULL = {"06-debug-a-port.ipynb", "07-check-llama-cpp.ipynb"}  # only `make test-full` installs llama.cpp
+# The long ones, and the one that needs llama.cpp, which only `make test-full` installs.
+FULL = {"03-swap-a-kernel.ipynb", "06-debug-a-port.ipynb", "07-check-llama-cpp.ipynb"}
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
 
 

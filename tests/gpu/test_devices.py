@@ -25,6 +25,13 @@ def old_driver(monkeypatch):
     def too_old(*_):
         raise RuntimeError(OLD_DRIVER)
 
+    def zeros(*size, device=None, real=torch.zeros, **options):
+        """PyTorch starts CUDA once in a process, and the stand-in cards may have been first."""
+        if device is not None and torch.device(device).type == "cuda":
+            too_old()
+        return real(*size, device=device, **options)
+
+    monkeypatch.setattr(torch, "zeros", zeros)
     for name in ("_lazy_init", "mem_get_info"):
         monkeypatch.setattr(torch.cuda, name, too_old)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -11,6 +11,7 @@ from tests.support import BANANA, DTYPES, GPT2, LAYOUTS, PYTHIA, SMOLLM, load, r
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [GPT2, SMOLLM, PYTHIA])
 def test_no_false_alarm(name):
     register_rewrites()

@@ -120,7 +120,7 @@ def test_bad_arguments_never_reach_the_native_code(op, args):
         kernels.get(op, "numba")(*args)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("features", ["", "+avx2,+fma,+f16c"], ids=["no-f16c", "avx2"])
 def test_older_processors(features, tmp_path):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

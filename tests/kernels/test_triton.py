@@ -27,6 +27,7 @@ interpreted = pytest.mark.skipif(
 )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("arch", "shared_kib"), [(75, 64), (80, 163), (86, 99), (90, 227)])
 def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

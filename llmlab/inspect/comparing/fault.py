@@ -10,7 +10,9 @@ from llmlab.inspect.judging.errors import Errors
 from llmlab.models.sites import Site
 from llmlab.placement.units import Unit
 
-FaultCause = Literal["hook", "weights", "config", "overflow", "transfer", "kernel", "code", "unknown"]
+FaultCause = Literal[
+    "hook", "weights", "config", "overflow", "transfer", "kernel", "code", "unknown"
+]
 
 
 @dataclass(frozen=True, repr=False)

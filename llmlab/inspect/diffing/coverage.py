@@ -7,6 +7,7 @@ from torch import nn
 from llmlab.inspect.diffing.findings import Findings
 from llmlab.inspect.diffing.measuring import is_discrete
 from llmlab.inspect.diffing.outputs import Distance
+from llmlab.inspect.diffing.values import spell_key
 from llmlab.inspect.words import percent
 
 _LOOSE = 0.25  # a limit above this would let a plain mistake through
@@ -22,6 +23,9 @@ def doubts(found: Findings, distance: Distance) -> Iterator[str]:
             f"The output is far from the reference's ({distance}), though no module is to blame. "
             "Rounding may add up to that; .plot() shows where the total error grows"
         )
+    # Named outputs, such as hidden states, are often optional. Those known by their place are not.
+    if lost := [key for key in distance.missing if not key or not isinstance(key[0], str)]:
+        yield f"The module does not give the reference's output {spell_key(lost[0])}"
     if found.judged.stopped:
         yield f"The reference failed on the module's values, with {found.judged.stopped}"
     if untested := found.untested_parameters():
@@ -56,7 +60,7 @@ def notes(found: Findings, distance: Distance) -> Iterator[str]:
             site for site in exam.pairs if site in ran and site not in found.sites
         ],
         "Not called on these inputs": idle,
-        "Outputs that only the reference gives": distance.missing,
+        "Outputs that only the reference gives": list(map(spell_key, distance.missing)),
         f"Judged loosely, as rounding alone can move them by over {percent(_LOOSE)}": loose,
         "Differences that cancel, and are no fault, in": [site for site, _ in found.cancelled],
         "Weights that differ and are blamed for nothing": [

@@ -15,7 +15,7 @@ from llmlab.inspect.diffing.measuring import (
     share,
 )
 from llmlab.inspect.diffing.replaying import counterparts, fits
-from llmlab.inspect.diffing.values import Key, spell_key
+from llmlab.inspect.diffing.values import Key
 from llmlab.inspect.divergence import NOTABLE_KL, kl_by_token
 from llmlab.inspect.words import percent, spell_kl
 
@@ -26,7 +26,7 @@ class Distance(NamedTuple):
     error: float  # of the worst output, as a share of its 2-norm
     kl: float | None
     is_finite: bool  # their output, padding apart
-    missing: list[str]  # the reference's outputs that have no counterpart
+    missing: list[Key]  # the reference's outputs that have no counterpart
 
     @property
     def is_far(self) -> bool:
@@ -54,7 +54,7 @@ def distance(
                     a, b = (y.float().masked_fill(masked, -1e30) for y in (a, b))
                 kl = float(kl_by_token(a, b).mean())
     is_finite = not any(is_spoilt(layout.rows(x)) for x in theirs.values())
-    return Distance(max(errors), kl, is_finite, [spell_key(k) for k in ours if k not in paired])
+    return Distance(max(errors), kl, is_finite, [key for key in ours if key not in paired])
 
 
 def _are_logits(key: Key, x: Tensor, reference: nn.Module) -> bool:

@@ -77,6 +77,7 @@ class Diff(Checked):
             output = spell_kl(self.kl)
         if self.first is not None:
             others = len({fault.site for fault in self._faults}) - 1
+            output *= self.error != 0  # which says nothing of integer outputs
             parts = [str(self.first), f"Other modules wrong: {others:,}" * bool(others), output]
         elif self._doubts:
             parts = list(self._doubts)

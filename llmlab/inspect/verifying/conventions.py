@@ -46,13 +46,14 @@ class Convention:
 def conventions(exam: Examination, site: Site, found: Explanation | None) -> Iterator[Convention]:
     """Those that could account for the error at a site."""
     local, kind = site.local, found and found.kind
-    got, right = exam.recorded[site.name], lambda: exam.truth(site.name).value
+    got = exam.recorded[site.name]
     if local in QUERIES + KEYS:
         if kind in (None, "channel_order", "scale_factor", "position_offset", "rope_pairing"):
-            yield from _of_queries_and_keys(exam, site, got, right())
-    elif kind == "channel_order" and (order := clues.channel_order(got, right())) is not None:
-        group = next((each for each in (_VALUES, _MLP) if local in each), ())
-        yield Convention(_REORDERED, orders=dict.fromkeys(group, order.argsort()))
+            yield from _of_queries_and_keys(exam, site, got, exam.truth(site.name).value)
+    elif kind == "channel_order":
+        if (order := clues.channel_order(got, exam.truth(site.name).value)) is not None:
+            sharing = [name for each in (_VALUES, _MLP) if local in each for name in each]
+            yield Convention(_REORDERED, orders=dict.fromkeys(sharing, order.argsort()))
     elif found and kind == "scale_factor" and found.value:
         for group in (local,), *(each for each in (_VALUES, _MLP[1:]) if local == each[0]):
             yield Convention(_scaled(found.value), factors=dict.fromkeys(group, found.value))

@@ -343,6 +343,14 @@ def test_a_skipped_layer_and_a_second_output():
     assert "its output mean is float32 [5, 19]" in str(llmlab.diff(module, reference, X).first)
 
 
+def test_a_missing_output_is_no_all_clear():
+    module, reference = stack(), stack()
+    replace_forward(module, lambda m, x: (m[0](x),))
+    replace_forward(reference, lambda m, x: (m[0](x), 2 * x))
+    with pytest.raises(AssertionError, match="does not give the reference's output"):
+        llmlab.diff(module, reference, X).assert_passed()
+
+
 def test_random_numbers_prove_no_cause():
     module, reference = stack(), stack()
     for each in (module, reference):

@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 import torch
+import torch.utils.serialization
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError

@@ -70,14 +70,12 @@ EXPECTED = {
         1,
     ),
 }
-# The long ones, and the one that needs llama.cpp, which only `make test-full` installs.
-FULL = {"03-swap-a-kernel.ipynb", "06-debug-a-port.ipynb", "07-check-llama-cpp.ipynb"}
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in FULL)) for name in NAMES]
+@pytest.mark.parametrize(  # `make test` runs only the tutorial
+    "name", [NAMES[0], *(pytest.param(name, marks=pytest.mark.full) for name in NAMES[1:])]
 )
 def test_notebook(name, tmp_path):
     last_cell, words, n_pictures = EXPECTED[name]

@@ -63,7 +63,7 @@ def test_a_sample_of_the_campaign(seed):
     assert campaign.planted(seed).located
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_campaign():
     faults = [campaign.planted(seed) for seed in range(campaign.N_FAULTS)]
     assert sum(f.change > campaign.THRESHOLDS[f.dtype] for f in faults) >= 200

@@ -43,6 +43,7 @@ def test_pythia_in_float16_needs_only_attention_swaps():
     assert fix.kl < 0.05
 
 
+@pytest.mark.full
 def test_pythia_in_bfloat16_needs_a_wider_head():
     model = load(PYTHIA, dtype="bfloat16", kernels="sdpa")
     assert list(map(repr, llmlab.repair(model, BANANA).changes)) == [

@@ -59,7 +59,7 @@ def test_a_misspelt_axis_is_refused_at_once(options):
         llmlab.survey("llama", **options)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_by_default_every_family_works():
     table = llmlab.survey().table
     refused = table[table.status != "ok"]

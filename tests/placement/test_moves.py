@@ -190,7 +190,7 @@ def test_disk_writes_nothing(model):
     assert files() == before
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads anonymous memory from /proc")
 def test_a_2_gb_checkpoint_generates_from_disk_in_a_quarter_of_that(tmp_path):
     config = {

@@ -352,6 +352,7 @@ def test_split_smollm2_choose_a_wrong_kernel_and_read_which_op_is_wrong(nb):
     expect(label(nb)).to_have_text("Checked")
 
 
+@pytest.mark.full
 def test_126_blocks_and_2000_tokens_fit_700_pixels_in_both_themes(nb, tmp_path):
     page = nb.page
     deep_model(tmp_path)

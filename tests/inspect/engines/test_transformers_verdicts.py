@@ -100,6 +100,15 @@ def test_published_models(name, dtype, attention):
         result.assert_passed()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOLLM])
+def test_published_models_from_a_few_sites(name):
+    dump = llmlab.capture(load_theirs(name, dtype="float16"), BANANA, max_new_tokens=2)
+    for sites in ((), ("resid_post",), ("attn_out", "mlp_out")):
+        few = {key: x for key, x in dump.items() if key.endswith(("token_ids", "logits", *sites))}
+        llmlab.verify(few, name).assert_passed()
+
+
 @pytest.mark.parametrize(("base", "kind"), [(500_000.0, "rope_scaling"), (10_000.0, "rope_base")])
 def test_a_module_that_ignored_rope_parameters(base, kind):
     module = theirs("llama3", rope_parameters={"rope_type": "default", "rope_theta": base})

@@ -1,3 +1,5 @@
+// The .mjs suffix marks this as a module. `"type": "module"` in package.json would also mark the
+// scripts under .venv, and JupyterLab would then print an error at each start.
 import js from "@eslint/js";
 import globals from "globals";
 

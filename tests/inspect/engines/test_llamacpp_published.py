@@ -1,6 +1,7 @@
 """llama.cpp on SmolLM2 and Pythia, in files that its own quantiser wrote."""
 
 import ctypes
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -48,32 +49,28 @@ def cost(result, word):
     return kl
 
 
-@pytest.mark.parametrize("flash_attn", [False, True])
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
-@pytest.mark.parametrize("name", [SMOLLM, PYTHIA])
-def test_no_false_alarm(file, name, kind, flash_attn):
-    engine = LlamaCpp(file(name, kind), flash_attn=flash_attn)
-    result = llmlab.verify(engine, name, TEXT, max_new_tokens=3)
-    result.assert_passed()
-    assert cost(result, "KV cache") > 0
-    if kind != "F16":
-        assert cost(result, "weights") > 0
-        assert cost(result, "activations") > 0
-    elif not flash_attn:  # a float16 matrix takes its input in float32
-        assert not any("activations" in rounding for rounding in result.costs)
-
-
 @pytest.mark.parametrize(
     ("name", "kind", "options"),
     [
+        *itertools.product(
+            [SMOLLM, PYTHIA],
+            ["F16", "Q8_0", "Q4_0", "Q4_K_M"],
+            [{"flash_attn": False}, {"flash_attn": True}],
+        ),
         (SMOLLM, "Q4_0", {"flash_attn": False, "type_k": "q8_0"}),
         (SMOLLM, "Q4_K_M", {"flash_attn": True, "n_ubatch": 8}),
         (PYTHIA, "Q4_0", {"flash_attn": True, "type_k": "q8_0", "type_v": "q8_0"}),
     ],
 )
-def test_no_false_alarm_with_a_quantised_cache_or_small_batches(file, name, kind, options):
-    engine = LlamaCpp(file(name, kind), **options)
-    llmlab.verify(engine, name, TEXT, max_new_tokens=3).assert_passed()
+def test_no_false_alarm(file, name, kind, options):
+    result = llmlab.verify(LlamaCpp(file(name, kind), **options), name, TEXT, max_new_tokens=3)
+    result.assert_passed()
+    assert cost(result, "KV cache") > 0
+    if kind != "F16":
+        assert cost(result, "weights") > 0
+        assert cost(result, "activations") > 0
+    elif not options["flash_attn"]:  # a float16 matrix takes its input in float32
+        assert not any("activations" in rounding for rounding in result.costs)
 
 
 def test_a_rounded_cache_may_flip_a_softmax(file):

@@ -40,7 +40,7 @@ def all_clear(exam: Examination, run: TheirRun) -> str:
     what = f"All {n:,} recorded sites are" if n > 1 else f"The one recorded site, {last}, is"
     decoded = run.n_tokens - run.prompt_length
     tokens = f"{run.n_tokens:,} token{'s' * (run.n_tokens > 1)}"
-    tokens += f", {decoded:,} of them decoded" if decoded else " in one pass"
+    tokens += f", {decoded:,} of them decoded" if decoded else ", none known to be decoded"
     words = f"{what} within {dtype_name(reference.dtype)}'s rounding, on {tokens}"
     if not reference.tokens.positions.any():
         words += ". One token shows nothing of positions or attention: give several"

@@ -130,6 +130,14 @@ def test_an_all_clear_says_where_it_ends():
     assert "Nothing after blocks.1.resid_post was checked" in repr(result)
 
 
+def test_an_all_clear_counts_as_decoded_only_what_the_dump_says_was():
+    model = eager()
+    dump = dump_of(model, BLOCKS)
+    assert "none known to be decoded" in repr(llmlab.verify(dump, model))
+    dump["prompt_length"] = dump["token_ids"].shape[-1] - 2
+    assert "2 of them decoded" in repr(llmlab.verify(dump, model))
+
+
 def test_a_site_where_rounding_hides_much_is_named():
     model = eager(dtype="bfloat16")
     overflow_qk(model.weights, factor=30)

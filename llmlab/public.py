@@ -15,34 +15,34 @@ from llmlab.errors import (
 from llmlab.inspect.audit import Audit, audit
 from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.comparing.comparison import Comparison
-from llmlab.inspect.comparing.fault import Explanation, Fault
 from llmlab.inspect.diffing.diff import diff
 from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.engines.capture import capture
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
-from llmlab.inspect.files.calls import Replayed, replay
-from llmlab.inspect.files.traces import load_trace
 from llmlab.inspect.headroom.headroom import headroom
-from llmlab.inspect.onset import Onset
+from llmlab.inspect.judging.fault import Explanation, Fault
+from llmlab.inspect.judging.saved_calls import Replayed, replay
+from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.repairing.repair import repair
 from llmlab.inspect.repairing.result import Repair
-from llmlab.inspect.report import Report
 from llmlab.inspect.surveying.result import Survey
 from llmlab.inspect.surveying.survey import survey
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import trace
+from llmlab.inspect.tracing.report import Report
+from llmlab.inspect.tracing.saved_traces import load_trace
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.tracing import trace
 from llmlab.inspect.verifying.verify import verify
 from llmlab.inspect.watching.result import Watch
 from llmlab.inspect.watching.watch import watch
 from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.zoom import zoom
 from llmlab.models.conversions import from_device_map, to_device_map, to_llama_cpp
-from llmlab.models.generation import Generation
+from llmlab.models.generation.run import Generation
 from llmlab.models.load import load
 from llmlab.models.model import Model
-from llmlab.models.planning import plan
-from llmlab.models.settings import Settings
+from llmlab.models.planning.plan import plan
+from llmlab.models.program.settings import Settings
 from llmlab.models.tiny import tiny
 from llmlab.placement.placement import Placement
 from llmlab.placement.plan import Plan

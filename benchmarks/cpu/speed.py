@@ -16,8 +16,8 @@ import transformers
 from timing import medians, peak_growth
 
 import llmlab
-from llmlab.models.store import WeightStore
 from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.weights.store import WeightStore
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = ("openai-community/gpt2", "EleutherAI/pythia-160m")

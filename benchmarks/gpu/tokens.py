@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import llmlab
 from benchmarks.cpu.timing import medians
 from benchmarks.gpu.common import ONE_BILLION, Table, arguments, refusal
-from llmlab.models import families
-from llmlab.models.config import Config
-from llmlab.models.layout import parameters
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.layout import parameters
 from llmlab.models.tiny import CONFIGS
 from tests.support import random_ids
 

@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.reproduce import literal
-from llmlab.inspect.words import file_stem
+from llmlab.inspect.tracing.reproduce import literal
+from llmlab.inspect.wording import file_stem
 
 _FOLDER = "llmlab-notebooks"
 _STARTER = """# Workbench

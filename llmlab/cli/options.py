@@ -6,7 +6,7 @@ import torch
 
 from llmlab.cli import kernel_file
 from llmlab.errors import whole_number
-from llmlab.inspect.tracing import USUAL_PROMPT
+from llmlab.inspect.tracing.tracing import USUAL_PROMPT
 from llmlab.models.load import load
 from llmlab.models.model import Model
 

@@ -69,7 +69,7 @@ def _self_check(name: str) -> Iterator[Trial]:
     import torch
 
     import llmlab
-    from llmlab.inspect.queueing import kernel_problem
+    from llmlab.inspect.tracing.queueing import kernel_problem
     from llmlab.kernels import registry
     from llmlab.kernels.conformance.checking import quick_failure
 

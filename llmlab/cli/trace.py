@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from llmlab.cli import options
-from llmlab.inspect.tracing import USUAL_LENGTH, trace
+from llmlab.inspect.tracing.tracing import USUAL_LENGTH, trace
 
 
 def add_to(add_parser: Callable[..., ArgumentParser]) -> None:

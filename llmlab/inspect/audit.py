@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
-from llmlab.inspect.words import exceeds, spell
+from llmlab.inspect.wording import exceeds, spell
 from llmlab.models.load import load
 from llmlab.models.model import Model
 from llmlab.progress import progress_line

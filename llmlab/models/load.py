@@ -8,16 +8,16 @@ import torch
 
 from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
+from llmlab.models.architecture.layout import parameters
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.choices import choose_kernels
-from llmlab.models.engine import Engine
-from llmlab.models.layout import parameters
+from llmlab.models.engine.engine import Engine
 from llmlab.models.model import Model
-from llmlab.models.planning import place
-from llmlab.models.program import Program
-from llmlab.models.settings import default_settings
-from llmlab.models.store import WeightStore
+from llmlab.models.planning.plan import place
+from llmlab.models.program.choices import choose_kernels
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import default_settings
+from llmlab.models.weights.store import WeightStore
 from llmlab.placement.plan import Plan
 
 

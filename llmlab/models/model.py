@@ -12,17 +12,17 @@ from torch import Tensor
 
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError
-from llmlab.models.choices import choose_kernels, idle_words
-from llmlab.models.engine import Engine, Move
-from llmlab.models.generation import Generation, Run, Token
-from llmlab.models.hooks import Hook, HookFn
-from llmlab.models.planning import place
-from llmlab.models.prompts import PromptLike
-from llmlab.models.sampling import Sampling
-from llmlab.models.settings import Settings
-from llmlab.models.tables import kernel_table, running
+from llmlab.models.engine.engine import Engine, Move
+from llmlab.models.engine.weight_map import Weights
+from llmlab.models.generation.prompts import PromptLike
+from llmlab.models.generation.run import Generation, Run, Token
+from llmlab.models.generation.sampling import Sampling
+from llmlab.models.planning.plan import place
+from llmlab.models.program.choices import choose_kernels, idle_words
+from llmlab.models.program.hooks import Hook, HookFn
+from llmlab.models.program.settings import Settings
+from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.tokenizer import Tokenizer
-from llmlab.models.weights import Weights
 from llmlab.placement.placement import Placement
 from llmlab.placement.simulated import simulated_home
 from llmlab.placement.units import Selector, Unit, spans

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import save_file
 
 from llmlab.errors import unknown, whole_number
-from llmlab.models import families
-from llmlab.models.config import Config
-from llmlab.models.layout import NORMS, parameters
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.layout import NORMS, parameters
 from llmlab.models.load import load
 from llmlab.models.model import Model
 

@@ -8,10 +8,10 @@ import traitlets
 
 from llmlab import colours, markup
 from llmlab.errors import unknown
-from llmlab.inspect.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
-from llmlab.inspect.plots import picture
-from llmlab.inspect.record import changed_at
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.pictures.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
+from llmlab.inspect.records.record import changed_at
+from llmlab.inspect.tracing.plots import picture
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.placement.units import all_units
 from llmlab.widgets.block_panel import block_state, token_texts
 from llmlab.widgets.findings import error_map, findings_of, shown_metric

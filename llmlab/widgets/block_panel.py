@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from llmlab import colours
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.worst import largest_value
+from llmlab.inspect.records.worst import largest_value
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED, Zoom
 from llmlab.inspect.zooming.summary import SiteSummary, signed_scale
 from llmlab.widgets.live.opened import Opened

@@ -11,7 +11,7 @@ from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect.comparing.beside import Beside, column_name
 from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, Reading, spot_words
-from llmlab.inspect.grid import Spot
+from llmlab.inspect.pictures.grid import Spot
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.notebook import Still, unattended
 from llmlab.widgets.view import View, _static, clip, module

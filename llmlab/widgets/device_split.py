@@ -9,7 +9,7 @@ from llmlab import colours, markup
 from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.figures import render
-from llmlab.inspect.words import file_stem
+from llmlab.inspect.wording import file_stem
 from llmlab.models.model import Model
 from llmlab.placement.llama_cpp import llama_cpp_command
 from llmlab.placement.memory import HOST, memory_label, memory_name

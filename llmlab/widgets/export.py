@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from llmlab.errors import LlmlabError
 from llmlab.figures import render
-from llmlab.inspect import report, reproduce
-from llmlab.inspect.plots import picture
-from llmlab.inspect.tracing import origin_of
-from llmlab.inspect.words import file_stem
+from llmlab.inspect.tracing import report, reproduce
+from llmlab.inspect.tracing.plots import picture
+from llmlab.inspect.tracing.tracing import origin_of
+from llmlab.inspect.wording import file_stem
 from llmlab.inspect.zooming.result import PATTERN
 from llmlab.placement.units import describe_unit
 from llmlab.widgets.findings import error_map, findings_of, shown_metric

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmlab.inspect.findings import Findings
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.words import spell_kl
-from llmlab.inspect.worst import Peaks
+from llmlab.inspect.records.worst import Peaks
+from llmlab.inspect.tracing.findings import Findings
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.wording import spell_kl
 from llmlab.widgets.judgement import faults_of, judgement, outcome
 from llmlab.widgets.live.bench import Bench
 

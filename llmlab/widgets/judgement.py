@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from llmlab import colours, markup
 from llmlab.inspect.comparing.check import Check
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.divergence import NOTABLE_KL
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.records.divergence import NOTABLE_KL
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.words import progress_words, run_error
 

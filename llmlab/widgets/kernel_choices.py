@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from llmlab.errors import UnsupportedError
 from llmlab.kernels.registry import AUTO
-from llmlab.models.choices import choose_kernels
-from llmlab.models.program import kernel_refusal, unrunnable
-from llmlab.models.settings import Settings
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.program.choices import choose_kernels
+from llmlab.models.program.program import kernel_refusal, unrunnable
+from llmlab.models.program.settings import Settings
 from llmlab.placement.units import Unit, describe_unit, selector_for
 
 DTYPE = "dtype"  # the one row that is not an op

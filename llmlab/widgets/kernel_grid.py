@@ -8,11 +8,11 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.model import Model
-from llmlab.models.program import Program, UnitProgram, ops_of_unit
-from llmlab.models.settings import Settings
-from llmlab.models.spec import Spec
-from llmlab.models.tables import waiting
+from llmlab.models.program.program import Program, UnitProgram, ops_of_unit
+from llmlab.models.program.settings import Settings
+from llmlab.models.program.tables import waiting
 from llmlab.placement.units import Unit, selector_for
 from llmlab.widgets.kernel_choices import DTYPE, Choices, Place, place_words
 from llmlab.widgets.view import ModelView, clip, module

@@ -3,7 +3,7 @@
 import ipywidgets
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.models.model import Model
 from llmlab.widgets.activation_map import ActivationMap
 from llmlab.widgets.device_split import DeviceSplit

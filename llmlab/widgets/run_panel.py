@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from llmlab.inspect.record import changed_at
+from llmlab.inspect.records.record import changed_at
 from llmlab.widgets.live.request import LABELS
 from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import progress_words, run_error, step_change_words

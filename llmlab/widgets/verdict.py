@@ -6,7 +6,7 @@ from typing import Any
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.check import Check
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.sizes import format_size
 from llmlab.widgets.judgement import Judgement, judgement, outcome
 from llmlab.widgets.view import ModelView, clip, module

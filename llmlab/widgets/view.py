@@ -11,7 +11,7 @@ import traitlets
 from IPython.display import display
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.models.model import Model
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub, error_words

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from llmlab.inspect.record import StepRecord
-from llmlab.models.settings import Settings
+from llmlab.inspect.records.record import StepRecord
+from llmlab.models.program.settings import Settings
 from llmlab.placement.units import selector_for
 from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench

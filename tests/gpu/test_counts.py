@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 
 import llmlab
-from llmlab.inspect.tracing import Tracing
-from llmlab.models.sampling import Sampling
+from llmlab.inspect.tracing.tracing import Tracing
+from llmlab.models.generation.sampling import Sampling
 from llmlab.models.tiny import CONFIGS
 from tests.support import load_config, tiny
 

@@ -55,7 +55,7 @@ def test_a_driver_that_does_not_answer_is_not_well(tmp_path, monkeypatch, capsys
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_wrong_statistics_kernel_is_not_well(cards_with_kernels, monkeypatch):
-    monkeypatch.setattr("llmlab.inspect.queueing._kernel_is_right", lambda device: False)
+    monkeypatch.setattr("llmlab.inspect.tracing.queueing._kernel_is_right", lambda device: False)
     with pytest.raises(Exception, match="failed its check on cuda:0"):
         dict(probe._self_check("cuda:0"))["a trace's statistics"]()
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import llmlab
-from llmlab.inspect import queueing, stats
+from llmlab.inspect.records import stats
+from llmlab.inspect.tracing import queueing
 from llmlab.kernels import eager, masks
 from llmlab.kernels.triton import statistics
 from tests.support import overflow_qk, tiny

@@ -9,7 +9,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import eager, masks
-from llmlab.models.program import ops_of_unit
+from llmlab.models.program.program import ops_of_unit
 from tests.support import ALL_LAYOUTS, CAPPED_LAYOUTS, DTYPES, fused_backend, random_ids, tiny
 
 THRESHOLDS = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}

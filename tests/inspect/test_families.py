@@ -5,7 +5,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError, NonFiniteError, UnsupportedError, kernels
-from llmlab.inspect.divergence import kl_by_token
+from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.kernels import eager
 from llmlab.models.tiny import CONFIGS
 from tests.models.oracle import reference

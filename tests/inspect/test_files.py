@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import llmlab
-from llmlab.inspect.files import archive
+from llmlab.inspect import archive
 from llmlab.kernels import eager
 from tests.inspect.pictures import texts
 from tests.support import UP, edit_weight, overflow_qk, plant, tiny, use

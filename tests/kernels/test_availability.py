@@ -6,7 +6,7 @@ import torch
 from llmlab import UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.conformance import running
-from llmlab.models import program
+from llmlab.models.program import program
 from tests.support import tiny
 
 

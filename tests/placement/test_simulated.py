@@ -3,7 +3,7 @@ import torch
 
 import llmlab
 from llmlab import KernelError, LlmlabError, SimulatedDevice, UnsupportedError, kernels
-from llmlab.models.dispatch import UnitPass
+from llmlab.models.forward.dispatch import UnitPass
 from tests.support import plant
 
 

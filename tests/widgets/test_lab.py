@@ -10,7 +10,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
-from llmlab.models import cache
+from llmlab.models.forward import cache
 from llmlab.widgets.live import notebook
 from tests.support import load, plant, tiny
 from tests.widgets.page import act, fetch, paused_at, send, verdict_of

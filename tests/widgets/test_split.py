@@ -7,7 +7,7 @@ import pytest
 
 import llmlab
 from llmlab import SimulatedDevice
-from tests.placement.test_planner import LLAMA_70B
+from tests.models.planning.test_planner import LLAMA_70B
 from tests.widgets.page import act, fetch
 
 CARDS = {"cuda:0": "80GiB", "cuda:1": "80GiB", "cuda:2": "40GiB", "cpu": "256GiB"}

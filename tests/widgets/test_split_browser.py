@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.placement.test_planner import LLAMA_70B
+from tests.models.planning.test_planner import LLAMA_70B
 from tests.widgets.deep import deep_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.full]

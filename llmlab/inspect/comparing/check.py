@@ -4,8 +4,8 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.worst import Peaks
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.records.worst import Peaks
 
 
 @dataclass

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, OutOfMemoryError
-from llmlab.inspect import stats
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.merging import CallLog, can_merge, merged_batch
 from llmlab.inspect.comparing.references import default_reference
-from llmlab.inspect.divergence import kl_by_token
-from llmlab.inspect.keeping import site_bytes
-from llmlab.inspect.record import StepRecord, batches_of
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.worst import Peaks
-from llmlab.models.cache import new_caches
-from llmlab.models.events import Batch, Observer
+from llmlab.inspect.records import stats
+from llmlab.inspect.records.divergence import kl_by_token
+from llmlab.inspect.records.record import StepRecord, batches_of
+from llmlab.inspect.records.worst import Peaks
+from llmlab.inspect.tracing.keeping import site_bytes
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.forward.cache import new_caches
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot, reference_settings
-from llmlab.models.program import Program
-from llmlab.models.residency import Key
-from llmlab.models.settings import Settings
-from llmlab.models.spec import Spec
+from llmlab.models.program.events import Batch, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
+from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 from llmlab.sizes import format_size

@@ -14,21 +14,21 @@ from llmlab.inspect.comparing.comparison import Comparison, Position
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
 from llmlab.inspect.comparing.rerun import Rerun
-from llmlab.inspect.divergence import kl_by_token
-from llmlab.inspect.onset import first_unabsorbed
-from llmlab.inspect.recorder import Recorder
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model, extent, sampling_of
-from llmlab.inspect.trials import Trials, passes_of, unit_progress
-from llmlab.inspect.words import distinct
-from llmlab.models.engine import Engine
-from llmlab.models.events import Batch, Call, Observer
-from llmlab.models.generation import Run
+from llmlab.inspect.onsets.onset import first_unabsorbed
+from llmlab.inspect.records.divergence import kl_by_token
+from llmlab.inspect.reruns import Trials, passes_of, unit_progress
+from llmlab.inspect.tracing.recorder import Recorder
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.tracing import check_model, extent, sampling_of
+from llmlab.inspect.wording import distinct
+from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.generation.prompts import PromptLike
+from llmlab.models.generation.run import Run
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
-from llmlab.models.prompts import PromptLike
-from llmlab.models.settings import Settings
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line

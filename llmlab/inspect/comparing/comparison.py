@@ -13,12 +13,12 @@ import torch
 
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError, unknown, whole_number
-from llmlab.inspect.comparing.fault import Fault, SiteErrors
-from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.judging.errors import Errors
-from llmlab.inspect.onset import Onset
-from llmlab.inspect.report import Report
-from llmlab.models.sites import canonical
+from llmlab.inspect.judging.fault import Fault, SiteErrors
+from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.records.divergence import NOTABLE_KL
+from llmlab.inspect.tracing.report import Report
+from llmlab.models.architecture.sites import canonical
 from llmlab.passing import Checked
 from llmlab.placement.units import Unit
 

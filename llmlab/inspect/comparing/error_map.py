@@ -9,8 +9,8 @@ import torch
 
 from llmlab import colours
 from llmlab.inspect.comparing.comparison import Comparison
-from llmlab.inspect.comparing.fault import SiteErrors
-from llmlab.inspect.grid import Grid, Spot, pooled, spot_of
+from llmlab.inspect.judging.fault import SiteErrors
+from llmlab.inspect.pictures.grid import Grid, Spot, pooled, spot_of
 from llmlab.models.tokenizer.partial import in_context
 from llmlab.placement.units import all_units
 

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
-from llmlab.inspect import stats
-from llmlab.inspect.comparing.fault import Fault, FaultCause, SiteErrors
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
-from llmlab.inspect.files.calls import Case
 from llmlab.inspect.judging.errors import Errors, judge, total_only
+from llmlab.inspect.judging.fault import Fault, FaultCause, SiteErrors
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.judging.saved_calls import Case
+from llmlab.inspect.records import stats
 from llmlab.inspect.replaying.calls import explain_call
-from llmlab.inspect.trials import Reached
-from llmlab.inspect.words import percent, token_words
+from llmlab.inspect.reruns import Reached
+from llmlab.inspect.wording import percent, token_words
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.taps import Stages
-from llmlab.models.events import Batch, Call, Observer
-from llmlab.models.program import Program
-from llmlab.models.steps import STEPS
+from llmlab.models.architecture.steps import STEPS
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
 
 _WHY: dict[FaultCause, str] = {

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.inspect.keeping import join
-from llmlab.models.events import Batch, Call, Observer
-from llmlab.models.spec import Spec
+from llmlab.inspect.tracing.keeping import join
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.placement.memory import HOST
 
 

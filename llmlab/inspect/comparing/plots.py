@@ -19,7 +19,7 @@ from llmlab import colours, figures
 from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.comparing.comparison import Comparison, Position, largest
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, blocks_of, spot_words
-from llmlab.inspect.drawing import (
+from llmlab.inspect.pictures.drawing import (
     MOST_LABELS,
     callout,
     cell_image,
@@ -27,7 +27,7 @@ from llmlab.inspect.drawing import (
     label_tokens,
     token_label,
 )
-from llmlab.inspect.grid import MOST_COLUMNS
+from llmlab.inspect.pictures.grid import MOST_COLUMNS
 from llmlab.models.tokenizer.partial import in_context
 from llmlab.placement.units import describe_unit
 

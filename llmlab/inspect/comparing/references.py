@@ -8,24 +8,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.files import archive
-from llmlab.inspect.files.traces import load_trace
+from llmlab.inspect import archive
 from llmlab.inspect.judging.opcall import OpCall
-from llmlab.inspect.record import batches_of
-from llmlab.inspect.trace import Trace
-from llmlab.models import positions
-from llmlab.models.cache import new_caches
-from llmlab.models.engine import Engine
-from llmlab.models.events import Batch, Call, Observer
+from llmlab.inspect.records.record import batches_of
+from llmlab.inspect.tracing.saved_traces import load_trace
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.models.architecture import positions
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.steps import STEPS
+from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.forward.cache import new_caches
 from llmlab.models.load import load
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot, reference_settings
-from llmlab.models.program import Program
-from llmlab.models.residency import Key
-from llmlab.models.settings import Settings
-from llmlab.models.sites import Site
-from llmlab.models.spec import Spec
-from llmlab.models.steps import STEPS
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
+from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 

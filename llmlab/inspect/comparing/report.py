@@ -6,14 +6,14 @@ from html import escape
 
 from llmlab import markup
 from llmlab.errors import LlmlabError
+from llmlab.inspect import archive
 from llmlab.inspect.comparing import plots
 from llmlab.inspect.comparing.beside import Beside, column_name
 from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.inspect.comparing.error_map import ErrorMap
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.files import archive
-from llmlab.inspect.report import Report, document, write_page
-from llmlab.inspect.words import percent
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.tracing.report import Report, document, write_page
+from llmlab.inspect.wording import percent
 from llmlab.models.tokenizer.partial import join_tokens
 from llmlab.placement.units import Unit, selector_for
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect import stats
-from llmlab.inspect.comparing.fault import SiteErrors
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.judging.attention import align_scores
 from llmlab.inspect.judging.errors import judge, truth
+from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
-from llmlab.models.cache import BlockCache
-from llmlab.models.events import Batch, Call, Observer
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
-from llmlab.models.residency import Key
+from llmlab.inspect.records import stats
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.forward.cache import BlockCache
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 

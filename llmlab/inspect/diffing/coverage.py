@@ -8,7 +8,7 @@ from llmlab.inspect.diffing.findings import Findings
 from llmlab.inspect.diffing.measuring import is_discrete
 from llmlab.inspect.diffing.outputs import Distance
 from llmlab.inspect.diffing.values import spell_key
-from llmlab.inspect.words import percent
+from llmlab.inspect.wording import percent
 
 _LOOSE = 0.25  # a limit above this would let a plain mistake through
 

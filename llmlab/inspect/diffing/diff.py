@@ -21,7 +21,7 @@ from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.diffing.running import Runner, is_compiled, tensors_of
 from llmlab.inspect.diffing.values import Key, leaves, named
 from llmlab.inspect.diffing.weights import mismatches
-from llmlab.inspect.words import distinct
+from llmlab.inspect.wording import distinct
 from llmlab.models.model import Model
 from llmlab.progress import progress_line
 

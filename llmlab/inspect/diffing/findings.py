@@ -17,7 +17,7 @@ from llmlab.inspect.diffing.recording import CallId
 from llmlab.inspect.diffing.replaying import Point
 from llmlab.inspect.diffing.values import spell_key
 from llmlab.inspect.diffing.weights import Mismatch, stand_ins
-from llmlab.inspect.words import percent
+from llmlab.inspect.wording import percent
 
 Cause = Literal["weights", "code", "unknown"]
 _CLOSER = 0.999  # the least shrinking of an error that shows their weights at work

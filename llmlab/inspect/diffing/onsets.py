@@ -10,9 +10,9 @@ from llmlab.dtypes import dtype_name
 from llmlab.inspect.diffing.examining import Examination
 from llmlab.inspect.diffing.measuring import is_spoilt
 from llmlab.inspect.diffing.running import Runner, tensors_of
-from llmlab.inspect.onset import Onset, kind_of
+from llmlab.inspect.onsets.onset import Onset, kind_of
 from llmlab.inspect.watching.watch import watch
-from llmlab.inspect.words import spell
+from llmlab.inspect.wording import spell
 
 
 def first_onset(runner: Runner, exams: list[Examination]) -> Onset | None:

@@ -16,8 +16,8 @@ from llmlab.inspect.diffing.measuring import (
 )
 from llmlab.inspect.diffing.replaying import counterparts, fits
 from llmlab.inspect.diffing.values import Key
-from llmlab.inspect.divergence import NOTABLE_KL, kl_by_token
-from llmlab.inspect.words import percent, spell_kl
+from llmlab.inspect.records.divergence import NOTABLE_KL, kl_by_token
+from llmlab.inspect.wording import percent, spell_kl
 
 NOTABLE_ERROR = 0.1  # of an output that holds no logits
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from llmlab import colours, figures
 from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.diffing.findings import ModuleFault, Row
-from llmlab.inspect.drawing import callout
+from llmlab.inspect.pictures.drawing import callout
 
 _MOST_LABELS = 40
 _LAYER = re.compile(r"(?:[^.]+\.)*?((?:[^.]+\.)?\d+)(?:\.|$)")  # as in model.layers.5.mlp

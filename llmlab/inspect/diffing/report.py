@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from llmlab import markup
+from llmlab.inspect import archive
 from llmlab.inspect.diffing import plots
 from llmlab.inspect.diffing.result import Diff
-from llmlab.inspect.files import archive
-from llmlab.inspect.report import Report, document, write_page
-from llmlab.inspect.words import percent
+from llmlab.inspect.tracing.report import Report, document, write_page
+from llmlab.inspect.wording import percent
 
 _MOST_LINES = 30  # of a table
 _LIBRARIES = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")

@@ -6,17 +6,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from llmlab import colours, markup
+from llmlab.inspect.archive import PathLike
 from llmlab.inspect.diffing.findings import ModuleFault, Row
-from llmlab.inspect.files.archive import PathLike
-from llmlab.inspect.onset import Onset
-from llmlab.inspect.words import percent, spell_kl
+from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.wording import percent, spell_kl
 from llmlab.passing import Checked
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from llmlab.inspect.report import Report
+    from llmlab.inspect.tracing.report import Report
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

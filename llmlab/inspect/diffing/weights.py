@@ -10,7 +10,7 @@ from llmlab.dtypes import dtype_name
 from llmlab.inspect.diffing.measuring import both_masked, gap, share
 from llmlab.inspect.diffing.pairing import Twins, joined
 from llmlab.inspect.diffing.running import StandIn
-from llmlab.inspect.words import percent, spell
+from llmlab.inspect.wording import percent, spell
 
 _CELLS = 2**22  # compared at a time
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit
 
 

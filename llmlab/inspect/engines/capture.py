@@ -10,9 +10,9 @@ from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.llamacpp.capturing import capture_llamacpp
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.prompts import Prompt, PromptLike, is_text, read_prompt
-from llmlab.models.spec import Spec
+from llmlab.models.generation.prompts import Prompt, PromptLike, is_text, read_prompt
 from llmlab.models.tokenizer import Tokenizer
 
 Engine = nn.Module | LlamaCpp

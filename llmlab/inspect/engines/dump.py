@@ -8,10 +8,10 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES
 from llmlab.errors import unknown
+from llmlab.inspect import archive
 from llmlab.inspect.engines.arithmetic import Arithmetic, Parameters
 from llmlab.inspect.engines.formats import typical_error
 from llmlab.inspect.engines.roundings import rounded
-from llmlab.inspect.files import archive
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

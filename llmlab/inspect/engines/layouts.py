@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
-from llmlab.models.sites import Site
+from llmlab.models.architecture.sites import Site
 
 VOCABULARY_PADDING = 128  # engines pad the logits to a round width, or cut the checkpoint's padding
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from llmlab.errors import LlmlabError, unknown
-from llmlab.models.sites import canonical
+from llmlab.models.architecture.sites import canonical
 
 _EXAMPLE = 'names={"h{block}.out": "blocks.{block}.resid_post"}'
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError, unknown, whole_number
+from llmlab.inspect import archive
 from llmlab.inspect.engines import arrays, layouts
 from llmlab.inspect.engines.dump import Dump, load_dump
 from llmlab.inspect.engines.names import check_known, translate
-from llmlab.inspect.files import archive
-from llmlab.models.sites import Site
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Spec
 
 _INPUTS = ("token_ids", "attention_mask", "prompt_length")
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError
-from llmlab.inspect import keeping, stats
-from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import Reached, reference_run, unit_progress
-from llmlab.models.events import Batch, Call, Observer
+from llmlab.inspect.records import stats
+from llmlab.inspect.reruns import Reached, reference_run, unit_progress
+from llmlab.inspect.tracing import keeping
+from llmlab.inspect.tracing.tracing import check_model
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.generation.prompts import PromptLike
+from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
-from llmlab.models.prompts import PromptLike
-from llmlab.models.sampling import Sampling
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
 
 if TYPE_CHECKING:
     from llmlab.inspect.headroom.result import Headroom

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from llmlab import colours, figures
 from llmlab.dtypes import DTYPES
 from llmlab.figures.notation import label_log_axis
-from llmlab.inspect.drawing import depth_axis
-from llmlab.inspect.words import spell
+from llmlab.inspect.pictures.drawing import depth_axis
+from llmlab.inspect.wording import spell
 
 _STYLES = list(
     zip((colours.BLUE, colours.ORANGE, colours.GREEN, colours.PINK), "os^D", strict=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from llmlab.inspect.words import percent
+from llmlab.inspect.wording import percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmlab.models.events import Call
+from llmlab.models.program.events import Call
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import eager
-from llmlab.models.steps import STEPS
+from llmlab.models.architecture.steps import STEPS
 
 U32 = 2.0**-24  # float32's unit roundoff
 _TILE = 2**17  # weights widened at a time

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import KernelError
-from llmlab.inspect import stats
 from llmlab.inspect.comparing.checking import Checking
-from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.records import stats
 from llmlab.inspect.repairing.result import Tightest
-from llmlab.inspect.trials import is_finite, passes_of
-from llmlab.models.cache import new_caches
-from llmlab.models.events import Batch, Call, Observer
-from llmlab.models.generation import Run
+from llmlab.inspect.reruns import is_finite, passes_of
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.forward.cache import new_caches
+from llmlab.models.generation.run import Run
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
-from llmlab.models.settings import Settings
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
 from llmlab.progress import Tick
 
 

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError, is_number
 from llmlab.inspect.audit import audit
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.divergence import NOTABLE_KL
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.records.divergence import NOTABLE_KL
 from llmlab.inspect.repairing.proof import Proof, prove
 from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.repairing.search import Search
-from llmlab.inspect.reproduce import literal
-from llmlab.inspect.tracing import check_model
-from llmlab.inspect.trials import Trials, is_finite, reference_run
-from llmlab.inspect.words import spell_kl
+from llmlab.inspect.reruns import Trials, is_finite, reference_run
+from llmlab.inspect.tracing.reproduce import literal
+from llmlab.inspect.tracing.tracing import check_model
+from llmlab.inspect.wording import spell_kl
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.generation.prompts import PromptLike
+from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot
-from llmlab.models.prompts import PromptLike
-from llmlab.models.sampling import Sampling
 from llmlab.progress import Tick, progress_line
 
 _MOST_QUOTED = 60  # characters of the prompt

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llmlab.inspect.comparing.fault import Fault
-from llmlab.inspect.words import percent, spell_kl
-from llmlab.models.settings import Settings
+from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.wording import percent, spell_kl
+from llmlab.models.program.settings import Settings
 from llmlab.sizes import format_size
 
 _TIGHT = 0.5  # of a dtype's range; with more in use, a repair warns of longer runs

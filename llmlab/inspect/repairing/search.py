@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
-from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.repairing.proof import Proof
 from llmlab.inspect.repairing.result import Change
-from llmlab.inspect.trials import Trials
+from llmlab.inspect.reruns import Trials
 from llmlab.kernels import registry
 from llmlab.kernels.ops import OPS
-from llmlab.models.engine import Engine
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program, ops_of_unit
-from llmlab.models.settings import Settings
+from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.program.program import Program, ops_of_unit
+from llmlab.models.program.settings import Settings
 from llmlab.placement.units import Unit, selector_for
 from llmlab.progress import Tick
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from llmlab.inspect.comparing.fault import Explanation
+from llmlab.inspect.judging.fault import Explanation
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.inspect.replaying.allowance import allowed
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import NORMS, Operation, Tokens
 from llmlab.kernels.ops import OPS
-from llmlab.models.events import Batch
-from llmlab.models.sites import Site
-from llmlab.models.spec import Rotary
-from llmlab.models.steps import STEPS
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Rotary
+from llmlab.models.architecture.steps import STEPS
+from llmlab.models.program.events import Batch
 
 
 def explain_call(

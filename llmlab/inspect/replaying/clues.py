@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.models.positions import rotary_tables
+from llmlab.models.architecture.positions import rotary_tables
 
 _ROWS = 256  # of values, by which channels are told apart
 _FARTHEST = 8192  # the largest offset of a position that is looked for

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.inspect.comparing.fault import Explanation
+from llmlab.inspect.judging.fault import Explanation
 from llmlab.inspect.replaying import clues
 from llmlab.inspect.replaying.candidates import Candidate, Key, candidates_of
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.fitting import ALIKE, refine, roundest, size
 from llmlab.inspect.replaying.misreadings.common import Clues
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.inspect.words import spell
+from llmlab.inspect.wording import spell
 
 _SEARCHED, _CHECKED = 24, 256  # tokens after the first wrong one
 _LEFT = 1 / 3  # the most of the error that may remain

@@ -12,10 +12,10 @@ from llmlab.inspect.judging.errors import chunks
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import eager, registry
 from llmlab.kernels.ops import OPS
-from llmlab.models.positions import rotary_tables
-from llmlab.models.sites import Site
-from llmlab.models.spec import Rotary
-from llmlab.models.steps import STEPS
+from llmlab.models.architecture.positions import rotary_tables
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Rotary
+from llmlab.models.architecture.steps import STEPS
 
 NORMS = ("rms_norm", "layer_norm")
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from llmlab.inspect.judging.errors import by_head
 from llmlab.inspect.judging.rounding import Truth
-from llmlab.inspect.words import listed
-from llmlab.models.sites import Site
+from llmlab.inspect.wording import listed
+from llmlab.models.architecture.sites import Site
 
 _MOST_RUNS = 4
 _NEARLY_ALL = 0.98  # of the squared error

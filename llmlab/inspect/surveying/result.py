@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from llmlab.inspect.files.archive import replacing
-from llmlab.inspect.words import spell_kl
+from llmlab.inspect.archive import replacing
+from llmlab.inspect.wording import spell_kl
 
 if TYPE_CHECKING:
     import pandas as pd

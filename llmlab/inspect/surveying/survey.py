@@ -15,15 +15,15 @@ from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
 from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
-from llmlab.inspect.tracing import trace
+from llmlab.inspect.tracing.tracing import trace
 from llmlab.kernels import registry
-from llmlab.models.engine import Engine
+from llmlab.models.engine.engine import Engine
+from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.load import load
 from llmlab.models.model import Model
-from llmlab.models.planning import place
-from llmlab.models.program import Program
-from llmlab.models.prompts import PromptLike
-from llmlab.models.settings import default_settings
+from llmlab.models.planning.plan import place
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import default_settings
 from llmlab.models.tiny import CONFIGS, layout_name, tiny
 from llmlab.placement.devices import parse_device
 from llmlab.placement.plan import Plan

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from llmlab.inspect.verifying.conventions import KEYS, QUERIES, Convention
 from llmlab.inspect.verifying.examination import Examination
-from llmlab.models.sites import Site
+from llmlab.models.architecture.sites import Site
 
 
 def cancels(exam: Examination, site: Site, convention: Convention, *, proven: bool) -> bool:

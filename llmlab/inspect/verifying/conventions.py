@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmlab.inspect.comparing.fault import Explanation
+from llmlab.inspect.judging.fault import Explanation
 from llmlab.inspect.replaying import clues
 from llmlab.inspect.verifying.examination import Examination
-from llmlab.models.sites import Site
+from llmlab.models.architecture.sites import Site
 
 QUERIES = ("attn.q", "attn.q_norm", "attn.rot_q")
 KEYS = ("attn.k", "attn.k_norm", "attn.rot_k")

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError
-from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.roundings import gelu_table
+from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.replaying.allowance import format_error
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import rounded_inputs
 from llmlab.inspect.verifying.reference import Reference, UnitOps
-from llmlab.inspect.words import listed
-from llmlab.models.spec import Spec
+from llmlab.inspect.wording import listed
+from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 

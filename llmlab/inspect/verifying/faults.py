@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from llmlab.dtypes import dtype_name
-from llmlab.inspect.comparing.fault import Explanation, Fault, FaultCause
 from llmlab.inspect.engines.arithmetic import Mismatch
-from llmlab.inspect.onset import Onset
+from llmlab.inspect.judging.fault import Explanation, Fault, FaultCause
+from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.replaying import pattern
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
@@ -19,8 +19,8 @@ from llmlab.inspect.verifying.cancelling import cancels
 from llmlab.inspect.verifying.conventions import Convention, conventions
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.run import TheirRun
-from llmlab.inspect.words import percent
-from llmlab.models.sites import Site
+from llmlab.inspect.wording import percent
+from llmlab.models.architecture.sites import Site
 from llmlab.placement.units import Unit, selector_for
 
 # Trying misreadings runs a chain hundreds of times, with its weights in memory. A chain of several

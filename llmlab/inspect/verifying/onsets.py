@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES, dtype_name
-from llmlab.inspect import causes
 from llmlab.inspect.judging.errors import by_head
-from llmlab.inspect.onset import Cell, Onset, first_cell, kind_of
+from llmlab.inspect.onsets import causes
+from llmlab.inspect.onsets.onset import Cell, Onset, first_cell, kind_of
 from llmlab.inspect.replaying.replay import Finding
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.run import TheirRun
-from llmlab.inspect.words import spell
+from llmlab.inspect.wording import spell
 from llmlab.kernels import eager
 
 

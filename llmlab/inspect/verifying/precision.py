@@ -6,7 +6,7 @@ import torch
 
 from llmlab.dtypes import DTYPES
 from llmlab.inspect.engines.dump import Dump
-from llmlab.models.sites import Site
+from llmlab.models.architecture.sites import Site
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:

@@ -13,12 +13,12 @@ from llmlab.inspect.replaying.operation import Operation, Tokens
 from llmlab.inspect.verifying.precision import coarsest
 from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
 from llmlab.kernels import eager
-from llmlab.models.layout import Param
-from llmlab.models.positions import alibi_slopes
-from llmlab.models.private import Snapshot, reference_settings
-from llmlab.models.program import Program
-from llmlab.models.sites import Site
-from llmlab.models.steps import STEPS
+from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.positions import alibi_slopes
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.steps import STEPS
+from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from llmlab.inspect.engines.dump import Dump
-from llmlab.inspect.words import token_words
-from llmlab.models.events import Batch
+from llmlab.inspect.wording import token_words
+from llmlab.models.program.events import Batch
 
 
 @dataclass(frozen=True)

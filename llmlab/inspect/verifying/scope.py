@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from llmlab.dtypes import dtype_name
-from llmlab.inspect.divergence import NOTABLE_KL
 from llmlab.inspect.judging.errors import Errors
+from llmlab.inspect.records.divergence import NOTABLE_KL
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.reference import Reference
 from llmlab.inspect.verifying.run import TheirRun
-from llmlab.inspect.words import listed, percent, spell
+from llmlab.inspect.wording import listed, percent, spell
 
 _MOST_NAMED = 8
 _SUBLAYERS = ("ln1", "attn.z", "attn_out", "ln2", "mlp_out")

@@ -11,9 +11,9 @@ from llmlab.inspect.engines.capture import checked, is_engine, run_engine
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.reading import read_dump
 from llmlab.inspect.engines.transformers.structure import describe_module
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.model import Model
-from llmlab.models.sites import Site
-from llmlab.models.spec import Spec
 
 _SIZES = {
     "n_blocks": "number of blocks",

@@ -13,11 +13,11 @@ from torch import Tensor
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect.comparing.comparison import Comparison, Position
-from llmlab.inspect.comparing.fault import SiteErrors
-from llmlab.inspect.divergence import kl_by_token
 from llmlab.inspect.engines.capture import Engine
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.judging.errors import Errors, by_head
+from llmlab.inspect.judging.fault import SiteErrors
+from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.verifying import costs, scope
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.inspect.verifying.faults import FaultFinder
@@ -28,11 +28,11 @@ from llmlab.inspect.verifying.run import TheirRun
 from llmlab.inspect.verifying.their_dump import fitted_dump, run_if_engine
 from llmlab.inspect.verifying.vocabulary import other_width
 from llmlab.kernels.modes import plain_torch
+from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.load import load
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot, reference_settings
-from llmlab.models.program import Program
-from llmlab.models.prompts import PromptLike
+from llmlab.models.program.program import Program
 from llmlab.placement.units import Unit
 
 

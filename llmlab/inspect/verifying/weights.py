@@ -8,8 +8,8 @@ from torch import Tensor
 from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.formats import weight_error
-from llmlab.inspect.words import percent
-from llmlab.models.sites import Site
+from llmlab.inspect.wording import percent
+from llmlab.models.architecture.sites import Site
 
 
 class WrongWeight(NamedTuple):

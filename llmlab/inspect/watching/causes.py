@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.inspect.causes import Finding
+from llmlab.inspect.onsets.causes import Finding
 from llmlab.inspect.watching import ops
-from llmlab.inspect.words import spell
+from llmlab.inspect.wording import spell
 
 
 class TorchCall(NamedTuple):

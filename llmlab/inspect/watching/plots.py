@@ -6,12 +6,12 @@ from matplotlib.ticker import MaxNLocator
 
 from llmlab import figures
 from llmlab.dtypes import dtype_name
-from llmlab.inspect import plots
-from llmlab.inspect.drawing import pooling_note
-from llmlab.inspect.grid import Spot, pooled
-from llmlab.inspect.onset import Onset
+from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.pictures.drawing import pooling_note
+from llmlab.inspect.pictures.grid import Spot, pooled
+from llmlab.inspect.tracing import plots
 from llmlab.inspect.watching.record import Log, Step
-from llmlab.inspect.words import distinct
+from llmlab.inspect.wording import distinct
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
 from llmlab.placement.planner import Usage

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from llmlab.inspect.onset import Onset
+from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.watching import ops
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError, unknown
-from llmlab.inspect.onset import Onset, first_unabsorbed, verdict_of
+from llmlab.inspect.onsets.onset import Onset, first_unabsorbed, verdict_of
 from llmlab.inspect.watching.record import Log
 
 if TYPE_CHECKING:

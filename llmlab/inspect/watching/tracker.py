@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from llmlab.dtypes import dtype_name
-from llmlab.inspect.causes import Finding
-from llmlab.inspect.onset import Onset, first_cell, kind_of
+from llmlab.inspect.onsets.causes import Finding
+from llmlab.inspect.onsets.onset import Onset, first_cell, kind_of
 from llmlab.inspect.watching import ops
 from llmlab.inspect.watching.causes import TorchCall, explain
 from llmlab.inspect.watching.marks import MASK_LEVEL, Mark, Marks
 from llmlab.inspect.watching.record import Log, OpRecord, Place, Step
-from llmlab.inspect.words import spell
+from llmlab.inspect.wording import spell
 
 _OVER_TOKEN = (0, 1, 3)
 _SMALL = 8192

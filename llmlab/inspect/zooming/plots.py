@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
 from llmlab.figures.notation import label_log_axis, tick_labels
-from llmlab.inspect.drawing import cell_image, draw_non_finite, label_tokens, pooling_note
-from llmlab.inspect.words import spell
-from llmlab.inspect.worst import largest_value
+from llmlab.inspect.pictures.drawing import cell_image, draw_non_finite, label_tokens, pooling_note
+from llmlab.inspect.records.worst import largest_value
+from llmlab.inspect.wording import spell
 from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED
 from llmlab.inspect.zooming.rows import SiteRow
 from llmlab.inspect.zooming.summary import SiteSummary, kinds_of, signed_scale

@@ -8,10 +8,10 @@ import numpy as np
 
 from llmlab import markup
 from llmlab.errors import LlmlabError, unknown, whole_number
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.zooming.rows import SiteRow, site_rows
 from llmlab.inspect.zooming.summary import SiteSummary
-from llmlab.models.sites import canonical
+from llmlab.models.architecture.sites import canonical
 from llmlab.placement.units import Unit, describe_unit
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmlab.inspect import stats
-from llmlab.inspect.record import SiteRecord, StepRecord
-from llmlab.inspect.worst import largest_value
+from llmlab.inspect.records import stats
+from llmlab.inspect.records.record import SiteRecord, StepRecord
+from llmlab.inspect.records.worst import largest_value
 from llmlab.placement.units import Unit
 
 

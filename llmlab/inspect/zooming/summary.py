@@ -8,8 +8,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from llmlab.models.events import CHUNK
-from llmlab.models.sites import Site
+from llmlab.models.architecture.sites import Site
+from llmlab.models.program.events import CHUNK
 
 Cells = npt.NDArray[np.float32]
 _MOST_TOKENS, _MOST_CHANNELS = 128, 256

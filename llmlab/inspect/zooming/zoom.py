@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect import stats
-from llmlab.inspect.record import StepRecord, batches_of, changed_at
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model
+from llmlab.inspect.records import stats
+from llmlab.inspect.records.record import StepRecord, batches_of, changed_at
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.tracing import check_model
 from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.kernels import eager
 from llmlab.kernels.taps import Stages
-from llmlab.models.cache import BlockCache
-from llmlab.models.events import CHUNK, Batch, Call, Observer
+from llmlab.models.architecture.sites import Site, unit_sites
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.forward.cache import BlockCache
 from llmlab.models.model import Model
-from llmlab.models.private import Snapshot
-from llmlab.models.program import Program
-from llmlab.models.residency import Key
-from llmlab.models.sites import Site, unit_sites
+from llmlab.models.program.events import CHUNK, Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.weights.residency import Key
 from llmlab.placement.units import Selector, Unit, select
 from llmlab.progress import Tick, progress_line
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from llmlab.errors import CheckpointError
-from llmlab.models.checkpoint.mapped_file import Span
-from llmlab.models.checkpoint.tensor_file import TensorFile
-from llmlab.models.layout import Layout, Param, Params, parameters
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.layout import Layout, Param, Params, parameters
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.checkpoint.formats.mapped_file import Span
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 
 _ROTARY_TABLES = tuple(f".rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
 _WRAPPERS = re.compile(r"(?:(?:module|_orig_mod)\.)*")

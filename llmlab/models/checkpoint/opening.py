@@ -6,16 +6,15 @@ import re
 from pathlib import Path
 
 from llmlab.errors import CheckpointError, LlmlabError
-from llmlab.models.checkpoint.hub import HubSource
+from llmlab.models.checkpoint.gguf.parts import starts_as_gguf
+from llmlab.models.checkpoint.gguf.source import GgufSource
+from llmlab.models.checkpoint.hub.repository import Repository, commit_of
+from llmlab.models.checkpoint.hub.source import HubSource
 from llmlab.models.checkpoint.matching import some
-from llmlab.models.checkpoint.repository import Repository, commit_of
 from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
 from llmlab.models.checkpoint.source import CONFIG, Source
 from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
-from llmlab.models.gguf.parts import starts_as_gguf
-from llmlab.models.gguf.source import GgufSource
-from llmlab.models.json_files import read_json
-from llmlab.models.placeholders import refuse_broken_link
+from llmlab.models.files import read_json, refuse_broken_link
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")

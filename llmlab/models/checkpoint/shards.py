@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from llmlab.errors import CheckpointError
 from llmlab.models.checkpoint import unsupported
+from llmlab.models.checkpoint.formats.safetensors_file import SafetensorsFile
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from llmlab.models.checkpoint.matching import some
-from llmlab.models.checkpoint.safetensors_file import SafetensorsFile
-from llmlab.models.checkpoint.tensor_file import TensorFile
-from llmlab.models.checkpoint.torch_file import TorchFile
-from llmlab.models.json_files import read_json
+from llmlab.models.files import read_json
 
 if TYPE_CHECKING:
     from llmlab.models.checkpoint.source import Source

@@ -7,16 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 from llmlab.errors import CheckpointError
-from llmlab.models import families
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.layout import Layout, module_paths
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint import unsupported
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.shards import USUAL_NAMES, is_gguf, open_files
-from llmlab.models.checkpoint.tensor_file import TensorFile
-from llmlab.models.config import Config
-from llmlab.models.json_files import read_json
-from llmlab.models.layout import Layout, module_paths
-from llmlab.models.placeholders import refuse_broken_link
-from llmlab.models.spec import Spec
+from llmlab.models.files import read_json, refuse_broken_link
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.tokenizer.reading import read_eos_ids, read_tokenizer
 from llmlab.placement.units import Unit

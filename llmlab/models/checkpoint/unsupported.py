@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from llmlab.errors import CheckpointError
-from llmlab.models.config import Config
+from llmlab.models.architecture.config import Config
 
 ADAPTER_CONFIG = "adapter_config.json"
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "exl2": "EXL2"}

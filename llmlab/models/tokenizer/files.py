@@ -5,8 +5,7 @@ from pathlib import Path
 import tokenizers
 
 from llmlab.errors import CheckpointError
-from llmlab.models.json_files import read_json
-from llmlab.models.placeholders import refuse_placeholder
+from llmlab.models.files import read_json, refuse_placeholder
 
 
 def read_bytes(path: Path) -> bytes:

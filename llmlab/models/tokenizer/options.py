@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
 
-from llmlab.models.config import Config
-from llmlab.models.json_files import read_json
+from llmlab.models.architecture.config import Config
+from llmlab.models.files import read_json
 from llmlab.models.tokenizer.files import read_ids
 
 if TYPE_CHECKING:

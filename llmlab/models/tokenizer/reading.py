@@ -10,8 +10,8 @@ import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from llmlab.errors import CheckpointError
-from llmlab.models.config import Config
-from llmlab.models.json_files import read_json
+from llmlab.models.architecture.config import Config
+from llmlab.models.files import read_json
 from llmlab.models.tokenizer import byte_level, files, pieces
 from llmlab.models.tokenizer.chat import ChatTemplate
 from llmlab.models.tokenizer.options import CONFIG, Options, read_options

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.baseline import Difference
 from llmlab.inspect.comparing.check import Check
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import check_model
+from llmlab.inspect.records.baseline import Difference
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.tracing import check_model
 from llmlab.kernels import registry
-from llmlab.models.hooks import Hook
 from llmlab.models.model import Model
-from llmlab.models.program import Program
-from llmlab.models.settings import Settings
+from llmlab.models.program.hooks import Hook
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
 from llmlab.widgets.live.checker import Checker
 from llmlab.widgets.live.hub import Hub, Member
 from llmlab.widgets.live.opened import Opened

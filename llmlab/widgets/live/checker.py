@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.comparing.checking import Checking
-from llmlab.inspect.trace import Trace
+from llmlab.inspect.tracing.trace import Trace
 from llmlab.models.model import Model
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.runner import Runner

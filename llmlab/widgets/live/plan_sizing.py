@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmlab.errors import LlmlabError
-from llmlab.models.plan_request import PlanRequest
-from llmlab.models.workload import Workload
+from llmlab.models.planning.request import PlanRequest
+from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.fault import Fault
+from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.repairing.repair import Aim, find_repair
 from llmlab.inspect.repairing.result import Repair
 from llmlab.models.model import Model

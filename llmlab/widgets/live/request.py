@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, whole_number
-from llmlab.inspect.tracing import USUAL_LENGTH, USUAL_PROMPT
+from llmlab.inspect.tracing.tracing import USUAL_LENGTH, USUAL_PROMPT
+from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model
-from llmlab.models.sampling import Sampling
 
 _IDS = "1 2 3 4 5 6 7 8"
 _NUMBERS = {"max_new_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llmlab.errors import KernelError
-from llmlab.inspect.baseline import OUTPUTS
-from llmlab.inspect.keeping import site_bytes
-from llmlab.inspect.trace import Trace
-from llmlab.inspect.tracing import Tracing, extent
-from llmlab.models.generation import Run
-from llmlab.models.hooks import Selection
+from llmlab.inspect.records.baseline import OUTPUTS
+from llmlab.inspect.tracing.keeping import site_bytes
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.tracing import Tracing, extent
+from llmlab.models.generation.run import Run
+from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model
-from llmlab.models.sampling import Sampling
+from llmlab.models.program.hooks import Selection
 from llmlab.placement.memory import HOST
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.request import Request

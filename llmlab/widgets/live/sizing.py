@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from llmlab import gpus
 from llmlab.errors import LlmlabError, OutOfMemoryError, unknown
-from llmlab.inspect.words import distinct
+from llmlab.inspect.wording import distinct
 from llmlab.models.model import Model
-from llmlab.models.planning import usual_context
-from llmlab.models.workload import Workload
+from llmlab.models.planning.plan import usual_context
+from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import CPU, DISK, Device, parse_device
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
 from llmlab import gpus
-from llmlab.inspect import queueing
+from llmlab.inspect.tracing import queueing
 from llmlab.kernels.conformance import checking
 from llmlab.kernels.cupy import driver as cupy_driver
 from llmlab.kernels.triton import runtime

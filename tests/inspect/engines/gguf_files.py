@@ -3,7 +3,7 @@
 import os
 
 from llmlab.models.checkpoint.source import Source
-from tests.models.gguf.converting import checkpoint, convert
+from tests.models.checkpoint.gguf.converting import checkpoint, convert
 
 # Options that make these tiny models what llama.cpp takes them for. It has one attention scale for
 # each size of Gemma, and gives Phi-3 no window.

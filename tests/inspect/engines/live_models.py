@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from llmlab.models.prompts import Prompt
+from llmlab.models.generation.prompts import Prompt
 from tests.support import ALL_LAYOUTS, random_ids, tiny
 
 with pytest.MonkeyPatch.context() as patch:  # or bitsandbytes may fetch a kernel from the hub

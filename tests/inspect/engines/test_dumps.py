@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import llmlab
 from llmlab.errors import LlmlabError
+from llmlab.inspect import archive
 from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.reading import read_dump
-from llmlab.inspect.files import archive
-from llmlab.models import families
-from llmlab.models.config import Config
-from llmlab.models.sites import unit_sites
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.sites import unit_sites
 from llmlab.models.tiny import CONFIGS
 from tests.support import tiny
 

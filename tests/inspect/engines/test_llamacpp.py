@@ -14,9 +14,9 @@ from llmlab import LlamaCpp, LlmlabError
 from llmlab.inspect.engines.llamacpp.capturing import capture_llamacpp
 from llmlab.inspect.engines.llamacpp.graph import Graph
 from llmlab.inspect.engines.llamacpp.parameters import FileParameters
+from llmlab.models.architecture.layout import parameters
 from llmlab.models.checkpoint.source import Source
-from llmlab.models.layout import parameters
-from llmlab.models.prompts import Prompt
+from llmlab.models.generation.prompts import Prompt
 from tests.inspect.engines.gguf_files import runnable, spec_of, tiny_file
 
 PROMPT = Prompt([[1, 2, 3]])

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.transformers import recording
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
-from llmlab.models.prompts import Prompt
+from llmlab.models.generation.prompts import Prompt
 from tests.gpu.conftest import cards, gpu_pair  # noqa: F401
 from tests.inspect.engines.live_models import (
     ATTENTIONS,

@@ -8,7 +8,7 @@ from llmlab.inspect.engines.formats import weight_error
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.engines.transformers.bitsandbytes import compute_dtype, dequantised
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
-from llmlab.models.layout import parameters
+from llmlab.models.architecture.layout import parameters
 from tests.inspect.engines.live_models import (
     ONE,
     adapted,

@@ -13,8 +13,8 @@ from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.replaying import replay
 from llmlab.inspect.verifying import faults
-from llmlab.models.store import WeightStore
 from llmlab.models.tiny import CONFIGS
+from llmlab.models.weights.store import WeightStore
 from tests.support import (
     DOWN,
     LAYOUTS,

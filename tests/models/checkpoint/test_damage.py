@@ -8,8 +8,8 @@ import torch
 
 import llmlab
 from llmlab import CheckpointError
-from llmlab.models.checkpoint.safetensors_file import SafetensorsFile
-from llmlab.models.checkpoint.torch_file import TorchFile
+from llmlab.models.checkpoint.formats.safetensors_file import SafetensorsFile
+from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from tests.models.checkpoint.saving import FORMATS, LFS_POINTER, convert, save
 from tests.support import load
 

@@ -11,8 +11,9 @@ import torch.utils.serialization
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
-from llmlab.models.checkpoint import mapped_file, matching
-from llmlab.models.checkpoint.torch_file import TorchFile
+from llmlab.models.checkpoint import matching
+from llmlab.models.checkpoint.formats import mapped_file
+from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from tests.models.checkpoint.saving import FORMATS, convert, save, take_tensors
 from tests.support import GPT2, LAYOUTS, PYTHIA, UP, editing_config, load, random_ids, tiny
 

@@ -14,7 +14,7 @@ from huggingface_hub.hf_api import api
 import llmlab
 from llmlab import CheckpointError, LlmlabError
 from llmlab.models.checkpoint import opening
-from llmlab.models.checkpoint.repository import commit_of
+from llmlab.models.checkpoint.hub.repository import commit_of
 from tests.models.checkpoint.mock_hub import TOKEN, MockHub
 from tests.models.checkpoint.saving import convert, save, take_tensors
 from tests.support import PYTHIA, editing_config, editing_tensors, load, tiny

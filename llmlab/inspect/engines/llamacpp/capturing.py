@@ -17,7 +17,7 @@ from llmlab.inspect.engines.llamacpp.mapping import Found, Mapper
 from llmlab.inspect.engines.llamacpp.parameters import FileParameters
 from llmlab.inspect.engines.llamacpp.rounding import arithmetic
 from llmlab.inspect.engines.llamacpp.running import run_child
-from llmlab.models.prompts import Prompt, read_prompt
+from llmlab.models.generation.prompts import Prompt, read_prompt
 
 
 def capture_llamacpp(engine: LlamaCpp, prompt: Prompt, max_new_tokens: int) -> Dump:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from llmlab.errors import CheckpointError, LlmlabError, is_number, unknown, whole_number
-from llmlab.models.gguf.parts import starts_as_gguf
+from llmlab.models.checkpoint.gguf.parts import starts_as_gguf
 
 # With ggml's number for each.
 CACHE_TYPES = {

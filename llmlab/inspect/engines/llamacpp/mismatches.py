@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from llmlab.inspect.engines.arithmetic import Mismatch
-from llmlab.models.spec import Rotary, Spec
+from llmlab.models.architecture.spec import Rotary, Spec
 
 Value = float | str | None
 _TOLERANCE = 1e-5  # the file's numbers are float32, and some were computed in it

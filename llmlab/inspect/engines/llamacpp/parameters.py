@@ -7,10 +7,10 @@ from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
 from llmlab.inspect.engines.llamacpp.mismatches import mismatches
 from llmlab.inspect.engines.llamacpp.rounding import our_name
+from llmlab.models.architecture.layout import parameters
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.checkpoint.gguf.source import GgufSource
 from llmlab.models.checkpoint.source import Source
-from llmlab.models.gguf.source import GgufSource
-from llmlab.models.layout import parameters
-from llmlab.models.spec import Spec
 from llmlab.placement.units import Unit
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from llmlab.models.spec import Rotary, Spec
+from llmlab.models.architecture.spec import Rotary, Spec
 
 _SDPA = torch._C._nn.scaled_dot_product_attention  # itself, even if `functional` is patched
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)

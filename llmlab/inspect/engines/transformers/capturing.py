@@ -19,9 +19,9 @@ from llmlab.inspect.engines.transformers.adapters import base_layer
 from llmlab.inspect.engines.transformers.recording import Recorder, overriding
 from llmlab.inspect.engines.transformers.structure import Structure, causal_model, describe_module
 from llmlab.inspect.engines.transformers.weights import ModuleParameters
-from llmlab.models.layout import Layout
-from llmlab.models.prompts import Prompt, read_prompt
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.layout import Layout
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.generation.prompts import Prompt, read_prompt
 
 __all__ = ["capture_module", "describe_module"]
 

@@ -14,8 +14,8 @@ from torch.nn import functional
 from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.transformers import attention
 from llmlab.inspect.engines.transformers.structure import Part, Structure
-from llmlab.models.layout import QK_NORMS
-from llmlab.models.sites import Site
+from llmlab.models.architecture.layout import QK_NORMS
+from llmlab.models.architecture.sites import Site
 from llmlab.placement.units import Unit
 
 MOST_SCORES = 2**26  # elements of `attn.qk` over all blocks; a longer run goes without scores

@@ -8,11 +8,11 @@ from typing import Any
 from torch import jit, nn
 
 from llmlab.errors import CheckpointError, LlmlabError
-from llmlab.models import families
-from llmlab.models.config import Config
-from llmlab.models.layout import Layout, Param, parameters
-from llmlab.models.sites import Site, unit_sites
-from llmlab.models.spec import Spec
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.layout import Layout, Param, parameters
+from llmlab.models.architecture.sites import Site, unit_sites
+from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit, all_units
 
 _USE_DIFF = "To compare any two modules of like structure, use llmlab.diff(module, reference, ids)."

@@ -13,8 +13,8 @@ from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.transformers import adapters, bitsandbytes
 from llmlab.inspect.engines.transformers.adapters import Unreadable
 from llmlab.inspect.engines.transformers.structure import Structure
-from llmlab.models.layout import Param
-from llmlab.models.spec import Spec
+from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit
 
 _FORMATS = {dtype: name for name, dtype in DTYPES.items()} | {torch.float64: "float32"}

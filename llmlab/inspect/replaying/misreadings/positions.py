@@ -11,7 +11,7 @@ from llmlab.dtypes import dtype_name
 from llmlab.inspect.replaying.clues import pairing_order
 from llmlab.inspect.replaying.misreadings.common import HALVES, Clues, Misreading, fixed
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.models.positions import frequencies_of
+from llmlab.models.architecture.positions import frequencies_of
 
 
 def of_rope(op: Operation, clues: Clues) -> Iterator[Misreading]:

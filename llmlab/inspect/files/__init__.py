@@ -1,1 +1,0 @@
-"""Saved traces and saved calls."""

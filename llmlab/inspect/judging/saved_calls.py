@@ -1,0 +1,179 @@
+"""A failing call as a file, and `llmlab.replay`."""
+
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name, parse_dtype
+from llmlab.errors import UnsupportedError
+from llmlab.inspect import archive
+from llmlab.inspect.judging import errors
+from llmlab.inspect.judging.opcall import OpCall, op_call, op_output, with_strides
+from llmlab.inspect.wording import percent
+from llmlab.kernels import registry
+from llmlab.kernels.modes import plain_torch
+from llmlab.kernels.ops import OPS, output_shape
+from llmlab.kernels.taps import Stages
+from llmlab.models.forward.calling import call_kernel
+from llmlab.models.program.events import Batch, Call
+from llmlab.models.program.program import choice_refusal
+from llmlab.passing import Checked
+from llmlab.placement.devices import parse_device
+from llmlab.placement.memory import HOST
+
+
+@dataclass(frozen=True)
+class Case:
+    """A copy of what a kernel was given, which outlives the pass."""
+
+    call: OpCall
+    strides: Mapping[str, tuple[int, ...]]  # by argument
+    idle: Tensor | None
+
+    @staticmethod
+    def of(call: Call, batch: Batch) -> "Case | None":
+        """`None` where no kernel ran."""
+        found = op_call(call).whole()
+        if found.op not in OPS:
+            return None
+        given = (call.stages["scores"],) if found.op == "softmax" else call.args
+        named = zip(OPS[found.op].arguments, given, strict=True)
+        strides = {name: arg.stride() for name, arg in named if isinstance(arg, Tensor)}
+        found = found.mapped(HOST.take)
+        if found.op == "copy":  # the kernel has filled it since
+            found.args[1].zero_()
+        return Case(found, strides, batch.idle)
+
+    def save(self, path: archive.PathLike, site: str, backend: str | None, verdict: str) -> None:
+        call = self.call
+        values = dict(zip(OPS[call.op].arguments, call.args, strict=True)) | dict(call.options)
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        like = torch.empty(output_shape(call.op, call.args), device="meta")
+        document = {
+            "op": call.op,
+            "dtype": dtype_name(call.dtype),
+            "site": site,
+            "backend": backend,
+            "verdict": verdict,
+            "values": {name: value for name, value in values.items() if name not in tensors},
+            "strides": self.strides,
+            "versions": archive.library_versions(),
+        }
+        tensors["expected"] = errors.expected(call, like)
+        if self.idle is not None:
+            tensors["idle"] = self.idle
+        archive.write(path, "call", document, tensors)
+
+
+@dataclass(frozen=True, repr=False)
+class Replayed(Checked):
+    """A saved call, run on one backend.
+
+    `error` is that of the worst token, and `limit` the most that rounding explains there.
+    `expected` is the saved float64 result, and `recorded` the verdict that was saved with it.
+    """
+
+    op: str
+    backend: str
+    device: str
+    passed: bool
+    error: float
+    limit: float
+    recorded: str
+    output: Tensor = field(compare=False)
+    expected: Tensor = field(compare=False)
+    _sentence: str
+
+    def _verdict(self) -> str:
+        return self._sentence
+
+    def __repr__(self) -> str:
+        return self._sentence
+
+    def _repr_html_(self) -> str:
+        sentence, recorded = html.escape(self._sentence), html.escape(self.recorded)
+        return f"<p><b>{sentence}</b></p><p>Saved from: {recorded}</p>"
+
+
+def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "cpu") -> Replayed:
+    """Run a saved call on a backend's kernel, and judge the result. It needs no model.
+
+    llmlab.compare(model, prompt).first.save("call.safetensors")
+    llmlab.replay("call.safetensors", "mine").passed
+    """
+    with archive.reading(path, "call") as (document, tensors):
+        op, values = document["op"], document["values"] | tensors
+        args = tuple(values[name] for name in OPS[op].arguments)
+        options = {name: values[name] for name in OPS[op].options if name in values}
+        call = OpCall(op, args, options, parse_dtype(document["dtype"]))
+        strides, expected, idle = document["strides"], tensors["expected"], tensors.get("idle")
+        site, recorded = document["site"], document["verdict"]
+
+    memory = parse_device(device).compute
+    memory.check_present()
+    needs = _needs(call)
+    kernels = registry.candidates(op, backend)
+    refusals = [
+        memory.refusal(op, call.dtype)
+        or choice_refusal(k, backend, memory.torch_device, call.dtype, needs)
+        for k in kernels
+    ]
+    if None not in refusals:
+        raise UnsupportedError(
+            f"{backend} cannot replay this {op} call: {refusals[-1]}. Choose another backend or "
+            "device.",
+            op,
+        )
+    kernel = kernels[refusals.index(None)]
+
+    def placed(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        layout = tuple(strides.get(name, value.stride()))
+        return memory.claim(with_strides(value, layout, memory.torch_device))
+
+    tap = Stages()
+    given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
+    with plain_torch():
+        inputs = tuple(map(placed, OPS[op].arguments, args))
+        output = op_output(call, call_kernel(kernel, site, memory, inputs, given)).clone()
+
+    results, earlier = [], dict[str, Tensor]()
+    for stage, value in (*tap.found.items(), ("z", output)):
+        results.append(errors.judge(replace(call, stage=stage, stages=dict(earlier)), value))
+        earlier[stage] = value
+    excess = torch.stack([r.excess if idle is None else r.excess.where(~idle, 0) for r in results])
+    stage_index, row, token = map(int, torch.unravel_index(excess.argmax(), excess.shape))
+    own, limit = (float(x[row, token]) for x in results[stage_index][:2])
+
+    passed = bool(excess.max() <= 1)
+    if not passed:
+        where = f" in {list(earlier)[stage_index]}" if tap.found else ""
+        size = f"off by {percent(own)}" if own < torch.inf else "not finite"
+        words = f"fails: token {token} is {size}{where}, and rounding explains {percent(limit)}"
+    elif expected.isfinite().all():
+        words = f"passes: off by {percent(own)}, and rounding explains {percent(limit)}"
+    else:
+        words = "is not at fault: the true result is not finite either"
+    sentence = f"{kernel.backend}'s {op} on {memory.label} {words}"
+    return Replayed(
+        op, kernel.backend, memory.name, passed, own, limit, recorded, output, expected, sentence
+    )
+
+
+def _needs(call: OpCall) -> list[str]:
+    """The options without which a kernel would compute something else."""
+    defaults = dict(OPS[call.op].options)
+    if call.op == "attention" and call.options.get("scale") is not None:
+        defaults["scale"] = call.args[0].shape[-1] ** -0.5
+    if call.op == "attention" and call.dtype == torch.float32:
+        defaults["upcast"] = call.options.get("upcast")
+    return [
+        name
+        for name, value in call.options.items()
+        if isinstance(value, Tensor) or value != defaults[name]
+    ]

@@ -1,0 +1,1 @@
+"""Finds where NaN and infinities begin, and why."""

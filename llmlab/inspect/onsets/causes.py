@@ -1,0 +1,119 @@
+"""Why an op turned finite inputs into a non-finite output."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import CheckpointError
+from llmlab.inspect.judging.recompute import recompute
+from llmlab.inspect.onsets.onset import Cause, Cell
+from llmlab.inspect.wording import exceeds, spell
+from llmlab.models.program.events import Call
+from llmlab.models.weights.store import WeightStore
+
+
+class Finding(NamedTuple):
+    cause: Cause
+    words: str
+    value: float | None = None
+
+    @staticmethod
+    def overflow(value: float, dtype: torch.dtype, where: str = "") -> "Finding":
+        return Finding("overflow", where + exceeds(value, dtype), value)
+
+    @staticmethod
+    def overflow_on_the_way(true: float) -> "Finding":
+        words = f"the true value is {spell(true)}, but a step on the way to it is out of range"
+        return Finding("overflow", words, true)
+
+
+def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
+    """The first cause that applies at `cell`. `bad` marks the non-finite outputs."""
+    if finding := _weights(call, cell, store):
+        return finding
+
+    here, dtype = bad[cell.row, cell.head, cell.token].cpu(), call.output.dtype
+    exact = recompute(call, cell, exact=True)
+    true = exact.output.masked_fill(~here, 0)
+    if (value := _beyond(true, dtype)) is not None:
+        return Finding.overflow(value, dtype, _subject(call))
+    for words, values, holder in exact.intermediates:
+        if (value := _beyond(values, holder)) is not None:
+            return Finding.overflow(value, holder, f"in {words}, ")
+
+    value = float(true[cell.column])
+    if not math.isfinite(value):
+        return Finding("undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is")
+    is_definition = call.backend == "eager" and call.output.device.type == "cpu"
+    if is_definition or not recompute(call, cell, exact=False).output[cell.column].isfinite():
+        # The op's own definition fails too, so the backend is not to blame.
+        if abs(value) > torch.finfo(dtype).max / 2:
+            return Finding.overflow(value, dtype)
+        return Finding.overflow_on_the_way(value)
+    return Finding("kernel", f"this kernel is at fault, since the true value is {spell(value)}")
+
+
+def _subject(call: Call) -> str:
+    """Names the value where the site's name does not."""
+    if call.site.op == "scale":
+        return f"in the scaling by {spell(call.args[1])}, "
+    steps = {
+        "branches": "attention plus MLP",
+        "embed_sum": "token plus position embedding",
+        "logits_raw": "the output projection",
+    }
+    return f"in {steps[call.site.local]}, " if call.site.local in steps else ""
+
+
+def _beyond(values: Tensor, dtype: torch.dtype) -> float | None:
+    """The first value that `dtype` cannot hold."""
+    over = values[values.isfinite() & (values.abs() > torch.finfo(dtype).max)]
+    return float(over[0]) if len(over) else None
+
+
+def _weights(call: Call, cell: Cell, store: WeightStore) -> Finding | None:
+    site = call.site
+    if site.op not in ("embedding", "linear", "layer_norm", "rms_norm"):
+        return None
+    shared = call.args[0].ndim == 4  # a norm of each head, all with one weight
+    channel = cell.column if shared else cell.head * site.width + cell.column
+    suspects: list[tuple[str, tuple[int, ...], float]] = []
+    if site.op == "embedding":
+        token_id = int(call.args[0][cell.row, cell.token])
+        value = float(call.output[cell.row, cell.token, channel])
+        suspects.append(("weight", (token_id, channel), value))
+    else:
+        for kind, weight in zip(("weight", "bias"), call.args[1:], strict=False):
+            if isinstance(weight, Tensor) and (index := _first_non_finite(weight, channel)):
+                suspects.append((kind, index, float(weight[index])))
+    if not suspects:
+        return None
+
+    kind, index, value = min(suspects, key=lambda suspect: suspect[1][0] != channel)
+    param = store.params[site.unit][f"{site.module}.{kind}"]
+    index = param.stored_index(index)
+    words = f"the weight {param.name}{list(index)} is {spell(value)}"
+    if param.name in store.overlay:
+        words += " (set through model.weights)"
+    try:
+        stored = float(store.read(param.name)[index])
+    except CheckpointError:  # the file has changed, so it can no longer say
+        return Finding("weights", words)
+    if torch.tensor(stored, dtype=torch.float64, device="cpu").to(call.unit.dtype).isfinite():
+        advice = "so a kernel has written over it. Load the model again"
+        return Finding("weights", f"{words} in memory but {spell(stored)} as stored, {advice}")
+    if math.isfinite(stored):
+        return Finding("weights", f"{words}, because {exceeds(stored, call.unit.dtype)}", stored)
+    return Finding("weights", words)
+
+
+def _first_non_finite(weight: Tensor, channel: int) -> tuple[int, ...] | None:
+    """Preferably in the row that computes `channel`."""
+    bad = ~weight.isfinite().reshape(len(weight), -1)
+    rows = bad.any(1)
+    if not rows.any():
+        return None
+    row = channel if rows[channel] else int(rows.nonzero()[0])
+    return (row, int(bad[row].nonzero()[0]))[: weight.ndim]

@@ -1,0 +1,92 @@
+"""The place where values go wrong."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from llmlab.errors import LlmlabError
+from llmlab.inspect.judging.saved_calls import Case
+
+Kind = Literal["nan", "+inf", "-inf", "changed"]
+Cause = Literal[
+    "hook", "weights", "overflow", "transfer", "undefined", "kernel", "input", "unknown"
+]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Onset:
+    """An op that made finite inputs non-finite, or a transfer that changed a value.
+
+    `token` indexes the token axis of the trace, padding included. Sites with heads give `head`,
+    the others `channel`. `count` is the number of values affected, and `value` the true value
+    behind an overflow. It prints as one sentence.
+    """
+
+    step: int
+    block: int | None
+    site: str
+    op: str | None
+    backend: str | None
+    device: str
+    dtype: str
+    kind: Kind
+    row: int
+    token: int
+    head: int | None
+    channel: int | None
+    count: int
+    absorbed: bool
+    cause: Cause
+    value: float | None
+    _sentence: str = field(compare=False)
+    _case: Case | None = field(default=None, compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the op, its inputs and its true output as safetensors, for `llmlab.replay`."""
+        if self._case is None:
+            raise LlmlabError(
+                f"The onset at {self.site} has no call to save. Only a kernel's call has one, in a "
+                "trace made in this process, at `trace.onset` and at the first few `trace.onsets`."
+            )
+        self._case.save(path, self.site, self.backend, self._sentence)
+
+    def __repr__(self) -> str:
+        return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")
+
+
+def first_unabsorbed(onsets: Iterable[Onset]) -> Onset | None:
+    return next((onset for onset in onsets if not onset.absorbed), None)
+
+
+def verdict_of(onsets: Sequence[Onset]) -> str:
+    """The first onset that is not absorbed, or else what there is to say."""
+    if onset := first_unabsorbed(onsets):
+        return str(onset)
+    if onsets:
+        first = onsets[0]._sentence
+        return f"The output is finite. Onsets absorbed: {len(onsets)}, the first {first}"
+    return "All finite"
+
+
+class Cell(NamedTuple):
+    """An index into `[batch, heads or 1, tokens, width]`, with `token` counted within the pass."""
+
+    row: int
+    head: int
+    token: int
+    column: int
+
+
+def first_cell(mask: Tensor) -> Cell:
+    """The earliest token; at that token the lowest row, then head, then column."""
+    token = int(mask.any(3).any(1).any(0).nonzero()[0])
+    row, head, column = mask[:, :, token].nonzero()[0].tolist()
+    return Cell(row, head, token, column)
+
+
+def kind_of(value: float) -> Kind:
+    return "nan" if math.isnan(value) else "+inf" if value > 0 else "-inf"

@@ -1,0 +1,1 @@
+"""What is recorded about a pass, and how two recordings are compared."""

@@ -1,0 +1,122 @@
+"""What a trace holds: plain data, with no reference to the model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llmlab.dtypes import dtype_name
+from llmlab.inspect.records.stats import Measurement
+from llmlab.inspect.records.worst import Worst, worst_of
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.generation.history import History
+from llmlab.models.program.events import Batch
+from llmlab.models.program.settings import Settings, steps_changed
+from llmlab.placement.units import Unit
+
+
+class SiteRecord(NamedTuple):
+    site: Site
+    backend: str | None
+    dtype: str
+    seconds: float
+    nbytes: int
+    measurement: Measurement
+
+
+@dataclass
+class UnitTimes:
+    """Seconds."""
+
+    compute: float = 0.0
+    transfer: float = 0.0  # activations, and weights streamed to an accelerator
+    read: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.transfer + self.read
+
+
+class Stretch(NamedTuple):
+    """The records of blocks that ran in one native call, as arrays until someone reads them."""
+
+    sites: Sequence[Site]
+    dtype: torch.dtype
+    measurements: Measurement  # with a leading axis of sites
+    seconds: npt.NDArray[np.float64]
+
+    def records(self) -> Iterator[SiteRecord]:
+        dtype, size = dtype_name(self.dtype), self.dtype.itemsize * self.measurements.shape[2]
+        for site, measurement, seconds in zip(
+            self.sites, self.measurements, self.seconds.tolist(), strict=True
+        ):
+            n_bytes = size * site.heads * site.width
+            yield SiteRecord(site, site.op and "numba", dtype, seconds, n_bytes, measurement)
+
+
+@dataclass
+class StepRecord:
+    settings: Settings
+    ids: Tensor  # [batch, tokens]
+    idle: Tensor | None
+    kept: Mapping[str, Tensor] = field(default_factory=dict)
+    times: dict[Unit, UnitTimes] = field(default_factory=dict)
+    unread: list[SiteRecord | Stretch] = field(default_factory=list)
+    _sites: dict[str, SiteRecord] = field(default_factory=dict)
+
+    @property
+    def sites(self) -> dict[str, SiteRecord]:
+        """In execution order."""
+        for entry in self.unread:
+            for record in entry.records() if isinstance(entry, Stretch) else [entry]:
+                self._sites[record.site.name] = record
+        self.unread = []
+        return self._sites
+
+    @cached_property
+    def worst(self) -> Worst:
+        """Read it only once the pass is over."""
+        return worst_of(list(self.sites.values()), list(self.settings.dtypes), self.ids.shape)
+
+
+def batch_of(steps: Sequence[StepRecord], index: int) -> Batch:
+    """What went into a recorded pass."""
+    step, padding, length = steps[index], steps[0].idle, steps[0].ids.shape[1]
+    past = length + index - 1 if index else 0
+    pads = step.ids.new_zeros((len(step.ids), 1)) if padding is None else padding.sum(1, True)
+    positions = (past + torch.arange(step.ids.shape[1], device="cpu") - pads).clamp(min=0)
+    padding = None if padding is None else functional.pad(padding, (0, index))
+    return Batch(index, past, step.ids, positions, padding, step.idle)
+
+
+def batches_of(steps: Sequence[StepRecord], spec: Spec) -> list[Batch]:
+    """The passes that run these steps again in a model of this spec."""
+    history = History(spec)
+    return [history.extend(batch_of(steps, index)) for index in range(len(steps))]
+
+
+def changed_at(steps: Sequence[StepRecord]) -> list[int]:
+    return steps_changed(step.settings for step in steps)
+
+
+class UnitBytes(NamedTuple):
+    weights: int  # a shared tensor counts for the first unit that holds it
+    cache: int
+
+
+class Origin(NamedTuple):
+    """What someone else needs to repeat a run."""
+
+    prompt: str | list[Any]  # of strings, messages, conversations or rows of ids
+    checkpoint: dict[str, str | None]
+    versions: dict[str, str]
+    # The length and the sampling, if they were recorded. There may also be "hooked", and the
+    # length that was "planned" for a run which did not get there.
+    options: dict[str, Any] | None

@@ -1,0 +1,101 @@
+"""Runs one prompt under many settings, and never runs the same first units twice."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from llmlab.inspect.records.divergence import counted, mean_kl
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.forward.cache import new_caches
+from llmlab.models.generation.run import Run
+from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.program import Program
+from llmlab.models.program.settings import Settings
+from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit, describe_unit
+from llmlab.progress import progress_line
+
+Reached = Callable[[Call, Batch], None]
+
+
+def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Batch, Tensor]]:
+    """Each pass of `run`, and the logits that `forward` gives. It ends at one not finite."""
+    while True:
+        batch = run.next_batch()
+        yield batch, (logits := forward(batch))
+        if run.finished or not is_finite([logits], [batch]):
+            return
+        run.sample(logits)
+        if run.finished:
+            return
+
+
+@contextmanager
+def unit_progress(label: str, spec: Spec, run: Run) -> Iterator[Reached]:
+    """A progress line that counts units. An observer passes every call to what it gives."""
+    total = (spec.n_blocks + 2) * max(run.max_new_tokens, 1)
+    with progress_line(label, " units", total=total) as tick:
+
+        def reached(call: Call, batch: Batch) -> None:
+            if call.site is next(iter(call.unit.sites.values())):
+                tick(f"step {batch.step}, {describe_unit(call.site.unit)}")
+
+        yield reached
+
+
+def reference_run(
+    source: Snapshot, run: Run, observer: Observer | None = None
+) -> tuple[list[Batch], list[Tensor]]:
+    """The passes of `run` and their logits, in float32 with `eager`."""
+    program = Program(source.spec, reference_settings(source.spec.n_blocks))
+    caches = new_caches(source.spec.n_blocks, run.cache_limit)
+    passes = list(passes_of(run, lambda batch: source.forward(program, batch, caches, observer)))
+    return [batch for batch, _ in passes], [logits for _, logits in passes]
+
+
+def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:
+    return all(counted(x.isfinite().all(-1), b).all() for x, b in zip(values, batches, strict=True))
+
+
+class Trials:
+    def __init__(
+        self, source: Snapshot, batches: Sequence[Batch], reference: Sequence[Tensor] | None
+    ) -> None:
+        """With no `reference`, a run need only be finite, and its KL is then zero."""
+        self._source, self._batches, self._reference = source, batches, reference
+        # A unit's outputs, by how it and all the units before it ran. The oldest go first.
+        self._outputs: OrderedDict[Hashable, list[Tensor]] = OrderedDict()
+
+    def kl(self, settings: Settings, others: Mapping[Unit, Snapshot] | None = None) -> float:
+        """The mean KL, which is infinite if the run is not finite. `others` lend their units."""
+        program = Program(self._source.spec, settings)
+        values: list[Tensor] = []
+        prefix: tuple[Hashable, ...] = ()
+        memory = HOST
+        for unit, bound in program.units.items():
+            source = (others or {}).get(unit, self._source)
+            backends = tuple(binding.kernel.backend for binding in bound.bindings.values())
+            prefix += ((id(source), bound.device, bound.dtype, backends),)
+            if prefix in self._outputs:
+                self._outputs.move_to_end(prefix)
+                values = self._outputs[prefix]
+            else:
+                values = [memory.take(x) for x in values]  # where the unit before left them
+                own = program if source is self._source else Program(source.spec, settings)
+                outputs = source.run_steps(own, unit, self._batches, values)
+                values = [HOST.take(x) for x in outputs]
+                if unit != "head":
+                    self._remember(prefix, values, 2 * len(program.units))
+            if not is_finite(values, self._batches):
+                return math.inf
+            memory = bound.device.compute
+        return 0.0 if self._reference is None else mean_kl(values, self._reference, self._batches)
+
+    def _remember(self, prefix: Hashable, values: list[Tensor], most: int) -> None:
+        self._outputs[prefix] = values
+        while len(self._outputs) > most:
+            self._outputs.popitem(last=False)

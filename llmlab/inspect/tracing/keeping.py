@@ -1,0 +1,114 @@
+"""What `keep` costs, and how kept steps are joined."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import reduce
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import OutOfMemoryError
+from llmlab.kernels.ops import Upcast
+from llmlab.models.architecture.sites import Site
+from llmlab.models.program.events import Summary
+from llmlab.models.program.program import Program
+from llmlab.placement.memory import HOST
+from llmlab.sizes import format_size
+
+
+def check_room(names: Iterable[str], program: Program, batch: int, tokens: int) -> int:
+    """The bytes to keep. More than fits in RAM is refused, before anything runs."""
+    sizes = {name: site_bytes(program.sites[name], program, batch, tokens) for name in names}
+    total, available = sum(sizes.values()), HOST.available()
+    if total > available:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise OutOfMemoryError(
+            f"keep would take {format_size(total)} for {len(sizes)} sites and {batch} × {tokens:,} "
+            f"tokens, and {format_size(available)} of memory is free. Keep fewer sites (the "
+            f"largest is {largest}, at {format_size(sizes[largest])}), or use fewer tokens."
+        )
+    return total
+
+
+class Arena:
+    """Hands out pieces of one allocation, so that kept values do not fragment the heap.
+
+    Pages that are never written take no memory.
+    """
+
+    def __init__(self, n_bytes: int) -> None:
+        self._free = HOST.empty((n_bytes,), torch.uint8)
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        n_bytes = numel * dtype.itemsize
+        free = self._free[-self._free.storage_offset() % dtype.itemsize :]
+        if n_bytes > len(free):  # a change of settings has made the values larger
+            return HOST.empty((numel,), dtype)
+        self._free = free[n_bytes:]
+        return free[:n_bytes].view(dtype)
+
+
+class Packed(Mapping[str, Tensor]):
+    """Values that lie end to end in one tensor. `places` has each one's start and shape."""
+
+    def __init__(self, flat: Tensor, places: Mapping[str, tuple[int, torch.Size]]) -> None:
+        self._flat, self._places = flat, places
+
+    def __getitem__(self, name: str) -> Tensor:
+        start, shape = self._places[name]
+        return self._flat[start : start + shape.numel()].view(shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+class Packer:
+    """Copies the kept sites out of a tape's buffers, which are the same at every step."""
+
+    def __init__(self, summary: Summary, kept: Collection[str]) -> None:
+        values = {
+            s.name: v for s, v in zip(summary.sites, summary.values, strict=True) if s.name in kept
+        }
+        starts = [0, *accumulate(value.numel() for value in values.values())]
+        self._places = {
+            name: (at, v.shape) for (name, v), at in zip(values.items(), starts, strict=False)
+        }
+        self._sources, self._numel = [value.view(-1) for value in values.values()], starts[-1]
+
+    def pack(self, arena: Arena) -> Mapping[str, Tensor]:
+        if not self._sources:
+            return {}
+        flat = arena.take(self._numel, self._sources[0].dtype)
+        return Packed(torch.cat(self._sources, out=flat), self._places)
+
+
+def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
+    unit = program.units[site.unit]
+    if site.axes != "scores":
+        return batch * site.heads * tokens * site.width * unit.dtype.itemsize
+    wide = is_upcast(site, unit.bindings["attention"].options["upcast"])
+    return batch * site.heads * tokens * tokens * (4 if wide else unit.dtype.itemsize)
+
+
+def is_upcast(site: Site, upcast: Upcast) -> bool:
+    """Whether the site is in float32 even in a half-precision block."""
+    return site.axes == "scores" and upcast in (True, "qk" if site.local == "attn.qk" else "scores")
+
+
+def join(site: Site, parts: list[Tensor]) -> Tensor:
+    """Along the token axis. Keys later than a query read as masked: -inf as a score, else 0."""
+    if len(parts) == 1:
+        return parts[0].clone()  # a view would hold on to the whole arena
+    shape = (*parts[0].shape[:-2], sum(part.shape[-2] for part in parts), parts[-1].shape[-1])
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+    joined = parts[0].new_full(
+        shape, -torch.inf if site.local == "attn.scores" else 0.0, dtype=dtype
+    )
+    start = 0
+    for part in parts:
+        joined[..., start : start + part.shape[-2], : part.shape[-1]] = part
+        start += part.shape[-2]
+    return joined

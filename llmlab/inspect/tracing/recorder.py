@@ -1,0 +1,281 @@
+"""The observer behind `trace`.
+
+Reading a result makes a GPU wait, so sites are taken in one of three ways:
+
+- At once: on the CPU, at a hook, and in a unit with a user's kernel, which might write over them.
+- Held until their unit ends, and then read together.
+- Measured and let go, to be read when the pass ends. Finding a cause takes an op's inputs, so if
+  a value turns out not to be finite, the pass is run again with its sites held.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.errors import KernelError
+from llmlab.inspect.onsets.tracker import Tracker
+from llmlab.inspect.records import stats
+from llmlab.inspect.records.record import SiteRecord, StepRecord, Stretch, UnitTimes
+from llmlab.inspect.tracing.keeping import Arena, Packer
+from llmlab.inspect.tracing.queueing import Readback
+from llmlab.models.architecture.sites import Site
+from llmlab.models.program.events import Batch, Call, RunAgain, Summariser, Summary
+from llmlab.models.program.hooks import Selection
+from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.weights.store import WeightStore
+from llmlab.placement.memory import HOST, Moment, seconds_between
+from llmlab.placement.units import Unit
+
+
+class _Released(NamedTuple):
+    """What is left of a call whose tensors were let go."""
+
+    site: Site
+    backend: str | None
+    dtype: torch.dtype
+    nbytes: int
+    span: tuple[Moment, Moment]
+    transfer: Call | None  # with copies in RAM of what was sent and what arrived
+
+
+class Recorder(Summariser):
+    def __init__(
+        self,
+        store: WeightStore,
+        token_text: Callable[[int], str],
+        keep: Selection | None,
+        kept_bytes: int,
+    ) -> None:
+        self.steps: list[StepRecord] = []
+        self.tracker = Tracker(store, token_text, partial(_largest_before_now, self.steps))
+        self.sites: dict[str, Site] = {}  # of every step, though settings may change
+        self._keep, self._arena = keep, Arena(kept_bytes)
+        self._packers: dict[int, tuple[object, Packer]] = {}
+        self._readback = Readback()
+        self._suspect: _Released | None = None  # it was not finite, and must be so again
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        if not self.steps or program is not self.program:
+            self.program: Program = program
+            units = program.units.values()
+            self._native = _dtypes_under_numba(program)
+            self._ours = all(map(_is_ours, units))
+            self._queues = {u.unit for u in units if u.device.compute != HOST and _is_ours(u)}
+            self._kept = set(self._keep.resolve(program)) if self._keep else set()
+            self.sites.update(
+                {n: s for n, s in program.sites.items() if s.exposed or n not in self.sites}
+            )
+        self._batch, self._values = batch, ChainMap[str, Tensor]()
+        self._may_repeat = False
+        self._held: list[Call] = []
+        self._released: list[list[_Released]] = []  # by unit
+        self._readback.clear()
+        idle = None if batch.idle is None else batch.fresh(batch.idle)
+        self._step = StepRecord(program.settings, batch.fresh(batch.ids), idle, self._values)
+        self._step.times = {unit: UnitTimes() for unit in program.units}
+        self.steps.append(self._step)
+        self.tracker.begin(program, batch)
+
+    def allow_repeat(self) -> None:
+        self._may_repeat = self._ours  # a user's kernel might not give the same values twice
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        self._step.times[unit].read += read_seconds
+        self._step.times[unit].transfer += copy_seconds
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        if hooked or call.site.unit not in self._queues:
+            self.flush()
+            self._take(call, self._measure(call, call.output), hooked)
+            return
+        self._held.append(call)
+        if call.site is next(reversed(call.unit.sites.values())):
+            # After an onset more will follow, and each would cost a second run.
+            if self._may_repeat and not self.tracker.onsets:
+                self._release()
+            else:
+                self.flush()
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        measurement = self._measure(call, value)
+        self._judge(self.tracker.replaced, call, value, measurement)
+        self._finish(call, value, measurement)
+
+    def summarised(self, summary: Summary) -> bool:
+        sites, values, measurements, seconds = summary
+        if self._batch.idle is not None:
+            measurements[:, :, self._batch.idle.numpy()] = 0
+        if measurements[:, stats.NAN :].any():
+            return False
+        self.tracker.all_finite(sites[-1])
+        self._step.unread.append(Stretch(sites, values[0].dtype, measurements, seconds))
+        first, last = int(sites[0].unit), int(sites[-1].unit)
+        for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
+            self._step.times[block].compute += total
+        if self._kept:
+            if self._packers.get(first, (None,))[0] is not sites:
+                self._packers[first] = sites, Packer(summary, self._kept)
+            self._values.maps.append(self._packers[first][1].pack(self._arena))  # type: ignore[arg-type]
+        return True
+
+    def end(self) -> None:
+        self.flush()
+        if self._suspect is not None:
+            suspect, self._suspect = self._suspect, None
+            raise _unrepeatable(suspect.site, suspect.backend, self.program, self._batch)
+
+    def flush(self) -> None:
+        """Take in every site so far."""
+        if self._released:
+            self._take_released()
+        if self._held:
+            held, self._held = self._held, []
+            for call, measurement in zip(held, self._read(held), strict=True):
+                self._take(call, measurement, hooked=False)
+
+    def _read(self, calls: list[Call]) -> list[stats.Measurement]:
+        """Measure sites that are on an accelerator, and wait for that."""
+        self._readback.measure_calls(calls)
+        (measurements,) = self._readback.wait(self._batch)
+        return [  # one that is not finite is measured again, to tell NaN from the infinities
+            m if stats.is_finite(m) else stats.measure(stats.cells_of(c.output, c, self._batch))
+            for c, m in zip(calls, measurements, strict=True)
+        ]
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        self._readback.measure_calls(held)
+        released = []
+        for call in held:
+            site, out, transfer = call.site, call.output, None
+            if site.op == "copy":
+                copy = self._readback.copy
+                sent, arrived = (copy(HOST.empty(x.shape, x.dtype), x) for x in call.args)
+                transfer = replace(call, args=(sent, arrived), output=arrived)
+            elif site.name in self._kept:
+                self._keep_value(site, self._batch.fresh(out, -2), self._readback.copy)
+            nbytes = self._batch.fresh(out, -2).nbytes
+            released.append(_Released(site, call.backend, out.dtype, nbytes, call.span, transfer))
+        self._released.append(released)
+
+    def _take_released(self) -> None:
+        groups, self._released = self._released, []
+        results = self._readback.wait(self._batch)
+        for group, measurements in zip(groups, results, strict=True):
+            if (bad := measurements[:, stats.NAN :].any((1, 2, 3))).any():
+                self._suspect = group[int(bad.argmax())]
+                self.steps.pop()
+                raise RunAgain
+        for group, measurements in zip(groups, results, strict=True):
+            for each, measurement in zip(group, measurements, strict=True):
+                if each.transfer is not None:
+                    self._take(each.transfer, measurement, hooked=False)
+                    continue
+                seconds = seconds_between(*each.span)
+                self._step.times[each.site.unit].compute += seconds
+                self.tracker.all_finite(each.site)
+                self._record(each.site, each.backend, each.dtype, seconds, each.nbytes, measurement)
+
+    def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
+        if call.unit.device.compute != HOST:
+            return self._read([replace(call, output=value)])[0]
+        # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
+        if value.dtype in self._native and call.site.axes != "scores":
+            return stats.measure_natively(value, self._batch.idle)
+        return stats.measure(stats.cells_of(value, call, self._batch))
+
+    def _take(self, call: Call, measurement: stats.Measurement, hooked: bool) -> None:
+        if self._suspect and self._suspect.site is call.site and not stats.is_finite(measurement):
+            self._suspect = None
+        times = self._step.times[call.site.unit]
+        if call.site.op == "copy":
+            times.transfer += call.seconds
+        else:
+            times.compute += call.seconds
+        self._judge(self.tracker.computed, call, call.output, measurement)
+        if not hooked:
+            self._finish(call, call.output, measurement)
+
+    def _judge(
+        self,
+        judge: Callable[[Call, stats.Cells, bool], None],
+        call: Call,
+        value: Tensor,
+        measurement: stats.Measurement,
+    ) -> None:
+        finite = stats.is_finite(measurement)
+        unread = finite and call.site.op != "copy"
+        judge(
+            call,
+            stats.Cells(value, None) if unread else stats.cells_of(value, call, self._batch),
+            finite,
+        )
+
+    def _finish(self, call: Call, value: Tensor, measurement: stats.Measurement) -> None:
+        site = call.site
+        self.tracker.passed_on(site)
+        value = self._batch.fresh(value, -2)
+        self._record(site, call.backend, value.dtype, call.seconds, value.nbytes, measurement)
+        if site.name in self._kept:
+            self._keep_value(site, value, Tensor.copy_)
+
+    def _record(
+        self,
+        site: Site,
+        backend: str | None,
+        dtype: torch.dtype,
+        seconds: float,
+        nbytes: int,
+        measurement: stats.Measurement,
+    ) -> None:
+        if repeated := self._batch.repeated:  # a trace has each token once, as it was first run
+            measurement = measurement[..., repeated:].copy()
+        if site.part_of is None:
+            record = SiteRecord(site, backend, dtype_name(dtype), seconds, nbytes, measurement)
+            self._step.unread.append(record)
+
+    def _keep_value(
+        self, site: Site, value: Tensor, copy: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        room = self._arena.take(value.numel(), value.dtype)
+        self._values[site.name] = copy(room.view(value.shape), value)
+
+
+def _is_ours(unit: UnitProgram) -> bool:
+    return all(binding.kernel.ours for binding in unit.bindings.values())
+
+
+def _unrepeatable(site: Site, backend: str | None, program: Program, batch: Batch) -> KernelError:
+    device = program.units[site.unit].device.label
+    error = KernelError(
+        f"At step {batch.step}, {site.shown_as} was not finite on {device}, and was finite when "
+        "the step ran again. The same inputs gave other results, which points to a race in a "
+        "kernel or to faulty hardware. Run `llmlab doctor`. With a hook on the sites "
+        '"*.resid_pre", a trace looks at each op the first time that it runs.'
+    )
+    error.site, error.op, error.backend, error.shapes = (
+        site.shown_as,
+        site.op or "",
+        backend or "",
+        (),
+    )
+    return error
+
+
+def _dtypes_under_numba(program: Program) -> set[torch.dtype]:
+    return {
+        unit.dtype
+        for unit in program.units.values()
+        if any(binding.kernel.backend == "numba" for binding in unit.bindings.values())
+    }
+
+
+def _largest_before_now(steps: list[StepRecord], site: str) -> float:
+    found = [step.sites[site].measurement[stats.ABSMAX].max() for step in steps[:-1]]
+    return float(max(found, default=0.0))

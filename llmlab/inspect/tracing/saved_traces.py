@@ -1,0 +1,136 @@
+"""A trace as a file. Version 1 is fixed: fields are listed here, not taken from the classes.
+
+Only `options` may be absent.
+"""
+
+import json
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmlab.inspect import archive
+from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.records.record import Origin, SiteRecord, StepRecord, UnitBytes, UnitTimes
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.models.architecture.sites import Site
+from llmlab.models.generation.run import Generation
+from llmlab.models.program.settings import Settings
+
+K = TypeVar("K", bound=Hashable)
+
+_SITE = ("name", "local", "unit", "op", "reads", "width", "axes", "heads", "hidden", "part_of")
+_ONSET = (
+    *("step", "block", "site", "op", "backend", "device", "dtype", "kind", "row", "token"),
+    *("head", "channel", "count", "absorbed", "cause", "value"),
+)
+
+
+def save_trace(trace: Trace, path: archive.PathLike) -> None:
+    # Most steps share their settings and their list of sites, so each is written once.
+    settings: dict[str, int] = {}
+    layouts: dict[tuple[tuple[str, str | None, str], ...], int] = {}
+    steps, tensors = [], dict[str, Tensor]()
+    for index, step in enumerate(trace._steps):
+        records = step.sites.values()
+        layout = tuple((name, r.backend, r.dtype) for name, r in step.sites.items())
+        steps.append(
+            {
+                "settings": _number(settings, step.settings.to_json()),
+                "layout": _number(layouts, layout),
+                "kept": list(step.kept),
+            }
+        )
+        times = [[t.compute, t.transfer, t.read] for t in step.times.values()]
+        parts = {
+            "ids": step.ids,
+            "idle": step.idle,
+            "measurements": torch.from_numpy(np.array([r.measurement for r in records])),
+            "seconds": torch.tensor([r.seconds for r in records], dtype=torch.float64),
+            "bytes": torch.tensor([r.nbytes for r in records], dtype=torch.int64),
+            "times": torch.tensor(times, dtype=torch.float64),
+            **{f"kept/{name}": value for name, value in step.kept.items()},
+        }
+        tensors |= {f"{index}/{name}": part for name, part in parts.items() if part is not None}
+
+    document = {
+        "name": trace._name,
+        "prompt": trace.prompt,
+        "checkpoint": trace.checkpoint,
+        "versions": trace.versions,
+        "options": trace._origin.options,
+        "seed": trace.seed,
+        "complete": trace._complete,
+        "settings": [json.loads(text) for text in settings],
+        "layouts": list(layouts),
+        "steps": steps,
+        "sites": [_fields(site, _SITE) for site in trace._sites.values()],
+        "onsets": [_fields(o, _ONSET) | {"sentence": o._sentence} for o in trace.onsets],
+        "generations": [[g.text, g.token_ids, g.seed] for g in trace._generations],
+        "token_texts": list(trace._token_texts.items()),
+        "sizes": [[unit, size.weights, size.cache] for unit, size in trace._sizes.items()],
+    }
+    archive.write(path, "trace", document, tensors)
+
+
+def load_trace(path: archive.PathLike) -> Trace:
+    """Open what `Trace.save` wrote. It needs no model, and gives the same tables and plots.
+
+    llmlab.load_trace("run.safetensors").plot()
+    """
+    with archive.reading(path, "trace") as (document, tensors):
+        sites = {
+            entry["name"]: Site(**entry | {"reads": tuple(entry["reads"])})
+            for entry in document["sites"]
+        }
+        settings = [Settings.from_json(json.dumps(entry)) for entry in document["settings"]]
+        steps = []
+        for index, entry in enumerate(document["steps"]):
+            step = StepRecord(
+                settings[entry["settings"]], tensors[f"{index}/ids"], tensors.get(f"{index}/idle")
+            )
+            for (name, backend, dtype), seconds, n_bytes, measurement in zip(
+                document["layouts"][entry["layout"]],
+                tensors[f"{index}/seconds"].tolist(),
+                tensors[f"{index}/bytes"].tolist(),
+                tensors[f"{index}/measurements"].numpy(),
+                strict=True,
+            ):
+                record = SiteRecord(sites[name], backend, dtype, seconds, n_bytes, measurement)
+                step.sites[name] = record
+            times = zip(step.settings.dtypes, tensors[f"{index}/times"].tolist(), strict=True)
+            step.times = {unit: UnitTimes(*seconds) for unit, seconds in times}
+            step.kept = {name: tensors[f"{index}/kept/{name}"] for name in entry["kept"]}
+            steps.append(step)
+        if not steps:
+            raise ValueError("it has no steps")
+        return Trace(
+            name=document["name"],
+            origin=Origin(
+                document["prompt"],
+                document["checkpoint"],
+                document["versions"],
+                document.get("options"),
+            ),
+            steps=steps,
+            sites=sites,
+            onsets=[
+                Onset(**{name: entry[name] for name in _ONSET}, _sentence=entry["sentence"])
+                for entry in document["onsets"]
+            ],
+            generations=[Generation(*entry) for entry in document["generations"]],
+            seed=document["seed"],
+            token_texts=dict(document["token_texts"]),
+            sizes={unit: UnitBytes(weights, cache) for unit, weights, cache in document["sizes"]},
+            complete=document["complete"],
+        )
+
+
+def _number(seen: dict[K, int], value: K) -> int:
+    return seen.setdefault(value, len(seen))
+
+
+def _fields(record: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}

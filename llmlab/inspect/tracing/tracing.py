@@ -1,0 +1,170 @@
+"""`llmlab.trace`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, fields
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from llmlab.errors import KernelError, LlmlabError, unknown
+from llmlab.inspect.archive import library_versions
+from llmlab.inspect.records.record import Origin, UnitBytes
+from llmlab.inspect.tracing import keeping
+from llmlab.inspect.tracing.recorder import Recorder
+from llmlab.inspect.tracing.trace import Trace
+from llmlab.models.checkpoint.hub.repository import commit_of
+from llmlab.models.generation.prompts import PromptLike, plain
+from llmlab.models.generation.run import Run
+from llmlab.models.generation.sampling import Sampling
+from llmlab.models.model import Model
+from llmlab.models.program.events import Call
+from llmlab.models.program.hooks import Selection
+from llmlab.progress import progress_line
+
+# What the Lab and the command line run, unless they are told otherwise.
+USUAL_PROMPT, USUAL_LENGTH = "This is a description of what a banana is:", 16
+_FOR_MODULES = (
+    " To judge a transformers model, also one that is adapted or quantised, use "
+    "llmlab.verify(module, checkpoint, prompt). For any module, llmlab.diff(module, reference, "
+    "inputs) finds where two versions differ, and llmlab.watch finds a NaN."
+)
+
+
+def trace(
+    model: Model,
+    prompt: PromptLike,
+    *,
+    max_new_tokens: int = 0,
+    keep: str | Sequence[str] | None = None,
+    **sampling: Any,
+) -> Trace:
+    """Run the model as `generate` would, with statistics at every site.
+
+        run = llmlab.trace(model, "Hello", max_new_tokens=16, keep="blocks.*.resid_post")
+        run.onset, run["blocks.3.resid_post"]
+
+    It does not raise on NaN: it finishes that pass and stops. `keep` names the sites whose values
+    to store, and `sampling` takes `generate`'s options.
+    """
+    check_model("trace", model)
+    with model._run(prompt, max_new_tokens, sampling_of(sampling, "keep")) as run:
+        tracing = Tracing(model, prompt, run, keep)
+        with progress_line("trace", " tokens", total=run.max_new_tokens) as tick:
+            while not tracing.ended:
+                tick("")
+                tracing.advance()
+        return tracing.result()
+
+
+def check_model(call: str, model: object) -> None:
+    if not isinstance(model, Model):
+        hint = _FOR_MODULES if isinstance(model, nn.Module) else ""
+        raise LlmlabError(
+            f"{call} takes a model from llmlab.load, not a {type(model).__name__}.{hint}"
+        )
+
+
+def sampling_of(given: Mapping[str, Any], other_option: str) -> Sampling:
+    """From a call's spare keywords. A misspelt one may have been meant for `other_option`."""
+    options = [field.name for field in fields(Sampling)]
+    for name in given.keys() - set(options):
+        raise unknown("option", name, ["max_new_tokens", other_option, *options])
+    return Sampling(**given)
+
+
+class _Interruptible(Recorder):
+    """Calls `between_units`, which may raise, at the first site of each unit."""
+
+    between_units: Callable[[], None]
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        if call.site is next(iter(call.unit.sites.values())):
+            self.between_units()
+        super().computed(call, hooked)
+
+
+class Tracing:
+    """A trace in the making, one pass at a time. `between_units` may raise to cut a pass short."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompt: PromptLike,
+        run: Run,
+        keep: str | Sequence[str] | None,
+        between_units: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.ended = False
+        self._model, self._prompt, self._run = model, prompt, run
+        self._selection, kept_bytes = None, 0
+        engine = model._engine
+        if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
+            self._selection = Selection(keep, engine.program)
+            kept_bytes = keeping.check_room(
+                self._selection.resolve(engine.program), engine.program, *extent(run)
+            )
+        self._text = cache(model._token_text)
+        self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
+        self._recorder.between_units = between_units
+
+    def advance(self) -> None:
+        """One pass. After an error no other may follow, but `result` has the earlier ones."""
+        run, recorder = self._run, self._recorder
+        n_steps, onsets = len(recorder.steps), list(recorder.tracker.onsets)
+        try:
+            logits = run.forward(recorder, self._selection)
+        except KernelError as error:
+            recorder.flush()
+            self.ended = True
+            error.trace = self.result(complete=False)
+            raise
+        except BaseException:
+            del recorder.steps[n_steps:]
+            recorder.tracker.onsets[:] = onsets
+            raise
+        if not run.finished and not recorder.tracker.spoiled:
+            run.sample(logits)
+        self.ended = run.finished or recorder.tracker.spoiled
+
+    def result(self, *, complete: bool = True) -> Trace:
+        """The passes so far. Before the end, that is the trace of a shorter run."""
+        model, run, recorder = self._model, self._run, self._recorder
+        ids = {i for step in recorder.steps for row in step.ids.tolist() for i in row}
+        weights = model._engine.weight_bytes(recorder.program.units.values())
+        length = run.max_new_tokens if self.ended else len(recorder.steps)
+        options = {"max_new_tokens": length, **asdict(run.sampling)}
+        if not self.ended:
+            options["planned"] = run.max_new_tokens
+        return Trace(
+            name=model.name,
+            origin=origin_of(model, self._prompt, options),
+            steps=list(recorder.steps),
+            sites=dict(recorder.sites),
+            onsets=list(recorder.tracker.onsets),
+            generations=run.generations() if self.ended else run.so_far(),
+            seed=run.sampling.seed,
+            token_texts={i: self._text(i) if model.tokenizer else f"#{i}" for i in ids},
+            sizes={
+                unit: UnitBytes(n, run.caches[unit].nbytes if unit in run.caches else 0)
+                for unit, n in weights.items()
+            },
+            complete=complete,
+        )
+
+
+def extent(run: Run) -> tuple[int, int]:
+    """The rows of a run, and the most tokens that each takes in."""
+    return len(run.prompt.rows), run.prompt.length + max(run.max_new_tokens - 1, 0)
+
+
+def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Origin:
+    checkpoint = {
+        "name": model.name,
+        "family": model._engine.spec.family,
+        "revision": commit_of(model.path),
+        "edited": ", ".join(model._engine.store.overlay) or None,
+    } | model._made_from
+    if model._engine.hooks:
+        options = options | {"hooked": True}
+    return Origin(plain(prompt), checkpoint, library_versions(), options)

@@ -1,0 +1,74 @@
+"""Each family translates its `config.json` into a `Spec` and names its tensors in a `Layout`."""
+
+from collections.abc import Callable
+
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families import (
+    bloom,
+    common,
+    falcon,
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_bigcode,
+    gpt_neox,
+    gptj,
+    llama,
+    mistral,
+    mpt,
+    phi3,
+    qwen2,
+    qwen3,
+)
+from llmlab.models.architecture.layout import Layout
+from llmlab.models.architecture.spec import Spec
+
+FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "gemma2": gemma2.describe,
+    "gemma3_text": gemma3.describe,
+    "gemma3": gemma3.describe_multimodal,
+    "phi3": phi3.describe,
+    "gpt2": gpt2.describe,
+    "gpt_bigcode": gpt_bigcode.describe,
+    "gptj": gptj.describe,
+    "gpt_neox": gpt_neox.describe,
+    "falcon": falcon.describe,
+    "RefinedWeb": falcon.describe_legacy_40b,
+    "RefinedWebModel": falcon.describe_legacy_7b,
+    "bloom": bloom.describe,
+    "mpt": mpt.describe,
+}
+# These were published with their code, and that code is what their files here follow.
+_PUBLISHED_WITH_CODE = ("phi3", "falcon", "RefinedWeb", "RefinedWebModel", "mpt")
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    model_type = config.values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise config.error(
+            "model_type",
+            f"is not implemented. llmlab has: {', '.join(FAMILIES)}. It never runs a checkpoint's "
+            "own code. Load any other model yourself: llmlab.diff(module, reference, inputs) finds "
+            "where two versions of it differ, and llmlab.watch finds a NaN",
+        )
+    config.only("quantization_config")
+    config.only("add_cross_attention", False)
+    if config.values.get("is_causal") is False:
+        raise config.error("is_causal", common.NOT_CAUSAL)
+    spec, layout = FAMILIES[model_type](config)
+    config.quotient(spec.n_heads, spec.n_kv_heads, "the KV heads must divide the attention heads")
+    return spec, layout
+
+
+def foreign_code(config: Config) -> str | None:
+    """The class that a checkpoint wants to be run by, if that may differ from its family's."""
+    classes = config.values.get("auto_map")
+    if not isinstance(classes, dict) or config.values.get("model_type") in _PUBLISHED_WITH_CODE:
+        return None
+    named = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")
+    return str(named) if named else None

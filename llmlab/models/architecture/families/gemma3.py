@@ -1,0 +1,50 @@
+"""Gemma 3's text model, alone or within the multimodal checkpoint."""
+
+from dataclasses import replace
+
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families import common, gemma2, llama, rotary
+from llmlab.models.architecture.layout import Layout
+from llmlab.models.architecture.spec import Spec
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    config.only("attn_logit_softcapping")  # transformers ignores it, and other runtimes apply it
+    config = config.defaulting(
+        **gemma2.DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072, rope_theta=1e6
+    )
+    config = config.overriding(original_max_position_embeddings=None)  # each layer type has its own
+    config.size("sliding_window")  # without one, no block would take the local base
+    by_type = config.section("rope_parameters")
+    for key in by_type.values.keys() - {common.FULL, common.SLIDING}:
+        raise by_type.error(key, f"must be under {common.FULL} or {common.SLIDING}. Move it")
+    full, scaling = by_type.section(common.FULL), config.section("rope_scaling")
+    if scaling.values:  # it is for the blocks without a window only
+        kept = {k: v for k, v in full.values.items() if k not in ("rope_type", "type")}
+        full = scaling.defaulting(**kept)
+    spec, layout = gemma2.base(config, full)
+
+    local = config.overriding(rope_theta=config.positive("rope_local_base_freq", default=1e4))
+    period = config.size("sliding_window_pattern", default=6)
+    spec = replace(
+        spec,
+        qk_norm="head",
+        windows=common.windows(config, spec.n_blocks, lambda block: (block + 1) % period > 0),
+        window_rotary=rotary.read(
+            local, spec.d_head, options=by_type.section(common.SLIDING)
+        ).rotary,
+    )
+    return spec, replace(layout, inner={**layout.inner, **llama.QK_NORM_NAMES})
+
+
+def describe_multimodal(config: Config) -> tuple[Spec, Layout]:
+    text = config.section("text_config").overriding(model_type=config.values["model_type"])
+    text.only("final_logit_softcapping")  # here transformers ignores this one too
+    spec, layout = describe(text)
+    return replace(spec, tied=config.flag("tie_word_embeddings", default=spec.tied)), replace(
+        layout,
+        prefix="language_model.model.",
+        head="language_model.lm_head",
+        nested_prefix="model.language_model.",
+        siblings=("vision_tower", "multi_modal_projector"),
+    )

@@ -1,0 +1,19 @@
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v."""
+
+from dataclasses import replace
+
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families import common, llama
+from llmlab.models.architecture.layout import QKV, Layout
+from llmlab.models.architecture.spec import Spec
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    config = config.defaulting(
+        num_key_value_heads=32, sliding_window=4096, max_position_embeddings=32_768
+    )
+    if not config.flag("use_sliding_window", default=False):
+        config = config.overriding(sliding_window=None)
+    spec, first = llama.base_spec(config), config.size("max_window_layers", default=28, least=0)
+    windows = common.windows(config, spec.n_blocks, lambda block: block >= first)
+    return replace(spec, windows=windows), replace(llama.LAYOUT, biased=QKV)

@@ -1,0 +1,89 @@
+"""A file that holds its tensors' values as they lie in memory.
+
+A tensor is either read into memory of its own or viewed in place, as its device demands. A view is
+read-only, and PyTorch does not know that: a write to one would end the process.
+"""
+
+import mmap
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from llmlab.models.checkpoint.formats.tensor_file import Entry, TensorFile
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_WINDOW = 2**30  # bytes mapped at a time
+
+
+@dataclass(frozen=True)
+class Span(Entry):
+    """A tensor whose elements are all within these bytes of the file."""
+
+    start: int
+    end: int
+    strides: tuple[int, ...] | None = None  # in elements; None if it is contiguous
+
+
+class MappedFile(TensorFile):
+    entries: Mapping[str, Span]
+
+    def __init__(self, path: Path) -> None:
+        self._windows: dict[int, tuple[int, Tensor]] = {}
+        super().__init__(path)
+
+    def view(self, name: str, rows: Tensor | None = None) -> Tensor:
+        span = self.entries[name]
+        assert span.dtype is not None
+        offset, window = self._window(span)
+        raw = window[span.start - offset : span.end - offset]
+        if rows is not None and span.strides is None:
+            return raw.view(span.shape[0], -1)[rows].view(span.dtype).view(-1, *span.shape[1:])
+        if span.start % span.dtype.itemsize:  # a header of odd length misaligns every element
+            raw = raw.clone()
+        tensor = _shaped(raw.view(span.dtype), span)
+        return tensor if rows is None else tensor[rows].contiguous()
+
+    def unmap(self) -> None:
+        self._windows.clear()
+
+    @abstractmethod
+    def _index(self, file: BinaryIO, size: int) -> Mapping[str, Span]: ...
+
+    def _read(self, file: BinaryIO, name: str) -> Tensor:
+        span = self.entries[name]
+        assert span.dtype is not None
+        length = (span.end - span.start) // span.dtype.itemsize
+        tensor = torch.empty(
+            span.shape if span.strides is None else (length,), dtype=span.dtype, device="cpu"
+        )
+        file.seek(span.start)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
+        return tensor if span.strides is None else _shaped(tensor, span).contiguous()
+
+    def _window(self, span: Span) -> tuple[int, Tensor]:
+        """The bytes of all the tensors that start in the same gibibyte, and their offset."""
+        index = span.start // _WINDOW
+        if index not in self._windows:
+            offset = index * _WINDOW
+            end = max(s.end for s in self.entries.values() if s.start // _WINDOW == index)
+            # Read-only, because Windows counts a copy-on-write map against RAM and the page file.
+            with self._open() as file:
+                mapped = mmap.mmap(
+                    file.fileno(), end - offset, access=mmap.ACCESS_READ, offset=offset
+                )
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
+                self._windows[index] = offset, torch.frombuffer(mapped, dtype=torch.uint8)
+        return self._windows[index]
+
+
+def _shaped(elements: Tensor, span: Span) -> Tensor:
+    if span.strides is None:
+        return elements.view(span.shape)
+    return elements.as_strided(span.shape, span.strides)

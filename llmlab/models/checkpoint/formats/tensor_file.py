@@ -1,0 +1,91 @@
+"""What every format of weights file offers: its tensors by name, for as long as it is unchanged."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import CheckpointError
+from llmlab.models.files import refuse_placeholder
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as `TensorFile.read` gives it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None if it cannot be read as floating-point values
+    stored_as: str  # the file's own name for its type
+
+
+class TensorFile(ABC):
+    """A format gives `_index` and `_read`. One whose tensors can be mapped also gives `view`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            status = os.fstat(file.fileno())
+            self._identity = _identity(status)
+            refuse_placeholder(path, file.read(100))
+            file.seek(0)
+            self.entries = self._index(file, status.st_size)
+
+    def verify(self) -> None:
+        """Raise unless this is still the file that was opened."""
+        try:
+            same = _identity(self.path.stat()) == self._identity
+        except OSError:
+            same = False
+        if not same:
+            raise CheckpointError(
+                f"{self.path} has been changed, replaced or removed since it was loaded. Load the "
+                "model again."
+            )
+
+    def read(self, name: str) -> Tensor:
+        """A contiguous tensor in memory of its own."""
+        self.verify()
+        with self._open() as file:
+            tensor = self._read(file, name)
+        self.verify()
+        return tensor
+
+    def view(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """A tensor, or some of its rows, for one use. Call `verify` first.
+
+        It may have any strides, and may lie in a mapping of the file.
+        """
+        tensor = self.read(name)
+        return tensor if rows is None else tensor[rows]
+
+    def unmap(self) -> None:  # noqa: B027  (a format that maps nothing has nothing to do)
+        """Let go of whatever `view` has mapped."""
+
+    @abstractmethod
+    def _index(self, file: BinaryIO, size: int) -> Mapping[str, Entry]:
+        """Every tensor, checked to lie within the file's `size` bytes. Reads no tensor's values."""
+
+    @abstractmethod
+    def _read(self, file: BinaryIO, name: str) -> Tensor:
+        """A contiguous tensor in memory of its own, with its entry's shape and dtype."""
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") as file:
+                yield file
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def _damaged(self, problem: str, advice: str = "Download it again") -> CheckpointError:
+        return CheckpointError(f"{self.path} {problem}. {advice}.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino

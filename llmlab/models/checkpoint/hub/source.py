@@ -1,0 +1,65 @@
+"""A checkpoint on the Hugging Face hub."""
+
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint.formats.safetensors_file import stored_types
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.hub.repository import Repository
+from llmlab.models.checkpoint.source import Source
+
+_PREVIEW = 2**20  # bytes; enough for the header of some 8,000 tensors
+_TEXT_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "tokenizer.json",
+)
+
+
+class HubSource(Source):
+    """The top of a repository, or the folder `inside` it. `weights` names a file there."""
+
+    def __init__(
+        self, name: str, repository: Repository, inside: str = "", weights: str | None = None
+    ) -> None:
+        folder = repository.folder / inside
+        super().__init__(name, folder, folder / weights if weights else None)
+        self._repository, self._prefix = repository, posixpath.join(inside, "")
+        self.unreachable = repository.failure is not None
+
+    def tensors(self) -> Mapping[str, TensorFile]:
+        for file in _TEXT_FILES:  # first, so that a copy that has its weights is whole offline
+            self.find(file)
+        files = super().tensors()
+        self._repository.note_commit()
+        return files
+
+    def listing(self) -> set[str]:
+        files, prefix = self._repository.listing(), self._prefix
+        return {file.removeprefix(prefix) for file in files if file.startswith(prefix)}
+
+    def checkpoints_within(self) -> list[str]:
+        return sorted(f.rpartition("/")[0] for f in self.listing() if f.endswith("/config.json"))
+
+    def find(self, file: str) -> Path | None:
+        return self._repository.fetch(self._prefix + file)
+
+    def preview(self, file: str) -> dict[str, str]:
+        if not file.endswith(".safetensors"):
+            return {}
+        return stored_types(self.peek(file, _PREVIEW))
+
+    def peek(self, file: str, n_bytes: int) -> bytes:
+        return self._repository.peek(self._prefix + file, n_bytes)
+
+    def lacks(self, what: str, advice: str) -> CheckpointError:
+        return self._repository.lacks(self.name, what, advice)

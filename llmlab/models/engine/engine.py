@@ -1,0 +1,249 @@
+"""A live model's state. Passes and changes take one lock, so a change lands between two passes."""
+
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError
+from llmlab.kernels import registry
+from llmlab.kernels.modes import plain_torch
+from llmlab.models.architecture import decoder
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.engine.migration import migrate
+from llmlab.models.forward.cache import BlockCache, new_caches
+from llmlab.models.forward.dispatch import Pass
+from llmlab.models.program.events import Batch, Observer, RunAgain, Summariser
+from llmlab.models.program.hooks import Hook, Selection, hooks_by_site
+from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.program.settings import Settings
+from llmlab.models.weights.feed import WeightFeed
+from llmlab.models.weights.residency import Residency
+from llmlab.models.weights.store import WeightStore
+from llmlab.models.weights.uploader import Uploader
+from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement.units import Unit, selector_for
+from llmlab.sizes import format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Move:
+    """The units that changed device, the bytes of their weights and caches, and the time taken."""
+
+    units: list[Unit]
+    bytes: int
+    seconds: float
+
+    def __repr__(self) -> str:
+        if not self.units:
+            return "Nothing moved"
+        return (
+            f"Moved {selector_for(self.units)}: {format_size(self.bytes)} in {self.seconds:.2f} s"
+        )
+
+
+class Engine:
+    def __init__(self, spec: Spec, store: WeightStore, settings: Settings) -> None:
+        self.spec, self.store = spec, store
+        self.hooks: list[Hook] = []
+        self.residency = Residency(store)
+        self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._lock = threading.RLock()
+        self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
+        self._program = Program(spec, settings)
+        self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
+        self._uploader: Uploader | None = None  # made by the first pass after any change
+        self._passes = 0  # more than one when a hook runs the model
+        with self.locked():
+            keys = self.residency.keys(self._program)
+            self.residency.check_room(keys, Counter())
+            try:
+                self.residency.settle(keys)
+            except BaseException:
+                self.residency.tensors.clear()  # a notebook holds on to the traceback
+                raise
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._lock, plain_torch():
+            yield
+
+    @property
+    def settings(self) -> Settings:
+        return self._program.settings
+
+    @property
+    def program(self) -> Program:
+        if self._program.revision != registry.revision():
+            with self._lock:
+                self._program, self._tapes = Program(self.spec, self.settings), {}
+        return self._program
+
+    def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
+        """A run's caches. They follow their blocks for as long as the run keeps them."""
+        caches = new_caches(self.spec.n_blocks, limit)
+        with self._lock:
+            self._caches.update({cache: block for block, cache in caches.items()})
+        return caches
+
+    def cache_bytes(self) -> Counter[Unit]:
+        total: Counter[Unit] = Counter()
+        with self._lock:
+            for cache, block in list(self._caches.items()):
+                total[block] += cache.nbytes
+        return total
+
+    def weight_bytes(self, units: Iterable[UnitProgram]) -> dict[Unit, int]:
+        """A tensor that several of the units share counts for the first."""
+        seen: set[object] = set()
+        sizes = {}
+        for unit in units:
+            own = {(p, unit.device.home, unit.dtype) for p in self.store.params[unit.unit].values()}
+            sizes[unit.unit] = sum(p.numel * dtype.itemsize for p, _, dtype in own - seen)
+            seen |= own
+        return sizes
+
+    def held(self) -> Counter[Memory]:
+        """The bytes of weights in each memory."""
+        total: Counter[Memory] = Counter()
+        for key in self.residency.tensors:
+            total[key.memory] += key.nbytes
+        return total
+
+    def forward(
+        self,
+        batch: Batch,
+        caches: Mapping[Unit, BlockCache],
+        observer: Observer | None = None,
+        selection: Selection | None = None,
+    ) -> Tensor:
+        """One pass. `selection` holds the sites that the observer counts on."""
+        with self.locked():
+            program, hooks = self.program, list(self.hooks)
+            by_site = hooks_by_site(hooks, program, strict=True)
+            selections = [hook.selection for hook in hooks] + ([selection] if selection else [])
+            named = frozenset(name for each in selections for name in each.named)
+            if program.reads_disk:
+                self.store.verify()
+            if not self.residency.settled:  # after a failure that could not be fully undone
+                self.residency.settle(self.residency.keys(program))
+            if self._uploader is None:
+                self.residency.pin(program)
+                self._uploader = Uploader()
+            resident = dict(self.residency.tensors)
+            weights = program, self.store, resident, self._uploader
+            replays = observer is None or isinstance(observer, Summariser)
+            tapes = self._tapes if replays else None
+
+            def attempt(repeatable: bool) -> Tensor:
+                if observer is not None:
+                    observer.begin(program, batch)
+                if repeatable and isinstance(observer, Summariser):
+                    observer.allow_repeat()
+                with closing(WeightFeed(*weights, observer)) as feed:
+                    run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
+                    return _run(run, caches)
+
+            self._passes += 1
+            try:
+                with suppress(RunAgain):
+                    return attempt(repeatable=not by_site)
+                for cache in caches.values():
+                    cache.length = batch.past
+                return attempt(repeatable=False)
+            except BaseException as error:
+                self.discard_altered_weights()
+                if not is_out_of_memory(error):
+                    raise
+                error.__traceback__ = None  # a notebook would keep it, and every activation in it
+                if isinstance(error, OutOfMemoryError):
+                    raise
+                raise OutOfMemoryError(
+                    f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
+                    f"let `llmlab.plan` leave room for it. PyTorch said: {error}"
+                ) from error
+            finally:
+                self._passes -= 1
+                resident.clear()  # a traceback would hold on to the weights
+
+    def change(self, update: Callable[[Settings], Settings]) -> Move:
+        """Go to the settings that `update` makes of the current ones, all or nothing."""
+        with self.locked():
+            start, old = time.perf_counter(), self._program
+            new = Program(self.spec, update(old.settings))
+            for hook in self.hooks:
+                try:
+                    hook.selection.require(new)
+                except LlmlabError as error:
+                    raise LlmlabError(
+                        f"A hook needs a site that this change would take away. Leave the hook's "
+                        f"`with` block first. After the change: {error}"
+                    ) from None
+            moved = [unit for unit in new.units if new.units[unit].device != old.units[unit].device]
+            n_bytes = sum(self.weight_bytes(new.units[unit] for unit in moved).values())
+            n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
+            self._forget_weights()
+            # A hook's change takes effect at the next pass, and the caches follow then.
+            caches = {} if self._passes else dict(self._caches)
+            try:
+                migrate(self.residency, old, new, caches)
+                self._program = new
+            finally:  # an interrupt can come between those two lines
+                self.residency.settled = self.residency.settled and self._program is new
+            move = Move(moved, n_bytes, time.perf_counter() - start)
+        self._notify()
+        return move
+
+    def set_weight(self, name: str, tensor: Tensor | None) -> None:
+        """Overlay a checkpoint tensor, or with `None` go back to the checkpoint's."""
+        with self.locked():
+            if tensor is None:
+                self.store.verify()
+            self._forget_weights()
+            before = self.store.overlay
+            overlay = {other: t for other, t in before.items() if other != name}
+            keys = self.residency.keys(self._program)
+            stale = [key for key in keys if key.param.name == name]
+            try:
+                self.store.overlay = overlay if tensor is None else {**overlay, name: tensor}
+                self.residency.drop(stale)
+                self.residency.settle(keys)
+            except BaseException:
+                self.store.overlay = before
+                self.residency.drop(stale)  # the next pass reads them again
+                raise
+        self._notify()
+
+    def discard_altered_weights(self) -> None:
+        """A kernel may have written to a weight. The next pass reads such a weight again."""
+        self._forget_weights()
+        self.store.unmap()
+        self.residency.drop(self.residency.altered())
+
+    def _forget_weights(self) -> None:
+        """Drop what passes have prepared for the weights as they lie now."""
+        self._tapes, self._uploader = {}, None
+
+    def _notify(self) -> None:
+        self.listeners = [listener for listener in self.listeners if listener() is not None]
+        for listener in self.listeners:
+            if (method := listener()) is not None:
+                method()
+
+
+def _run(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
+    end = run.observer.end if isinstance(run.observer, Summariser) else lambda: None
+    try:
+        logits = decoder.forward(run, caches)
+    except KernelError:
+        end()
+        raise
+    finally:
+        run.tables.clear()
+    end()
+    return logits

@@ -1,0 +1,1 @@
+"""Runs the decoder on real tensors: kernel calls, the KV cache and the fused path."""

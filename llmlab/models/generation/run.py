@@ -1,0 +1,180 @@
+"""The token loop that `generate`, `stream` and `trace` share."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmlab.errors import NonFiniteError, whole_number
+from llmlab.kernels.heap import empty
+from llmlab.models.engine.engine import Engine
+from llmlab.models.generation.history import History
+from llmlab.models.generation.prompts import PromptLike, plain, read_prompt
+from llmlab.models.generation.sampling import Sampling
+from llmlab.models.program.events import Batch, Observer
+from llmlab.models.program.hooks import Selection
+from llmlab.models.program.settings import Settings, steps_changed
+from llmlab.models.tokenizer import TextStream, Tokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    """One streamed token. `text` is empty while a character is incomplete."""
+
+    token_id: int
+    text: str
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """New tokens only. An end-of-text token that stopped the run is in the ids but not the text."""
+
+    text: str
+    token_ids: list[int]
+    seed: int | None
+
+
+@dataclass
+class _Row:
+    seed: int | None
+    stream: TextStream
+    generator: torch.Generator
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    done: bool = False
+
+
+class Run:
+    """One prompt's passes, with the KV cache between them. Use it in a `with` block."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+        prompt: PromptLike,
+        max_new_tokens: int,
+        sampling: Sampling,
+    ) -> None:
+        self.max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 0)
+        self.sampling = sampling.checked()
+        self.prompt = read_prompt(prompt, engine.spec, tokenizer, self.max_new_tokens)
+        self.step = -1  # of the latest pass
+        self._engine, self._given = engine, prompt
+        self.history = History(engine.spec)
+        self._settings: list[Settings] = []  # at each step
+        self._eos_ids = eos_ids if self.sampling.stop_at_eos else frozenset()
+        self._pads = torch.tensor(self.prompt.pads, device="cpu")[:, None]
+        self._rows = [
+            _Row(seed, TextStream(tokenizer, ids), torch.Generator().manual_seed(seed or 0))
+            for ids, seed in zip(
+                self.prompt.rows, self.sampling.row_seeds(self.prompt.rows), strict=True
+            )
+        ]
+        total = self.prompt.length + self.max_new_tokens
+        self.cache_limit = min(total, engine.spec.context or total) if self.max_new_tokens else 0
+        self.caches = engine.new_caches(self.cache_limit) if self.cache_limit else {}
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.caches.clear()
+
+    @property
+    def finished(self) -> bool:
+        return self.max_new_tokens == 0 or all(row.done for row in self._rows)
+
+    def forward(
+        self, observer: Observer | None = None, selection: Selection | None = None
+    ) -> Tensor:
+        """The next pass."""
+        return self._engine.forward(self.next_batch(), self.caches, observer, selection)
+
+    def next_batch(self) -> Batch:
+        """The prompt first, and then each row's latest token."""
+        self.step += 1
+        self._settings.append(self._engine.settings)
+        if self.step == 0:
+            past, ids = 0, self.prompt.padded()
+        else:
+            past = self.prompt.length + self.step - 1
+            ids = self._pads.new_tensor([row.token_ids[-1:] for row in self._rows])
+        columns = torch.arange(past + ids.shape[1], device="cpu")
+        padding = columns < self._pads
+        idle = padding[:, past:] | padding.new_tensor([[row.done] for row in self._rows])
+        positions = (columns[past:] - self._pads).clamp(min=0)
+        batch = Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
+        return self.history.extend(batch)
+
+    def sample(self, logits: Tensor) -> list[Token]:
+        """Extend every unfinished row by one token."""
+        last = empty(logits[:, -1].shape, torch.float32).copy_(logits[:, -1])
+        for index, finite in enumerate(np.isfinite(last.detach().numpy()).all(-1)):
+            if not finite and not self._rows[index].done:
+                raise self._non_finite(index)
+        return [
+            self._extend(index, self.sampling.pick(last[index], row.generator))
+            for index, row in enumerate(self._rows)
+            if not row.done
+        ]
+
+    def tokens(self) -> Iterator[Token]:
+        with self:
+            while not self.finished:
+                yield from self.sample(self.forward())
+
+    def generations(self) -> list[Generation]:
+        for row in self._rows:
+            row.text += row.stream.flush()
+        return self.so_far()
+
+    def so_far(self) -> list[Generation]:
+        """Without a character that is not yet whole, so that the run can go on."""
+        return [Generation(row.text, list(row.token_ids), row.seed) for row in self._rows]
+
+    def _extend(self, index: int, token_id: int) -> Token:
+        row = self._rows[index]
+        row.token_ids.append(token_id)
+        text = "" if token_id in self._eos_ids else row.stream.push(token_id)
+        row.done = token_id in self._eos_ids or len(row.token_ids) == self.max_new_tokens
+        if row.done:
+            text += row.stream.flush()
+        row.text += text
+        return Token(token_id, text, index)
+
+    def _non_finite(self, index: int) -> NonFiniteError:
+        given, defaults = self._given, asdict(Sampling())
+        prompt = (
+            f"torch.tensor({self.prompt.rows})" if isinstance(given, Tensor) else repr(plain(given))
+        )
+        options = f"max_new_tokens={self.max_new_tokens}" + "".join(
+            f", {name}={value!r}"
+            for name, value in asdict(self.sampling).items()
+            if value != defaults[name]
+        )
+        so_far = self.generations()[index]
+        changed = steps_changed(self._settings)
+        error = NonFiniteError(
+            f"The logits are not finite at step {self.step}"
+            + (f" in row {index}" if len(self._rows) > 1 else "")
+            + (f", after the text {so_far.text!r}" if so_far.text else "")
+            + (
+                f". The settings changed at the steps {changed}, which a new trace will not repeat"
+                if changed
+                else ""
+            )
+            + ". To find where that starts, run: "
+            + f"llmlab.trace(model, {prompt if len(prompt) < 400 else 'prompt'}, {options})"
+        )
+        error.step, error.row, error.seed = self.step, index, self.sampling.seed
+        error.text, error.token_ids = so_far.text, so_far.token_ids
+        error.trace_call = f"llmlab.trace(model, {prompt}, {options})"
+        return error
+
+
+def _if_any(mask: Tensor) -> Tensor | None:
+    return mask if mask.any() else None

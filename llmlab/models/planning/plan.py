@@ -1,0 +1,114 @@
+"""`llmlab.plan`, and the `"auto"` placement that is built on it."""
+
+import os
+import warnings
+from collections import Counter
+
+import torch
+
+from llmlab.dtypes import DTYPES, is_auto
+from llmlab.errors import LlmlabError, OutOfMemoryError, whole_number
+from llmlab.kernels import registry
+from llmlab.models.architecture.layout import Params, parameters
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.checkpoint.opening import open_source
+from llmlab.models.planning.needs import unit_needs
+from llmlab.models.planning.request import PlanRequest
+from llmlab.models.planning.workload import Workload
+from llmlab.models.program.settings import Settings, default_settings
+from llmlab.placement import planner
+from llmlab.placement.memory import HOST, Memory
+from llmlab.placement.placement import Placement
+from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
+from llmlab.placement.planner import Budgets
+from llmlab.placement.simulated import SimulatedDevice
+from llmlab.placement.units import selector_for
+
+_CONTEXT = 2048
+
+
+def plan(
+    source: str | os.PathLike[str],
+    *,
+    memory: object,
+    dtype: str | torch.dtype = "auto",
+    context: int = _CONTEXT,
+    batch: int = 1,
+    balance: bool = False,
+    attention: str = "eager",
+    placement: object = "auto",
+    revision: str | None = None,
+) -> Plan:
+    """A placement that fits `memory`, from `config.json` or a GGUF header alone.
+
+        plan = llmlab.plan(source, memory={"cuda:0": "16GiB", "cpu": "32GiB"}, context=4096)
+        model = llmlab.load(source, placement=plan)
+
+    Devices fill in the order given, and what is left stays on disk. With `balance`, GPUs that hold
+    the whole model fill to the same share instead. `context` counts prompt and new tokens, up to
+    the model's own limit. Working memory is counted for the `attention` backend; `eager` needs the
+    most, so its plan survives any swap. A `placement` of your own, by selector, is sized and
+    checked in place of the planner's.
+    """
+    budgets = parse_budgets(memory)
+    context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
+    fused = registry.candidates("attention", attention)[0].fused
+    files = open_source(source, revision, outline=True)
+    config = files.config()
+    spec, layout = files.describe()
+    chosen, context = config.dtype(dtype), min(context, spec.context or context)
+    settings = default_settings(spec.n_blocks, chosen)
+    workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
+    given = None if is_auto(placement) else _given(placement, workload, budgets)
+    request = PlanRequest(files.name, revision, files.modules(), workload, budgets, balance, given)
+    if passed_over := request.arrangement.passed_over:
+        warnings.warn(passed_over, stacklevel=2)
+    return request.plan()
+
+
+def _given(where: object, workload: Workload, budgets: Budgets) -> Placement:
+    """A user's split, on the devices of `budgets`. It must fit them."""
+    simulated = [memory for memory in budgets if isinstance(memory, SimulatedDevice)]
+    devices = workload.settings.placement._updated(where, simulated)._devices.values()
+    placement = Placement(devices, prefer=simulated)
+    for device in placement._devices.values():
+        if device.compute not in (HOST, *budgets):
+            raise LlmlabError(f"placement uses {device.compute.label}. Give its size in memory.")
+    if overflow := workload.overflow(placement, budgets):
+        raise OutOfMemoryError(f"This placement does not fit: {overflow}")
+    return placement
+
+
+def usual_context(spec: Spec) -> int:
+    return min(_CONTEXT, spec.context or _CONTEXT)
+
+
+def place(
+    settings: Settings, where: object, spec: Spec, params: Params, held: Counter[Memory]
+) -> Settings:
+    """The settings after `model.place(where)`. `held` is what the model takes up now."""
+    if isinstance(where, Plan):
+        larger = {
+            name
+            for name in settings.dtypes.values()
+            if DTYPES[name].itemsize > DTYPES[where.dtype].itemsize
+        }
+        if larger:
+            raise LlmlabError(
+                f"This plan was made for {where.dtype}, and the model is in {larger.pop()}, which "
+                "takes more room. Cast it first, or pass plan.placement to place it regardless."
+            )
+        return settings.with_placement(where.placement)
+    if not is_auto(where):
+        return settings.with_placement(where)
+
+    choices = {settings.kernels["attention"][block] for block in range(spec.n_blocks)}
+    fused = all(registry.candidates("attention", choice)[0].fused for choice in choices)
+    needs = unit_needs(spec, params, settings, usual_context(spec), 1, fused=fused)
+    placement = Placement(planner.fit(needs, machine_budgets(held)))
+    if on_disk := [unit for unit, device in placement.items() if device == "disk"]:
+        warnings.warn(
+            f"The model does not fit in the free memory, so {selector_for(on_disk)} stay on disk.",
+            stacklevel=3,
+        )
+    return settings.with_placement(placement)

@@ -1,0 +1,97 @@
+"""What a pass tells whoever listens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from llmlab.models.architecture.sites import Site
+from llmlab.models.program.program import Program, UnitProgram
+from llmlab.placement.memory import Moment, seconds_between
+from llmlab.placement.units import Unit
+
+CHUNK = 2**20  # an observer works on this many values at a time; plans leave room for that
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The input of one pass, on the CPU."""
+
+    step: int
+    past: int  # tokens before this pass
+    ids: Tensor  # [batch, tokens]
+    positions: Tensor  # [batch, tokens]
+    padding: Tensor | None  # [batch, past + tokens], True before a row's first token
+    idle: Tensor | None  # [batch, tokens], True at padding and after a row's last token
+    repeated: int = 0  # leading tokens that earlier steps have run already; see `history.py`
+
+    def fresh(self, x: Tensor, axis: int = 1) -> Tensor:
+        """The part of `x` that is for this step's own tokens."""
+        return x.narrow(axis, self.repeated, x.shape[axis] - self.repeated) if self.repeated else x
+
+
+@dataclass(frozen=True)
+class Call:
+    """How a site got its value. Its tensors are valid until a hook runs or its unit ends."""
+
+    site: Site
+    unit: UnitProgram
+    backend: str | None
+    output: Tensor
+    span: tuple[Moment, Moment]
+    args: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    stages: Mapping[str, Tensor] = field(default_factory=dict)  # attention's inner sites so far
+
+    @property
+    def seconds(self) -> float:
+        return seconds_between(*self.span)
+
+
+class Summary(NamedTuple):
+    """Blocks that ran in one native call, which measured their sites as it went."""
+
+    sites: Sequence[Site]
+    values: Sequence[Tensor]  # the next step writes over them
+    measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
+    seconds: npt.NDArray[np.float64]
+
+
+class RunAgain(Exception):
+    """An observer that did not look closely has met something that needs a close look."""
+
+
+class Observer:
+    """Listens to passes. A subclass overrides what it cares about."""
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        """A pass starts."""
+
+    def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
+        """Streamed weights were read from disk, and copied to the device that computes."""
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        """A site has its value. If `hooked`, hooks run next, and then `replaced` is called."""
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        """The hooks are done, and the pass goes on with `value`."""
+
+
+class Summariser(Observer):
+    """An observer that does not need to see every call."""
+
+    def summarised(self, summary: Summary) -> bool:
+        """False has the blocks run again, op by op."""
+        raise NotImplementedError
+
+    def allow_repeat(self) -> None:
+        """The pass that has just begun has no hook, which would notice being run twice.
+
+        Until `end` returns, the observer may raise `RunAgain`. The second run is not offered this.
+        """
+
+    def end(self) -> None:
+        """All the work of the pass has been queued, or a kernel has failed."""

@@ -1,0 +1,100 @@
+"""Users' functions that read or replace the value at a site."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+
+from torch import Tensor
+
+from llmlab.errors import LlmlabError
+from llmlab.models.architecture.sites import is_glob, match_sites, site_patterns
+from llmlab.models.program.program import Program
+from llmlab.placement.memory import Memory
+from llmlab.placement.simulated import simulated_home
+
+HookFn = Callable[[Tensor, str], Tensor | None]
+
+
+class Selection:
+    """Site names and globs, followed through changes of settings. At first each must match."""
+
+    def __init__(self, sites: object, program: Program) -> None:
+        self._patterns = site_patterns(sites)
+        self._program = program
+        self._names = [site.name for site in match_sites(self._patterns, program.sites.values())]
+        self.named = frozenset(pattern for pattern in self._patterns if not is_glob(pattern))
+
+    def resolve(self, program: Program) -> list[str]:
+        """The sites that match now. Settings may have taken some away."""
+        if program is not self._program:
+            self._program = program
+            self._names = [
+                site.name
+                for site in program.sites.values()
+                if site.exposed and any(fnmatchcase(site.name, p) for p in self._patterns)
+            ]
+        return self._names
+
+    def require(self, program: Program) -> list[str]:
+        """`resolve`, but a site that was asked for by name must still be there."""
+        names = self.resolve(program)
+        if lost := self.named.difference(names):
+            match_sites(sorted(lost), program.sites.values())  # raises, and says why
+        return names
+
+
+class Hook:
+    """It is in `attached` for the length of a `with` block."""
+
+    def __init__(self, sites: object, fn: HookFn, program: Program, attached: list["Hook"]) -> None:
+        try:
+            with suppress(ValueError):  # a function written in C may have no signature
+                inspect.signature(fn).bind("tensor", "site")
+        except TypeError:
+            raise LlmlabError(f"A hook must be a function of (tensor, site), not {fn!r}.") from None
+        self.selection, self.fn, self._attached = Selection(sites, program), fn, attached
+
+    def __enter__(self) -> None:
+        self._attached.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._attached.remove(self)
+
+
+def hooks_by_site(
+    hooks: Iterable[Hook], program: Program, *, strict: bool
+) -> dict[str, list[HookFn]]:
+    """If `strict`, it is an error that a hook has lost a site that it named."""
+    by_site: dict[str, list[HookFn]] = {}
+    for hook in hooks:
+        names = hook.selection.require(program) if strict else hook.selection.resolve(program)
+        for name in names:
+            by_site.setdefault(name, []).append(hook.fn)
+    return by_site
+
+
+def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -> Tensor:
+    for fn in fns:
+        result = fn(value, site)
+        if result is None or result is value:
+            continue
+        if not isinstance(result, Tensor) or _describe(result) != _describe(value):
+            raise LlmlabError(
+                f"The hook at {site} returned {_describe(result)}. It must return None or "
+                f"{_describe(value)}."
+            )
+        home = simulated_home(result)
+        if home not in (None, memory.label):
+            raise LlmlabError(
+                f"The hook at {site} returned a tensor that is on {home}, and was not transferred "
+                f"to {memory.label}. Return a clone of it."
+            )
+        value = memory.claim(result.clone())  # a later hook may write to it in place
+    return value
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    return f"a tensor of shape {list(value.shape)}, {value.dtype}, on {value.device}"

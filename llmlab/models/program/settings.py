@@ -1,0 +1,156 @@
+"""Placement, dtypes and kernel choices, as one immutable value."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+
+from llmlab.dtypes import dtype_name, parse_dtype
+from llmlab.errors import LlmlabError, unknown, whole_number
+from llmlab.kernels import registry
+from llmlab.kernels.ops import OPS, check_op
+from llmlab.models.architecture.config import MOST_BLOCKS
+from llmlab.models.files import parse_json
+from llmlab.placement.devices import CPU, parse_device
+from llmlab.placement.placement import Placement
+from llmlab.placement.simulated import SimulatedDevice
+from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, select
+
+V = TypeVar("V")
+
+_FORMAT, _VERSION = "llmlab-settings", 1
+_KEYS = ("format", "version", "blocks", "placement", "dtypes", "kernels", "simulated")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Settings:
+    """Everything that can be changed on a live model, apart from its weights.
+
+        before = model.settings
+        model.cast("float16")
+        model.apply(before)
+
+    `placement[unit]`, `dtypes[unit]` and `kernels[op][unit]` are names.
+    """
+
+    placement: Placement
+    dtypes: UnitMap[str]
+    kernels: Mapping[str, UnitMap[str]]
+
+    def with_placement(self, spec: object) -> "Settings":
+        """These settings as `model.place(spec)` would leave them."""
+        return replace(self, placement=self.placement._updated(spec))
+
+    def with_dtype(self, dtype: str | torch.dtype, blocks: Selector = "*") -> "Settings":
+        """These settings as `model.cast(dtype, blocks)` would leave them."""
+        return replace(self, dtypes=_set(self.dtypes, blocks, dtype_name(parse_dtype(dtype))))
+
+    def with_kernels(
+        self, backend: str, *, op: str | None = None, blocks: Selector = "*"
+    ) -> "Settings":
+        """These settings as `model.use_kernels(backend, op=op, blocks=blocks)` would leave them."""
+        ops = registry.ops_of(backend)
+        if op is not None:
+            registry.candidates(check_op(op), backend)  # raises if the backend lacks it
+            ops = [op]
+        chosen = {each: _set(self.kernels[each], blocks, backend) for each in ops}
+        return replace(self, kernels=MappingProxyType({**self.kernels, **chosen}))
+
+    def to_json(self) -> str:
+        """Text for `from_json`, with a format version."""
+        document = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "blocks": len(self.dtypes) - 2,
+            "placement": dict(runs(self.placement)),
+            "dtypes": dict(runs(self.dtypes)),
+            "kernels": {op: dict(runs(choices)) for op, choices in self.kernels.items()},
+            "simulated": {
+                device.name: {"memory": device.memory, "lacks": device.lacks}
+                for device in self.placement._simulated
+            },
+        }
+        return json.dumps(document, indent=2)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Settings":
+        """Read what `to_json` wrote. Its devices and backends need not exist until `apply`."""
+        is_path = isinstance(text, str) and text.lower().endswith(".json")
+        if is_path or not isinstance(text, str | bytes):
+            raise LlmlabError(
+                f"from_json takes the JSON text, not {text!r:.80}. Read the file first."
+            )
+        document = parse_json(text, "The settings text", LlmlabError)
+        if document.get("format") != _FORMAT:
+            raise LlmlabError("This JSON is not llmlab settings. Give what Settings.to_json wrote.")
+        if whole_number("The settings' version", document.get("version"), 1) > _VERSION:
+            raise LlmlabError(
+                "These settings were written by a newer llmlab. Upgrade to read them."
+            )
+        for key in document.keys() - set(_KEYS):
+            raise unknown("settings key", key, _KEYS)
+        n_blocks = whole_number("The settings' blocks", document.get("blocks"), 1, MOST_BLOCKS)
+
+        def by_unit(name: str, spec: object, parse: Callable[[object], V]) -> list[V]:
+            values = assign(_object(name, spec), n_blocks, parse)
+            for unit in all_units(n_blocks):
+                if unit not in values:
+                    raise LlmlabError(
+                        f"The settings' {name} has nothing for unit {unit!r}. Add it."
+                    )
+            return [values[unit] for unit in all_units(n_blocks)]
+
+        simulated = [
+            SimulatedDevice(
+                name, _object(name, info).get("memory", ""), lacks=info.get("lacks", ())
+            )
+            for name, info in _object("simulated", document.get("simulated", {})).items()
+        ]
+        devices = by_unit(
+            "placement", document.get("placement"), lambda d: parse_device(d, simulated)
+        )
+        dtypes = by_unit("dtypes", document.get("dtypes"), parse_dtype)
+        choices = {check_op(op): c for op, c in _object("kernels", document.get("kernels")).items()}
+        kernels = {op: UnitMap(by_unit(op, choices.get(op, {"*": "auto"}), str)) for op in OPS}
+        return Settings(
+            Placement(devices), UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels)
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Settings) and self.to_json() == other.to_json())
+
+    def __hash__(self) -> int:
+        return hash(self.to_json())
+
+    def __reduce__(self) -> tuple[Callable[[str], "Settings"], tuple[str]]:
+        return Settings.from_json, (self.to_json(),)
+
+    def __repr__(self) -> str:
+        chosen = {op: c for op, c in self.kernels.items() if set(c.values()) != {registry.AUTO}}
+        return f"Settings(placement={self.placement}, dtypes={self.dtypes}, kernels={chosen})"
+
+
+def steps_changed(by_step: Iterable[Settings]) -> list[int]:
+    """The steps that ran under other settings than the one before."""
+    return [step for step, (a, b) in enumerate(pairwise(by_step), 1) if a != b]
+
+
+def default_settings(n_blocks: int, dtype: torch.dtype) -> Settings:
+    """All on the CPU, with automatic kernels."""
+    n_units = n_blocks + 2
+    kernels = MappingProxyType(dict.fromkeys(OPS, UnitMap([registry.AUTO] * n_units)))
+    return Settings(Placement([CPU] * n_units), UnitMap([dtype_name(dtype)] * n_units), kernels)
+
+
+def _set(values: UnitMap[str], selector: Selector, value: str) -> UnitMap[str]:
+    return UnitMap({**values, **dict.fromkeys(select(selector, len(values) - 2), value)}.values())
+
+
+def _object(name: str, value: object) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise LlmlabError(f"The settings' {name} must be a JSON object, not {value!r:.80}.")
+    return value

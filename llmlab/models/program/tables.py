@@ -1,0 +1,66 @@
+"""What runs in each unit."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from llmlab.kernels.ops import OPS
+from llmlab.kernels.registry import AUTO
+from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.program.settings import Settings
+from llmlab.placement.units import Unit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def kernel_table(program: Program) -> "pd.DataFrame":
+    import pandas as pd
+
+    units = program.units.values()
+    used = {site.op for site in program.sites.values()} | {"copy"}
+    columns = {
+        op: [unit.bindings[op].kernel.backend if op in unit.bindings else "" for unit in units]
+        for op in OPS
+        if op in used
+    }
+    columns["notes"] = [_notes(unit, program.settings) for unit in units]
+    return pd.DataFrame(columns, index=pd.Index(list(program.units), name="unit", dtype=object))
+
+
+def running(program: Program) -> dict[str, dict[Unit, str]]:
+    backends = {
+        (op, name): binding.kernel.backend
+        for name, unit in program.units.items()
+        for op, binding in unit.bindings.items()
+    }
+    return by_unit(program.settings, backends)
+
+
+def by_unit(
+    settings: Settings, backends: Mapping[tuple[str, Unit], str]
+) -> dict[str, dict[Unit, str]]:
+    """Rows of devices, of dtypes, and of each op's backends. Those are empty where it has none."""
+    ops = {op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in OPS}
+    return {
+        "device": settings.placement._labels(),
+        "dtype": dict(settings.dtypes),
+    } | {op: row for op, row in ops.items() if any(row.values())}
+
+
+def waiting(settings: Settings, unit: UnitProgram, op: str) -> str:
+    """The backend chosen for an op that does not run now, unless it is one that always can."""
+    choice = settings.kernels[op][unit.unit]
+    return "" if op in unit.bindings or choice in (AUTO, "eager") else choice
+
+
+def _notes(unit: UnitProgram, settings: Settings) -> str:
+    ops_by_reason: dict[str, list[str]] = {}
+    for op, binding in unit.bindings.items():
+        for reason in binding.passed_over:
+            ops_by_reason.setdefault(reason, []).append(op)
+    notes = [f"{reason} ({', '.join(ops)})" for reason, ops in ops_by_reason.items()]
+    if "attention" in unit.bindings and "softmax" not in unit.bindings:
+        notes.append("softmax is fused into attention")
+    if unit.unit != "embed" and (backend := waiting(settings, unit, "copy")):
+        notes.append(f"a transfer would use {backend}")
+    return "; ".join(notes)

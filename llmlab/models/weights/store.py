@@ -1,0 +1,62 @@
+"""Where weights come from: the checkpoint's files, under whatever the user has set."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from llmlab.models.architecture.layout import Param, Params
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.placement.memory import HOST, Memory
+
+
+class WeightStore:
+    def __init__(self, files: Mapping[str, TensorFile], params: Params) -> None:
+        self.params = params
+        self.shapes = {p.name: p.stored_shape for unit in params.values() for p in unit.values()}
+        self.overlay: dict[str, Tensor] = {}
+        self._files = {name: files[name] for name in self.shapes}
+        self._distinct_files = set(self._files.values())
+
+    def verify(self) -> None:
+        for file in self._distinct_files:
+            file.verify()
+
+    def unmap(self) -> None:
+        for file in self._distinct_files:
+            file.unmap()
+
+    def read(self, name: str) -> Tensor:
+        """A copy of a tensor as it is stored."""
+        return self.overlay[name].clone() if name in self.overlay else self._files[name].read(name)
+
+    def load(self, param: Param, memory: Memory, dtype: torch.dtype) -> Tensor:
+        """A parameter that `memory` owns."""
+        stored = self.read(param.name)
+        view = param.view(stored)
+        if memory == HOST and stored.dtype == dtype and view is stored:
+            return stored
+        return memory.take(view, dtype).view(param.shape)
+
+    def view(self, param: Param) -> Tensor:
+        """`param.view` of the stored tensor, without reading it. Call `verify` first."""
+        name = param.name
+        return param.view(
+            self.overlay[name] if name in self.overlay else self._files[name].view(name)
+        )
+
+    def borrow(self, param: Param, dtype: torch.dtype) -> Tensor:
+        """A parameter for one use on the CPU, copied only where it must be."""
+        view = self.view(param)
+        # The BLAS's bits depend on alignment. Half-precision weights are widened before they
+        # reach it, so those can stay where they are.
+        in_place = view.is_contiguous() and (dtype.itemsize == 2 or view.data_ptr() % 64 == 0)
+        if view.dtype != dtype or not in_place or param.name in self.overlay:
+            view = HOST.take(view, dtype)
+        return view.view(param.shape)
+
+    def rows(self, param: Param, ids: Tensor) -> Tensor:
+        """Rows of a table, `[*ids.shape, width]`. Call `verify` first."""
+        if param.name in self.overlay:
+            return self.overlay[param.name][ids]
+        return self._files[param.name].view(param.name, ids.flatten()).view(*ids.shape, -1)

@@ -1,0 +1,103 @@
+"""A replayed block must be indistinguishable from one that runs op by op."""
+
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+
+import llmlab
+from llmlab.kernels.numba import machine
+from llmlab.models.forward import tape
+from tests.support import DOWN, DTYPES, LAYOUTS, edit_weight, tiny
+
+OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The blocks that have been replayed."""
+    blocks, run = [], tape.Tape.run
+    monkeypatch.setattr(
+        tape.Tape, "run", lambda t, *a: blocks.extend(b.unit for b in t.blocks) or run(t, *a)
+    )
+    return blocks
+
+
+def op_by_op(model, prompt, **options):
+    with model.hook("*.resid_pre", lambda x, site: None):
+        return llmlab.trace(model, prompt, **options)
+
+
+def assert_same(a, b, sites):
+    assert_frame_equal(
+        a.stats.drop(columns="seconds"), b.stats.drop(columns="seconds"), check_exact=True
+    )
+    for site in sites:
+        torch.testing.assert_close(a[site], b[site], rtol=0, atol=0, equal_nan=True)
+    assert (a.onsets, a.token_ids) == (b.onsets, b.token_ids)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_replay_gives_the_same_bits_and_statistics(layout, dtype, replayed):
+    model = tiny(layout, dtype=dtype)
+    expected = op_by_op(model, ["hi", "hello"], **OPTIONS)
+    assert replayed == []
+    run = llmlab.trace(model, ["hi", "hello"], **OPTIONS)
+    assert replayed == [0, 1, 2, 3] * 4
+    assert_same(run, expected, model.sites)
+    assert (run.stats[run.stats.op == "linear"].seconds > 0).all()
+
+
+@pytest.mark.slow
+def test_tapes_serve_other_prompts_batches_and_a_growing_cache():
+    model = tiny()
+    for prompt, new in (("abc", 270), (["ab", "cd"], 3), (["a", "bcd"], 3), ("x", 3)):
+        options = {"max_new_tokens": new, "keep": "logits", "stop_at_eos": False}
+        assert_same(
+            llmlab.trace(model, prompt, **options), op_by_op(model, prompt, **options), ["logits"]
+        )
+
+
+def test_two_streams_share_the_tapes():
+    model = tiny()
+    expected = [model.generate(prompt, max_new_tokens=6).token_ids for prompt in ("ab", "other")]
+    streams = [model.stream(prompt, max_new_tokens=6) for prompt in ("ab", "other")]
+    pairs = [(a.token_id, b.token_id) for a, b in zip(*streams, strict=True)]
+    assert pairs == list(zip(*expected, strict=True))
+
+
+def test_only_the_blocks_that_need_python_go_op_by_op(replayed):
+    model = tiny(dtype="float32")
+    model.use_kernels("eager", op="add", blocks=0)
+    with model.hook("blocks.2.mlp.post", lambda x, site: None):
+        model.generate("hi", max_new_tokens=2)
+    assert replayed == [1, 3]
+
+
+def test_a_nan_in_a_replay_gets_the_same_verdict(replayed):
+    model = tiny(dtype="float16")
+    edit_weight(model, "model.layers.2.input_layernorm.weight", 3, 9_000.0)
+    token = model.generate("hi", max_new_tokens=1).token_ids[0]
+    edit_weight(model, "model.embed_tokens.weight", (token, 3), 65_000.0)
+    run = llmlab.trace(model, "hi", **OPTIONS)
+    assert (run.onset.step, run.onset.site, run.onset.cause) == (1, "blocks.2.ln1", "overflow")
+    assert 2 in replayed
+    assert_same(run, op_by_op(model, "hi", **OPTIONS), model.sites)
+
+
+def test_a_weight_set_between_two_tokens_takes_effect():
+    model = tiny()
+    stream = model.stream("hi", stop_at_eos=False)
+    next(stream), next(stream)
+    edit_weight(model, DOWN, (0, 0), torch.nan)
+    with pytest.raises(llmlab.NonFiniteError):
+        next(stream)
+
+
+def test_all_the_blocks_of_a_step_are_one_native_call(monkeypatch):
+    model, calls, start = tiny(), [], machine.start
+    stream = model.stream("hi", stop_at_eos=False)
+    next(stream)
+    monkeypatch.setattr(machine, "start", lambda *args: calls.append(1) or start(*args))
+    next(stream)
+    assert len(calls) == 1 + 2  # and the head's norm and product

@@ -12,7 +12,7 @@ from torch import Tensor
 from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.inspect.wording import exceeds, spell
 from llmlab.models.load import load
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.progress import progress_line
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def audit(source: Model | str | os.PathLike[str], *, dtype: str | torch.dtype = 
     """
     chosen = None if is_auto(dtype) else parse_dtype(dtype)
     model = source if isinstance(source, Model) else load(source, placement="disk")
-    store = model._engine.store
+    store = engine_of(model).store
     dtypes: dict[str, dict[torch.dtype, None]] = {}  # a tied tensor may be used in two
     for unit, params in store.params.items():
         for param in params.values():

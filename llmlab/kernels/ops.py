@@ -35,7 +35,7 @@ class Op:
         return {name: value for name, value in self.options.items() if name != "tap"}
 
 
-OPS: Mapping[str, Op] = {
+KERNEL_OPS: Mapping[str, Op] = {
     "linear": Op(("x", "weight", "bias")),
     "rms_norm": Op(("x", "weight", "eps"), {"offset": 0.0, "cast_first": True}),
     "layer_norm": Op(("x", "weight", "bias", "eps")),
@@ -61,8 +61,8 @@ OPS: Mapping[str, Op] = {
 
 
 def check_op(op: object) -> str:
-    if not isinstance(op, str) or op not in OPS:
-        raise unknown("op", op, OPS)
+    if not isinstance(op, str) or op not in KERNEL_OPS:
+        raise unknown("op", op, KERNEL_OPS)
     return op
 
 

@@ -11,7 +11,7 @@ import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, several, unknown
-from llmlab.kernels.ops import OPS, check_op
+from llmlab.kernels.ops import KERNEL_OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
@@ -121,8 +121,8 @@ def find(op: str, backend: str) -> Kernel:
 
 def ops_of(backend: object) -> list[str]:
     if backend == AUTO:
-        return list(OPS)
-    ops = [op for op in OPS if isinstance(backend, str) and (op, backend) in _kernels]
+        return list(KERNEL_OPS)
+    ops = [op for op in KERNEL_OPS if isinstance(backend, str) and (op, backend) in _kernels]
     if not ops:
         raise unknown("backend", backend, [AUTO, *backends()])
     return ops
@@ -156,16 +156,16 @@ def _options_of(op: str, fn: Callable[..., Any]) -> frozenset[str]:
         signature = inspect.signature(fn)
     except ValueError:  # a function written in C, such as torch.add
         return frozenset()
-    known = OPS[op].options
+    known = KERNEL_OPS[op].options
     options = {name for name in known if name in signature.parameters}
     if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         options |= set(known) - {"tap"}  # naming `tap` is what marks a kernel as unfused
     try:
-        signature.bind(*OPS[op].arguments, **dict.fromkeys(options))
+        signature.bind(*KERNEL_OPS[op].arguments, **dict.fromkeys(options))
     except TypeError as error:
         offered = f", and may name the options {', '.join(known)}" if known else ""
         raise LlmlabError(
-            f"A {op} kernel takes ({', '.join(OPS[op].arguments)}){offered}. "
+            f"A {op} kernel takes ({', '.join(KERNEL_OPS[op].arguments)}){offered}. "
             f"This one takes {signature}: {error}."
         ) from None
     return frozenset(options)

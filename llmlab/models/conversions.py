@@ -7,11 +7,11 @@ from torch import nn
 
 from llmlab.errors import LlmlabError, unknown
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.model import Model
+from llmlab.models.model import Model, internals_of
 from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import llama_cpp_flags
 from llmlab.placement.memory import HOST
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, gpu_numbers
 from llmlab.placement.plan import Plan
 from llmlab.placement.units import describe_unit
 
@@ -25,10 +25,11 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
     GPU of the map, if it has one. Simulated devices become the GPUs after the real ones.
     """
     placement = _checked(placed).placement
-    numbers = placement._gpu_numbers()
-    whole = [d.compute for d in placement._devices.values() if not d.streamed and d.home != HOST]
+    modules = internals_of(placed).modules if isinstance(placed, Model) else placed._modules
+    numbers = gpu_numbers(placement)
+    whole = [d.compute for d in devices_of(placement).values() if not d.streamed and d.home != HOST]
     device_map: dict[str, int | str] = {}
-    for unit, device in placement._devices.items():
+    for unit, device in devices_of(placement).items():
         if device.streamed and device.compute not in (HOST, *whole[:1]):
             raise LlmlabError(
                 f"A device_map cannot express {device.label}: accelerate streams weights only to "
@@ -38,7 +39,7 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
         where = (
             "disk" if home is None else home.name if home.name in ("cpu", "mps") else numbers[home]
         )
-        device_map |= dict.fromkeys(placed._modules[unit], where)
+        device_map |= dict.fromkeys(modules[unit], where)
     return device_map
 
 
@@ -61,7 +62,7 @@ def from_device_map(
     if not isinstance(device_map, Mapping) or not all(isinstance(key, str) for key in device_map):
         raise LlmlabError(f"A device_map maps module names to devices; this is {device_map!r:.80}.")
     if isinstance(source, Model):
-        modules = source._modules
+        modules = internals_of(source).modules
     else:
         modules = open_source(source, outline=True).modules()
     given = {

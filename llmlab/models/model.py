@@ -1,9 +1,9 @@
 """The model that users hold."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,12 +23,20 @@ from llmlab.models.program.hooks import Hook, HookFn
 from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.tokenizer import Tokenizer
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, simulated_of
 from llmlab.placement.simulated import simulated_home
 from llmlab.placement.units import Selector, Unit, spans
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+@dataclass(frozen=True)
+class Internals:
+    engine: Engine
+    eos_ids: frozenset[int]
+    modules: Mapping[Unit, list[str]]  # each unit's modules in transformers' model
+    made_from: dict[str, str | None] = field(default_factory=dict)  # a tiny model's family and seed
 
 
 class Model:
@@ -48,12 +56,11 @@ class Model:
         modules: Mapping[Unit, list[str]],
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
-        self._engine, self._eos_ids, self._modules = engine, eos_ids, modules
-        self._made_from: dict[str, str | None] = {}  # for a tiny model, its family and seed
+        self._engine, self._internals = engine, Internals(engine, eos_ids, modules)
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""
-        logits = self._run(prompt, 0, Sampling()).forward()
+        logits = start_run(self, prompt, 0, Sampling()).forward()
         return logits.clone() if simulated_home(logits) else logits
 
     def generate(
@@ -72,7 +79,7 @@ class Model:
         A temperature of 0 is greedy. Non-finite logits raise `NonFiniteError`.
         """
         sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
-        run = self._run(prompt, max_new_tokens, sampling)
+        run = start_run(self, prompt, max_new_tokens, sampling)
         for _ in run.tokens():
             pass
         generations = run.generations()
@@ -95,7 +102,7 @@ class Model:
             print(token.text, end="")
         """
         sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
-        return self._run(prompt, max_new_tokens, sampling).tokens()
+        return start_run(self, prompt, max_new_tokens, sampling).tokens()
 
     def hook(self, sites: str | Sequence[str], fn: HookFn) -> AbstractContextManager[None]:
         """Call `fn(tensor, site)` at each matching site. It may return a replacement.
@@ -137,9 +144,9 @@ class Model:
                 f"apply takes Settings, not {settings!r:.80}. Get them from model.settings or "
                 "llmlab.Settings.from_json."
             )
-        devices = settings.placement._devices.values()
+        devices = devices_of(settings.placement).values()
         self._engine.change(
-            lambda now: replace(settings, placement=Placement(devices, now.placement._simulated))
+            lambda now: replace(settings, placement=Placement(devices, simulated_of(now.placement)))
         )
 
     def place(self, spec: object) -> Move:
@@ -185,8 +192,23 @@ class Model:
             + markup.table([], [(name, spans(row)) for name, row in rows.items()])
         )
 
-    def _token_text(self, token_id: int) -> str:
-        return self.tokenizer.token_text(token_id) if self.tokenizer else ""
 
-    def _run(self, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
-        return Run(self._engine, self.tokenizer, self._eos_ids, prompt, max_new_tokens, sampling)
+# What the tools need of a model, and users do not.
+
+
+def internals_of(model: Model) -> Internals:
+    return model._internals
+
+
+def engine_of(model: Model) -> Engine:
+    return model._internals.engine
+
+
+def start_run(model: Model, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
+    inner = internals_of(model)
+    return Run(inner.engine, model.tokenizer, inner.eos_ids, prompt, max_new_tokens, sampling)
+
+
+def token_text_of(model: Model) -> Callable[[int], str]:
+    """A function from a token's id to its text, which is empty if there is no tokenizer."""
+    return lambda token_id: model.tokenizer.token_text(token_id) if model.tokenizer else ""

@@ -16,7 +16,7 @@ from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import NORMS, parameters
 from llmlab.models.load import load
-from llmlab.models.model import Model
+from llmlab.models.model import Model, internals_of
 
 _EOS = 256  # after the 256 bytes
 _SHARED = {"vocab_size": _EOS + 1, "bos_token_id": _EOS, "eos_token_id": _EOS, "dtype": "float32"}
@@ -125,7 +125,8 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
     with torch.device("cpu"):
         write_checkpoint(folder, CONFIGS[name], seed)
     model = load(folder, **load_options)
-    model.name, model._made_from = f"tiny {name}", {"tiny": name, "seed": str(seed)}
+    model.name = f"tiny {name}"
+    internals_of(model).made_from.update(tiny=name, seed=str(seed))
     return model
 
 

@@ -3,15 +3,15 @@
 from collections import Counter
 
 from llmlab.errors import LlmlabError
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, gpu_numbers
 
 
 def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     """llama.cpp counts the head as one more layer, and offloads the last `-ngl` layers. It deals
     them to the GPUs in order, in the proportions of `-ts`. The embedding stays on the CPU.
     """
-    numbers = placement._gpu_numbers()
-    layers = list(placement._devices.values())[1:]
+    numbers = gpu_numbers(placement)
+    layers = list(devices_of(placement).values())[1:]
     for device in layers:
         if device.streamed and device.compute in numbers:
             raise LlmlabError(f"llama.cpp has no flag for {device.label}. Place those units whole.")
@@ -38,5 +38,5 @@ def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:
 
 def _gpus(placement: Placement) -> list[int]:
     """The GPU of each block and the head, or -1 for the CPU."""
-    numbers = placement._gpu_numbers()
-    return [numbers.get(device.compute, -1) for device in list(placement._devices.values())[1:]]
+    numbers = gpu_numbers(placement)
+    return [numbers.get(device.compute, -1) for device in list(devices_of(placement).values())[1:]]

@@ -10,7 +10,7 @@ from llmlab import gpus
 from llmlab.errors import LlmlabError
 from llmlab.placement.devices import DISK, parse_device, simulated_among
 from llmlab.placement.memory import HOST, Memory, memory_label, memory_name
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, describe_placement
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
@@ -54,7 +54,7 @@ class Plan:
         from llmlab.placement.memory_plot import memory_plot
 
         title = f"Plan for {self._title()}"
-        return memory_plot(self._used, self._budgets, title, self.placement._words())
+        return memory_plot(self._used, self._budgets, title, describe_placement(self.placement))
 
     def to_code(self) -> str:
         """A script that makes this plan again, with its context and batch, and loads the model."""

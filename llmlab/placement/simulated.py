@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, OutOfMemoryError, several, unknown
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.placement.memory import Memory
 from llmlab.sizes import format_size, parse_size
 
@@ -146,11 +146,11 @@ def simulated_home(tensor: Tensor) -> str | None:
 
 def _parse_lack(lack: object) -> str:
     parts = lack if isinstance(lack, tuple | list) else str(lack).split(":")
-    if len(parts) == 2 and str(parts[0]) in OPS:
+    if len(parts) == 2 and str(parts[0]) in KERNEL_OPS:
         return f"{parts[0]}:{dtype_name(parse_dtype(parts[1]))}"
-    if len(parts) == 1 and str(parts[0]) in OPS:
+    if len(parts) == 1 and str(parts[0]) in KERNEL_OPS:
         return str(parts[0])
     try:
         return dtype_name(parse_dtype(lack))
     except LlmlabError:
-        raise unknown("op or dtype", lack, [*OPS, *DTYPES]) from None
+        raise unknown("op or dtype", lack, [*KERNEL_OPS, *DTYPES]) from None

@@ -12,6 +12,8 @@ from llmlab.inspect.pictures.grid import METRICS, Grid, colour_range, grid_of, l
 from llmlab.inspect.records.record import changed_at
 from llmlab.inspect.tracing.plots import picture
 from llmlab.inspect.tracing.trace import Trace
+from llmlab.models.model import engine_of
+from llmlab.placement.placement import device_labels
 from llmlab.placement.units import all_units
 from llmlab.widgets.block_panel import block_state, token_texts
 from llmlab.widgets.findings import error_map, findings_of, shown_metric
@@ -44,7 +46,7 @@ class ActivationMap(ModelView):
 
     def _state(self) -> dict[str, Any]:
         bench, runner = self._hub, self._hub.runner
-        units, trace = all_units(bench.model._engine.spec.n_blocks), runner.trace
+        units, trace = all_units(engine_of(bench.model).spec.n_blocks), runner.trace
         errors, metric = error_map(bench), shown_metric(bench, self._metric)
         state = {
             "units": list(map(str, units)),
@@ -73,7 +75,7 @@ class ActivationMap(ModelView):
         low, high, limit = colour_range(grid, limit)
         length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
         labels = [
-            list(steps[index].settings.placement._labels().values())
+            list(device_labels(steps[index].settings.placement).values())
             for index in (changed[0] - 1 if changed else 0, *changed)
         ]
         offered = (device.label for device in self._hub.sizing.devices())
@@ -101,7 +103,7 @@ class ActivationMap(ModelView):
         self._metric = self._hub.metric = metric
 
     def _on_open(self, depth: int | None, site: str | None = None) -> None:
-        units = all_units(self._hub.model._engine.spec.n_blocks)
+        units = all_units(engine_of(self._hub.model).spec.n_blocks)
         self._hub.opened.open(None if depth is None else units[depth], site)
 
     def _on_site(self, site: str) -> None:

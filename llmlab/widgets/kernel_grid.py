@@ -7,9 +7,9 @@ from llmlab import colours
 from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.models.program.program import Program, UnitProgram, ops_of_unit
 from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import waiting
@@ -33,7 +33,7 @@ class KernelGrid(ModelView):
 
     @property
     def _spec(self) -> Spec:
-        return self._hub.model._engine.spec
+        return engine_of(self._hub.model).spec
 
     def _state(self) -> dict[str, Any]:
         key = (program := self._hub.program), registry.revision(), self._selection
@@ -47,7 +47,7 @@ class KernelGrid(ModelView):
         settings, units = program.settings, program.units.values()
         has = {unit: ops_of_unit(self._spec, unit) for unit in program.units}
         rows = {DTYPE: [(dtype, "chosen", "") for dtype in settings.dtypes.values()]}
-        for op in OPS:
+        for op in KERNEL_OPS:
             if any(op in ops for ops in has.values()):
                 rows[op] = [_cell(settings, u, op, op in has[u.unit], broken) for u in units]
         fills = colours.tints([*DTYPES, *registry.backends()])
@@ -112,11 +112,11 @@ class KernelGrid(ModelView):
 
     def _on_choose(self, row: str, first: int, last: int, name: str) -> None:
         units = self._units(row, first, last)
-        engine = self._hub.model._engine
+        engine = engine_of(self._hub.model)
         engine.change(lambda now: Choices(self._spec, now).choose(row, units, name))
 
     def _on_mend(self) -> None:
-        self._hub.model._engine.change(lambda now: Choices(self._spec, now).mend())
+        engine_of(self._hub.model).change(lambda now: Choices(self._spec, now).mend())
 
     def _still(self) -> str:
         return self._hub.model._repr_html_()

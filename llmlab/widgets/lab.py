@@ -4,7 +4,7 @@ import ipywidgets
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.tracing.trace import Trace
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.widgets.activation_map import ActivationMap
 from llmlab.widgets.device_split import DeviceSplit
 from llmlab.widgets.export import Export
@@ -36,7 +36,7 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
         self._bench.run_again()  # a kernel's helper, say, may have changed without a trace
         self._controls = ipywidgets.Box([self._split, self._kernels])
         self._controls.add_class("ll-controls")
-        if model._engine.spec.n_blocks > _SIDE_BY_SIDE:
+        if engine_of(model).spec.n_blocks > _SIDE_BY_SIDE:
             self._controls.add_class("ll-stacked")
         super().__init__([self._run, self._verdict, self._map, self._controls, self._export])
         self.add_class("ll-lab")

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from llmlab.inspect.records.record import changed_at
+from llmlab.models.model import engine_of
 from llmlab.widgets.live.request import LABELS
 from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import progress_words, run_error, step_change_words
@@ -23,7 +24,7 @@ class RunPanel(ModelView):
 
     def _state(self) -> dict[str, Any]:
         model, runner = self._hub.model, self._hub.runner
-        spec, request, trace = model._engine.spec, runner.request, runner.trace
+        spec, request, trace = engine_of(model).spec, runner.request, runner.trace
         done = 0 if runner.stale or trace is None else len(runner.text_ends)
         return {
             "about": f"{spec.family}, {spec.n_blocks} blocks",

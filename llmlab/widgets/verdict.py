@@ -7,6 +7,7 @@ from typing import Any
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.tracing.trace import Trace
+from llmlab.placement.placement import devices_of
 from llmlab.sizes import format_size
 from llmlab.widgets.judgement import Judgement, judgement, outcome
 from llmlab.widgets.view import ModelView, clip, module
@@ -111,7 +112,7 @@ class Verdict(ModelView):
 
 def _figures(trace: Trace, check: Check | None) -> dict[str, str]:
     seconds = [sum(times.total for times in step.times.values()) for step in trace._steps]
-    devices = trace._steps[-1].settings.placement._devices
+    devices = devices_of(trace._steps[-1].settings.placement)
     held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace._sizes.items())
     return {
         "verdict": outcome(trace, check),

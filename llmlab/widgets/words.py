@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from llmlab.inspect.records.record import StepRecord
 from llmlab.models.program.settings import Settings
+from llmlab.placement.placement import simulated_of
 from llmlab.placement.units import selector_for
 from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
@@ -36,10 +37,10 @@ def change_words(before: Settings, after: Settings) -> str:
         f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
         for (where, value), names in ops.items()
     ]
-    sizes = {device.name: device.memory for device in before.placement._simulated}
+    sizes = {device.name: device.memory for device in simulated_of(before.placement)}
     resized = [
         f"{device.name} → {format_size(device.memory)}"
-        for device in after.placement._simulated
+        for device in simulated_of(after.placement)
         if sizes.get(device.name, device.memory) != device.memory
     ]
     return "; ".join(chosen + resized)

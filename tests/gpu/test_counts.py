@@ -7,6 +7,7 @@ import pytest
 import llmlab
 from llmlab.inspect.tracing.tracing import Tracing
 from llmlab.models.generation.sampling import Sampling
+from llmlab.models.model import start_run
 from llmlab.models.tiny import CONFIGS
 from tests.support import load_config, tiny
 
@@ -27,12 +28,12 @@ def costs(cards, step):
 
 
 def generating(cards, model, prompt="a"):
-    run = model._run(prompt, 2, Sampling(stop_at_eos=False))
+    run = start_run(model, prompt, 2, Sampling(stop_at_eos=False))
     return costs(cards, lambda: run.sample(run.forward()))
 
 
 def tracing(cards, model, prompt="a", keep=None):
-    run = model._run(prompt, 2, Sampling(stop_at_eos=False))
+    run = start_run(model, prompt, 2, Sampling(stop_at_eos=False))
     return costs(cards, Tracing(model, prompt, run, keep).advance)
 
 
@@ -88,7 +89,7 @@ def test_a_trace_waits_once_for_each_card_without_triton_too(cards):
 @pytest.mark.parametrize("layout", ["llama", "bloom"])
 def test_sdpa_makes_one_mask_a_pass_and_takes_a_fused_kernel(cards, layout):
     model = tiny(layout, placement="cuda:0", kernels="sdpa")
-    run = model._run(["a", "bc"], 2, Sampling())
+    run = start_run(model, ["a", "bc"], 2, Sampling())
     for _ in range(2):
         with cards.counting():
             run.sample(run.forward())

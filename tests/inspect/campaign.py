@@ -9,6 +9,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import eager, masks
+from llmlab.models.model import engine_of
 from llmlab.models.program.program import ops_of_unit
 from tests.support import ALL_LAYOUTS, CAPPED_LAYOUTS, DTYPES, fused_backend, random_ids, tiny
 
@@ -144,7 +145,7 @@ def planted(seed, factor=None):
     """One op of one block is wrong at one token, by `factor` times the dtype's threshold."""
     trial, model, rng = _start(seed)
     trial.block, trial.step = rng.randrange(4), rng.randrange(2)
-    trial.op = rng.choice(sorted(ops_of_unit(model._engine.spec, trial.block)))
+    trial.op = rng.choice(sorted(ops_of_unit(engine_of(model).spec, trial.block)))
     trial.kind = rng.choice([k for k in KINDS if (k, trial.op) != ("one head", "softmax")])
     token = 0 if trial.step else rng.randrange(N_TOKENS)
     size = THRESHOLDS[trial.dtype] * (factor or rng.choice([1.1, 1.1, 2, 8]))

@@ -9,7 +9,7 @@ from llmlab.dtypes import DTYPES
 from llmlab.kernels import eager, masks
 from llmlab.kernels.conformance.cases import CASES
 from llmlab.kernels.conformance.inputs import make_inputs
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 
 
 def checked(op, fn, **options):
@@ -262,7 +262,7 @@ def test_a_correct_kernel_written_differently_passes(op, fn):
 def test_the_built_in_cpu_backends_pass():
     report = kernels.check("eager", device="cpu")
     assert {(result.op, result.outcome) for result in report.results} == {
-        (op, "passed") for op in OPS
+        (op, "passed") for op in KERNEL_OPS
     }
     fused = kernels.check("sdpa", device="cpu")
     assert fused.passed, fused
@@ -273,9 +273,9 @@ def test_the_built_in_cpu_backends_pass():
 
 def test_cases_are_distinct_cover_every_option_and_stay_where_eager_is_finite():
     assert len({(case.op, case.name) for case in CASES}) == len(CASES)
-    for op in OPS:
+    for op in KERNEL_OPS:
         covered = {name for case in CASES if case.op == op for name in case.options}
-        assert covered == set(OPS[op].options) - {"tap"}
+        assert covered == set(KERNEL_OPS[op].options) - {"tap"}
     for case in CASES:
         for dtype in DTYPES.values() if not case.plant or math.isfinite(case.plant[2]) else ():
             args, options = make_inputs(case, dtype)

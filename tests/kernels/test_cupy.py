@@ -154,4 +154,4 @@ def test_the_launch_is_on_the_tensors_device_and_torchs_stream(monkeypatch):
 
 
 def test_it_has_every_op_but_the_matrix_products():
-    assert set(registry.ops_of("cupy")) == set(kernels.ops.OPS) - {"linear", "attention"}
+    assert set(registry.ops_of("cupy")) == set(kernels.ops.KERNEL_OPS) - {"linear", "attention"}

@@ -4,7 +4,7 @@ import torch
 import llmlab
 from llmlab import KernelError, LlmlabError, UnsupportedError, kernels
 from llmlab.kernels import eager
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from tests.support import assert_logits_match, tiny
 
 
@@ -31,7 +31,7 @@ def test_a_kernel_runs_where_it_was_chosen_and_is_replaced_live(model):
     assert calls == ["first"] * 3 + ["second"] * 3
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", KERNEL_OPS)
 def test_every_op_can_be_swapped(op):
     calls = []
 

@@ -11,6 +11,7 @@ import torch
 import llmlab
 from llmlab import LlmlabError
 from llmlab.models.forward import cache
+from llmlab.models.model import engine_of
 from llmlab.widgets.live import notebook
 from tests.support import load, plant, tiny
 from tests.widgets.page import act, fetch, paused_at, send, verdict_of
@@ -77,7 +78,7 @@ def test_stop_keeps_the_tokens_so_far_and_claims_no_more(model, make):
     assert "All finite" not in report + repr(lab.trace) + lab._still()
     exec(fetch(lab._export, "code")[1], variables := {})
     assert variables["run"].token_ids == lab.trace.token_ids
-    assert not any(model._engine.cache_bytes().values())
+    assert not any(engine_of(model).cache_bytes().values())
 
 
 def test_a_run_of_earlier_settings_never_passes_for_the_verdict(overflowing, make):
@@ -291,8 +292,8 @@ def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
         assert reached()
     lab.close()
     assert not [t for t in threading.enumerate() if t.name == "llmlab-widgets" and t.is_alive()]
-    assert model._engine.listeners == []
-    assert not any(model._engine.cache_bytes().values())
+    assert engine_of(model).listeners == []
+    assert not any(engine_of(model).cache_bytes().values())
     del model, reached
     gc.collect()
     assert [ref() for ref in held] == [None] * 3
@@ -303,7 +304,7 @@ def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
 
 def test_a_lab_whose_output_was_cleared_lets_the_model_go():
     model = tiny(kernels="eager")
-    lab, engine = llmlab.Lab(model), weakref.ref(model._engine)
+    lab, engine = llmlab.Lab(model), weakref.ref(engine_of(model))
     for view in lab._views:
         view._receive({"visible": False})
     lab._map._receive({"visible": True})  # in answer to the roll call
@@ -341,4 +342,4 @@ def test_a_view_of_something_else_is_refused(name):
 def test_a_prompt_must_be_one_string(model):
     with pytest.raises(LlmlabError, match="one string"):
         llmlab.Lab(model, ["a", "b"])
-    assert model._engine.listeners == []
+    assert engine_of(model).listeners == []

@@ -7,6 +7,7 @@ import pytest
 
 import llmlab
 from llmlab import SimulatedDevice
+from llmlab.placement.placement import simulated_of
 from tests.models.planning.test_planner import LLAMA_70B
 from tests.widgets.page import act, fetch
 
@@ -109,7 +110,7 @@ def test_a_simulated_device_is_resized_and_removed(model, make, live):
     act(split, "add", name="t4", size="2 MiB", lacks="bfloat16")
     act(split, "move", devices=["t4"] * 3 + ["disk->t4", "cpu", "cpu"])
     assert edit(split, "@t4", "200 MiB")["notice"] == ""
-    (device,) = (model if live else split.plan).placement._simulated
+    (device,) = simulated_of((model if live else split.plan).placement)
     assert (device.memory, device.lacks) == (budgets(split)["t4"], ("bfloat16",))
     assert (device.memory, device.used > 0) == (200 * 2**20, live)
     shown = edit(split, "@t4", "10 KiB")

@@ -21,7 +21,7 @@ from llmlab.inspect.tracing.trace import Trace
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.forward.cache import new_caches
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, token_text_of
 from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
@@ -56,7 +56,7 @@ class Checking:
         pause: Callable[[], None],
         recorded: Sequence[StepRecord] = (),
     ) -> None:
-        engine, (last, _) = model._engine, passes[-1]
+        engine, (last, _) = engine_of(model), passes[-1]
         n_tokens = last.past + last.ids.shape[1]
         limit = n_tokens if len(passes) > 1 else 0
         self._model, self._pause, self._recorded = model, pause, recorded
@@ -64,7 +64,7 @@ class Checking:
         self._caches = new_caches(engine.spec.n_blocks, limit)
         self._reference = default_reference(engine, limit)
         self._examiner = Examiner(
-            self._reference, lambda i: model._token_text(i), lambda *_: pause(), every_fault=True
+            self._reference, token_text_of(model), lambda *_: pause(), every_fault=True
         )
         self.check = Check(n_tokens, faults=self._examiner.faults)
         self._windows = _windows(passes, engine.spec)  # those that are left
@@ -78,7 +78,7 @@ class Checking:
         if not trace._complete:
             raise LlmlabError("A kernel's error cut this run short, so it cannot be run again.")
         steps = trace._steps
-        batches = batches_of(steps, model._engine.spec)
+        batches = batches_of(steps, engine_of(model).spec)
         _require_room(model, batches)
         passes = [(batch, step.settings) for batch, step in zip(batches, steps, strict=True)]
         return Checking(model, passes, pause, steps)
@@ -96,7 +96,7 @@ class Checking:
         if depth == 0:
             self._examiner.begin(window.program, whole)
             self._errors = Peaks.blank((len(window.program.units), *whole.fresh(whole.ids).shape))
-        with self._model._engine.locked():
+        with engine_of(self._model).locked():
             self._values = self._run(window, unit.unit, self._values)
         site, found = next(reversed(self._examiner.steps[-1].items()))
         total = whole.fresh(found.errors.total).float()
@@ -182,7 +182,7 @@ def _distance(step: StepRecord, site: str, value: Tensor) -> Tensor:
 
 def _require_room(model: Model, batches: Sequence[Batch]) -> None:
     """Nobody asked for the check of a run on display, so it must not exhaust the machine's RAM."""
-    engine = model._engine
+    engine = engine_of(model)
     spec, program = engine.spec, Program(engine.spec, reference_settings(engine.spec.n_blocks))
     rows, length = batches[-1].ids.shape[0], batches[-1].past + batches[-1].ids.shape[1]
     widest = max(_MOST_MERGED, *(batch.ids.shape[1] for batch in batches))

@@ -25,11 +25,12 @@ from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.run import Run
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, start_run, token_text_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import HOST
+from llmlab.placement.placement import devices_of
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
@@ -53,11 +54,11 @@ def compare(
     supplies the tokens, and gives only the total error at the sites that it kept.
     """
     check_model("compare", model)
-    engine, token_text = model._engine, model._token_text
+    engine, token_text = engine_of(model), token_text_of(model)
     positions: list[Position] = []
     wanted: list[Tensor] = []
     options = sampling_of(sampling, "reference")
-    with model._run(prompt, max_new_tokens, options) as run:
+    with start_run(model, prompt, max_new_tokens, options) as run:
         other = open_reference(model, reference, run.cache_limit)
         with unit_progress("compare", engine.spec, run) as reached, engine.locked():
             examiner = Examiner(other, token_text, reached)
@@ -183,7 +184,7 @@ def _blame(
         for unit in settings.dtypes:
             tick(describe_unit(unit))
             mixed = settings.with_dtype(theirs.dtypes[unit], unit)
-            mixed = mixed.with_placement({unit: theirs.placement._devices[unit]})
+            mixed = mixed.with_placement({unit: devices_of(theirs.placement)[unit]})
             for op, choices in theirs.kernels.items():
                 mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
             after[unit] = trials.kl(mixed, {unit: other})

@@ -19,7 +19,7 @@ from llmlab.inspect.replaying.calls import explain_call
 from llmlab.inspect.reruns import Reached
 from llmlab.inspect.wording import percent, token_words
 from llmlab.kernels import registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.taps import Stages
 from llmlab.models.architecture.steps import STEPS
 from llmlab.models.program.events import Batch, Call, Observer
@@ -211,7 +211,9 @@ def _eager_is_finite(call: OpCall, at: tuple[int, int]) -> bool:
         return bool(call.args[0][at].to(call.dtype).isfinite().all())
     if call.op in STEPS:
         return bool(STEPS[call.op](call.args[0][at], call.args[1]).isfinite().all())
-    options = {name: call.options[name] for name in OPS[call.op].options if name in call.options}
+    options = {
+        name: call.options[name] for name in KERNEL_OPS[call.op].options if name in call.options
+    }
     if call.stage in ("qk", "scores"):  # the softmax could absorb what went wrong
         stages = Stages()
         registry.get(call.op)(*call.args, **options, tap=stages)

@@ -21,7 +21,7 @@ from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.forward.cache import new_caches
 from llmlab.models.load import load
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
@@ -155,7 +155,7 @@ def default_reference(engine: Engine, limit: int) -> LiveReference:
 
 def open_reference(model: Model, reference: object, limit: int) -> LiveReference | TraceReference:
     """`limit` is the most tokens that a cache must hold, or 0 for none."""
-    engine = model._engine
+    engine = engine_of(model)
     plain = reference_settings(engine.spec.n_blocks)
     if reference is None:
         return default_reference(engine, limit)
@@ -174,7 +174,7 @@ def open_reference(model: Model, reference: object, limit: int) -> LiveReference
             f"A {type(reference).__name__} cannot be a reference. Give Settings, a model from "
             "llmlab.load, a checkpoint's hub id or folder, or a trace."
         )
-    name, source = other.name, Snapshot(other._engine, live=True)
+    name, source = other.name, Snapshot(engine_of(other), live=True)
     if 0 < source.spec.vocab_size - engine.spec.vocab_size <= _MOST_PADDING:
         _trim(source, engine.spec.vocab_size)
         name += f" (its first {engine.spec.vocab_size:,} logits)"

@@ -14,7 +14,7 @@ from llmlab.inspect.tracing.tracing import check_model
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.sampling import Sampling
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, start_run
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 
@@ -40,9 +40,9 @@ def headroom(
     from llmlab.inspect.headroom.result import Headroom
 
     check_model("headroom", model)
-    target, engine = parse_dtype(dtype), model._engine
+    target, engine = parse_dtype(dtype), engine_of(model)
     with (
-        model._run(prompt, max_new_tokens, Sampling()) as run,
+        start_run(model, prompt, max_new_tokens, Sampling()) as run,
         unit_progress("headroom", engine.spec, run) as reached,
         engine.locked(),
     ):

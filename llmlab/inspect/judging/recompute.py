@@ -10,7 +10,7 @@ from torch import Tensor
 from llmlab.dtypes import at_least_float32
 from llmlab.inspect.onsets.onset import Cell
 from llmlab.kernels import eager, masks, registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.taps import Stages
 from llmlab.models.architecture.steps import STEPS
 from llmlab.models.program.events import Call
@@ -43,7 +43,7 @@ def recompute(call: Call, cell: Cell, *, exact: bool) -> Recomputed:
     if op in STEPS:
         return Recomputed(STEPS[op](at_token(call.args[0]), call.args[1]).flatten())
 
-    n_per_token = 3 if op == "rope" else OPS[op].activations
+    n_per_token = 3 if op == "rope" else KERNEL_OPS[op].activations
     args: list[Any] = list(call.args)
     for index, arg in enumerate(args):
         if isinstance(arg, Tensor):  # `linear` widens a matrix itself, a tile at a time

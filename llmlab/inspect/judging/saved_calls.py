@@ -16,7 +16,7 @@ from llmlab.inspect.judging.opcall import OpCall, op_call, op_output, with_strid
 from llmlab.inspect.wording import percent
 from llmlab.kernels import registry
 from llmlab.kernels.modes import plain_torch
-from llmlab.kernels.ops import OPS, output_shape
+from llmlab.kernels.ops import KERNEL_OPS, output_shape
 from llmlab.kernels.taps import Stages
 from llmlab.models.forward.calling import call_kernel
 from llmlab.models.program.events import Batch, Call
@@ -38,10 +38,10 @@ class Case:
     def of(call: Call, batch: Batch) -> "Case | None":
         """`None` where no kernel ran."""
         found = op_call(call).whole()
-        if found.op not in OPS:
+        if found.op not in KERNEL_OPS:
             return None
         given = (call.stages["scores"],) if found.op == "softmax" else call.args
-        named = zip(OPS[found.op].arguments, given, strict=True)
+        named = zip(KERNEL_OPS[found.op].arguments, given, strict=True)
         strides = {name: arg.stride() for name, arg in named if isinstance(arg, Tensor)}
         found = found.mapped(HOST.take)
         if found.op == "copy":  # the kernel has filled it since
@@ -50,7 +50,9 @@ class Case:
 
     def save(self, path: archive.PathLike, site: str, backend: str | None, verdict: str) -> None:
         call = self.call
-        values = dict(zip(OPS[call.op].arguments, call.args, strict=True)) | dict(call.options)
+        values = dict(zip(KERNEL_OPS[call.op].arguments, call.args, strict=True)) | dict(
+            call.options
+        )
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         like = torch.empty(output_shape(call.op, call.args), device="meta")
         document = {
@@ -107,8 +109,8 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     """
     with archive.reading(path, "call") as (document, tensors):
         op, values = document["op"], document["values"] | tensors
-        args = tuple(values[name] for name in OPS[op].arguments)
-        options = {name: values[name] for name in OPS[op].options if name in values}
+        args = tuple(values[name] for name in KERNEL_OPS[op].arguments)
+        options = {name: values[name] for name in KERNEL_OPS[op].options if name in values}
         call = OpCall(op, args, options, parse_dtype(document["dtype"]))
         strides, expected, idle = document["strides"], tensors["expected"], tensors.get("idle")
         site, recorded = document["site"], document["verdict"]
@@ -139,7 +141,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     tap = Stages()
     given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
     with plain_torch():
-        inputs = tuple(map(placed, OPS[op].arguments, args))
+        inputs = tuple(map(placed, KERNEL_OPS[op].arguments, args))
         output = op_output(call, call_kernel(kernel, site, memory, inputs, given)).clone()
 
     results, earlier = [], dict[str, Tensor]()
@@ -167,7 +169,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
 
 def _needs(call: OpCall) -> list[str]:
     """The options without which a kernel would compute something else."""
-    defaults = dict(OPS[call.op].options)
+    defaults = dict(KERNEL_OPS[call.op].options)
     if call.op == "attention" and call.options.get("scale") is not None:
         defaults["scale"] = call.args[0].shape[-1] ** -0.5
     if call.op == "attention" and call.dtype == torch.float32:

@@ -16,7 +16,7 @@ from llmlab.inspect.reruns import is_finite, passes_of
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.forward.cache import new_caches
 from llmlab.models.generation.run import Run
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
@@ -31,7 +31,7 @@ class Proof(NamedTuple):
 
 
 def prove(model: Model, start: Callable[[], Run], tick: Tick, settings: Settings) -> Proof:
-    engine = model._engine
+    engine = engine_of(model)
     source, program = Snapshot(engine, live=True), Program(engine.spec, settings)
     batches: list[Batch] = []
     meter = _Meter()

@@ -21,7 +21,7 @@ from llmlab.inspect.wording import spell_kl
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.sampling import Sampling
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, start_run
 from llmlab.progress import Tick, progress_line
 
 _MOST_QUOTED = 60  # characters of the prompt
@@ -63,10 +63,10 @@ class Aim(NamedTuple):
 
 
 def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
-    engine = model._engine
-    start = partial(model._run, aim.prompt, aim.max_new_tokens, aim.sampling)
+    engine = engine_of(model)
+    start = partial(start_run, model, aim.prompt, aim.max_new_tokens, aim.sampling)
     tick("the reference")
-    judged = start if aim.tokens is None else partial(model._run, aim.tokens, 0, Sampling())
+    judged = start if aim.tokens is None else partial(start_run, model, aim.tokens, 0, Sampling())
     with judged() as run, engine.locked():
         batches, wanted = reference_run(Snapshot(engine, live=False), run)
         if not is_finite(wanted, batches):

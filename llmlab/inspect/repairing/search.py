@@ -11,7 +11,7 @@ from llmlab.inspect.repairing.proof import Proof
 from llmlab.inspect.repairing.result import Change
 from llmlab.inspect.reruns import Trials
 from llmlab.kernels import registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.program import Program, ops_of_unit
@@ -182,7 +182,7 @@ class Search:
 
     def _groups(self, edits: Edits) -> list[list[Edit]]:
         """The edits that one call makes, in model order. Casts come first."""
-        order = [_DTYPE, *OPS]
+        order = [_DTYPE, *KERNEL_OPS]
         groups: dict[tuple[int, str], list[Edit]] = {}
         for edit in sorted(edits, key=lambda edit: self._units.index(edit.unit)):
             groups.setdefault((order.index(edit.what), edit.value), []).append(edit)

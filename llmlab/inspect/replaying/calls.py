@@ -10,7 +10,7 @@ from llmlab.inspect.replaying.allowance import allowed
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import NORMS, Operation, Tokens
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Rotary
 from llmlab.models.architecture.steps import STEPS
@@ -29,7 +29,7 @@ def explain_call(
     """`call` has the reference's weights and options, and `wrong` marks the output's tokens."""
     if call.op not in ("linear", "rope", "attention", "activation", "add", *NORMS, *STEPS):
         return None
-    n_inputs = OPS[call.op].activations if call.op in OPS else 1
+    n_inputs = KERNEL_OPS[call.op].activations if call.op in KERNEL_OPS else 1
     inputs = {f"input {i}": x for i, x in enumerate(call.args[:n_inputs]) if x is not None}
     inputs |= {f"attn.{stage}": x for stage, x in call.stages.items()}
     prompt_length = prompt.ids.shape[1] if batch.past else None

@@ -11,7 +11,7 @@ from llmlab.inspect.judging.attention import visibility
 from llmlab.inspect.judging.errors import chunks
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import eager, registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.positions import rotary_tables
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Rotary
@@ -86,7 +86,7 @@ class Operation:
             out = torch.cat([_attend(call, each) for each in chunks(call, call.args[0])], 2)
         elif call.op in STEPS:
             out = STEPS[call.op](*call.args)
-        elif call.op in OPS:
+        elif call.op in KERNEL_OPS:
             out = registry.get(call.op)(*call.args, **call.options)
         else:
             out = call.args[0]

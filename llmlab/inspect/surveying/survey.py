@@ -20,7 +20,7 @@ from llmlab.kernels import registry
 from llmlab.models.engine.engine import Engine
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.load import load
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, internals_of
 from llmlab.models.planning.plan import place
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import default_settings
@@ -126,7 +126,7 @@ def _try(
     prompt: PromptLike,
     max_new_tokens: int,
 ) -> Outcome:
-    spec, store = base._engine.spec, copy.copy(base._engine.store)
+    spec, store = engine_of(base).spec, copy.copy(engine_of(base).store)
     try:
         settings = default_settings(spec.n_blocks, dtype)
         for op, backend in _choices(kernels):
@@ -135,7 +135,9 @@ def _try(
         if not _runs_any(Program(spec, settings), kernels):
             return Outcome("not used", detail="None of this backend's ops runs in this model.")
         engine = Engine(spec, store, settings)
-        model = Model(base.name, base.path, engine, base.tokenizer, frozenset(), base._modules)
+        model = Model(
+            base.name, base.path, engine, base.tokenizer, frozenset(), internals_of(base).modules
+        )
         onset = trace(model, prompt, max_new_tokens=max_new_tokens).onset
         if onset is not None and onset.kind != "changed":
             return Outcome("non-finite", math.inf, onset.op, onset.step, onset.site, str(onset))

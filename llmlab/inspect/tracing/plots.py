@@ -45,6 +45,7 @@ from llmlab.inspect.tracing.findings import Findings
 from llmlab.inspect.wording import distinct
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
+from llmlab.placement.placement import describe_placement, device_labels, devices_of
 from llmlab.placement.planner import Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
@@ -92,7 +93,7 @@ def _token_map(
     grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
     title = trace._title() + trace._row_words(row)
     spots = [spot_of(failure, len(grid.units)) for failure in failures if failure.row == row]
-    devices = list(steps[-1].settings.placement._labels().values())
+    devices = list(device_labels(steps[-1].settings.placement).values())
     figure, axes = heat_map(
         title, subtitle, grid, trace._dtypes(), spots, devices, _timeline(steps), metric
     )
@@ -131,16 +132,15 @@ def heat_map(
 def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> Figure:
     settings = steps[-1].settings
     used: dict[Memory | None, Usage] = defaultdict(Usage)
-    for unit, device in settings.placement._devices.items():
+    for unit, device in devices_of(settings.placement).items():
         used[device.home].weights += sizes[unit].weights
         used[device.compute].cache += sizes[unit].cache
     budgets: dict[Memory | None, int] = {
         m: m.memory for m in used if isinstance(m, SimulatedDevice)
     }
     title = f"{name}, {distinct(settings.dtypes.values())}"
-    subtitle = (
-        f"Held at step {len(steps) - 1}, without working memory. {settings.placement._words()}"
-    )
+    where = describe_placement(settings.placement)
+    subtitle = f"Held at step {len(steps) - 1}, without working memory. {where}"
     return memory_plot(used, budgets, title, subtitle)
 
 

@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 from llmlab.inspect.records.record import Origin
 from llmlab.kernels import registry
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import memory_name
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, simulated_of
 from llmlab.placement.units import Unit, runs, selector_for
 
 
@@ -68,14 +68,14 @@ def literal(value: object) -> str:
 
 def placement_code(placement: Placement) -> tuple[list[str], str]:
     """The lines that make its simulated devices, and the argument for `place`."""
-    variables = {device: f"device{index}" for index, device in enumerate(placement._simulated)}
+    variables = {device: f"device{index}" for index, device in enumerate(simulated_of(placement))}
     lines = [
         f"{variable} = llmlab.SimulatedDevice({literal(device.name)}, {device.memory:_}"
         + (f", lacks={list(device.lacks)!r})" if device.lacks else ")")
         for device, variable in variables.items()
     ]
     parts = {}
-    for units, device in runs(placement._devices):
+    for units, device in runs(devices_of(placement)):
         variable = next((v for d, v in variables.items() if d is device.compute), None)
         home = literal(memory_name(device.home))
         pair = f"({home}, {variable})" if device.streamed else variable
@@ -91,7 +91,7 @@ def _loading(
     running |= {("copy", unit) for unit in settings.dtypes if unit != "embed"}
     choices = {
         op: {unit: name for unit, name in settings.kernels[op].items() if (op, unit) in running}
-        for op in OPS
+        for op in KERNEL_OPS
     }
     votes = Counter(name for by_unit in choices.values() for name in by_unit.values())
     base = "eager" if votes["eager"] > votes[registry.AUTO] else registry.AUTO

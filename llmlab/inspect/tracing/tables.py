@@ -8,6 +8,7 @@ import pandas as pd
 from llmlab.inspect.records.record import StepRecord, UnitBytes
 from llmlab.inspect.records.stats import summarise
 from llmlab.models.program.tables import by_unit
+from llmlab.placement.placement import devices_of
 from llmlab.placement.units import Unit
 
 
@@ -48,7 +49,7 @@ def transfer_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
 
 def cost_table(steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> pd.DataFrame:
     settings, rows = steps[-1].settings, []
-    for unit, device in settings.placement._devices.items():
+    for unit, device in devices_of(settings.placement).items():
         times = [step.times[unit] for step in steps]
         rows.append(
             {
@@ -86,6 +87,6 @@ def as_csv(table: pd.DataFrame) -> bytes:
 def _mark_simulated(
     table: pd.DataFrame, steps: Sequence[StepRecord], *columns: str
 ) -> pd.DataFrame:
-    devices = {d for step in steps for d in step.settings.placement._devices.values()}
+    devices = {d for step in steps for d in devices_of(step.settings.placement).values()}
     names = [device.name for device in devices if device.simulated]
     return table.assign(simulated=table[list(columns)].isin(names).any(axis=1)) if names else table

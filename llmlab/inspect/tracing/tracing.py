@@ -17,7 +17,7 @@ from llmlab.models.checkpoint.hub.repository import commit_of
 from llmlab.models.generation.prompts import PromptLike, plain
 from llmlab.models.generation.run import Run
 from llmlab.models.generation.sampling import Sampling
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, internals_of, start_run, token_text_of
 from llmlab.models.program.events import Call
 from llmlab.models.program.hooks import Selection
 from llmlab.progress import progress_line
@@ -48,7 +48,7 @@ def trace(
     to store, and `sampling` takes `generate`'s options.
     """
     check_model("trace", model)
-    with model._run(prompt, max_new_tokens, sampling_of(sampling, "keep")) as run:
+    with start_run(model, prompt, max_new_tokens, sampling_of(sampling, "keep")) as run:
         tracing = Tracing(model, prompt, run, keep)
         with progress_line("trace", " tokens", total=run.max_new_tokens) as tick:
             while not tracing.ended:
@@ -98,13 +98,13 @@ class Tracing:
         self.ended = False
         self._model, self._prompt, self._run = model, prompt, run
         self._selection, kept_bytes = None, 0
-        engine = model._engine
+        engine = engine_of(model)
         if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
             self._selection = Selection(keep, engine.program)
             kept_bytes = keeping.check_room(
                 self._selection.resolve(engine.program), engine.program, *extent(run)
             )
-        self._text = cache(model._token_text)
+        self._text = cache(token_text_of(model))
         self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
         self._recorder.between_units = between_units
 
@@ -131,7 +131,7 @@ class Tracing:
         """The passes so far. Before the end, that is the trace of a shorter run."""
         model, run, recorder = self._model, self._run, self._recorder
         ids = {i for step in recorder.steps for row in step.ids.tolist() for i in row}
-        weights = model._engine.weight_bytes(recorder.program.units.values())
+        weights = engine_of(model).weight_bytes(recorder.program.units.values())
         length = run.max_new_tokens if self.ended else len(recorder.steps)
         options = {"max_new_tokens": length, **asdict(run.sampling)}
         if not self.ended:
@@ -161,10 +161,10 @@ def extent(run: Run) -> tuple[int, int]:
 def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Origin:
     checkpoint = {
         "name": model.name,
-        "family": model._engine.spec.family,
+        "family": engine_of(model).spec.family,
         "revision": commit_of(model.path),
-        "edited": ", ".join(model._engine.store.overlay) or None,
-    } | model._made_from
-    if model._engine.hooks:
+        "edited": ", ".join(engine_of(model).store.overlay) or None,
+    } | internals_of(model).made_from
+    if engine_of(model).hooks:
         options = options | {"hooked": True}
     return Origin(plain(prompt), checkpoint, library_versions(), options)

@@ -13,7 +13,7 @@ from llmlab.inspect.engines.reading import read_dump
 from llmlab.inspect.engines.transformers.structure import describe_module
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 
 _SIZES = {
     "n_blocks": "number of blocks",
@@ -44,9 +44,9 @@ def run_if_engine(
         return theirs
     if names is not None:
         raise LlmlabError("names translates a dump's arrays. For an engine, leave it out.")
-    ids = checked(prompt, model._engine.spec, model.tokenizer, max_new_tokens)
+    ids = checked(prompt, engine_of(model).spec, model.tokenizer, max_new_tokens)
     if isinstance(theirs, torch.nn.Module):
-        _same_sizes(describe_module(theirs)[0], model._engine.spec)
+        _same_sizes(describe_module(theirs)[0], engine_of(model).spec)
     return run_engine(theirs, ids, max_new_tokens)
 
 

@@ -31,7 +31,7 @@ from llmlab.kernels.modes import plain_torch
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.load import load
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, token_text_of
 from llmlab.models.program.program import Program
 from llmlab.placement.units import Unit
 
@@ -61,7 +61,7 @@ def verify(
         theirs, model, prompt, whole_number("max_new_tokens", max_new_tokens, 0), names
     )
     with _on_the_cpu():
-        source = Snapshot(model._engine, live=False)
+        source = Snapshot(engine_of(model), live=False)
         sites = Program(source.spec, reference_settings(source.spec.n_blocks)).sites
         dump = fitted_dump(given, names, source.spec, sites)
         reference = Reference(source, dump, precision_of(dump, sites, stated))
@@ -88,7 +88,7 @@ def _reference_model(against: object) -> Model:
 
 
 def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
-    reference, run = exam.reference, TheirRun.of(dump, model._token_text)
+    reference, run = exam.reference, TheirRun.of(dump, token_text_of(model))
     onset = first_onset(exam, run)
     settings = dump.parameters.mismatches(reference.spec) if dump.parameters else ()
     cut, widths = other_width(exam, dump, run)

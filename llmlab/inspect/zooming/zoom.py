@@ -18,7 +18,7 @@ from llmlab.kernels.taps import Stages
 from llmlab.models.architecture.sites import Site, unit_sites
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.forward.cache import BlockCache
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import CHUNK, Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.weights.residency import Key
@@ -39,7 +39,7 @@ def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -
     check_model("zoom", model)
     if not isinstance(run, Trace):
         raise LlmlabError(f"zoom takes a trace from llmlab.trace, not a {type(run).__name__}.")
-    units = select(block, model._engine.spec.n_blocks)
+    units = select(block, engine_of(model).spec.n_blocks)
     if len(units) > 1:
         raise LlmlabError(f"zoom opens one block, and {block!r} names {len(units)}.")
     with progress_line("zoom", " passes", total=len(run._steps)) as tick:
@@ -47,7 +47,7 @@ def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -
 
 
 def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -> Zoom:
-    engine, steps, row = model._engine, run._steps, run._row(row)
+    engine, steps, row = engine_of(model), run._steps, run._row(row)
     programs = {i: Program(engine.spec, steps[i].settings) for i in (0, *changed_at(steps))}
     if int(max(step.ids.max() for step in steps)) >= engine.spec.vocab_size:
         raise LlmlabError(f"This trace is of {run._name}, and its tokens are not {model.name}'s.")

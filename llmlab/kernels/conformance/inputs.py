@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llmlab.kernels.conformance.buffers import Guarded, lay_out
 from llmlab.kernels.conformance.cases import Case
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 
 
 def make_inputs(case: Case, dtype: torch.dtype) -> tuple[list[Any], dict[str, Any]]:
@@ -19,7 +19,7 @@ def make_inputs(case: Case, dtype: torch.dtype) -> tuple[list[Any], dict[str, An
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
     shape, width = case.shape, case.shape[-1]
-    options = {**OPS[case.op].defaults, **case.options}
+    options = {**KERNEL_OPS[case.op].defaults, **case.options}
     args: list[Any] = [case.mean + case.spread * noise(*shape)]
     match case.op:
         case "linear":
@@ -66,7 +66,7 @@ def place_inputs(case: Case, args: list[Any], device: torch.device) -> dict[int,
     placed = {}
     for index, arg in enumerate(args):
         if isinstance(arg, Tensor):
-            per_token = index < OPS[case.op].activations or case.op == "copy"
+            per_token = index < KERNEL_OPS[case.op].activations or case.op == "copy"
             follows = case.layout == "offset" or (index == 0 if case.layout == "far" else per_token)
             is_dst = case.op == "copy" and index == 1
             placed[index] = lay_out(arg, case.layout if follows else "dense", device, output=is_dst)

@@ -15,7 +15,7 @@ from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
 from llmlab.kernels.conformance.cases import Case
 from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
 from llmlab.kernels.modes import plain_torch
-from llmlab.kernels.ops import OPS, mismatch, output_shape, same_bits
+from llmlab.kernels.ops import KERNEL_OPS, mismatch, output_shape, same_bits
 from llmlab.kernels.registry import Kernel
 from llmlab.kernels.taps import PlainTap
 
@@ -116,7 +116,7 @@ def _call(
     if problem := mismatch(out, output_shape(case.op, args), like.dtype, like.device):
         raise _Fault(f"it returned {problem}")
     for index, guarded in placed.items():
-        name = OPS[case.op].arguments[index]
+        name = KERNEL_OPS[case.op].arguments[index]
         if not guarded.intact():
             raise _Fault(f"it wrote outside {name}")
         if name != "dst" and not same_bits(guarded.tensor.cpu(), args[index]):

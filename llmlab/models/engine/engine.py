@@ -84,6 +84,11 @@ class Engine:
                 self._program, self._tapes = Program(self.spec, self.settings), {}
         return self._program
 
+    @property
+    def last_program(self) -> Program:
+        """The program as it was last built, even if a kernel has been registered again since."""
+        return self._program
+
     def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
         """A run's caches. They follow their blocks for as long as the run keeps them."""
         caches = new_caches(self.spec.n_blocks, limit)

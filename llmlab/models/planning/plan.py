@@ -18,7 +18,7 @@ from llmlab.models.planning.workload import Workload
 from llmlab.models.program.settings import Settings, default_settings
 from llmlab.placement import planner
 from llmlab.placement.memory import HOST, Memory
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, updated_placement
 from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
 from llmlab.placement.planner import Budgets
 from llmlab.placement.simulated import SimulatedDevice
@@ -69,9 +69,9 @@ def plan(
 def _given(where: object, workload: Workload, budgets: Budgets) -> Placement:
     """A user's split, on the devices of `budgets`. It must fit them."""
     simulated = [memory for memory in budgets if isinstance(memory, SimulatedDevice)]
-    devices = workload.settings.placement._updated(where, simulated)._devices.values()
+    devices = devices_of(updated_placement(workload.settings.placement, where, simulated)).values()
     placement = Placement(devices, prefer=simulated)
-    for device in placement._devices.values():
+    for device in devices_of(placement).values():
         if device.compute not in (HOST, *budgets):
             raise LlmlabError(f"placement uses {device.compute.label}. Give its size in memory.")
     if overflow := workload.overflow(placement, budgets):

@@ -7,10 +7,11 @@ import torch
 
 from llmlab.dtypes import DTYPES
 from llmlab.errors import UnsupportedError
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.sites import unit_sites
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.settings import Settings
+from llmlab.placement.placement import devices_of
 from llmlab.placement.units import Unit, describe_unit
 
 
@@ -48,13 +49,15 @@ def unit_lack(
     asked: list[tuple[Unit, str | None, torch.dtype | None, str]]
     asked = [(unit, None, dtype, f"Cannot put {name} there")]
     asked += [
-        (unit, op, dtype, f"Cannot run {name}") for op in OPS if op in running and op != "copy"
+        (unit, op, dtype, f"Cannot run {name}")
+        for op in KERNEL_OPS
+        if op in running and op != "copy"
     ]
     if "copy" in running and before is not None:
         same = dtype if settings.dtypes[before] == settings.dtypes[unit] else None
         asked += [(end, "copy", same, f"Cannot transfer into {name}") for end in (before, unit)]
     for whose, op, in_dtype, context in asked:
-        if refusal := settings.placement._devices[whose].compute.refusal(op, in_dtype):
+        if refusal := devices_of(settings.placement)[whose].compute.refusal(op, in_dtype):
             words = f"{context}: {refusal}. Choose another device or dtype."
             return Lack(whose, UnsupportedError(words, op, refusal))
     return None

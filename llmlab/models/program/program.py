@@ -13,13 +13,14 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.kernels.conformance.checking import distrust
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.models.architecture.sites import Site, unit_sites
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.lacks import running_ops, unit_lack
 from llmlab.models.program.settings import Settings
 from llmlab.placement.devices import Device
+from llmlab.placement.placement import devices_of
 from llmlab.placement.units import Unit, describe_unit, selector_for
 
 
@@ -59,14 +60,14 @@ class Program:
 def ops_of_unit(spec: Spec, unit: Unit) -> set[str]:
     """The ops that a unit runs under some settings."""
     sites = unit_sites(spec, unit, None, transfer=unit != "embed", fused=False)
-    return {op for op in OPS if any(site.op == op for site in sites)}
+    return {op for op in KERNEL_OPS if any(site.op == op for site in sites)}
 
 
 def kernel_refusal(spec: Spec, settings: Settings, unit: Unit, op: str) -> str | None:
     """Why the kernel chosen for an op could not run in a unit, whether or not the op runs now."""
     if settings.kernels[op][unit] == registry.AUTO:
         return None
-    settings.placement._devices[unit].compute.check_present()
+    devices_of(settings.placement)[unit].compute.check_present()
     return binding if isinstance(binding := _bind(spec, settings, unit, op), str) else None
 
 
@@ -76,7 +77,7 @@ def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
     for before, unit in zip([None, *settings.dtypes], settings.dtypes, strict=False):
         attention = registry.candidates("attention", settings.kernels["attention"][unit])[0]
         running = running_ops(spec, settings, unit, before, attention.fused)
-        for op in (op for op in OPS if op in running):
+        for op in (op for op in KERNEL_OPS if op in running):
             if refusal := kernel_refusal(spec, settings, unit, op):
                 found[op, unit] = refusal
     return found
@@ -85,7 +86,7 @@ def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
 def _bind_unit(
     spec: Spec, settings: Settings, unit: Unit, previous: UnitProgram | None
 ) -> UnitProgram:
-    device, dtype = settings.placement._devices[unit], DTYPES[settings.dtypes[unit]]
+    device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
     device.compute.check_present()
     transfer = previous is not None and (previous.device, previous.dtype) != (device, dtype)
 
@@ -101,17 +102,17 @@ def _bind_unit(
     running = {site.op for site in sites if not site.hidden}
     if lack := unit_lack(settings, unit, previous.unit if previous else None, running):
         raise lack.error
-    for op in OPS.keys() - running:  # still refuse a backend that does not exist
+    for op in KERNEL_OPS.keys() - running:  # still refuse a backend that does not exist
         registry.candidates(op, settings.kernels[op][unit])
-    bindings = {op: bind(op) for op in OPS if op in running}
+    bindings = {op: bind(op) for op in KERNEL_OPS if op in running}
     return UnitProgram(unit, device, dtype, bindings, {site.local: site for site in sites})
 
 
 def _bind(spec: Spec, settings: Settings, unit: Unit, op: str) -> Binding | str:
     """The kernel for an op, or why the choice has none that can run."""
-    device, dtype = settings.placement._devices[unit], DTYPES[settings.dtypes[unit]]
+    device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
     choice, needed = settings.kernels[op][unit], _needed_options(spec, unit, op, dtype)
-    options = OPS[op].defaults | needed
+    options = KERNEL_OPS[op].defaults | needed
     if op == "attention":
         options["scale"] = spec.attention_scale(int(unit))
     passed_over: list[str] = []
@@ -130,8 +131,8 @@ def _cannot_run(spec: Spec, settings: Settings, unit: Unit, op: str, why: str) -
     which = f' op="{op}",' if all(each == op for each, _ in places) else ""
     return UnsupportedError(
         f"Cannot run {op} for {describe_unit(unit)} in {settings.dtypes[unit]} on "
-        f"{settings.placement._devices[unit].label}: {why}. Choose another kernel there, such as "
-        f'with use_kernels("auto",{which} blocks="{blocks}").',
+        f"{devices_of(settings.placement)[unit].label}: {why}. Choose another kernel there, such "
+        f'as with use_kernels("auto",{which} blocks="{blocks}").',
         op,
         why,
     )
@@ -151,13 +152,15 @@ def _needed_options(spec: Spec, unit: Unit, op: str, dtype: torch.dtype) -> dict
     """The options without which a kernel would compute something else."""
     if op == "rope" and spec.rotary and spec.rotary.interleaved:
         return {"interleaved": True}
-    if op == "activation" and spec.activation != OPS[op].options["kind"]:
+    if op == "activation" and spec.activation != KERNEL_OPS[op].options["kind"]:
         return {"kind": spec.activation}
     if op == "rms_norm":
         given = {"offset": spec.norm_offset, "cast_first": spec.norm_cast_first}
         if dtype == torch.float32:  # where there is no cast
             del given["cast_first"]
-        return {name: value for name, value in given.items() if value != OPS[op].options[name]}
+        return {
+            name: value for name, value in given.items() if value != KERNEL_OPS[op].options[name]
+        }
     needed: dict[str, Any] = {}
     if op == "attention":
         if window := spec.window_of(int(unit)):

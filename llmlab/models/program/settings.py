@@ -12,11 +12,11 @@ import torch
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, unknown, whole_number
 from llmlab.kernels import registry
-from llmlab.kernels.ops import OPS, check_op
+from llmlab.kernels.ops import KERNEL_OPS, check_op
 from llmlab.models.architecture.config import MOST_BLOCKS
 from llmlab.models.files import parse_json
 from llmlab.placement.devices import CPU, parse_device
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, simulated_of, updated_placement
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, select
 
@@ -43,7 +43,7 @@ class Settings:
 
     def with_placement(self, spec: object) -> "Settings":
         """These settings as `model.place(spec)` would leave them."""
-        return replace(self, placement=self.placement._updated(spec))
+        return replace(self, placement=updated_placement(self.placement, spec))
 
     def with_dtype(self, dtype: str | torch.dtype, blocks: Selector = "*") -> "Settings":
         """These settings as `model.cast(dtype, blocks)` would leave them."""
@@ -71,7 +71,7 @@ class Settings:
             "kernels": {op: dict(runs(choices)) for op, choices in self.kernels.items()},
             "simulated": {
                 device.name: {"memory": device.memory, "lacks": device.lacks}
-                for device in self.placement._simulated
+                for device in simulated_of(self.placement)
             },
         }
         return json.dumps(document, indent=2)
@@ -115,7 +115,9 @@ class Settings:
         )
         dtypes = by_unit("dtypes", document.get("dtypes"), parse_dtype)
         choices = {check_op(op): c for op, c in _object("kernels", document.get("kernels")).items()}
-        kernels = {op: UnitMap(by_unit(op, choices.get(op, {"*": "auto"}), str)) for op in OPS}
+        kernels = {
+            op: UnitMap(by_unit(op, choices.get(op, {"*": "auto"}), str)) for op in KERNEL_OPS
+        }
         return Settings(
             Placement(devices), UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels)
         )
@@ -142,7 +144,7 @@ def steps_changed(by_step: Iterable[Settings]) -> list[int]:
 def default_settings(n_blocks: int, dtype: torch.dtype) -> Settings:
     """All on the CPU, with automatic kernels."""
     n_units = n_blocks + 2
-    kernels = MappingProxyType(dict.fromkeys(OPS, UnitMap([registry.AUTO] * n_units)))
+    kernels = MappingProxyType(dict.fromkeys(KERNEL_OPS, UnitMap([registry.AUTO] * n_units)))
     return Settings(Placement([CPU] * n_units), UnitMap([dtype_name(dtype)] * n_units), kernels)
 
 

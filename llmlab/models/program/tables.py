@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import AUTO
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings
+from llmlab.placement.placement import device_labels
 from llmlab.placement.units import Unit
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def kernel_table(program: Program) -> "pd.DataFrame":
     used = {site.op for site in program.sites.values()} | {"copy"}
     columns = {
         op: [unit.bindings[op].kernel.backend if op in unit.bindings else "" for unit in units]
-        for op in OPS
+        for op in KERNEL_OPS
         if op in used
     }
     columns["notes"] = [_notes(unit, program.settings) for unit in units]
@@ -40,9 +41,11 @@ def by_unit(
     settings: Settings, backends: Mapping[tuple[str, Unit], str]
 ) -> dict[str, dict[Unit, str]]:
     """Rows of devices, of dtypes, and of each op's backends. Those are empty where it has none."""
-    ops = {op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in OPS}
+    ops = {
+        op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in KERNEL_OPS
+    }
     return {
-        "device": settings.placement._labels(),
+        "device": device_labels(settings.placement),
         "dtype": dict(settings.dtypes),
     } | {op: row for op, row in ops.items() if any(row.values())}
 

@@ -12,7 +12,7 @@ from llmlab.inspect.records.baseline import Difference
 from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.tracing.tracing import check_model
 from llmlab.kernels import registry
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of
 from llmlab.models.program.hooks import Hook
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
@@ -32,7 +32,7 @@ def bench_of(view: str, model: Model, prompt: object = None) -> "Bench":
     check_model(view, model)
     if not isinstance(prompt, str | None):
         raise LlmlabError(f"{view} takes one string as its prompt, not {prompt!r:.80}.")
-    owners = [getattr(listener(), "__self__", None) for listener in model._engine.listeners]
+    owners = [getattr(listener(), "__self__", None) for listener in engine_of(model).listeners]
     bench = next((owner for owner in owners if isinstance(owner, Bench)), None) or Bench(model)
     if prompt is not None:
         bench.worker.submit("prompt", lambda: bench.ask(replace(bench.runner.request, text=prompt)))
@@ -50,7 +50,7 @@ class _Code(NamedTuple):
     def of(model: Model) -> "_Code":
         chosen = {(op, b) for op, row in model.settings.kernels.items() for b in row.values()}
         kernels = {(op, b): registry.find(op, b) for op, b in chosen if b != registry.AUTO}
-        return _Code(model._engine.store.overlay, list(model._engine.hooks), kernels)
+        return _Code(engine_of(model).store.overlay, list(engine_of(model).hooks), kernels)
 
     def replaces(self, old: "_Code") -> bool:
         kernels = (self.kernels.get(name, k) is not k for name, k in old.kernels.items())
@@ -81,7 +81,7 @@ class Bench(Hub):
         self._lock = threading.Lock()
         self._listener = weakref.WeakMethod(self._model_changed)
         super().__init__(model.name)
-        model._engine.listeners.append(self._listener)
+        engine_of(model).listeners.append(self._listener)
 
     @property
     def busy(self) -> bool:
@@ -94,9 +94,9 @@ class Bench(Hub):
     @property
     def program(self) -> Program:
         try:
-            return self.model._engine.program
+            return engine_of(self.model).program
         except LlmlabError:  # a kernel was replaced by one that cannot run; the run says so
-            return self.model._engine._program
+            return engine_of(self.model).last_program
 
     @property
     def difference(self) -> Difference | None:
@@ -129,7 +129,7 @@ class Bench(Hub):
     def close(self) -> None:
         self._finalizer.detach()
         if (model := self._reference()) is not None:
-            engine = model._engine
+            engine = engine_of(model)
             engine.listeners = [each for each in engine.listeners if each is not self._listener]
         super().close()
         self._drop_runs()
@@ -152,7 +152,7 @@ class Bench(Hub):
     def undo(self) -> None:
         if not self.history:
             raise LlmlabError("There is no change to undo.")
-        with self.model._engine.locked():
+        with engine_of(self.model).locked():
             self._undoing = True
             try:
                 self.model.apply(self.history[-1])

@@ -8,7 +8,7 @@ from llmlab.models.planning.request import PlanRequest
 from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST, Memory
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, replace_memory
 from llmlab.placement.plan import Plan
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.widgets.live.sizing import Sizing
@@ -53,7 +53,7 @@ class PlanSizing(Sizing):
         if isinstance(old, SimulatedDevice):
             new = SimulatedDevice(name, n_bytes, lacks=old.lacks)
         budgets = {new if memory == old else memory: n for memory, n in request.budgets.items()}
-        placement = request.placement and request.placement._replacing(old, new)
+        placement = request.placement and replace_memory(request.placement, old, new)
         return self._change(replace(request, budgets=budgets | {new: n_bytes}, placement=placement))
 
     def remove(self, name: str) -> str:
@@ -61,7 +61,7 @@ class PlanSizing(Sizing):
         budgets = {other: size for other, size in request.budgets.items() if other != memory}
         if not budgets.keys() - {None}:
             raise LlmlabError(f"{name} is the plan's only device. Add another first.")
-        placement = request.placement and request.placement._replacing(memory, HOST)
+        placement = request.placement and replace_memory(request.placement, memory, HOST)
         return self._change(replace(request, budgets=budgets, placement=placement))
 
     def edit(self, field: str, text: str) -> str:

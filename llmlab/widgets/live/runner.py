@@ -11,7 +11,7 @@ from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.tracing.tracing import Tracing, extent
 from llmlab.models.generation.run import Run
 from llmlab.models.generation.sampling import Sampling
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, start_run
 from llmlab.models.program.hooks import Selection
 from llmlab.placement.memory import HOST
 from llmlab.widgets.live.hub import Hub, error_words
@@ -131,9 +131,9 @@ class Runner:
     def _begin(self) -> Tracing:
         model, request = self._model, self.request
         prompt = request.prompt(model)
-        self._run = run = model._run(prompt, request.max_new_tokens, self.sampling)
+        self._run = run = start_run(model, prompt, request.max_new_tokens, self.sampling)
         self._seed, self.n_tokens = run.sampling.seed, extent(run)[1]
-        program, room = model._engine.program, min(_MOST_KEPT, HOST.available() // 8)
+        program, room = engine_of(model).program, min(_MOST_KEPT, HOST.available() // 8)
         for keep in (OUTPUTS, OUTPUTS[:-1]):  # the logits are the largest
             sites = (program.sites[n] for n in Selection(keep, program).resolve(program))
             if sum(site_bytes(site, program, *extent(run)) for site in sites) <= room:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from llmlab import gpus
 from llmlab.errors import LlmlabError, OutOfMemoryError, unknown
 from llmlab.inspect.wording import distinct
-from llmlab.models.model import Model
+from llmlab.models.model import Model, engine_of, internals_of
 from llmlab.models.planning.plan import usual_context
 from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import CPU, DISK, Device, parse_device
 from llmlab.placement.memory import HOST, Memory
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, devices_of, replace_memory, simulated_of
 from llmlab.placement.plan import Plan, machine_budgets
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
@@ -91,7 +91,7 @@ class Sizing(ABC):
     def _unused_words(self) -> str:
         """Why an accelerator has no block, if some are left on the CPU or the disk."""
         plan = self.plan
-        devices = plan.placement._devices
+        devices = devices_of(plan.placement)
         blocks = {unit: device for unit, device in devices.items() if isinstance(unit, int)}
         left = next((unit for unit, device in blocks.items() if device.compute == HOST), None)
         idle = [m for m in self.accelerators() if all(d.compute != m for d in blocks.values())]
@@ -130,21 +130,30 @@ class LiveSizing(Sizing):
     @property
     def context(self) -> int:
         """Unless one was typed, the length of the run on display."""
-        return self._context or self._runner.n_tokens or usual_context(self._model._engine.spec)
+        return self._context or self._runner.n_tokens or usual_context(engine_of(self._model).spec)
 
     @property
     def plan(self) -> Plan:
         model, (workload, budgets) = self._model, self._measure()
         placement, dtype = model.placement, distinct(model.settings.dtypes.values())
         used = workload.usage(placement)
-        return Plan(model.name, placement, dtype, self.context, 1, used, budgets, model._modules)
+        return Plan(
+            model.name,
+            placement,
+            dtype,
+            self.context,
+            1,
+            used,
+            budgets,
+            internals_of(model).modules,
+        )
 
     @property
     def workload(self) -> Workload:
         return self._measure()[0]
 
     def accelerators(self) -> list[Memory]:
-        self._simulated |= {device.name: device for device in self._model.placement._simulated}
+        self._simulated |= {device.name: device for device in simulated_of(self._model.placement)}
         return [*map(Memory, gpus.usable()), *self._simulated.values()]
 
     def owns(self, memory: Memory) -> bool:
@@ -158,26 +167,26 @@ class LiveSizing(Sizing):
         old = self._own(name)
         assert isinstance(old, SimulatedDevice)
         new = SimulatedDevice(name, read_size(f"Memory of {name}", size), lacks=old.lacks)
-        placement = self._model.placement._replacing(old, new)
+        placement = replace_memory(self._model.placement, old, new)
         shrunk: Budgets = {new: new.memory} if new.memory < old.memory else {}
         if words := self.workload.overflow(placement, shrunk):
             raise OutOfMemoryError(f"Not resized: {words}")
-        if old in self._model.placement._simulated:
+        if old in simulated_of(self._model.placement):
             self._apply(placement)
         self._simulated[name] = new
         return ""
 
     def remove(self, name: str) -> str:
         memory, words = self._own(name), ""
-        if memory in self._model.placement._simulated:
-            placement = self._model.placement._replacing(memory, HOST)
+        if memory in simulated_of(self._model.placement):
+            placement = replace_memory(self._model.placement, memory, HOST)
             self._check_room(placement, "Not removed")
             words = self._apply(placement)
         del self._simulated[name]
         return words
 
     def edit(self, field: str, text: str) -> str:
-        most = self._model._engine.spec.context
+        most = engine_of(self._model).spec.context
         self._context = read_count("Tokens", text, most) if text.strip() else None
         return ""
 
@@ -191,7 +200,7 @@ class LiveSizing(Sizing):
 
     def _measure(self) -> tuple[Workload, Budgets]:
         """Free memory is read once for each state, so that the bars do not flicker."""
-        engine, accelerators = self._model._engine, self.accelerators()
+        engine, accelerators = engine_of(self._model), self.accelerators()
         program = engine._program
         key = program, self.context, accelerators
         if self._known is None or self._known[0] != key:

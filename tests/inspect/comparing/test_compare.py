@@ -8,6 +8,7 @@ import torch
 import llmlab
 from llmlab.inspect.judging import errors
 from llmlab.kernels import eager, masks
+from llmlab.models.model import engine_of
 from llmlab.models.weights.store import WeightStore
 from tests.inspect import campaign
 from tests.inspect.pictures import texts
@@ -291,7 +292,7 @@ def test_judging_in_chunks_changes_nothing(half, monkeypatch):
 
 def test_it_holds_one_unit_of_the_reference_and_leaves_the_model_alone(monkeypatch):
     model = tiny(dtype="float16")
-    before, resident = model("abc"), dict(model._engine.residency.tensors)
+    before, resident = model("abc"), dict(engine_of(model).residency.tensors)
     alive, most, read = weakref.WeakSet(), [0], WeightStore.load
 
     def counting(*args):
@@ -302,12 +303,12 @@ def test_it_holds_one_unit_of_the_reference_and_leaves_the_model_alone(monkeypat
     monkeypatch.setattr(WeightStore, "load", counting)
     result = llmlab.compare(model, "abc", max_new_tokens=2)
     assert len(result.blame) == 6
-    assert most[0] == len(model._engine.store.params[0])
+    assert most[0] == len(engine_of(model).store.params[0])
     assert len(alive) == 0
-    assert all(model._engine.residency.tensors[key] is t for key, t in resident.items())
+    assert all(engine_of(model).residency.tensors[key] is t for key, t in resident.items())
     assert torch.equal(model("abc"), before)
 
-    engine = weakref.ref(model._engine)
+    engine = weakref.ref(engine_of(model))
     del model
     gc.collect(0)
     assert engine() is None

@@ -13,6 +13,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.transformers import recording
 from llmlab.inspect.engines.transformers.capturing import capture_module, describe_module
 from llmlab.models.generation.prompts import Prompt
+from llmlab.models.model import engine_of
 from tests.gpu.conftest import cards, gpu_pair  # noqa: F401
 from tests.inspect.engines.live_models import (
     ATTENTIONS,
@@ -62,7 +63,7 @@ def attachments(module):
 @pytest.mark.parametrize(("layout", "attention"), ATTENTIONS)
 def test_every_site_means_what_ours_does(layout, attention):
     module = theirs(layout, attention)
-    assert describe_module(module)[0] == ours(layout)._engine.spec
+    assert describe_module(module)[0] == engine_of(ours(layout)).spec
     dump = capture_module(module, PADDED, 4)
     assert (dump.token_ids.shape, dump.prompt_length) == ((2, 9), 6)
     assert dump.attention_mask.sum(1).tolist() == [9, 7]

@@ -6,7 +6,7 @@ import torch
 import llmlab
 from llmlab import kernels
 from llmlab.kernels import eager
-from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.tiny import CONFIGS
 from tests.support import (
     DOWN,
@@ -224,7 +224,7 @@ def test_a_hook_that_only_spreads_a_nan_is_not_blamed(model):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", [op for op in OPS if op != "copy"])
+@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op != "copy"])
 def test_a_kernel_that_makes_a_nan_is_blamed(op, dtype):
     @kernels.register(op, "buggy")
     def buggy(*args, **options):

@@ -11,6 +11,7 @@ import llmlab
 from llmlab import progress
 from llmlab.inspect.repairing.search import Search
 from llmlab.kernels import eager, registry
+from llmlab.models.model import engine_of
 from tests.inspect.pictures import texts
 from tests.support import DOWN, UP, edit_weight, editing_tensors, overflow_qk, tiny, use
 
@@ -125,7 +126,7 @@ def test_a_kernel_and_a_dtype_together_with_nothing_to_spare(half):
     use(half, "rope", lambda x, cos, sin: -eager.rope(x, sin, cos).flip(-1) * 3, 0)
     llmlab.kernels.register("add", "fine")(lambda a, b: b + a)
     half.use_kernels("fine")
-    base, held = half.settings, half._engine.held().total()
+    base, held = half.settings, engine_of(half).held().total()
     fix = llmlab.repair(half, "hello", max_kl=4e-6)
     assert calls(fix) == [
         'model.use_kernels("eager", op="rope", blocks="0")',
@@ -136,7 +137,7 @@ def test_a_kernel_and_a_dtype_together_with_nothing_to_spare(half):
         assert llmlab.compare(half, "hello").kl > 4e-6
     half.apply(fix.settings)
     assert llmlab.compare(half, "hello").kl == pytest.approx(fix.kl, rel=1e-9)
-    assert half._engine.held().total() - held == fix.extra_bytes > 0
+    assert engine_of(half).held().total() - held == fix.extra_bytes > 0
 
 
 def test_a_kernel_that_raises_is_replaced(model):

@@ -7,6 +7,7 @@ from pandas.testing import assert_frame_equal
 
 import llmlab
 from llmlab import LlmlabError, OutOfMemoryError
+from llmlab.models.model import engine_of
 from tests.support import DTYPES, layouts_with, plant, random_ids, tiny
 
 
@@ -139,7 +140,7 @@ def test_a_trace_does_not_keep_its_model_alive():
     model = tiny()
     run, weight = (
         llmlab.trace(model, "hi"),
-        weakref.ref(next(iter(model._engine.residency.tensors.values()))),
+        weakref.ref(next(iter(engine_of(model).residency.tensors.values()))),
     )
     gc.disable()
     try:

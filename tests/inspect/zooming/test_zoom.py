@@ -9,6 +9,7 @@ from llmlab.inspect.tracing.tracing import Tracing
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.sampling import Sampling
+from llmlab.models.model import start_run
 from tests.support import LAYOUTS, LONGROPE, fused_backend, load_config, plant, tiny
 
 PROMPTS = ["a longer prompt", "short"]
@@ -46,7 +47,7 @@ def test_a_fused_kernels_pattern_is_recomputed_and_equals_eagers(layout):
 
 @pytest.mark.parametrize("keep", [None, "*.resid_post"])
 def test_it_repeats_a_run_whose_settings_changed_and_leaves_the_model_alone(model, keep):
-    with model._run("hello", 6, Sampling()) as passes:
+    with start_run(model, "hello", 6, Sampling()) as passes:
         tracing = Tracing(model, "hello", passes, keep)
         for step in range(6):
             if step == 3:

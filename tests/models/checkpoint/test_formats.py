@@ -14,6 +14,7 @@ from llmlab import CheckpointError, LlmlabError
 from llmlab.models.checkpoint import matching
 from llmlab.models.checkpoint.formats import mapped_file
 from llmlab.models.checkpoint.formats.torch_file import TorchFile
+from llmlab.models.model import engine_of
 from tests.models.checkpoint.saving import FORMATS, convert, save, take_tensors
 from tests.support import GPT2, LAYOUTS, PYTHIA, UP, editing_config, load, random_ids, tiny
 
@@ -97,7 +98,7 @@ def test_disk_maps_a_bin_and_reads_nothing_ahead(model, monkeypatch):
     monkeypatch.setattr(TorchFile, "_read", lambda *_: pytest.fail("a tensor was read"))
     on_disk = load(model.path, placement="disk", kernels="eager")
     assert torch.equal(on_disk("hi"), model("hi"))
-    store, param = on_disk._engine.store, on_disk._engine.store.params[1]["mlp_out.weight"]
+    store, param = engine_of(on_disk).store, engine_of(on_disk).store.params[1]["mlp_out.weight"]
     first, second = (store.borrow(param, torch.float32) for _ in range(2))
     assert first.data_ptr() == second.data_ptr()
 

@@ -7,6 +7,7 @@ import torch
 import llmlab
 from llmlab import LlmlabError, NonFiniteError
 from llmlab.models.generation.sampling import Sampling
+from llmlab.models.model import start_run
 from llmlab.models.tokenizer import TextStream, Tokenizer
 from llmlab.models.tokenizer.files import read_tokenizer_json
 from tests.support import assert_logits_match, layouts_with, load, random_ids, tiny
@@ -46,7 +47,7 @@ class TestEveryLayout:
 
 def test_the_cache_grows_by_doubling_and_keeps_its_contents():
     model, buffers = tiny(), []
-    with model._run("abc", 600, Sampling(stop_at_eos=False)) as run:
+    with start_run(model, "abc", 600, Sampling(stop_at_eos=False)) as run:
         while not run.finished:
             logits = run.forward()
             run.sample(logits)
@@ -61,7 +62,7 @@ def test_the_cache_grows_by_doubling_and_keeps_its_contents():
 def test_unused_cache_slots_are_never_read(backend):
     model = tiny(kernels=backend)
     expected = model.generate(PROMPTS, max_new_tokens=8, stop_at_eos=False)
-    with model._run(PROMPTS, 8, Sampling(stop_at_eos=False)) as run:
+    with start_run(model, PROMPTS, 8, Sampling(stop_at_eos=False)) as run:
         while not run.finished:
             run.sample(run.forward())
             for cache in run.caches.values():

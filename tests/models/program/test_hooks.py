@@ -3,6 +3,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
+from llmlab.models.model import engine_of
 from tests.support import LAYOUTS, layouts_with, tiny
 
 
@@ -27,7 +28,7 @@ def test_the_sites_of_a_llama_block(model):
 def test_every_site_feeds_the_logits_in_the_way_the_graph_says(layout):
     """NaN at one site shows up exactly at the sites downstream of it."""
     model = tiny(layout, kernels="eager")
-    graph = model._engine.program.sites
+    graph = engine_of(model).program.sites
     for site in (s for s in model.sites if not s.startswith(("blocks.0", "blocks.2", "blocks.3"))):
         downstream = {site}
         for node in graph.values():

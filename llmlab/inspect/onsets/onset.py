@@ -13,8 +13,17 @@ from llmlab.inspect.judging.saved_calls import Case
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
 Cause = Literal[
-    "hook", "weights", "overflow", "transfer", "undefined", "kernel", "input", "unknown"
+    "hook",
+    "weights",
+    "overflow",
+    "underflow",
+    "transfer",
+    "undefined",
+    "kernel",
+    "input",
+    "unknown",
 ]
+Phase = Literal["forward", "backward", "optimizer"]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -23,7 +32,8 @@ class Onset:
 
     `token` indexes the token axis of the trace, padding included. Sites with heads give `head`,
     the others `channel`. `count` is the number of values affected, and `value` the true value
-    behind an overflow. It prints as one sentence.
+    behind an overflow. `phase` is `"forward"`, except under `watch(module, backward=True)`, where
+    it can be `"backward"` or `"optimizer"`. It prints as one sentence.
     """
 
     step: int
@@ -42,6 +52,7 @@ class Onset:
     absorbed: bool
     cause: Cause
     value: float | None
+    phase: Phase = "forward"
     _sentence: str = field(compare=False)
     _case: Case | None = field(default=None, compare=False)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -121,13 +122,19 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
         raise unknown("family", family, CONFIGS)
     seed = whole_number("seed", seed, 0)
     folder = Path(tempfile.mkdtemp(prefix=f"llmlab-{name}-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(_remove, folder, os.getpid())
     with torch.device("cpu"):
         write_checkpoint(folder, CONFIGS[name], seed)
     model = load(folder, **load_options)
     model.name = f"tiny {name}"
     internals_of(model).made_from.update(tiny=name, seed=str(seed))
     return model
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A forked child inherits its parent's exit handlers, and must leave the parent's files."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def layout_name(family: object) -> str:

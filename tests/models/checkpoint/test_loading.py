@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -122,3 +126,22 @@ def test_tiny_is_seeded_and_leaves_the_global_generator_alone():
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(LlmlabError, match="Did you mean 'gpt_neox'"):
         tiny("gptneox")
+
+
+FORKING = """
+import os, sys, llmlab
+folder = llmlab.tiny("gpt2", placement="disk", kernels="eager").path
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+print((folder / "model.safetensors").exists())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_only_the_process_that_made_a_tiny_checkpoint_removes_it(tmp_path):
+    variables = os.environ | {"TMPDIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", FORKING], env=variables, text=True)
+    assert printed == "True\n"
+    assert list(tmp_path.glob("llmlab-*")) == []

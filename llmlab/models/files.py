@@ -8,25 +8,47 @@ from typing import Any
 
 from llmlab.errors import CheckpointError, LlmlabError
 
-_LARGEST_FILE = 100_000_000
-_DEEPEST = 64  # levels; whatever prints or compares a deeper value may overflow the stack
+_LARGEST_FILE = 100_000_000  # bytes of JSON
+_DEEPEST = 64  # levels of nesting; printing or comparing a deeper value may overflow the stack
+
+
+def read_bytes(path: Path) -> bytes:
+    """A small file's contents. A placeholder that a failed download left is an error."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    refuse_placeholder(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file's text, without the byte order mark that some editors write."""
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error, CheckpointError) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        _check_size(path.stat().st_size, path, CheckpointError)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    return parse_json(read_bytes(path), path)
 
 
 def parse_json(
     data: bytes | str, source: object, failure: type[LlmlabError] = CheckpointError
 ) -> dict[str, Any]:
-    """A JSON object. Bytes may be in any Unicode encoding, with or without a byte order mark."""
+    """A JSON object. Anything else raises `failure`, with a message that names `source`."""
     _check_size(len(data), source, failure)
-    if isinstance(data, str):  # the second is the mark as Windows' default encoding reads it
-        data = data.removeprefix("\ufeff").removeprefix("\xef\xbb\xbf")
-    try:
-        value = json.loads(data)
+    try:  # `json.loads` accepts a byte order mark only in bytes
+        value = json.loads(data.encode() if isinstance(data, str) else data)
     except RecursionError:
         raise _too_deep(source, failure) from None
     except UnicodeDecodeError as error:
-        raise failure(
-            f"{source} is not UTF-8 text, from byte {error.start:,}. Save it as UTF-8."
-        ) from None
+        raise _not_utf8(source, error, failure) from None
     except ValueError as error:
         at = ""
         if isinstance(error, json.JSONDecodeError):
@@ -43,14 +65,12 @@ def parse_json(
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        _check_size(path.stat().st_size, path, CheckpointError)
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    refuse_placeholder(path, data)
-    return parse_json(data, path)
+def _unreadable(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(f"Cannot read {path}: {error.strerror}.")
+
+
+def _not_utf8(source: object, error: UnicodeDecodeError, failure: type[LlmlabError]) -> LlmlabError:
+    return failure(f"{source} is not UTF-8 text, from byte {error.start:,}. Save it as UTF-8.")
 
 
 def _check_size(size: int, source: object, failure: type[LlmlabError]) -> None:
@@ -65,18 +85,18 @@ def _too_deep(source: object, failure: type[LlmlabError]) -> LlmlabError:
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
-    """Raise if the file, of which `start` is the first bytes, is not the real thing."""
+    """Raise if a file that begins with `start` is empty, a Git LFS pointer or a web page."""
     if not start:
         raise CheckpointError(f"{path} is empty. Download it again.")
-    text = start[:100].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://"):
+    text = start[:100].decode("utf-8-sig", "replace").lstrip().lower()
+    if text.startswith("version https://"):
         raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-    if text.startswith((b"<!doctype", b"<html")):
+    if text.startswith(("<!doctype", "<html")):
         raise CheckpointError(f"{path} is a web page. Download the file itself, not its page.")
 
 
 def refuse_broken_link(path: Path) -> None:
-    """A folder that is copied out of the hub's cache can be all links to nothing."""
+    """The hub's cache is made of relative links, which break when a folder is copied out of it."""
     if os.path.islink(path) and not os.path.exists(path):
         raise CheckpointError(
             f"{path} is a link to {os.readlink(path)}, which does not exist. Download it again, "

@@ -6,13 +6,14 @@ import re
 from pathlib import Path
 
 from llmlab.errors import CheckpointError, LlmlabError
+from llmlab.models.checkpoint.folder import CONFIG, Folder
 from llmlab.models.checkpoint.gguf.parts import starts_as_gguf
 from llmlab.models.checkpoint.gguf.source import GgufSource
 from llmlab.models.checkpoint.hub.repository import Repository, commit_of
 from llmlab.models.checkpoint.hub.source import HubSource
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
-from llmlab.models.checkpoint.source import CONFIG, Source
+from llmlab.models.checkpoint.source import Source
 from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
 from llmlab.models.files import read_json, refuse_broken_link
 
@@ -21,7 +22,7 @@ _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/
 
 
 def open_source(source: object, revision: str | None = None, *, outline: bool = False) -> Source:
-    """With `outline`, the caller will not ask for tensors."""
+    """With `outline`, the caller needs only the model's shape, so no weights are downloaded."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
@@ -52,7 +53,7 @@ def _open_file(name: str, path: Path) -> Source:
     if path.name == ADAPTER_CONFIG:
         raise adapter(name, read_json(path).get("base_model_name_or_path"))
     if is_gguf(path.name) or starts_as_gguf(path):
-        return GgufSource(name, Source(str(path.parent), path.parent), path.name)
+        return GgufSource(name, Folder(str(path.parent), path.parent), path.name)
     if not is_weights(path.name):
         raise _not_a_checkpoint_file(path)
     return Source(name, path.parent, path)
@@ -84,7 +85,7 @@ def _open_on_hub(
     folder, file = posixpath.split(inside)
     if is_gguf(file):  # it holds its own config and tokenizer
         beside = HubSource(posixpath.join(hub_id, folder).rstrip("/"), repository, folder)
-        source = GgufSource(name, beside, file, outline=True)  # refuses before the download
+        source = GgufSource(name, beside, file, outline=True)  # from the header: fails early
         if not outline:
             source = GgufSource(name, beside, file)
             repository.note_commit()

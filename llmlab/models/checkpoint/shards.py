@@ -2,23 +2,16 @@
 
 import re
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
 
 from llmlab.errors import CheckpointError
+from llmlab.models.architecture.config import Config
 from llmlab.models.checkpoint import unsupported
-from llmlab.models.checkpoint.formats.safetensors_file import SafetensorsFile
+from llmlab.models.checkpoint.folder import Folder
+from llmlab.models.checkpoint.formats import READERS
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
-from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.files import read_json
 
-if TYPE_CHECKING:
-    from llmlab.models.checkpoint.source import Source
-
-_FORMATS: dict[str, type[TensorFile]] = {
-    ".safetensors": SafetensorsFile,
-    **dict.fromkeys((".bin", ".pt", ".pth"), TorchFile),
-}
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 USUAL_NAMES = (  # in transformers' order of preference
     "model.safetensors",
@@ -29,26 +22,26 @@ USUAL_NAMES = (  # in transformers' order of preference
 _SHARD = re.compile(r".*-\d+-of-\d+\..*")
 
 
-def open_files(source: "Source") -> dict[str, TensorFile]:
-    """The file that holds each tensor, by name."""
-    chosen = _choose(source)
+def open_files(folder: Folder, config: Config, named: Path | None) -> dict[str, TensorFile]:
+    """The file that holds each tensor, by name. `named` is the file that the user gave, if any."""
+    chosen = _choose(folder, config, named)
     shards = [chosen]
     if _INDEX.fullmatch(chosen):
-        weight_map = _weight_map(_fetch(source, chosen))
-        unsupported.check_tensors(dict.fromkeys(weight_map, ""), source.name)
-        shards, listing = sorted(set(weight_map.values())), source.listing()
-        absent = [s for s in shards if s not in listing and not (source.folder / s).is_file()]
+        weight_map = _weight_map(folder.require(chosen))
+        unsupported.check_tensors(dict.fromkeys(weight_map, ""), folder.name)
+        shards, listing = sorted(set(weight_map.values())), folder.listing()
+        absent = [s for s in shards if s not in listing and folder.find(s) is None]
         if absent:
-            raise source.lacks(
+            raise folder.lacks(
                 f"{some(absent)}, which {chosen} lists", "Download the missing shards."
             )
 
     files: dict[str, TensorFile] = {}
     for shard in shards:
-        unsupported.check_tensors(source.preview(shard), source.name)
-        path = _fetch(source, shard)
-        file = _FORMATS[path.suffix.lower()](path)
-        unsupported.check_tensors({n: e.stored_as for n, e in file.entries.items()}, source.name)
+        unsupported.check_tensors(folder.preview(shard), folder.name)
+        path = folder.require(shard)
+        file = READERS[path.suffix.lower()](path)
+        unsupported.check_tensors({n: e.stored_as for n, e in file.entries.items()}, folder.name)
         for name in file.entries:
             if files.setdefault(name, file) is not file:
                 raise CheckpointError(
@@ -58,20 +51,18 @@ def open_files(source: "Source") -> dict[str, TensorFile]:
     return files
 
 
-def _choose(source: "Source") -> str:
+def _choose(folder: Folder, config: Config, named: Path | None) -> str:
     """The name of the one weights file, or of the index."""
-    listing = source.listing()
-    if source.weights_file is not None:
-        named = source.weights_file.name
-        if not _SHARD.fullmatch(named):
-            return named
+    listing = folder.listing()
+    if named is not None:
+        if not _SHARD.fullmatch(named.name):
+            return named.name
         for index in sorted(filter(_INDEX.fullmatch, listing)):
-            same_format = source.weights_file.suffix in index
-            if same_format and named in _weight_map(_fetch(source, index)).values():
+            same_format = named.suffix in index
+            if same_format and named.name in _weight_map(folder.require(index)).values():
                 return index
-        raise source.lacks(f"index that lists the shard {named}", "Download its *.index.json.")
+        raise folder.lacks(f"index that lists the shard {named.name}", "Download its *.index.json.")
 
-    config = source.config()
     if (stated := config.values.get("transformers_weights")) is not None:
         if not isinstance(stated, str) or leaves_folder(stated) or not is_weights(stated):
             raise config.error("transformers_weights", "must name a weights file in its folder")
@@ -79,21 +70,14 @@ def _choose(source: "Source") -> str:
     for name in USUAL_NAMES:
         if name in listing:
             return name
-    unsupported.check_side_files(listing, source.name)
+    unsupported.check_side_files(listing, folder.name)
     others = sorted(name for name in listing if is_weights(name) or is_gguf(name))
     if any(map(_SHARD.fullmatch, others)) and not any(map(_INDEX.fullmatch, others)):
-        raise source.lacks(f"index for the shards {some(others)}", "Download its *.index.json.")
-    raise source.lacks(
+        raise folder.lacks(f"index for the shards {some(others)}", "Download its *.index.json.")
+    raise folder.lacks(
         "model.safetensors or pytorch_model.bin" + (f", only {some(others)}" if others else ""),
         "Give the path of the file to load." if others else "Give a checkpoint that has weights.",
     )
-
-
-def _fetch(source: "Source", file: str) -> Path:
-    path = source.find(file)
-    if path is None:
-        raise source.lacks(f"file {file}", "Download it.")
-    return path
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -103,13 +87,13 @@ def _weight_map(index: Path) -> dict[str, str]:
     for shard in set(weight_map.values()):
         if leaves_folder(shard):
             raise CheckpointError(f"{index} points outside its folder, to {shard}. Restore it.")
-        if len(shard) > 255 or Path(shard).suffix.lower() not in _FORMATS:
+        if len(shard) > 255 or Path(shard).suffix.lower() not in READERS:
             raise CheckpointError(f"{index} lists {shard!r:.80}, not a weights file. Restore it.")
     return weight_map
 
 
 def is_weights(name: str) -> bool:
-    return Path(name).suffix.lower() in _FORMATS or bool(_INDEX.fullmatch(name))
+    return Path(name).suffix.lower() in READERS or bool(_INDEX.fullmatch(name))
 
 
 def is_gguf(name: str) -> bool:
@@ -117,5 +101,5 @@ def is_gguf(name: str) -> bool:
 
 
 def leaves_folder(name: str) -> bool:
-    path = PureWindowsPath(name)  # it knows both separators, and drives
+    path = PureWindowsPath(name)  # parses both kinds of slash, and drive letters
     return bool(path.anchor) or ".." in path.parts

@@ -1,41 +1,37 @@
 """Where a model's config, tensors and tokenizer come from."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from llmlab.errors import CheckpointError
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import Layout, module_paths
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint import unsupported
+from llmlab.models.checkpoint.folder import CONFIG, Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.shards import USUAL_NAMES, is_gguf, open_files
-from llmlab.models.files import read_json, refuse_broken_link
+from llmlab.models.files import read_json
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.tokenizer.reading import read_eos_ids, read_tokenizer
 from llmlab.placement.units import Unit
 
-CONFIG = "config.json"
 
+class Source(Folder):
+    """A checkpoint as transformers saves it: `config.json`, weights and tokenizer in one folder.
 
-class Source:
-    """A folder of checkpoint files.
-
-    A format that keeps everything in one file sets `_config` and overrides `tensors`, and
-    `describe` if it has tensor names of its own.
+    A format that holds its own config and tokenizer, as GGUF does, is a subclass. It overrides
+    `config`, `tensors` and `vocabulary`, and also `describe` if it renames the tensors.
     """
 
     mismatch_advice = f"Check that {CONFIG} belongs to these weights."
 
     def __init__(self, name: str, folder: Path, weights_file: Path | None = None) -> None:
-        self.name, self.folder = name, folder
-        self.weights_file = weights_file  # set if the user named one
-        self.unreachable = False  # if so, `listing` has only what was downloaded before
+        super().__init__(name, folder)
+        self.weights_file = weights_file  # set if the user named a file rather than the folder
 
     def config(self) -> Config:
         return self._config
@@ -72,7 +68,7 @@ class Source:
 
     def tensors(self) -> Mapping[str, TensorFile]:
         """The file that holds each tensor, by name. This is where weights are downloaded."""
-        files = open_files(self)
+        files = open_files(self, self.config(), self.weights_file)
         if self.weights_file is None and unsupported.ADAPTER_CONFIG in self.listing():
             warnings.warn(
                 f"{self.name} also holds a PEFT adapter, which llmlab does not apply. If the "
@@ -87,36 +83,6 @@ class Source:
                 stacklevel=3,
             )
         return files
-
-    def listing(self) -> set[str]:
-        try:
-            return {path.name for path in self.folder.iterdir()}
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {self.folder}: {error.strerror}.") from None
-
-    def checkpoints_within(self) -> list[str]:
-        """The folders just below that have a config: a training run's, or the hub cache's."""
-        found = (
-            path for sub in ("*", "snapshots/*") for path in self.folder.glob(f"{sub}/{CONFIG}")
-        )
-        return sorted(path.parent.relative_to(self.folder).as_posix() for path in found)
-
-    def find(self, file: str) -> Path | None:
-        """One of the checkpoint's files, such as its tokenizer, or `None` if it has no such."""
-        path = self.folder / file
-        refuse_broken_link(path)
-        return path if os.path.isfile(path) else None
-
-    def preview(self, file: str) -> Mapping[str, str]:
-        """The types of a weights file's tensors, if knowing them now could save a download."""
-        return {}
-
-    def peek(self, file: str, n_bytes: int) -> bytes:
-        """The start of a file, if knowing it now could save a download."""
-        return b""
-
-    def lacks(self, what: str, advice: str) -> CheckpointError:
-        return CheckpointError(f"{self.name} has no {what}. {advice}")
 
     def _advice_without_config(self) -> str:
         listing = self.listing()

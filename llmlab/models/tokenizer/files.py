@@ -1,38 +1,29 @@
-"""Reads the files that hold a vocabulary, however an editor or Git has saved them."""
+"""Reads the files that hold a vocabulary, and says what is needed of the place that has them."""
 
 from pathlib import Path
+from typing import Protocol
 
 import tokenizers
 
 from llmlab.errors import CheckpointError
-from llmlab.models.files import read_json, refuse_placeholder
+from llmlab.models.files import read_json, read_text
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    refuse_placeholder(path, data)
-    return data
+class Files(Protocol):
+    """Where a tokenizer's files are found: a checkpoint's folder, on disk or on the hub."""
 
+    name: str  # what to call the checkpoint in a message
+    unreachable: bool  # the hub did not answer, so a file that is not found may still exist
 
-def read_text(path: Path) -> str:
-    data = read_bytes(path)
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{path} is not UTF-8 text, from byte {error.start:,}. Download it again."
-        ) from None
+    def find(self, file: str) -> Path | None:
+        """The local path of the file with this name, or `None` if there is none."""
 
 
 def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:
         inner = tokenizers.Tokenizer.from_str(text)
-        inner.encode("")  # its start and end tokens are looked up only now
+        inner.encode("")  # an unknown start or end token raises only at the first use
     except BaseException as error:  # the library raises a bare Exception, or a panic from Rust
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
@@ -53,7 +44,7 @@ def read_ids(path: Path) -> dict[str, int]:
 
 
 def read_merges(path: Path) -> list[str]:
-    # A byte-level token has no white space in it, so any at a line's ends is an editor's.
+    # Byte-level tokens hold no white space, so it is safe to strip what an editor has added.
     lines = [line.strip() for line in read_text(path).splitlines()]
     lines = [line for line in lines if line]
     return lines[1:] if lines and lines[0].startswith("#version") else lines

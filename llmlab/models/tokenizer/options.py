@@ -2,16 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken
 
 from llmlab.models.architecture.config import Config
 from llmlab.models.files import read_json
-from llmlab.models.tokenizer.files import read_ids
-
-if TYPE_CHECKING:
-    from llmlab.models.checkpoint.source import Source
+from llmlab.models.tokenizer.files import Files, read_ids
 
 CONFIG = "tokenizer_config.json"
 
@@ -50,7 +46,7 @@ class Options:
         return {name: text for name, text in defaults.items() if name not in self.config.values}
 
 
-def read_options(source: "Source", model: Config) -> Options:
+def read_options(source: Files, model: Config) -> Options:
     path = source.find(CONFIG)
     config = Config(read_json(path) if path else {}, str(path))
     listed = config.section("added_tokens_decoder")

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from llmlab.errors import CheckpointError
-from llmlab.models.tokenizer.files import read_bytes
+from llmlab.models.files import read_bytes
 
 SPACE = "▁"
 

@@ -4,22 +4,20 @@ import json
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from llmlab.errors import CheckpointError
 from llmlab.models.architecture.config import Config
-from llmlab.models.files import read_json
-from llmlab.models.tokenizer import byte_level, files, pieces
+from llmlab.models.files import read_json, read_text
+from llmlab.models.tokenizer import byte_level, pieces
 from llmlab.models.tokenizer.chat import ChatTemplate
+from llmlab.models.tokenizer.files import Files, read_ids, read_merges, read_tokenizer_json
 from llmlab.models.tokenizer.options import CONFIG, Options, read_options
 from llmlab.models.tokenizer.special import add_tokens, set_ends, start_ids
 from llmlab.models.tokenizer.text import Tokenizer
-
-if TYPE_CHECKING:
-    from llmlab.models.checkpoint.source import Source
 
 _SPLITTINGS = {
     **dict.fromkeys(("", "GPT2", "CodeGen"), byte_level.GPT2),
@@ -28,7 +26,7 @@ _SPLITTINGS = {
 }
 
 
-def read_tokenizer(source: "Source", config: Config) -> Tokenizer | None:
+def read_tokenizer(source: Files, config: Config) -> Tokenizer | None:
     """From the first that there is of tokenizer.json, tokenizer.model and vocab.json."""
     path = (
         source.find("tokenizer.json") or source.find("tokenizer.model") or source.find("vocab.json")
@@ -73,7 +71,7 @@ def read_tokenizer(source: "Source", config: Config) -> Tokenizer | None:
     return Tokenizer(inner, _chat_template(source, options.config, texts))
 
 
-def read_eos_ids(source: "Source", config: Config) -> frozenset[int]:
+def read_eos_ids(source: Files, config: Config) -> frozenset[int]:
     """From the first file that names any."""
     sections = [config, config.section("text_config")]
     if path := source.find("generation_config.json"):
@@ -89,7 +87,7 @@ def read_eos_ids(source: "Source", config: Config) -> frozenset[int]:
 
 def _from_json(path: Path, options: Options) -> tokenizers.Tokenizer:
     """The file's rules stand, but for the space in front, which the config has the say on."""
-    inner = files.read_tokenizer_json(path)
+    inner = read_tokenizer_json(path)
     wanted = options.stated("add_prefix_space")
     if options.kind == "Llama" and (prefixed := _plain_prefix(inner)) is not None:
         pieces.set_spaces(inner, _llama_prefix(options, prefixed if wanted is None else wanted))
@@ -150,8 +148,8 @@ def _from_pieces(path: Path, options: Options) -> tuple[tokenizers.Tokenizer, di
 def _from_merges(path: Path, merges_file: Path | None, options: Options) -> tokenizers.Tokenizer:
     if merges_file is None:
         raise CheckpointError(f"{path} has no merges.txt beside it. Download that too.")
-    ids = files.read_ids(path)
-    merges = byte_level.pairs(files.read_merges(merges_file), ids, str(merges_file))
+    ids = read_ids(path)
+    merges = byte_level.pairs(read_merges(merges_file), ids, str(merges_file))
     made = {left + right for left, right in merges}
     unmade = sum(
         any(token[:cut] in ids and token[cut:] in ids for cut in range(1, len(token)))
@@ -189,10 +187,10 @@ def _start_and_end(
         )
 
 
-def _chat_template(source: "Source", config: Config, tokens: dict[str, str]) -> ChatTemplate | None:
+def _chat_template(source: Files, config: Config, tokens: dict[str, str]) -> ChatTemplate | None:
     if path := source.find("chat_template.jinja"):
-        return ChatTemplate(files.read_text(path), str(path), tokens)
-    path = source.folder / CONFIG
+        return ChatTemplate(read_text(path), str(path), tokens)
+    path = source.find(CONFIG)
     if not config.values.get("chat_template") and (other := source.find("chat_template.json")):
         path, config = other, Config(read_json(other), str(other))
     text = config.values.get("chat_template")

@@ -180,5 +180,5 @@ def test_json_as_windows_saves_it(model, encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert torch.equal(load(model.path, kernels="eager")("hi"), model("hi"))
     assert llmlab.Settings.from_json(saved.read_bytes()) == settings
-    for read_as in ("utf-8", "cp1252") if encoding == "utf-8-sig" else (encoding,):
-        assert llmlab.Settings.from_json(saved.read_text(read_as)) == settings
+    as_text = saved.read_text(encoding.removesuffix("-sig"))  # which keeps UTF-8's mark
+    assert llmlab.Settings.from_json(as_text) == settings

@@ -202,15 +202,23 @@ def test_an_unknown_class_is_not_guessed_at(tmp_path):
         assert ours(tmp_path) is None
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_load_as_the_clean_ones_do(tmp_path, encoding):
+def test_files_saved_on_windows_load_as_the_clean_ones_do(tmp_path):
     write(tmp_path, "gpt2", added_tokens={"<extra>": write_merges(tmp_path)}, tokenizer_config={})
     expected = [ours(tmp_path).encode(text) for text in BYTE_TEXTS[:5]]
     for path in tmp_path.iterdir():
-        path.write_text(path.read_text() + "\n", encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
     assert [ours(tmp_path).encode(text) for text in BYTE_TEXTS[:5]] == expected
-    (tmp_path / "tokenizer.json").write_text(byte_level_json(), encoding=encoding)
+    (tmp_path / "tokenizer.json").write_text(byte_level_json(), encoding="utf-8-sig")
     assert [ours(tmp_path).encode(text) for text in BYTE_TEXTS[:5]] == expected
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "merges.txt", "chat_template.jinja"])
+def test_text_in_another_encoding_is_refused_with_the_remedy(tmp_path, name):
+    write_merges(tmp_path)
+    write(tmp_path, "gpt2", tokenizer_config={})
+    (tmp_path / name).write_text("{}", encoding="utf-16")
+    with pytest.raises(CheckpointError, match=f"{name} is not UTF-8.*Save it as UTF-8"):
+        ours(tmp_path)
 
 
 @pytest.mark.parametrize(

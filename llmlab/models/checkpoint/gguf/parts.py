@@ -6,9 +6,9 @@ from pathlib import Path
 
 from llmlab.errors import CheckpointError
 from llmlab.models.architecture.config import Config
+from llmlab.models.checkpoint.folder import Folder
 from llmlab.models.checkpoint.gguf.file import GgufFile, Outline
 from llmlab.models.checkpoint.gguf.header import MAGIC
-from llmlab.models.checkpoint.source import Source
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
 _PEEKS = (2**20, 2**24, 2**27)  # bytes; the header holds the vocabulary
@@ -23,7 +23,7 @@ def starts_as_gguf(path: Path) -> bool:
         return False
 
 
-def open_parts(folder: Source, file: str, *, outline: bool) -> list[GgufFile]:
+def open_parts(folder: Folder, file: str, *, outline: bool) -> list[GgufFile]:
     """In order, whichever of them `file` is. The first has the model's metadata."""
     open_one = _outline if outline else _open
     named = open_one(folder, file)
@@ -62,14 +62,11 @@ def open_parts(folder: Source, file: str, *, outline: bool) -> list[GgufFile]:
     return parts
 
 
-def _open(folder: Source, file: str) -> GgufFile:
-    path = folder.find(file)
-    if path is None:
-        raise folder.lacks(f"file {file}", "Download it.")
-    return GgufFile(path)
+def _open(folder: Folder, file: str) -> GgufFile:
+    return GgufFile(folder.require(file))
 
 
-def _outline(folder: Source, file: str) -> GgufFile:
+def _outline(folder: Folder, file: str) -> GgufFile:
     """The file itself if it is here, or if its start cannot be had on its own."""
     for length in _PEEKS:
         if not (start := folder.peek(file, length)):

@@ -10,6 +10,7 @@ from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import Layout, module_paths
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.checkpoint.folder import Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.checkpoint.gguf import names, rotary, vocabulary
 from llmlab.models.checkpoint.gguf.architectures import (
@@ -33,7 +34,7 @@ class GgufSource(Source):
 
     mismatch_advice = "Download or convert the file again."
 
-    def __init__(self, name: str, folder: Source, file: str, *, outline: bool = False) -> None:
+    def __init__(self, name: str, folder: Folder, file: str, *, outline: bool = False) -> None:
         parts = open_parts(folder, file, outline=outline)
         super().__init__(name, folder.folder, parts[0].path)
         self._path = path = str(parts[0].path)
@@ -44,8 +45,8 @@ class GgufSource(Source):
         section = _Section(parts[0].metadata, f"{architecture}.")
         options = Config(section, path, f"{architecture}.")
         values = config_values(architecture, Stated(options, self._tensors, path))
-        self._config = Config(values, path)
-        spec, self._original = families.describe(self._config)
+        self._from_metadata = Config(values, path)
+        spec, self._original = families.describe(self._from_metadata)
         if spec.rotary is not None:
             spec = replace(spec, rotary=rotary.adjusted(spec.rotary, options, self._tensors))
             for table in rotary.TENSORS:
@@ -56,6 +57,9 @@ class GgufSource(Source):
         for part in parts:
             part.norm_offset = spec.norm_offset
         self._unread = [f"{architecture}.{key}" for key in sorted(section.unread - HARMLESS)]
+
+    def config(self) -> Config:
+        return self._from_metadata
 
     def describe(self) -> tuple[Spec, Layout]:
         return self._spec, self._layout

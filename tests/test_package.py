@@ -1,5 +1,11 @@
+import ast
+import dataclasses
+import inspect
 import subprocess
 import sys
+import textwrap
+
+import pytest
 
 import llmlab
 
@@ -11,6 +17,33 @@ def test_importing_loads_no_heavy_library():
     assert loaded & (heavy | {"cupy", "triton", "liger_kernel", "numba"}) == set()
 
 
-def test_every_public_name_exists_and_is_documented():
-    for name in llmlab.__all__:
-        assert getattr(llmlab, name).__doc__, name
+def is_documented(thing):
+    """Reads the source, because Python makes up a `__doc__` for a dataclass that has none."""
+    if inspect.ismodule(thing):
+        return bool(thing.__doc__)
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
+    return bool(ast.get_docstring(definition))
+
+
+@pytest.mark.parametrize("package", ["llmlab", "kernels", "widgets"])
+def test_every_public_name_exists_and_is_documented(package):
+    module = llmlab if package == "llmlab" else getattr(llmlab, package)
+    assert [name for name in module.__all__ if not is_documented(getattr(module, name))] == []
+
+
+@dataclasses.dataclass
+class Documented:
+    """A point."""
+
+    x: int
+
+
+@dataclasses.dataclass
+class Undocumented(Documented):
+    y: int
+
+
+def test_a_dataclass_without_a_docstring_is_noticed():
+    assert Undocumented.__doc__  # the signature, which Python wrote
+    assert not is_documented(Undocumented)
+    assert is_documented(Documented)

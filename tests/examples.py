@@ -15,7 +15,7 @@ import math
 import re
 import tokenize
 
-VERDICT = re.compile(r"(Wrong|[+-]inf|NaN) at |All finite|.*\b(fails|passes): ")
+VERDICT = re.compile(r"(Wrong|[+-]inf|NaN|Changed values) at |All finite|.*\b(fails|passes): ")
 NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[+-]\d+)?"
 MEASURED = rf"(?:(?<=about )|(?<=KL )){NUMBER}|{NUMBER}(?=%)"
 GAP = r"\s*(?:\.\.\.|…)\s*"

@@ -14,7 +14,7 @@ from llmlab.errors import (
 )
 from llmlab.inspect.audit import Audit, audit
 from llmlab.inspect.comparing.compare import compare
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison import Comparison, set_live_view
 from llmlab.inspect.diffing.diff import diff
 from llmlab.inspect.diffing.result import Diff
 from llmlab.inspect.engines.capture import capture
@@ -24,13 +24,12 @@ from llmlab.inspect.headroom.headroom import headroom
 from llmlab.inspect.judging.fault import Explanation, Fault
 from llmlab.inspect.judging.saved_calls import Replayed, replay
 from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.repairing.repair import repair
-from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.surveying.result import Survey
 from llmlab.inspect.surveying.survey import survey
 from llmlab.inspect.tracing.report import Report
-from llmlab.inspect.tracing.saved_traces import load_trace
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace import Trace, load_trace
 from llmlab.inspect.tracing.tracing import trace
 from llmlab.inspect.verifying.verify import verify
 from llmlab.inspect.watching.result import Watch
@@ -103,7 +102,7 @@ __all__ = [
 ]
 
 # A notebook shows a comparison as a live view, which its own layer may not import.
-Comparison._live_view = "llmlab.widgets.comparison_map"
+set_live_view("llmlab.widgets.comparison_map")
 
 
 def __getattr__(name: str) -> object:

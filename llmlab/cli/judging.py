@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison import Comparison, comparison_record
 
 EPILOG = "Exits with 0 if the run passed, 1 if it failed, and 2 if it could not be judged."
 _STATUSES = ("passed", "failed", "not judged")  # by exit status
@@ -28,8 +28,9 @@ def _run(judge: Callable[[Namespace], Comparison], given: Namespace) -> int:
         # A user's kernel or another library may print, and that would spoil the JSON.
         with redirect_stdout(sys.stderr if given.json else sys.stdout):
             result = judge(given)
+            record = comparison_record(result)
             if not given.json:
-                print(result._title, result._verdict(), sep="\n")
+                print(record.title, record.verdict(), sep="\n")
             if given.report is not None:
                 result.report(given.report)
                 print(f"Wrote {given.report}")
@@ -38,10 +39,10 @@ def _run(judge: Callable[[Namespace], Comparison], given: Namespace) -> int:
             words = str(error) if isinstance(error, LlmlabError) else repr(error)
             _print_json({"status": _STATUSES[2], "passed": False, "error": words})
         raise
-    status = 0 if result.passed else 1 if result._failed else 2
+    status = 0 if result.passed else 1 if record.failed else 2
     if given.json:
         names = ("passed", "first", "onset", "kl", "top1", "costs", "notes")
-        about = {"status": _STATUSES[status], "title": result._title, "verdict": result._headline()}
+        about = {"status": _STATUSES[status], "title": record.title, "verdict": record.headline()}
         _print_json(about | {name: getattr(result, name) for name in names})
     return status
 

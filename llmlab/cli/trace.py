@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from llmlab.cli import options
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.inspect.tracing.tracing import USUAL_LENGTH, trace
 
 
@@ -30,7 +31,8 @@ def _trace(given: Namespace) -> int:
     sampling = {name: getattr(given, name) for name in ("temperature", "top_k", "top_p", "seed")}
     run = trace(model, prompt, max_new_tokens=given.max_new_tokens, **sampling)
 
-    print(run._verdict(), *run._notes(), sep="\n")
+    record = trace_record(run)
+    print(record.verdict(), *record.notes(), sep="\n")
     if run.token_ids:
         print(f"Text: {run.text!r}" if model.tokenizer else f"Tokens: {run.token_ids}")
     if run.seed is not None:

@@ -11,7 +11,7 @@ from llmlab.errors import unknown
 from llmlab.inspect.pictures.grid import METRICS, Grid, colour_range, grid_of, limit_of, spot_of
 from llmlab.inspect.records.record import changed_at
 from llmlab.inspect.tracing.plots import picture
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.model import engine_of
 from llmlab.placement.placement import device_labels
 from llmlab.placement.units import all_units
@@ -61,17 +61,17 @@ class ActivationMap(ModelView):
         }
         if trace is not None:
             most = max(16, min(_MOST_COLUMNS, _MOST_CELLS // len(units)))
-            n_tokens = sum(step.ids.shape[1] for step in trace._steps)
+            n_tokens = sum(step.ids.shape[1] for step in trace.steps)
             extent = max(runner.n_tokens * (runner.running and not runner.stale), n_tokens)
             # While tokens arrive, cells keep the width that they will have at the end.
             columns = -(-n_tokens // -(-extent // most))
-            grid = grid_of(trace._steps, 0, columns, metric, errors.errors)
+            grid = grid_of(trace.steps, 0, columns, metric, errors.errors)
             state["map"] = {"extent": extent} | _cells(grid) | self._marks(trace, grid, metric)
         return state
 
-    def _marks(self, trace: Trace, grid: Grid, metric: str) -> dict[str, Any]:
-        steps, onset, faults = trace._steps, trace.onset, faults_of(trace, self._hub.check)
-        limit, limit_name = limit_of(metric, trace._dtypes())
+    def _marks(self, trace: TraceRecord, grid: Grid, metric: str) -> dict[str, Any]:
+        steps, onset, faults = trace.steps, trace.onset, faults_of(trace, self._hub.check)
+        limit, limit_name = limit_of(metric, trace.dtypes())
         low, high, limit = colour_range(grid, limit)
         length, changed = steps[0].ids.shape[1], changed_at(steps)[-_MOST_MARKS:]
         labels = [

@@ -7,18 +7,18 @@ import numpy as np
 
 from llmlab import colours
 from llmlab.inspect.records.worst import largest_value
-from llmlab.inspect.tracing.trace import Trace
-from llmlab.inspect.zooming.result import PATTERN, RECOMPUTED, Zoom
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.zooming.summary import SiteSummary, signed_scale
+from llmlab.inspect.zooming.zoom_record import PATTERN, RECOMPUTED, ZoomRecord
 from llmlab.widgets.live.opened import Opened
 from llmlab.widgets.view import clip
 
 _MOST_TEXTS, _THUMBNAIL_CELLS = 4096, 2**15
 
 
-def token_texts(trace: Trace) -> list[str]:
+def token_texts(trace: TraceRecord) -> list[str]:
     """Empty for a run with too many tokens to send. The page then gives positions alone."""
-    texts = trace._tokens(0)
+    texts = trace.token_labels(0)
     return [clip(text, 16) for text in texts] if len(texts) <= _MOST_TEXTS else []
 
 
@@ -26,17 +26,17 @@ def block_state(opened: Opened) -> dict[str, Any]:
     if (zoom := opened.zoom) is None:
         return {"error": clip(opened.error)}
     name, head = opened.shown_site(), opened.shown_head()
-    summary = zoom._summaries[name]
+    summary = zoom.summaries[name]
     first, counts = summary.histogram()
     return {
-        "error": clip(zoom._warning()),
+        "error": clip(zoom.warning()),
         "unit": str(zoom.block),
         "sites": [
             {key: None if value != value else value for key, value in each._asdict().items()}
             | {"limit": largest_value(each.dtype)}
-            for each in zoom._rows.values()
+            for each in zoom.rows.values()
         ],
-        "onset": zoom._onset_site,
+        "onset": zoom.onset_site,
         "site": name,
         "head": head,
         "histogram": {"first": first, "counts": counts.tolist(), "zeros": summary.zeros},
@@ -59,8 +59,8 @@ def _plane(summary: SiteSummary, plane: int) -> dict[str, Any]:
     }
 
 
-def _attention(zoom: Zoom, head: int) -> dict[str, Any]:
-    summary = zoom._summaries[PATTERN]
+def _attention(zoom: ZoomRecord, head: int) -> dict[str, Any]:
+    summary = zoom.summaries[PATTERN]
     cells = summary.cells
     stride = -(-cells.shape[1] // max(1, math.isqrt(_THUMBNAIL_CELLS // len(cells))))
     edges = np.arange(0, cells.shape[1], stride)

@@ -9,7 +9,8 @@ from IPython.display import display
 
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect.comparing.beside import Beside, column_name
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison import Comparison, comparison_record
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, Reading, spot_words
 from llmlab.inspect.pictures.grid import Spot
 from llmlab.widgets.live.hub import Hub, error_words
@@ -34,13 +35,13 @@ def show_live(result: Comparison) -> None:
 class _Holder(Hub):
     """Holds the comparison, which may be large, only while a page shows it."""
 
-    def __init__(self, result: Comparison) -> None:
+    def __init__(self, result: ComparisonRecord) -> None:
         super().__init__()
-        self._held: Comparison | None = result
+        self._held: ComparisonRecord | None = result
         self._reference = weakref.ref(result)
 
     @property
-    def result(self) -> Comparison:
+    def result(self) -> ComparisonRecord:
         if (result := self._reference()) is None:
             raise LlmlabError("This comparison is gone. Run the cell again.")
         return result
@@ -63,17 +64,18 @@ class ComparisonMap(View):
     _hub: _Holder
 
     def __init__(self, result: Comparison) -> None:
-        self._errors, self._words = ErrorMap(result), repr(result)
+        record = comparison_record(result)
+        self._errors, self._words = ErrorMap(record), repr(result)
         self._verdict = {
-            "title": clip(result._title, 400),
-            "headline": clip(result._headline()),
-            "remarks": list(map(clip, result._remarks()[:50])),
-            "colour": result._colour,
+            "title": clip(record.title, 400),
+            "headline": clip(record.headline()),
+            "remarks": list(map(clip, record.remarks()[:50])),
+            "colour": record.colour,
         }
         self._cell: dict[str, Any] | None = None  # the one that is open
         self._values: dict[str, Any] | None = None  # at its chosen site, once they are known
         self._row = self._errors.worst_row()
-        super().__init__(_Holder(result))
+        super().__init__(_Holder(record))
         self._on_row(self._row)
 
     def __repr__(self) -> str:

@@ -13,9 +13,11 @@ from llmlab.errors import LlmlabError
 from llmlab.figures import render
 from llmlab.inspect.tracing import report, reproduce
 from llmlab.inspect.tracing.plots import picture
+from llmlab.inspect.tracing.saved_traces import write_trace
 from llmlab.inspect.tracing.tracing import origin_of
 from llmlab.inspect.wording import file_stem
-from llmlab.inspect.zooming.result import PATTERN
+from llmlab.inspect.zooming import plots as zoom_plots
+from llmlab.inspect.zooming.zoom_record import PATTERN
 from llmlab.placement.units import describe_unit
 from llmlab.widgets.findings import error_map, findings_of, shown_metric
 from llmlab.widgets.view import ModelView, module
@@ -55,15 +57,16 @@ class Export(ModelView):
         if (zoom := opened.zoom) is not None:
             site, head = opened.shown_site(), opened.shown_head()
             unit = describe_unit(zoom.block).capitalize()
-            plane = head if zoom._summaries[site].by_key else None
-            pictures["sites"] = f"{unit}: sites", zoom.plot
-            histogram = partial(zoom.plot, "histogram", site=site)
+            of_block = partial(zoom_plots.picture, zoom)
+            plane = head if zoom.summaries[site].by_key else None
+            pictures["sites"] = f"{unit}: sites", of_block
+            histogram = partial(of_block, "histogram", site=site)
             pictures["histogram"] = f"{unit}: histogram of {site}", histogram
-            values = partial(zoom.plot, "values", site=site, head=plane)
+            values = partial(of_block, "values", site=site, head=plane)
             pictures["values"] = f"{unit}: values of {site}", values
-            if PATTERN in zoom._summaries:
-                pictures["attention"] = f"{unit}: all heads", partial(zoom.plot, "attention")
-                one = partial(zoom.plot, "attention", head=head)
+            if PATTERN in zoom.summaries:
+                pictures["attention"] = f"{unit}: all heads", partial(of_block, "attention")
+                one = partial(of_block, "attention", head=head)
                 pictures["head"] = f"{unit}: head {head}", one
         return pictures
 
@@ -90,18 +93,18 @@ class Export(ModelView):
             page = report.page(trace, findings_of(self._hub, trace))
             self._send_file("report.html", page.encode(errors="backslashreplace"))
         elif kind == "table":
-            self._send_file("stats.csv", trace._csv())
+            self._send_file("stats.csv", trace.csv())
         else:
             with tempfile.TemporaryDirectory(prefix="llmlab-") as folder:
-                trace.save(path := Path(folder, "trace"))
+                write_trace(trace, path := Path(folder, "trace"))
                 self._send_file("trace.safetensors", path.read_bytes())
 
     def _on_code(self) -> None:
         model, runner = self._hub.model, self._hub.runner
         request = runner.request
         options = {"max_new_tokens": request.max_new_tokens, **asdict(runner.sampling)}
-        if not runner.running and (trace := runner.current) is not None and trace._planned:
-            options |= {"max_new_tokens": len(trace._steps), "planned": trace._planned}
+        if not runner.running and (trace := runner.current) is not None and trace.planned:
+            options |= {"max_new_tokens": len(trace.steps), "planned": trace.planned}
         origin, program = origin_of(model, request.prompt(model), options), self._hub.program
         code = reproduce.script(origin, program.settings, program.sites.values(), compare=True)
         if runner.current is not None and runner.current.changes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing.findings import Findings
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.wording import spell_kl
 from llmlab.widgets.judgement import faults_of, judgement, outcome
 from llmlab.widgets.live.bench import Bench
@@ -43,15 +43,15 @@ def shown_metric(bench: Bench, chosen: str) -> str:
     return "overview" if chosen == "error" and error_map(bench).refusal else chosen
 
 
-def findings_of(bench: Bench, trace: Trace) -> Findings:
+def findings_of(bench: Bench, trace: TraceRecord) -> Findings:
     """`trace` is the current one."""
     said, check, against = judgement(bench), bench.check, ""
     if check is not None and check.errors:
         against = f"Against float32 with eager, over {check.checked:,} of {check.n_tokens:,} tokens"
         against += f": {spell_kl(check.kl)}"
     verdict = said.words.removesuffix(".")
-    if trace._planned and trace._verdict() not in verdict:
-        verdict += f". {trace._verdict()}"
+    if trace.planned and trace.verdict() not in verdict:
+        verdict += f". {trace.verdict()}"
     return Findings(
         baseline=_baseline(bench),
         verdict=verdict,
@@ -73,5 +73,5 @@ def _of_baseline(bench: Bench) -> Findings | None:
     return Findings(verdict=str(baseline.onset or fault or outcome(baseline, check)), fault=fault)
 
 
-def _baseline(bench: Bench) -> Trace | None:
+def _baseline(bench: Bench) -> TraceRecord | None:
     return None if bench.pinned else bench.baseline

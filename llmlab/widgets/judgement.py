@@ -8,7 +8,7 @@ from llmlab import colours, markup
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.records.divergence import NOTABLE_KL
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.words import progress_words, run_error
 
@@ -47,46 +47,46 @@ def judgement(bench: Bench) -> Judgement:
         return Judgement("none", "No verdict", "Nothing has run under these settings. Press Run.")
 
     check = bench.check
-    faults, notes = faults_of(trace, check), trace._notes() + [error] * bool(error)
+    faults, notes = faults_of(trace, check), trace.notes() + [error] * bool(error)
     if trace.onset is not None:
         also = [f"Also: {fault}." for fault in faults[:1]] + _more(faults)
         return Judgement(
-            "bad", _ONSETS.get(trace.onset.cause, "Onset"), trace._verdict(), also + notes
+            "bad", _ONSETS.get(trace.onset.cause, "Onset"), trace.verdict(), also + notes
         )
     if faults:
-        absorbed = [f"{trace._verdict()}."] * bool(trace.onsets)
+        absorbed = [f"{trace.verdict()}."] * bool(trace.onsets)
         return Judgement(
             "bad", _FAULTS[faults[0].cause], str(faults[0]), _more(faults) + absorbed + notes
         )
-    if not trace._complete:
-        return Judgement("doubt", "No verdict", trace._verdict(), notes)
+    if not trace.complete:
+        return Judgement("doubt", "No verdict", trace.verdict(), notes)
 
     numbers = _of_numbers(bench, trace, check)
     if error:
-        notes = [f"{trace._verdict()}. {numbers.sentence}", *trace._notes()]
+        notes = [f"{trace.verdict()}. {numbers.sentence}", *trace.notes()]
         return Judgement("doubt", "Cut short", error, notes)
     if trace.onsets and numbers.mood != "doubt":
-        return Judgement("doubt", "Absorbed", trace._verdict(), [numbers.sentence, *notes])
-    ending = [f"{trace._verdict()}."] * bool(trace.onsets or (trace._planned and runner.stopped))
+        return Judgement("doubt", "Absorbed", trace.verdict(), [numbers.sentence, *notes])
+    ending = [f"{trace.verdict()}."] * bool(trace.onsets or (trace.planned and runner.stopped))
     return numbers._replace(notes=[*numbers.notes, *ending, *notes])
 
 
-def faults_of(trace: Trace, check: Check | None) -> list[Fault]:
+def faults_of(trace: TraceRecord, check: Check | None) -> list[Fault]:
     """Those that the check has found, apart from the trace's onset."""
     onset = trace.onset
     faults = [] if check is None else check.faults
     return [f for f in faults if onset is None or (math.isfinite(f.own) and f.site != onset.site)]
 
 
-def outcome(trace: Trace, check: Check | None) -> str:
+def outcome(trace: TraceRecord, check: Check | None) -> str:
     """The verdict in a few words, for any run."""
     if onset := trace.onset:
         return f"{onset.kind} at {onset.site}"
     if faults := faults_of(trace, check):
         return f"wrong at {faults[0].site}"
-    if not trace._complete:
+    if not trace.complete:
         return "kernel error"
-    so_far = " so far" * bool(trace._planned)
+    so_far = " so far" * bool(trace.planned)
     if check is None or not check.done or check.differs:
         return f"finite{so_far}, not checked"
     return f"checked{so_far}" if check.kl <= NOTABLE_KL else "far from float32"
@@ -99,7 +99,7 @@ def still_of_run(bench: Bench) -> str:
     return markup.verdict(run_error(bench) or "Nothing has run under these settings", colours.GREY)
 
 
-def _of_numbers(bench: Bench, trace: Trace, check: Check | None) -> Judgement:
+def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgement:
     """For a finite run in which no fault has been found."""
     if bench.runner.running:
         return Judgement("none", "Finite so far", "The numbers are checked once the run has ended.")
@@ -130,9 +130,9 @@ def _of_numbers(bench: Bench, trace: Trace, check: Check | None) -> Judgement:
     edited = "Weights set through model.weights are the reference's too, so they are not checked."
     return Judgement(
         "good",
-        "Checked so far" if trace._planned else "Checked",
+        "Checked so far" if trace.planned else "Checked",
         f"Every op is finite and within rounding on this run's {tokens}. {kl}.",
-        [edited] * bool(trace.checkpoint.get("edited")),
+        [edited] * bool(trace.origin.checkpoint.get("edited")),
     )
 
 

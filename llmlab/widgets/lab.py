@@ -45,13 +45,13 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
     def trace(self) -> Trace | None:
         """The run on display, once it has ended. It is `None` if the run could not be made."""
         self._settle()
-        return self._bench.runner.current
+        return self._bench.as_trace(self._bench.runner.current)
 
     @property
     def baseline(self) -> Trace | None:
         """The pinned run."""
         self._settle()
-        return self._bench.baseline
+        return self._bench.as_trace(self._bench.baseline)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Let the run, its check and any other work finish. False means a `timeout`."""

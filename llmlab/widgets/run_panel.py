@@ -36,7 +36,7 @@ class RunPanel(ModelView):
             "status": progress_words(self._hub) or self._outcome(),
             "share": done / max(request.max_new_tokens, 1),
             "error": clip(run_error(self._hub)),
-            "given": "" if trace is None else clip(_prompt_text(trace.prompt), 600),
+            "given": "" if trace is None else clip(_prompt_text(trace.origin.prompt), 600),
             "pieces": self._pieces(),
         }
 
@@ -49,7 +49,7 @@ class RunPanel(ModelView):
         tokens = f"{n:,} token{'s' * (n != 1)}" if n else "no token"
         if runner.error:
             return f"Failed after {tokens}{seed}"
-        if runner.trace._steps[-1].worst.bad.values[-1].any():
+        if runner.trace.steps[-1].worst.bad.values[-1].any():
             return f"Logits not finite after {tokens}{seed}" if n else "Logits not finite"
         return f"Stopped after {tokens}{seed}" if runner.stopped else f"{tokens.capitalize()}{seed}"
 
@@ -58,7 +58,7 @@ class RunPanel(ModelView):
         runner = self._hub.runner
         if (trace := runner.trace) is None:
             return []
-        steps, text, ends = trace._steps, str(trace.text), runner.text_ends
+        steps, text, ends = trace.steps, str(trace.text), runner.text_ends
         if self._hub.model.tokenizer is None:
             ids = [f" {token_id}" for token_id in trace.token_ids]
             text, ends = "".join(ids), list(accumulate(map(len, ids)))
@@ -90,7 +90,7 @@ class RunPanel(ModelView):
 
     def _still(self) -> str:
         trace = self._hub.runner.trace
-        return "" if trace is None else trace._text_html()
+        return "" if trace is None else trace.text_html()
 
 
 def _prompt_text(prompt: Any) -> str:

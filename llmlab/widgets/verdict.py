@@ -6,7 +6,8 @@ from typing import Any
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.check import Check
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.records.repair import notes_of, summary_of
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.placement.placement import devices_of
 from llmlab.sizes import format_size
 from llmlab.widgets.judgement import Judgement, judgement, outcome
@@ -49,7 +50,7 @@ class Verdict(ModelView):
         pair = bench.baseline, trace
         texts = [str(t.text) if bench.model.tokenizer else str(t.token_ids) for t in pair]
         same = len(list(takewhile(lambda ab: ab[0] == ab[1], zip(*texts, strict=False))))
-        changes = change_words(*(each._steps[-1].settings for each in pair))
+        changes = change_words(*(each.steps[-1].settings for each in pair))
         return {
             "kl": difference.words(),
             "changes": clip(changes, 300),
@@ -68,7 +69,7 @@ class Verdict(ModelView):
             }
         if (fix := repairer.proposal) is None:
             return None
-        summary, notes = fix._summary(), fix._notes()
+        summary, notes = summary_of(fix), notes_of(fix)
         if fix.found and not fix.changes and said.mood in ("bad", "doubt"):
             notes = []
             summary = (
@@ -110,10 +111,10 @@ class Verdict(ModelView):
         return judgement(self._hub).html()
 
 
-def _figures(trace: Trace, check: Check | None) -> dict[str, str]:
-    seconds = [sum(times.total for times in step.times.values()) for step in trace._steps]
-    devices = devices_of(trace._steps[-1].settings.placement)
-    held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace._sizes.items())
+def _figures(trace: TraceRecord, check: Check | None) -> dict[str, str]:
+    seconds = [sum(times.total for times in step.times.values()) for step in trace.steps]
+    devices = devices_of(trace.steps[-1].settings.placement)
+    held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace.sizes.items())
     return {
         "verdict": outcome(trace, check),
         "prompt": f"{1e3 * seconds[0]:,.0f} ms",

@@ -11,7 +11,7 @@ import traitlets
 from IPython.display import display
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.model import Model
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub, error_words
@@ -156,7 +156,7 @@ class ModelView(View):
     def __init__(self, model: Model, prompt: str | None = None) -> None:
         super().__init__(bench_of(type(self).__name__, model, prompt))
 
-    def _require_trace(self) -> Trace:
+    def _require_trace(self) -> TraceRecord:
         if (trace := self._hub.runner.current) is None:
             raise LlmlabError("There is no run under the present settings yet. Press Run.")
         return trace

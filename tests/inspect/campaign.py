@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 import llmlab
+from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.kernels import eager, masks
 from llmlab.models.model import engine_of
 from llmlab.models.program.program import ops_of_unit
@@ -126,7 +127,9 @@ def healthy(seed, device="cpu", kind=None):
     prompt = _prompt(seed) if rng.random() < 2 / 3 else [f"row {seed}", "x" * rng.randint(1, 40)]
     result = llmlab.compare(model, prompt, max_new_tokens=2)
     trial.first = result.first
-    trial.change = max(float(e.errors.excess.max()) for s in result._steps for e in s.values())
+    trial.change = max(
+        float(e.errors.excess.max()) for s in comparison_record(result).steps for e in s.values()
+    )
     return trial
 
 

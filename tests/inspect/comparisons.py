@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from fnmatch import fnmatch
 
+from llmlab.inspect.comparing.comparison import as_comparison, comparison_record
+
 
 def spoil(model, site, token, change, row=0):
     """A hook that adds `change` to channel 3 of one token, in head 1 if there are heads."""
@@ -17,14 +19,15 @@ def spoil(model, site, token, change, row=0):
 
 def recorded(result, *patterns, **changes):
     """As if another engine had made the run, and recorded only the sites that match."""
+    record = comparison_record(result)
     steps = [
         {
             name: found._replace(backend="port", device="")
             for name, found in step.items()
             if any(fnmatch(name, pattern) for pattern in patterns)
         }
-        for step in result._steps
+        for step in record.steps
     ]
     if "logits" not in steps[0]:
-        changes = {"kl": math.nan, "top1": math.nan, "_positions": [], **changes}
-    return replace(result, _steps=steps, **changes)
+        changes = {"kl": math.nan, "top1": math.nan, "positions": [], **changes}
+    return as_comparison(replace(record, steps=steps, **changes))

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import llmlab
+from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.widgets.comparison_map import ComparisonMap
 from tests.inspect.comparisons import recorded, spoil
 from tests.support import random_ids
@@ -42,7 +43,7 @@ def test_a_long_run_keeps_its_one_bad_value(model, show):
 
 def test_a_view_that_no_page_shows_lets_its_comparison_go(model, show):
     result = llmlab.compare(model, "ab")
-    view, reference = show(result), weakref.ref(result)
+    view, reference = show(result), weakref.ref(comparison_record(result))
     del result
     assert act(view, "open", depth=1, token=0)["values"]["size"] > 0
     view._receive({"visible": False})

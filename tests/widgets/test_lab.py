@@ -10,6 +10,7 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.models.forward import cache
 from llmlab.models.model import engine_of
 from llmlab.widgets.live import notebook
@@ -286,7 +287,7 @@ def test_closing_in_mid_run_releases_the_thread_the_traces_and_the_model():
     assert lab.wait()
     act(lab._verdict, "pin")
     act(lab._map, "open", depth=2)
-    held = [weakref.ref(thing) for thing in (lab.trace, lab.baseline._steps[0], model)]
+    held = [weakref.ref(x) for x in (trace_record(lab.trace), lab._bench.baseline.steps[0], model)]
     with paused_at(model, 1) as reached:
         send(lab._run, "ask", typed={"max_new_tokens": "60"}, now=True)
         assert reached()
@@ -323,7 +324,7 @@ def test_a_lab_whose_output_was_cleared_lets_the_model_go():
 
 def test_closing_one_view_leaves_the_others_working(model, make):
     lab, split = make("Lab", model), make("DeviceSplit", model)
-    trace = weakref.ref(lab.trace)
+    trace = weakref.ref(trace_record(lab.trace))
     lab.close()
     model.place("disk")
     assert split.wait()

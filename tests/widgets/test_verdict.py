@@ -10,6 +10,7 @@ import torch
 
 import llmlab
 from llmlab.inspect.comparing.checking import Checking
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels import eager
 from llmlab.widgets.findings import findings_of
 from tests.support import UP, overflow_qk, use
@@ -99,7 +100,7 @@ def test_a_wrong_kernel_is_named_ringed_exported_and_taken_back(half, lab_of):
     assert (shown["label"], lab._map._shown["map"]["fault"]) == ("Checked", None)
     results = [row["verdict"] for row in shown["against"]["rows"]]
     assert results == ["wrong at blocks.2.attn.rot_q", "checked"]
-    findings = findings_of(lab._bench, lab.trace)
+    findings = findings_of(lab._bench, trace_record(lab.trace))
     assert (findings.mood, findings.of_baseline.verdict) == ("good", str(fault))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 
 
 class Beside(NamedTuple):
@@ -16,10 +16,10 @@ class Beside(NamedTuple):
     right: npt.NDArray[np.float64]
 
     @staticmethod
-    def of(result: Comparison, site: str, row: int, token: int) -> "Beside":
-        if result._values is None:
+    def of(result: ComparisonRecord, site: str, row: int, token: int) -> "Beside":
+        if result.values is None:
             raise LlmlabError("This comparison has only the errors, and not the values.")
-        pair = result._values(site, row, token)
+        pair = result.values(site, row, token)
         return Beside(*(x.detach().cpu().double().numpy() for x in pair))
 
     @property

@@ -17,7 +17,7 @@ from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.records.record import StepRecord, batches_of
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing.keeping import site_bytes
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.forward.cache import new_caches
@@ -73,11 +73,11 @@ class Checking:
         self._values: list[Tensor] = []  # its input in each pass of the window
 
     @staticmethod
-    def of(model: Model, trace: Trace, pause: Callable[[], None]) -> "Checking":
+    def of(model: Model, trace: TraceRecord, pause: Callable[[], None]) -> "Checking":
         """Each of the trace's steps runs on the tokens and under the settings that it had."""
-        if not trace._complete:
+        if not trace.complete:
             raise LlmlabError("A kernel's error cut this run short, so it cannot be run again.")
-        steps = trace._steps
+        steps = trace.steps
         batches = batches_of(steps, engine_of(model).spec)
         _require_room(model, batches)
         passes = [(batch, step.settings) for batch, step in zip(batches, steps, strict=True)]

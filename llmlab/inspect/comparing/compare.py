@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.comparison import Comparison, Position
+from llmlab.inspect.comparing.comparison import Comparison, as_comparison
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
 from llmlab.inspect.comparing.rerun import Rerun
@@ -81,20 +82,21 @@ def compare(
             _blame, source, settings, other.source, other.settings, examiner.batches, wanted
         )
     kls = [position.kl for position in positions] or [math.nan]
-    return Comparison(
+    record = ComparisonRecord(
         first=next(iter(examiner.faults), None),
         kl=math.inf if math.inf in kls else statistics.fmean(kls),
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
-        _title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
-        _steps=examiner.steps,
-        _spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
-        _positions=positions,
-        _blame=blame,
+        title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
+        steps=examiner.steps,
+        spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
+        positions=positions,
+        run_blame=blame,
         onset=first_unabsorbed(recorder.tracker.onsets),
-        _values=Rerun(source, program, other, examiner.batches, examiner.steps).values,
-        _texts=_texts(examiner.batches, token_text),
-        _n_blocks=engine.spec.n_blocks,
+        values=Rerun(source, program, other, examiner.batches, examiner.steps).values,
+        texts=_texts(examiner.batches, token_text),
+        n_blocks=engine.spec.n_blocks,
     )
+    return as_comparison(record)
 
 
 class _Both(Observer):

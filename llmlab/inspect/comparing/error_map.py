@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from llmlab import colours
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.pictures.grid import Grid, Spot, pooled, spot_of
 from llmlab.models.tokenizer.partial import in_context
@@ -57,14 +57,14 @@ class ErrorMap:
     Its value is the own error as a multiple of its limit or, against a trace, the total error.
     """
 
-    def __init__(self, result: Comparison) -> None:
-        self.judged, self._texts, self._onset = result._judged, result._texts, result.onset
+    def __init__(self, result: ComparisonRecord) -> None:
+        self.judged, self._texts, self._onset = result.judged, result.texts, result.onset
         self._failures = [each for each in (result.first, result.onset) if each is not None]
         self.units = all_units(blocks_of(result))
-        self.n_rows, self.prompt_length = result._spans[0][1]
-        self.n_tokens = max(past + shape[1] for past, shape in result._spans)
+        self.n_rows, self.prompt_length = result.spans[0][1]
+        self.n_tokens = max(past + shape[1] for past, shape in result.spans)
         self._sites: dict[str, SiteErrors] = {
-            n: s for step in result._steps for n, s in step.items()
+            n: s for step in result.steps for n, s in step.items()
         }
         self._depths = np.array([self.units.index(s.site.unit) for s in self._sites.values()])
         if self.judged:
@@ -77,7 +77,7 @@ class ErrorMap:
         # own, limit, inherited and total: [4, sites, batch, tokens]
         self._errors = np.full((4, len(self._sites), self.n_rows, self.n_tokens), np.nan)
         index = {name: at for at, name in enumerate(self._sites)}
-        for step, (past, (_, tokens)) in zip(result._steps, result._spans, strict=True):
+        for step, (past, (_, tokens)) in zip(result.steps, result.spans, strict=True):
             if step:
                 parts = zip(*(each.errors for each in step.values()), strict=True)
                 new = np.stack([torch.stack(part).double().numpy() for part in parts])
@@ -153,10 +153,10 @@ class ErrorMap:
         return np.select(cases, [Mark.NOT_FINITE, Mark.NOT_JUDGED, Mark.WRONG]).astype(np.uint8)
 
 
-def blocks_of(result: Comparison) -> int:
+def blocks_of(result: ComparisonRecord) -> int:
     """How many blocks the model has."""
-    blocks = [each.site.block for step in result._steps for each in step.values()]
-    return max([result._n_blocks, *(block + 1 for block in blocks if block is not None)])
+    blocks = [each.site.block for step in result.steps for each in step.values()]
+    return max([result.n_blocks, *(block + 1 for block in blocks if block is not None)])
 
 
 def spot_words(spot: Spot) -> str:

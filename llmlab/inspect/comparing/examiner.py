@@ -11,7 +11,7 @@ from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.judging.errors import Errors, judge, total_only
-from llmlab.inspect.judging.fault import Fault, FaultCause, SiteErrors
+from llmlab.inspect.judging.fault import Fault, FaultCause, SiteErrors, unit_of
 from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
 from llmlab.inspect.judging.saved_calls import Case
 from llmlab.inspect.records import stats
@@ -101,7 +101,8 @@ class Examiner(Observer):
         errors = self._record(call, ours.op, judge(theirs, op_output(ours, value), wanted))
         if (self._every_fault or not self.faults) and errors.excess.max() > 1:
             new = self._fault(call, ours, theirs, op_output(ours, computed), errors)
-            if all((f._unit, f.op, f.cause) != (new._unit, new.op, new.cause) for f in self.faults):
+            key = unit_of(new), new.op, new.cause
+            if all((unit_of(f), f.op, f.cause) != key for f in self.faults):
                 self.faults.append(new)
 
     def _answerable(self, call: Call, pattern: Tensor) -> Call:

@@ -16,8 +16,9 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
+from llmlab.errors import LlmlabError, unknown, whole_number
 from llmlab.figures.notation import label_log_axis
-from llmlab.inspect.comparing.comparison import Comparison, Position, largest
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position, largest
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, blocks_of, spot_words
 from llmlab.inspect.pictures.drawing import (
     MOST_LABELS,
@@ -34,16 +35,37 @@ from llmlab.placement.units import describe_unit
 _MOST_ROWS = 6
 
 
-def by_cell(result: Comparison, row: int | None, headed: bool = True) -> Figure:
-    """Units × tokens. It is not `headed` where the verdict stands above it as text."""
+def picture(result: ComparisonRecord, kind: str, row: int | None) -> Figure:
+    """What `Comparison.plot` draws."""
+    if kind not in (kinds := ["depth", "map", "position", "blame"]):
+        raise unknown("plot", kind, kinds)
+    if row is not None:
+        if kind != "map":
+            raise LlmlabError(f'Only the "map" is of one row. Leave row out for {kind!r}.')
+        row = whole_number("row", row, 0, result.spans[0][1][0] - 1)
+    if kind == "map":
+        return by_cell(result, row)
+    if kind == "depth":
+        return by_depth(result)
+    if kind == "blame":
+        return by_unit(result)
+    if not result.positions:
+        advice = "Add `logits` to the dump"
+        advice = advice if result.judged else 'Trace again with keep="logits"'
+        raise LlmlabError(f"No logits were recorded, so there is no KL to draw. {advice}.")
+    return by_position(result.title, result.headline(), result.positions)
+
+
+def by_cell(result: ComparisonRecord, row: int | None, headed: bool = True) -> Figure:
+    """Units × tokens. `headed=False` leaves out the title and verdict, for a page that has them."""
     errors = ErrorMap(result)
     row = errors.worst_row() if row is None else row
     cells, units, spots = errors.cells(row, MOST_COLUMNS), errors.units, errors.spots(row)
     which = f"row {row}" * (errors.n_rows > 1)
-    title = ", ".join(filter(None, [result._title * headed, which]))
+    title = ", ".join(filter(None, [result.title * headed, which]))
     height = float(np.clip(0.24 * len(units), 2.0, 7.0))
     size = 10, height + 1.7 + 0.3 * len(spots)
-    figure = figures.new_picture(*size, title, result._headline() * headed)
+    figure = figures.new_picture(*size, title, result.headline() * headed)
     axes, stride = figure.subplots(), cells.grid.stride
 
     shades = np.ma.masked_where(cells.marks > Mark.WRONG, cells.shades)
@@ -92,13 +114,13 @@ def by_cell(result: Comparison, row: int | None, headed: bool = True) -> Figure:
     return figure
 
 
-def by_unit(result: Comparison, headed: bool = True) -> Figure:
+def by_unit(result: ComparisonRecord, headed: bool = True) -> Figure:
     """`blame`, in the order of depth."""
     blame = result.blame
     n_blocks = max((unit + 1 for unit in blame.index if isinstance(unit, int)), default=0)
     x = np.array([{"embed": -1, "head": n_blocks}.get(unit, unit) for unit in blame.index])
     recovered = blame["recovered"].to_numpy(float)
-    figure = figures.new_picture(10, 3.8, result._title * headed, result._headline() * headed)
+    figure = figures.new_picture(10, 3.8, result.title * headed, result.headline() * headed)
     axes, finite = figure.subplots(), np.isfinite(recovered)
     top = 1.2 * np.abs(recovered[finite]).max(initial=0) or 1.0
     for chosen, heights, colour, label in (
@@ -121,9 +143,9 @@ def by_unit(result: Comparison, headed: bool = True) -> Figure:
     return figure
 
 
-def by_depth(result: Comparison, headed: bool = True) -> Figure:
+def by_depth(result: ComparisonRecord, headed: bool = True) -> Figure:
     """Each site at its worst token of any step."""
-    steps, first = result._steps, result.first
+    steps, first = result.steps, result.first
     names = list(dict.fromkeys(name for step in steps for name in step))
     total, own, limit, units = [], [], [], []
     for name in names:
@@ -142,7 +164,7 @@ def by_depth(result: Comparison, headed: bool = True) -> Figure:
         seen[unit] += 1
     x, totals, owns, limits = map(np.array, (places, total, own, limit))
 
-    figure = figures.new_picture(10, 4.2, result._title * headed, result._headline() * headed)
+    figure = figures.new_picture(10, 4.2, result.title * headed, result.headline() * headed)
     axes = figure.subplots()
     top = _log_scale(axes, np.concatenate([totals, owns, limits[owns > 0]]), percent=True)
     known = np.isfinite(totals) & (totals > 0)
@@ -200,7 +222,7 @@ def by_position(title: str, verdict: str, positions: Sequence[Position]) -> Figu
 
 
 def _draw_positions(axes: Axes, positions: Sequence[Position], top: float) -> None:
-    """Of one row. `top` is the height for a KL that is not finite."""
+    """Draw one row of the batch. `top` is the height for a KL that is not finite."""
     x, kl = np.array([p.token for p in positions]), np.array([p.kl for p in positions])
     same, finite = np.array([p.top1 for p in positions]), np.isfinite(kl)
     y = np.where(finite, np.maximum(kl, axes.get_ylim()[0]), top)
@@ -226,7 +248,7 @@ def _draw_positions(axes: Axes, positions: Sequence[Position], top: float) -> No
 
 
 def _log_scale(axes: Axes, values: npt.NDArray[np.float64], percent: bool = False) -> float:
-    """Fits the axis to the values. Gives the height at which to show infinite ones."""
+    """Fit the axis to the values. Returns the height at which to draw infinite ones."""
     shown = values[np.isfinite(values) & (values > 0)]
     low, high = (shown.min(), shown.max()) if shown.size else (1e-9, 1e-3)
     low = min(max(low, high * 1e-12), high / 10)

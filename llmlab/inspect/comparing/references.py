@@ -11,8 +11,8 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect import archive
 from llmlab.inspect.judging.opcall import OpCall
 from llmlab.inspect.records.record import batches_of
-from llmlab.inspect.tracing.saved_traces import load_trace
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture import positions
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
@@ -114,8 +114,8 @@ class LiveReference(Observer):
 class TraceReference:
     """The sites that a trace kept. The model is fed the trace's tokens."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.name, self._steps = f"a trace of {trace._name}", trace._steps
+    def __init__(self, trace: TraceRecord) -> None:
+        self.name, self._steps = f"a trace of {trace.name}", trace.steps
         if not self._steps[0].kept:
             raise LlmlabError(
                 "This trace kept no values, so there is nothing to compare with. Trace again with "
@@ -164,7 +164,7 @@ def open_reference(model: Model, reference: object, limit: int) -> LiveReference
     if isinstance(reference, str | os.PathLike) and archive.is_ours(reference):
         reference = load_trace(reference)
     if isinstance(reference, Trace):
-        return TraceReference(reference)
+        return TraceReference(trace_record(reference))
     if isinstance(reference, str | os.PathLike):
         other, settings = load(reference, dtype="float32", placement="disk"), plain
     elif isinstance(reference, Model):

@@ -9,7 +9,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect import archive
 from llmlab.inspect.comparing import plots
 from llmlab.inspect.comparing.beside import Beside, column_name
-from llmlab.inspect.comparing.comparison import Comparison
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 from llmlab.inspect.comparing.error_map import ErrorMap
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.tracing.report import Report, document, write_page
@@ -21,32 +21,32 @@ _MOST_LINES = 20  # of a table
 _MOST_CHARACTERS = 4000  # of a row's text
 
 
-def write_report(result: Comparison, path: archive.PathLike) -> Report:
+def write_report(result: ComparisonRecord, path: archive.PathLike) -> Report:
     return write_page(path, lambda: _page(result))
 
 
-def _page(result: Comparison) -> str:
+def _page(result: ComparisonRecord) -> str:
     versions = archive.library_versions() | {"platform": platform.platform()}
     sections = {
         "Errors by depth and token": markup.image(plots.by_cell(result, None, False), "Error map"),
         "The first fault": _fault(result, result.first) if result.first else "",
         "Wrong sites": _wrong_sites(result),
         "Errors by depth": markup.image(plots.by_depth(result, False), "Errors by depth"),
-        "Predictions": markup.image(plots.by_position("", "", result._positions), "KL by token")
-        if result._positions
+        "Predictions": markup.image(plots.by_position("", "", result.positions), "KL by token")
+        if result.positions
         else "<p>No logits were recorded.</p>",
         "Blame": markup.image(plots.by_unit(result, False), "KL recovered by each unit")
-        if "blame" in vars(result)  # it costs a run for each unit, so only if it has been read
+        if result.blame_is_known
         else "",
         "Text": _text(result),
         "Sites compared": _coverage(result),
         "Versions": markup.table([], versions.items()),
     }
     title = f"llmlab report: {'passed' if result.passed else 'did not pass'}"
-    return document(title, result._verdict_html(), sections)
+    return document(title, result.verdict_html(), sections)
 
 
-def _fault(result: Comparison, fault: Fault) -> str:
+def _fault(result: ComparisonRecord, fault: Fault) -> str:
     facts = {
         "site": fault.site,
         "or before it, not recorded": ", ".join(fault.between[-_MOST_LINES:])
@@ -70,7 +70,7 @@ def _fault(result: Comparison, fault: Fault) -> str:
     return f"{html}<p>The largest differences at that token:</p>{markup.table(columns, rows)}"
 
 
-def _wrong_sites(result: Comparison) -> str:
+def _wrong_sites(result: ComparisonRecord) -> str:
     table = result.table
     wrong = table[table["wrong"]].drop_duplicates("site")
     rows = [
@@ -82,22 +82,22 @@ def _wrong_sites(result: Comparison) -> str:
     return html + f"<p>And {more:,} more.</p>" * (more > 0) if rows else ""
 
 
-def _text(result: Comparison) -> str:
-    """Of the row that the map shows."""
-    if not result._texts:
+def _text(result: ComparisonRecord) -> str:
+    """The prompt and the new text of the row that the error map shows."""
+    if not result.texts:
         return ""
     errors = ErrorMap(result)
-    texts, length = result._texts[errors.worst_row()], errors.prompt_length
+    texts, length = result.texts[errors.worst_row()], errors.prompt_length
     prompt, generated = (join_tokens(part) for part in (texts[:length], texts[length:]))
     if len(prompt) > _MOST_CHARACTERS:
         prompt = f"{prompt[: _MOST_CHARACTERS // 2]} … {prompt[-_MOST_CHARACTERS // 2 :]}"
     return markup.text(generated, prompt) if generated else markup.text(prompt)
 
 
-def _coverage(result: Comparison) -> str:
+def _coverage(result: ComparisonRecord) -> str:
     """A line for the sites that were recorded in the same units and ran alike."""
     units: dict[tuple[str, str], list[Unit]] = {}
-    for site, _, backend, device, dtype, _ in (s for step in result._steps for s in step.values()):
+    for site, _, backend, device, dtype, _ in (s for step in result.steps for s in step.values()):
         how = ", ".join(filter(None, (backend, dtype, device)))
         units.setdefault((site.local, how), []).append(site.unit)
     lines: dict[tuple[str, str], list[str]] = {}

@@ -80,3 +80,8 @@ class Fault:
 
     def __repr__(self) -> str:
         return self._sentence
+
+
+def unit_of(fault: Fault) -> Unit:
+    """The unit that holds the fault. Unlike `block`, it tells the embedding from the head."""
+    return fault._unit

@@ -69,6 +69,11 @@ class Onset:
         return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")
 
 
+def sentence_of(onset: Onset) -> str:
+    """The onset as it prints, without the remark that it was absorbed."""
+    return onset._sentence
+
+
 def first_unabsorbed(onsets: Iterable[Onset]) -> Onset | None:
     return next((onset for onset in onsets if not onset.absorbed), None)
 

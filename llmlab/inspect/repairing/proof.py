@@ -11,7 +11,7 @@ from llmlab.errors import KernelError
 from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.records import stats
-from llmlab.inspect.repairing.result import Tightest
+from llmlab.inspect.records.repair import Tightest
 from llmlab.inspect.reruns import is_finite, passes_of
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.forward.cache import new_caches

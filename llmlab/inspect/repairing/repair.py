@@ -11,8 +11,8 @@ from llmlab.errors import LlmlabError, is_number
 from llmlab.inspect.audit import audit
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.records.divergence import NOTABLE_KL
+from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.repairing.proof import Proof, prove
-from llmlab.inspect.repairing.result import Repair
 from llmlab.inspect.repairing.search import Search
 from llmlab.inspect.reruns import Trials, is_finite, reference_run
 from llmlab.inspect.tracing.reproduce import literal
@@ -88,7 +88,7 @@ def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
         extra_bytes=search.extra_bytes(edits),
         holds_for=_scope(aim, proof),
         _tightest=proof.tightest,
-        _faults=search.faults_in(frozenset()),
+        _faults=[str(fault) for fault in search.faults_in(frozenset())],
     )
 
 

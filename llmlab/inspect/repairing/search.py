@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
-from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.judging.fault import Fault, unit_of
+from llmlab.inspect.records.repair import Change
 from llmlab.inspect.repairing.proof import Proof
-from llmlab.inspect.repairing.result import Change
 from llmlab.inspect.reruns import Trials
 from llmlab.kernels import registry
 from llmlab.kernels.ops import KERNEL_OPS
@@ -67,7 +67,8 @@ class Search:
         """No result may run a kernel in a unit where it was at fault, however small the KL."""
         for fault in faults:
             if fault.cause in ("kernel", "transfer"):
-                self._faults.setdefault(Edit(fault._unit, str(fault.op), str(fault.backend)), fault)
+                edit = Edit(unit_of(fault), str(fault.op), str(fault.backend))
+                self._faults.setdefault(edit, fault)
 
     def faults_in(self, edits: Edits) -> list[Fault]:
         """Those of the known faults whose kernels a candidate still runs."""

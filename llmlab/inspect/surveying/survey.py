@@ -14,6 +14,7 @@ import torch
 from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
 from llmlab.inspect.comparing.compare import compare
+from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
 from llmlab.inspect.tracing.tracing import trace
 from llmlab.kernels import registry
@@ -154,7 +155,7 @@ def _try(
     if (fault := result.first) is not None:
         return Outcome("wrong", result.kl, fault.op, fault.step, fault.site, str(fault))
     if not math.isfinite(result.kl):
-        return Outcome("error", result.kl, detail=result._verdict())
+        return Outcome("error", result.kl, detail=comparison_record(result).verdict())
     return Outcome("ok", result.kl)
 
 

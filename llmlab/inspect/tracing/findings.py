@@ -2,32 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.records.worst import Peaks
-from llmlab.inspect.repairing.result import Repair
-
-if TYPE_CHECKING:
-    from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """A trace knows only whether its values are finite. This holds the rest, where it is known."""
+    """What is known of a run beyond its trace, which shows only whether the values are finite."""
 
-    baseline: "Trace | None" = None
+    baseline: TraceRecord | None = None
     of_baseline: "Findings | None" = None  # if the baseline was checked too
-    verdict: str = ""  # of a check of the numbers; it takes the place of the trace's
-    mood: str = ""  # of that verdict: a key of `colours.MOODS`
+    verdict: str = ""  # from a check against a reference; shown in place of the trace's own
+    mood: str = ""  # that verdict's colour, as a key of `colours.MOODS`
     notes: Sequence[str] = ()  # to go under that verdict, in place of the trace's
     fault: Fault | None = None
-    errors: Sequence[Peaks] = ()  # for the leading steps, against the check's reference
+    errors: Sequence[Peaks] = ()  # against the check's reference, for the steps checked so far
     against: str = ""  # a sentence that names that reference
     repair: Repair | None = None
 
-    def failures(self, trace: "Trace") -> list[Onset | Fault]:
+    def failures(self, trace: TraceRecord) -> list[Onset | Fault]:
         """The trace's onset, and the fault if that is at another site."""
         onset, fault = trace.onset, self.fault
         if onset and fault and (onset.site, onset.row) == (fault.site, fault.row):

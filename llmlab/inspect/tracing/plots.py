@@ -4,7 +4,6 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -42,6 +41,7 @@ from llmlab.inspect.records.record import StepRecord, UnitBytes, changed_at
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing import tables
 from llmlab.inspect.tracing.findings import Findings
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.wording import distinct
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
@@ -50,54 +50,51 @@ from llmlab.placement.planner import Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
 
-if TYPE_CHECKING:
-    from llmlab.inspect.tracing.trace import Trace
-
 
 def picture(
-    trace: "Trace", kind: str, *, row: int | None = None, findings: Findings | None = None
+    trace: TraceRecord, kind: str, *, row: int | None = None, findings: Findings | None = None
 ) -> Figure:
     """`Trace.plot`, with what else is known about the run."""
     findings = findings or Findings()
-    verdict = findings.verdict or trace._verdict()
+    verdict = findings.verdict or trace.verdict()
     if kind not in (kinds := [*METRICS, "memory", "kernels"]):
         raise unknown("plot", kind, kinds)
     if kind == "memory":
-        return memory(trace._name, trace._steps, trace._sizes)
+        return memory(trace.name, trace.steps, trace.sizes)
     if kind == "kernels":
-        subtitle = f"What ran at step {len(trace._steps) - 1}. {verdict}"
-        return kernels_plot(trace._title(), subtitle, tables.what_ran(trace._steps[-1]))
+        subtitle = f"What ran at step {len(trace.steps) - 1}. {verdict}"
+        return kernels_plot(trace.title(), subtitle, tables.what_ran(trace.steps[-1]))
     errors, against = _errors(trace, findings) if kind == "error" else ((), "")
     subtitle = f"{verdict.rstrip('.')}. {against}" if against else verdict
     return _token_map(trace, kind, row, subtitle, errors, findings.failures(trace))
 
 
-def _errors(trace: "Trace", findings: Findings) -> tuple[Sequence[Peaks], str]:
-    """Against the baseline if there is one, and else against the check's reference."""
+def _errors(trace: TraceRecord, findings: Findings) -> tuple[Sequence[Peaks], str]:
+    """The errors, and a sentence on what they are against: a baseline, or else the reference."""
     if findings.baseline is None and findings.errors:
         return findings.errors, findings.against
-    difference = trace._against(findings.baseline)
+    difference = trace.against(findings.baseline)
     assert findings.baseline is not None
-    return difference.errors, f"Against {findings.baseline._title()}. {difference.words()}"
+    return difference.errors, f"Against {findings.baseline.title()}. {difference.words()}"
 
 
 def _token_map(
-    trace: "Trace",
+    trace: TraceRecord,
     metric: str,
     row: int | None,
     subtitle: str,
     errors: Sequence[Peaks],
     failures: Sequence[Onset | Fault],
 ) -> Figure:
-    steps, row = trace._steps, failures[0].row if failures and row is None else trace._row(row)
+    steps, row = trace.steps, failures[0].row if failures and row is None else trace.chosen_row(row)
     grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
-    title = trace._title() + trace._row_words(row)
+    title = trace.title() + trace.row_words(row)
     spots = [spot_of(failure, len(grid.units)) for failure in failures if failure.row == row]
     devices = list(device_labels(steps[-1].settings.placement).values())
     figure, axes = heat_map(
-        title, subtitle, grid, trace._dtypes(), spots, devices, _timeline(steps), metric
+        title, subtitle, grid, trace.dtypes(), spots, devices, _timeline(steps), metric
     )
-    label_tokens(axes.xaxis, trace._tokens(row), grid.stride)
+    label_tokens(axes.xaxis, trace.token_labels(row), grid.stride)
     return figure
 
 

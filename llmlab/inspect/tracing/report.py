@@ -4,15 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmlab import markup
 from llmlab.inspect import archive
 from llmlab.inspect.tracing.findings import Findings
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.placement.units import spans
-
-if TYPE_CHECKING:
-    from llmlab.inspect.tracing.trace import Trace
 
 _MOST_ONSETS = 20
 _STYLE = """
@@ -67,11 +64,11 @@ def document(title: str, verdict: str, sections: Mapping[str, str]) -> str:
     )
 
 
-def write_report(trace: "Trace", path: archive.PathLike, findings: Findings) -> Report:
+def write_report(trace: TraceRecord, path: archive.PathLike, findings: Findings) -> Report:
     return write_page(path, lambda: page(trace, findings))
 
 
-def page(trace: "Trace", findings: Findings | None = None) -> str:
+def page(trace: TraceRecord, findings: Findings | None = None) -> str:
     from llmlab.inspect.tracing import plots, report_sections, tables
 
     findings = findings or Findings()
@@ -81,7 +78,7 @@ def page(trace: "Trace", findings: Findings | None = None) -> str:
 
     stages, later = {0: trace.settings, **trace.changes}, bool(trace.changes)
     sections = {
-        "Text": trace._text_html(),
+        "Text": trace.text_html(),
         "Activations": picture("overview", "Largest magnitude by block and token"),
         "Onsets": _onsets(trace),
         **report_sections.failing_block(trace, findings),
@@ -96,19 +93,20 @@ def page(trace: "Trace", findings: Findings | None = None) -> str:
             (f"<p>From step {step}:</p>" if later else "")
             + markup.table([], [(name, spans(row)) for name, row in rows.items()])
             for step in stages
-            for rows in [tables.what_ran(trace._steps[step])]
+            for rows in [tables.what_ran(trace.steps[step])]
         )
         + picture("kernels", "The backend of each op in each unit"),
         "Versions": markup.table(
-            [], [(k, v) for k, v in {**trace.checkpoint, **trace.versions}.items() if v]
+            [],
+            [(k, v) for k, v in {**trace.origin.checkpoint, **trace.origin.versions}.items() if v],
         ),
         "To reproduce": markup.text(trace.to_code()),
     }
     verdict = report_sections.verdict(trace, findings)
-    return document(f"llmlab report: {trace._name}", verdict, sections)
+    return document(f"llmlab report: {trace.name}", verdict, sections)
 
 
-def _onsets(trace: "Trace") -> str:
+def _onsets(trace: TraceRecord) -> str:
     if not trace.onsets:
         return ""
     more = len(trace.onsets) - _MOST_ONSETS

@@ -2,32 +2,29 @@
 
 from dataclasses import replace
 from html import escape
-from typing import TYPE_CHECKING
 
 from llmlab import colours, markup
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.pictures.grid import spot_of
+from llmlab.inspect.pictures.site_bars import site_bars
 from llmlab.inspect.records.baseline import Difference
+from llmlab.inspect.records.site_rows import site_rows
 from llmlab.inspect.tracing import plots, tables
 from llmlab.inspect.tracing.findings import Findings
-from llmlab.inspect.zooming.plots import site_bars
-from llmlab.inspect.zooming.rows import site_rows
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.placement.units import describe_unit, selector_for, spans
 
-if TYPE_CHECKING:
-    from llmlab.inspect.tracing.trace import Trace
 
-
-def verdict(trace: "Trace", findings: Findings) -> str:
+def verdict(trace: TraceRecord, findings: Findings) -> str:
     if not findings.verdict:
-        return trace._verdict_html()
+        return trace.verdict_html()
     colour = colours.MOODS[findings.mood or "doubt"]
-    return markup.verdict(findings.verdict, colour, " ".join(findings.notes or trace._notes()))
+    return markup.verdict(findings.verdict, colour, " ".join(findings.notes or trace.notes()))
 
 
-def failing_block(trace: "Trace", findings: Findings) -> dict[str, str]:
-    """By its heading. If only the baseline fails, that is what this run has mended."""
+def failing_block(trace: TraceRecord, findings: Findings) -> dict[str, str]:
+    """Heading and HTML. If only the baseline fails, its block is shown: this run has mended it."""
     heading, failures = "The failing block", findings.failures(trace)
     if not failures and findings.baseline is not None:
         heading, trace = "The baseline's failing block", findings.baseline
@@ -35,19 +32,19 @@ def failing_block(trace: "Trace", findings: Findings) -> dict[str, str]:
     return {heading: "".join(_block(trace, failure) for failure in failures)}
 
 
-def _block(trace: "Trace", failure: Onset | Fault) -> str:
+def _block(trace: TraceRecord, failure: Onset | Fault) -> str:
     units = list(trace.settings.placement)
     unit = units[spot_of(failure, len(units)).depth]
-    rows = site_rows(trace._steps, unit, failure.row)
-    title = f"{trace._title()}{trace._row_words(failure.row)}: {describe_unit(unit)}"
-    site = trace._sites.get(failure.site)
+    rows = site_rows(trace.steps, unit, failure.row)
+    title = f"{trace.title()}{trace.row_words(failure.row)}: {describe_unit(unit)}"
+    site = trace.sites.get(failure.site)
     wrong = site.local if site and isinstance(failure, Fault) else ""
     figure = site_bars(title, "", list(rows.values()), wrong)
     description = f"The largest magnitude at each site of {describe_unit(unit)}"
     return _paragraph(str(failure)) + markup.image(figure, description)
 
 
-def repair(trace: "Trace", findings: Findings) -> str:
+def repair(trace: TraceRecord, findings: Findings) -> str:
     if findings.repair is not None:
         return markup.text(repr(findings.repair))
     if findings.failures(trace):
@@ -58,11 +55,11 @@ def repair(trace: "Trace", findings: Findings) -> str:
     return ""
 
 
-def differences(trace: "Trace", findings: Findings) -> dict[str, str]:
-    """By heading. The one error map is against the baseline, or failing that the reference."""
+def differences(trace: TraceRecord, findings: Findings) -> dict[str, str]:
+    """Sections by heading, with one error map: against the baseline, or else the reference."""
     sections, mapped = {}, False
     if (baseline := findings.baseline) is not None:
-        difference = Difference(baseline._steps).extend(trace._steps)
+        difference = Difference(baseline.steps).extend(trace.steps)
         html = _paragraph(f"{difference.words()}.") + _side_by_side(baseline, trace, findings)
         if mapped := bool(difference.errors and difference.errors[0].sites.any()):
             html += _error_map(trace, findings)
@@ -75,19 +72,19 @@ def differences(trace: "Trace", findings: Findings) -> dict[str, str]:
     return sections
 
 
-def _side_by_side(baseline: "Trace", trace: "Trace", findings: Findings) -> str:
-    theirs = (findings.of_baseline or Findings()).verdict or baseline._verdict()
-    rows: list[tuple[str, ...]] = [("verdict", theirs, findings.verdict or trace._verdict())]
-    if baseline._name != trace._name:
-        rows.append(("model", baseline._name, trace._name))
+def _side_by_side(baseline: TraceRecord, trace: TraceRecord, findings: Findings) -> str:
+    theirs = (findings.of_baseline or Findings()).verdict or baseline.verdict()
+    rows: list[tuple[str, ...]] = [("verdict", theirs, findings.verdict or trace.verdict())]
+    if baseline.name != trace.name:
+        rows.append(("model", baseline.name, trace.name))
     if baseline.token_ids or trace.token_ids:
         rows.append(("new text", *(repr(run.text or run.token_ids) for run in (baseline, trace))))
     return markup.table(["", "baseline", "this run"], [*rows, *_changes(baseline, trace)])
 
 
-def _changes(baseline: "Trace", trace: "Trace") -> list[tuple[str, str, str]]:
+def _changes(baseline: TraceRecord, trace: TraceRecord) -> list[tuple[str, str, str]]:
     """The devices, dtypes and backends that differ between the last steps."""
-    before, after = (tables.what_ran(run._steps[-1]) for run in (baseline, trace))
+    before, after = (tables.what_ran(run.steps[-1]) for run in (baseline, trace))
     units, rows = {**before["dtype"], **after["dtype"]}, []
     for name in {**before, **after}:
         pair = before.get(name, {}), after.get(name, {})
@@ -98,7 +95,7 @@ def _changes(baseline: "Trace", trace: "Trace") -> list[tuple[str, str, str]]:
     return rows
 
 
-def _error_map(trace: "Trace", findings: Findings) -> str:
+def _error_map(trace: TraceRecord, findings: Findings) -> str:
     figure = plots.picture(trace, "error", findings=findings)
     return markup.image(figure, "Relative error by block and token")
 

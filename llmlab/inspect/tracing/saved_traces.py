@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from llmlab.inspect import archive
-from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.onsets.onset import Onset, sentence_of
 from llmlab.inspect.records.record import Origin, SiteRecord, StepRecord, UnitBytes, UnitTimes
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.run import Generation
 from llmlab.models.program.settings import Settings
@@ -28,12 +28,12 @@ _ONSET = (
 )
 
 
-def save_trace(trace: Trace, path: archive.PathLike) -> None:
+def write_trace(trace: TraceRecord, path: archive.PathLike) -> None:
     # Most steps share their settings and their list of sites, so each is written once.
     settings: dict[str, int] = {}
     layouts: dict[tuple[tuple[str, str | None, str], ...], int] = {}
     steps, tensors = [], dict[str, Tensor]()
-    for index, step in enumerate(trace._steps):
+    for index, step in enumerate(trace.steps):
         records = step.sites.values()
         layout = tuple((name, r.backend, r.dtype) for name, r in step.sites.items())
         steps.append(
@@ -56,30 +56,26 @@ def save_trace(trace: Trace, path: archive.PathLike) -> None:
         tensors |= {f"{index}/{name}": part for name, part in parts.items() if part is not None}
 
     document = {
-        "name": trace._name,
-        "prompt": trace.prompt,
-        "checkpoint": trace.checkpoint,
-        "versions": trace.versions,
-        "options": trace._origin.options,
+        "name": trace.name,
+        "prompt": trace.origin.prompt,
+        "checkpoint": trace.origin.checkpoint,
+        "versions": trace.origin.versions,
+        "options": trace.origin.options,
         "seed": trace.seed,
-        "complete": trace._complete,
+        "complete": trace.complete,
         "settings": [json.loads(text) for text in settings],
         "layouts": list(layouts),
         "steps": steps,
-        "sites": [_fields(site, _SITE) for site in trace._sites.values()],
-        "onsets": [_fields(o, _ONSET) | {"sentence": o._sentence} for o in trace.onsets],
-        "generations": [[g.text, g.token_ids, g.seed] for g in trace._generations],
-        "token_texts": list(trace._token_texts.items()),
-        "sizes": [[unit, size.weights, size.cache] for unit, size in trace._sizes.items()],
+        "sites": [_fields(site, _SITE) for site in trace.sites.values()],
+        "onsets": [_fields(o, _ONSET) | {"sentence": sentence_of(o)} for o in trace.onsets],
+        "generations": [[g.text, g.token_ids, g.seed] for g in trace.generations],
+        "token_texts": list(trace.token_texts.items()),
+        "sizes": [[unit, size.weights, size.cache] for unit, size in trace.sizes.items()],
     }
     archive.write(path, "trace", document, tensors)
 
 
-def load_trace(path: archive.PathLike) -> Trace:
-    """Open what `Trace.save` wrote. It needs no model, and gives the same tables and plots.
-
-    llmlab.load_trace("run.safetensors").plot()
-    """
+def read_trace(path: archive.PathLike) -> TraceRecord:
     with archive.reading(path, "trace") as (document, tensors):
         sites = {
             entry["name"]: Site(**entry | {"reads": tuple(entry["reads"])})
@@ -106,7 +102,7 @@ def load_trace(path: archive.PathLike) -> Trace:
             steps.append(step)
         if not steps:
             raise ValueError("it has no steps")
-        return Trace(
+        return TraceRecord(
             name=document["name"],
             origin=Origin(
                 document["prompt"],

@@ -13,6 +13,7 @@ from llmlab.inspect.records.record import Origin, UnitBytes
 from llmlab.inspect.tracing import keeping
 from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.checkpoint.hub.repository import commit_of
 from llmlab.models.generation.prompts import PromptLike, plain
 from llmlab.models.generation.run import Run
@@ -136,7 +137,7 @@ class Tracing:
         options = {"max_new_tokens": length, **asdict(run.sampling)}
         if not self.ended:
             options["planned"] = run.max_new_tokens
-        return Trace(
+        record = TraceRecord(
             name=model.name,
             origin=origin_of(model, self._prompt, options),
             steps=list(recorder.steps),
@@ -151,6 +152,7 @@ class Tracing:
             },
             complete=complete,
         )
+        return Trace(record)
 
 
 def extent(run: Run) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import torch
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.judging.fault import Explanation, Fault, FaultCause
-from llmlab.inspect.onsets.onset import Onset
+from llmlab.inspect.onsets.onset import Onset, sentence_of
 from llmlab.inspect.replaying import pattern
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
@@ -143,7 +143,7 @@ class FaultFinder:
         clauses = [each.words for each in known] + [str(explanation)] * bool(explanation)
         cause = self._cause([name, *between], explanation, known)
         if onset and onset.site == name and not math.isfinite(own):
-            clauses = clauses or [onset._sentence.partition(f"{_place(onset)}: ")[2]]
+            clauses = clauses or [sentence_of(onset).partition(f"{_place(onset)}: ")[2]]
             cause = onset.cause if onset.cause in ("overflow", "weights") else cause
         elif not clauses:
             got = exam.recorded[name]

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, whole_number
-from llmlab.inspect.comparing.comparison import Comparison, Position
+from llmlab.inspect.comparing.comparison import Comparison, as_comparison
+from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position
 from llmlab.inspect.engines.capture import Engine
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.judging.errors import Errors, by_head
@@ -120,25 +121,25 @@ def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
         with _on_the_cpu():
             return costs.blame(reference, exam.recorded, exam.logits)
 
-    result = Comparison(
+    record = ComparisonRecord(
         first=first,
         kl=kl,
         top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
         onset=onset,
         notes=tuple(notes),
         costs=exam.costs,
-        _title=f"{dump.engine}, {dtype_name(reference.dtype)}, against {model.name}",
-        _steps=[_step(exam, run, tokens) for tokens in run.passes],
-        _spans=[(tokens.start, run.ids[:, tokens].shape) for tokens in run.passes],
-        _positions=positions,
-        _blame=blame,
-        _clear=scope.all_clear(exam, run),
-        _values=values,
-        _n_blocks=reference.spec.n_blocks,
-        _texts=[[run.token_text(each) for each in row] for row in run.ids.tolist()],
+        title=f"{dump.engine}, {dtype_name(reference.dtype)}, against {model.name}",
+        steps=[_step(exam, run, tokens) for tokens in run.passes],
+        spans=[(tokens.start, run.ids[:, tokens].shape) for tokens in run.passes],
+        positions=positions,
+        run_blame=blame,
+        clear=scope.all_clear(exam, run),
+        values=values,
+        n_blocks=reference.spec.n_blocks,
+        texts=[[run.token_text(each) for each in row] for row in run.ids.tolist()],
     )
     reference.release()
-    return result
+    return as_comparison(record)
 
 
 def _step(exam: Examination, run: TheirRun, tokens: slice) -> dict[str, SiteErrors]:

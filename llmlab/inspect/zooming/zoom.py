@@ -9,10 +9,12 @@ from torch import Tensor
 from llmlab.errors import LlmlabError
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.record import StepRecord, batches_of, changed_at
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace import Trace, trace_record
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.tracing.tracing import check_model
 from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.summary import SiteSummary
+from llmlab.inspect.zooming.zoom_record import ZoomRecord
 from llmlab.kernels import eager
 from llmlab.kernels.taps import Stages
 from llmlab.models.architecture.sites import Site, unit_sites
@@ -42,16 +44,17 @@ def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -
     units = select(block, engine_of(model).spec.n_blocks)
     if len(units) > 1:
         raise LlmlabError(f"zoom opens one block, and {block!r} names {len(units)}.")
-    with progress_line("zoom", " passes", total=len(run._steps)) as tick:
-        return zoom_in(model, run, units[0], row, tick)
+    record = trace_record(run)
+    with progress_line("zoom", " passes", total=len(record.steps)) as tick:
+        return Zoom(zoom_in(model, record, units[0], row, tick))
 
 
-def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -> Zoom:
-    engine, steps, row = engine_of(model), run._steps, run._row(row)
+def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: Tick) -> ZoomRecord:
+    engine, steps, row = engine_of(model), run.steps, run.chosen_row(row)
     programs = {i: Program(engine.spec, steps[i].settings) for i in (0, *changed_at(steps))}
     if int(max(step.ids.max() for step in steps)) >= engine.spec.vocab_size:
-        raise LlmlabError(f"This trace is of {run._name}, and its tokens are not {model.name}'s.")
-    if not run._complete:
+        raise LlmlabError(f"This trace is of {run.name}, and its tokens are not {model.name}'s.")
+    if not run.complete:
         raise LlmlabError("A kernel's error cut this trace short, so it cannot be run again.")
     batches, n_tokens = batches_of(steps, engine.spec), sum(step.ids.shape[1] for step in steps)
 
@@ -78,7 +81,7 @@ def zoom_in(model: Model, run: Trace, unit: Unit, row: int | None, tick: Tick) -
             source.run_unit(program, unit, batch, x, caches.get(unit), listener, keep)
     order = [site.local for site in unit_sites(engine.spec, unit, None, transfer=True, fused=False)]
     summaries = {name: listener.summaries[name] for name in order if name in listener.summaries}
-    return Zoom(run, unit, row, summaries, listener.recomputed, listener.differs)
+    return ZoomRecord(run, unit, row, summaries, listener.recomputed, listener.differs)
 
 
 class _Listener(Observer):

@@ -10,6 +10,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.records.baseline import Difference
 from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.tracing.tracing import check_model
 from llmlab.kernels import registry
 from llmlab.models.model import Model, engine_of
@@ -71,7 +72,7 @@ class Bench(Hub):
         self.repairer = Repairer(model, self, self.runner)
         self.opened = Opened(model, self, self.runner)
         self.sizing = LiveSizing(model, self.runner)
-        self.baseline: Trace | None = None
+        self.baseline: TraceRecord | None = None
         self.metric = "overview"  # that a map was last set to
         self.history: deque[Settings] = deque(maxlen=_MOST_UNDOS)
         self.version = 0  # goes up whenever the model or the request changes
@@ -79,6 +80,7 @@ class Bench(Hub):
         self._settings, self._code = model.settings, _Code.of(model)
         self._handled, self._undoing = self._settings, False
         self._lock = threading.Lock()
+        self._traces = weakref.WeakValueDictionary[TraceRecord, Trace]()
         self._listener = weakref.WeakMethod(self._model_changed)
         super().__init__(model.name)
         engine_of(model).listeners.append(self._listener)
@@ -103,9 +105,9 @@ class Bench(Hub):
         trace = self.runner.trace
         if self.baseline is None or trace is None or self.pinned:
             return None
-        if self._difference is None or self._difference[1] is not trace._steps[0]:
-            self._difference = Difference(self.baseline._steps), trace._steps[0]
-        return self._difference[0].extend(trace._steps) if trace._complete else None
+        if self._difference is None or self._difference[1] is not trace.steps[0]:
+            self._difference = Difference(self.baseline.steps), trace.steps[0]
+        return self._difference[0].extend(trace.steps) if trace.complete else None
 
     @property
     def pinned(self) -> bool:
@@ -116,6 +118,10 @@ class Bench(Hub):
     def check(self) -> Check | None:
         """Of the run on display, which may be of earlier settings."""
         return self.checker.of(self.runner.trace)
+
+    def as_trace(self, record: TraceRecord | None) -> Trace | None:
+        """The run as users get it. A run keeps one `Trace` for as long as anyone holds that."""
+        return None if record is None else self._traces.setdefault(record, Trace(record))
 
     def join(self, view: Member) -> None:
         self._hide(False)
@@ -146,7 +152,7 @@ class Bench(Hub):
     def run_again(self) -> None:
         self.worker.submit("again", lambda: self.runner.start(asked=False))
 
-    def pin(self, trace: Trace | None) -> None:
+    def pin(self, trace: TraceRecord | None) -> None:
         self.baseline, self._difference = trace, None
 
     def undo(self) -> None:

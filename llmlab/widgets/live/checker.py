@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.comparing.checking import Checking
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.model import Model
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.runner import Runner
@@ -17,10 +17,10 @@ class Checker:
     def __init__(self, model: Model, hub: Hub, runner: Runner) -> None:
         self.on = True
         self._model, self._hub, self._runner = model, hub, runner
-        self._checks: WeakKeyDictionary[Trace, Check] = WeakKeyDictionary()
+        self._checks: WeakKeyDictionary[TraceRecord, Check] = WeakKeyDictionary()
         self._work: Checking | None = None
 
-    def of(self, trace: Trace | None) -> Check | None:
+    def of(self, trace: TraceRecord | None) -> Check | None:
         """Also one that was cancelled, or that is still going."""
         return None if trace is None else self._checks.get(trace)
 
@@ -47,7 +47,7 @@ class Checker:
             self._hub.worker.submit("check", self._advance, background=True)
 
     @property
-    def _wanted(self) -> Trace | None:
+    def _wanted(self) -> TraceRecord | None:
         shown = any(view._needs_check for view in self._hub.views)
         return self._runner.current if self.on and shown and not self._runner.running else None
 

@@ -1,7 +1,7 @@
 """The block that is open under the activation map."""
 
-from llmlab.inspect.zooming.result import PATTERN, Zoom
 from llmlab.inspect.zooming.zoom import zoom_in
+from llmlab.inspect.zooming.zoom_record import PATTERN, ZoomRecord
 from llmlab.models.model import Model
 from llmlab.placement.units import Unit
 from llmlab.widgets.live.hub import Hub, error_words
@@ -14,7 +14,7 @@ class Opened:
         self.unit: Unit | None = None
         self.site: str | None = None  # None leaves the choice to the zoom
         self.head: int | None = None
-        self.zoom: Zoom | None = None
+        self.zoom: ZoomRecord | None = None
         self.error = ""
         self._model, self._hub, self._runner = model, hub, runner
 
@@ -24,7 +24,7 @@ class Opened:
         zoom, trace = self.zoom, self._runner.current
         if zoom is None or trace is None:
             return False
-        return zoom._run._steps[0] is trace._steps[0]
+        return zoom.run.steps[0] is trace.steps[0]
 
     def open(self, unit: Unit | None, site: str | None = None) -> None:
         self.site, self.head = site, None
@@ -36,22 +36,22 @@ class Opened:
         self.error = ""
         if self._runner.trace is None:
             self.zoom = None
-        elif self.unit is not None and not (self.zoom and self.zoom._run is self._runner.trace):
+        elif self.unit is not None and not (self.zoom and self.zoom.run is self._runner.trace):
             self._hub.worker.submit("zoom", self._replay, heavy=True)
 
     def shown_site(self) -> str:
         """A swap of kernels may have hidden the one picked."""
         assert self.zoom is not None
-        return self.zoom._site(self.site if self.site in self.zoom._rows else None)
+        return self.zoom.chosen_site(self.site if self.site in self.zoom.rows else None)
 
     def shown_head(self) -> int | None:
         assert self.zoom is not None
-        if PATTERN not in self.zoom._summaries:
+        if PATTERN not in self.zoom.summaries:
             return None
         if self.head is not None:
             return self.head
         name = self.shown_site()
-        return self.zoom._head(name if self.zoom._summaries[name].by_key else PATTERN)
+        return self.zoom.first_head(name if self.zoom.summaries[name].by_key else PATTERN)
 
     def _replay(self) -> None:
         unit, trace, number = self.unit, self._runner.trace, self._runner.number

@@ -7,8 +7,8 @@ import torch
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.judging.fault import Fault
+from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.repairing.repair import Aim, find_repair
-from llmlab.inspect.repairing.result import Repair
 from llmlab.models.model import Model
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.runner import Runner
@@ -30,7 +30,7 @@ class Repairer:
             raise LlmlabError("There is no run to repair. Press Run.")
         self.discard()
         # As one prompt, the run's tokens take each candidate a single pass.
-        tokens = torch.cat([step.ids for step in runner.trace._steps], 1)
+        tokens = torch.cat([step.ids for step in runner.trace.steps], 1)
         self._aim = Aim(
             runner.request.prompt(self._model),
             runner.request.max_new_tokens,

@@ -7,7 +7,8 @@ from dataclasses import replace
 from llmlab.errors import KernelError
 from llmlab.inspect.records.baseline import OUTPUTS
 from llmlab.inspect.tracing.keeping import site_bytes
-from llmlab.inspect.tracing.trace import Trace
+from llmlab.inspect.tracing.trace import trace_record
+from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.tracing.tracing import Tracing, extent
 from llmlab.models.generation.run import Run
 from llmlab.models.generation.sampling import Sampling
@@ -35,21 +36,21 @@ class Runner:
         self.n_tokens = 0  # that the run takes in, if it goes to its end
         self._model, self._hub, self._began, self._ended = model, hub, began, ended
         self._interrupted = False
-        self._trace: Trace | None = None
+        self._trace: TraceRecord | None = None
         self._run: Run | None = None
         self._tracing: Tracing | None = None
         self._asked, self._started = False, 0.0
         self._seed: int | None = None
 
     @property
-    def trace(self) -> Trace | None:
+    def trace(self) -> TraceRecord | None:
         """The run so far. Until its first pass is done, that is the one before."""
         if self._tracing is not None and self._trace is None:
-            self._trace = self._tracing.result()
+            self._trace = trace_record(self._tracing.result())
         return self._trace
 
     @property
-    def current(self) -> Trace | None:
+    def current(self) -> TraceRecord | None:
         """The trace, unless it is of earlier settings."""
         return None if self.stale else self.trace
 
@@ -65,7 +66,7 @@ class Runner:
         """Whether the model has changed since the last pass."""
         if (trace := self.current) is None:
             return False
-        return trace._steps[-1].settings != self._model.settings
+        return trace.steps[-1].settings != self._model.settings
 
     def start(self, *, asked: bool) -> None:
         """A run that was not `asked` for repeats the last one's seed, so that they compare."""
@@ -110,7 +111,7 @@ class Runner:
         except BaseException as error:
             self._release()  # which keeps the passes so far
             if isinstance(error, KernelError) and error.trace is not None:
-                self._trace = error.trace
+                self._trace = trace_record(error.trace)
             elif first:
                 self._trace = None
             self.error, self.stale = error_words(error), False

@@ -11,6 +11,7 @@ import llmlab
 from llmlab.inspect.comparing import checking
 from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.records.baseline import OUTPUTS
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels import eager
 from llmlab.models.tiny import CONFIGS
 from llmlab.placement.memory import Memory
@@ -20,7 +21,7 @@ RUN = {"max_new_tokens": 6, "stop_at_eos": False}
 
 
 def check_of(model, trace):
-    work = Checking.of(model, trace, lambda: None)
+    work = Checking.of(model, trace_record(trace), lambda: None)
     while not work.check.done:
         work.advance()
     return work.check
@@ -122,7 +123,7 @@ def test_a_run_that_is_not_finite_has_an_infinite_kl(model):
 
 def test_between_two_units_it_holds_nothing_on_a_device(model):
     model.place(device := llmlab.SimulatedDevice("t4", "1GiB"))
-    work = Checking.of(model, llmlab.trace(model, "hello", **RUN), lambda: None)
+    work = Checking.of(model, trace_record(llmlab.trace(model, "hello", **RUN)), lambda: None)
     before = device.used
     while not work.check.done:
         work.advance()

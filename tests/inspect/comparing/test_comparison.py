@@ -10,6 +10,7 @@ import torch
 
 import llmlab
 from llmlab import colours
+from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark
 from llmlab.kernels import eager
 from tests.inspect.comparisons import recorded, spoil
@@ -44,13 +45,17 @@ def faulty():
 def test_far_predictions_are_no_all_clear(healthy, kl, costs, passed, words):
     result = replace(healthy, kl=kl, costs=costs)
     assert result.passed is passed
-    assert re.search(words, result._verdict())
-    assert (result._colour == colours.GREEN) == ("within rounding" in repr(result)) == (kl == 0.05)
+    assert re.search(words, comparison_record(result).verdict())
+    assert (
+        (comparison_record(result).colour == colours.GREEN)
+        == ("within rounding" in repr(result))
+        == (kl == 0.05)
+    )
     assert all(repr(result).count(f"for {name}") == 1 for name in costs)
 
 
 def test_a_run_without_logits_can_pass_and_is_not_taken_for_a_trace(healthy):
-    words = {"_clear": "Block 1 is right", "notes": ("Dump <logits> next.",)}
+    words = {"clear": "Block 1 is right", "notes": ("Dump <logits> next.",)}
     result = recorded(healthy, "blocks.1.*", **words)
     assert result.passed
     assert repr(result).endswith(": Block 1 is right\nDump <logits> next.>")
@@ -63,10 +68,10 @@ def test_a_run_without_logits_can_pass_and_is_not_taken_for_a_trace(healthy):
 def test_a_trace_judges_no_op_and_so_cannot_pass(model):
     trace = llmlab.trace(model, "hello", keep=["blocks.1.attn.scores", "logits"])
     result = llmlab.compare(model, "hello", reference=trace)
-    assert (result.kl, result.passed, result._failed) == (0, False, False)
+    assert (result.kl, result.passed, comparison_record(result).failed) == (0, False, False)
     with spoil(model, "blocks.1.attn.q", 4, 9.0):
         result = llmlab.compare(model, "hello", reference=trace)
-    got, kept = result._values("blocks.1.attn.scores", 0, 4)
+    got, kept = comparison_record(result).values("blocks.1.attn.scores", 0, 4)
     assert torch.equal(kept, trace["blocks.1.attn.scores"][0, :, 4].double())
     assert (got != kept).any(1).nonzero().tolist() == [[1]]
     assert "total error" in texts(result.plot("map"))
@@ -79,15 +84,15 @@ def test_compare_finds_the_onset_that_trace_finds(half):
     assert f"First non-finite value: {result.onset}" in repr(result)
     alone = replace(result, first=None, kl=0.0)
     assert not alone.passed
-    assert alone._verdict().startswith(str(result.onset))
-    marks = ErrorMap(result).cells(0, 99).marks
+    assert comparison_record(alone).verdict().startswith(str(result.onset))
+    marks = ErrorMap(comparison_record(result)).cells(0, 99).marks
     assert (marks[:2] == Mark.FINE).all()
     assert (marks[2:, result.onset.token] == Mark.NOT_FINITE).all()
     assert "makes the run finite" in texts(result.plot("blame"))
 
 
 def test_the_map_marks_the_wrong_cell_alone_and_what_was_not_covered(faulty):
-    errors = ErrorMap(recorded(faulty, "blocks.[02].*"))
+    errors = ErrorMap(comparison_record(recorded(faulty, "blocks.[02].*")))
     assert (errors.worst_row(), errors.n_tokens, len(errors.units)) == (1, 8, 6)
     marks = errors.cells(1, 99).marks
     assert np.argwhere(marks == Mark.WRONG).tolist() == [[3, 3]]
@@ -120,19 +125,19 @@ def test_the_values_are_those_that_were_judged(family):
     result = llmlab.compare(model, random_ids(2, 5), max_new_tokens=3)
     model.cast("float16")  # which must not matter any more
     for site in result.table.site[result.table.block.fillna(0) < 2].unique():
-        got, right = result._values(site, 1, 6)
+        got, right = comparison_record(result).values(site, 1, 6)
         own = float(result.by_token(site).own[1, 6])
         assert float((got - right).norm() / right.norm()) == pytest.approx(own, rel=1e-3, abs=1e-12)
 
 
 def test_the_values_are_of_the_hooks_and_kernels_that_ran(model, faulty):
-    got, right = faulty._values("blocks.2.attn.v", 1, 3)
+    got, right = comparison_record(faulty).values("blocks.2.attn.v", 1, 3)
     assert ((got - right).abs() > 1e-4).nonzero().tolist() == [[1, 3]]
     assert float((got - right)[1, 3]) == pytest.approx(0.5, abs=1e-5)
     use(model, "rms_norm", lambda x, w, eps: 2 * eager.rms_norm(x, w, eps), 1)
     result = llmlab.compare(model, "hello")
     use(model, "rms_norm", eager.rms_norm, 1)
-    got, right = result._values("blocks.1.ln1", 0, 2)
+    got, right = comparison_record(result).values("blocks.1.ln1", 0, 2)
     torch.testing.assert_close(got, 2 * right, rtol=1e-5, atol=1e-6)
 
 
@@ -141,7 +146,7 @@ def test_a_fault_that_does_not_repeat_shows_no_values(model, tmp_path):
     with model.hook("blocks.0.mlp_out", lambda x, site: x * (factors.pop() if factors else 1)):
         result = llmlab.compare(model, "ab")
     with pytest.raises(llmlab.LlmlabError, match="did not get the values that were judged"):
-        result._values("blocks.0.mlp_out", 0, 0)
+        comparison_record(result).values("blocks.0.mlp_out", 0, 0)
     page = recorded(result, "blocks.0.*").report(tmp_path / "out.html").path.read_text("utf-8")
     assert "The values cannot be shown" in page
     assert "No logits were recorded" in page

@@ -13,6 +13,7 @@ from llmlab import figures
 from llmlab.figures import fonts
 from llmlab.figures.notation import tick_labels
 from llmlab.inspect.pictures.grid import grid_of
+from llmlab.inspect.tracing.trace import trace_record
 from tests.inspect.pictures import marks, texts
 from tests.support import plant, random_ids, tiny, use
 
@@ -51,7 +52,7 @@ def test_a_long_run_loses_neither_an_outlier_nor_a_nan():
     model = tiny()
     with model.hook("logits", plant((0, [777, 1203], 0), torch.tensor([1e9, torch.nan]))):
         run = llmlab.trace(model, random_ids(1, 2000))
-    grid = grid_of(run._steps, 0, 160)
+    grid = grid_of(trace_record(run).steps, 0, 160)
     assert grid.values[-1, 777 // grid.stride] == 1e9
     assert [axis.tolist() for axis in grid.kinds.nonzero()] == [[5], [1203 // grid.stride]]
     assert "worst of 13" in texts(run.plot())

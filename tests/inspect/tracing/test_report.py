@@ -15,6 +15,7 @@ from llmlab.inspect.records.baseline import OUTPUTS
 from llmlab.inspect.tracing.findings import Findings
 from llmlab.inspect.tracing.plots import picture
 from llmlab.inspect.tracing.report import page as report_page
+from llmlab.inspect.tracing.trace import trace_record
 from tests.inspect.pictures import marks, texts
 from tests.support import overflow_qk, plant, random_ids, tiny, use
 
@@ -121,9 +122,10 @@ def test_a_report_has_the_baseline_the_failing_block_and_the_repair(tmp_path):
 
     model.apply(fix.settings)
     mended = llmlab.trace(model, "hello", keep=OUTPUTS)
-    assert "The baseline's failing block" in Page(report_page(mended, Findings(baseline=run))).text
+    text = Page(report_page(trace_record(mended), Findings(baseline=trace_record(run)))).text
+    assert "The baseline's failing block" in text
     p, q = (each["logits"].double().log_softmax(-1) for each in (baseline, mended))
-    text = Page(report_page(mended, Findings(baseline=baseline))).text
+    text = Page(report_page(trace_record(mended), Findings(baseline=trace_record(baseline)))).text
     assert f"KL {(p.exp() * (p - q)).sum(-1).mean():.2g} from the baseline" in text
     assert "failing block" not in text
     with pytest.raises(LlmlabError, match=r"llmlab\.trace gives"):
@@ -132,7 +134,7 @@ def test_a_report_has_the_baseline_the_failing_block_and_the_repair(tmp_path):
 
 def test_a_report_and_a_map_of_a_finite_run_carry_the_fault_that_a_check_found(model):
     use(model, "add", lambda a, b: a + 2 * b, 2)
-    run, fault = llmlab.trace(model, "hello"), llmlab.compare(model, "hello").first
+    run, fault = trace_record(llmlab.trace(model, "hello")), llmlab.compare(model, "hello").first
     findings = Findings(
         verdict=str(fault), mood="bad", notes=["A note."], fault=fault, baseline=run
     )
@@ -146,7 +148,7 @@ def test_a_report_and_a_map_of_a_finite_run_carry_the_fault_that_a_check_found(m
         assert words in html
 
     model.use_kernels("eager")
-    mended = llmlab.trace(model, "hello")
+    mended = trace_record(llmlab.trace(model, "hello"))
     text = Page(report_page(mended, Findings(baseline=run, of_baseline=findings))).text
     assert f"verdict{fault}All finite" in text
     assert f"The baseline's failing block\n{fault}" in text

@@ -6,6 +6,7 @@ import tokenizers
 import torch
 
 import llmlab
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.tokenizer.partial import in_context, join_tokens, spell_piece
 from tests.support import plant, use
@@ -16,7 +17,8 @@ def test_the_verdict_the_map_and_the_table_show_the_character(model, tmp_path):
         llmlab.trace(model, "a😀香").save(tmp_path / "run")
     run = llmlab.load_trace(tmp_path / "run")
     assert 'token 2 "😀[2/4]"' in str(run.onset)
-    assert " ".join(run._tokens(0)) == "a 😀[1/4] 😀[2/4] 😀[3/4] 😀[4/4] 香[1/3] 香[2/3] 香[3/3]"
+    labels = trace_record(run).token_labels(0)
+    assert " ".join(labels) == "a 😀[1/4] 😀[2/4] 😀[3/4] 😀[4/4] 香[1/3] 香[2/3] 香[3/3]"
     run.to_csv(tmp_path / "stats.csv")
     assert set(pd.read_csv(tmp_path / "stats.csv").text) == {"a😀香"}
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import llmlab
+from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.replaying import replay
@@ -96,7 +97,7 @@ def test_an_error_is_owned_where_it_is_made():
     assert list(result.table.query("wrong").site) == ["blocks.2.mlp.post"]
     assert (result.first.token, result.first.between, result.first.explanation) == (7, (), None)
     assert "the error is at token 7, in channels 4 to 8" in str(result.first)
-    got, right = result._values("blocks.2.mlp.post", 0, 7)
+    got, right = comparison_record(result).values("blocks.2.mlp.post", 0, 7)
     assert (got[0, 4:9] == 3).all()
     torch.testing.assert_close(got[0, 9:], right[0, 9:])
 
@@ -258,7 +259,7 @@ def test_it_holds_one_unit_of_the_reference_at_a_time(monkeypatch):
     gc.disable()  # so that only what is dropped at once counts
     try:
         result = llmlab.verify(dump, model)
-        result._values("logits", 0, 0)
+        comparison_record(result).values("logits", 0, 0)
     finally:
         gc.enable()
     assert (len(held), most) == (8, 1)

@@ -6,6 +6,7 @@ import llmlab
 from llmlab import LlmlabError, SimulatedDevice
 from llmlab.figures import render
 from llmlab.inspect.tracing.tracing import Tracing
+from llmlab.inspect.zooming.result import zoom_record
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.sampling import Sampling
@@ -24,10 +25,14 @@ def test_it_shows_the_values_that_the_trace_had(layout):
     assert [f"blocks.2.{name}" for name in block.table.index] == [
         site for site in model.sites if site.startswith("blocks.2.")
     ]
-    assert np.array_equal(block._summaries["attn.pattern"].cells, run["blocks.2.attn.pattern"][0])
-    assert np.array_equal(block._summaries["resid_post"].cells, run["blocks.2.resid_post"])
+    assert np.array_equal(
+        zoom_record(block).summaries["attn.pattern"].cells, run["blocks.2.attn.pattern"][0]
+    )
+    assert np.array_equal(
+        zoom_record(block).summaries["resid_post"].cells, run["blocks.2.resid_post"]
+    )
     joined = run["blocks.2.attn.v"].transpose(1, 2).flatten(2)
-    assert np.array_equal(block._summaries["attn.v"].cells, joined)
+    assert np.array_equal(zoom_record(block).summaries["attn.v"].cells, joined)
     assert block.table.absmax["mlp.post"] == run["blocks.2.mlp.post"].abs().max()
 
 
@@ -40,7 +45,7 @@ def test_a_fused_kernels_pattern_is_recomputed_and_equals_eagers(layout):
     assert (block.differs, block.recomputed) == (None, True)
     assert "attn.pattern" not in block.table.index
     real = slice(len(PROMPTS[0]) - len(PROMPTS[1]), None)
-    ours = block._summaries["attn.pattern"].cells
+    ours = zoom_record(block).summaries["attn.pattern"].cells
     np.testing.assert_allclose(ours[:, real], eager["blocks.0.attn.pattern"][1, :, real], atol=1e-5)
     assert not ours[:, : real.start].any()
 
@@ -69,8 +74,12 @@ def test_it_repeats_a_run_across_longropes_threshold(tmp_path, backend):
     run = llmlab.trace(model, "ten tokens", max_new_tokens=6, keep="*.resid_post")
     block = llmlab.zoom(model, run, 2)
     assert block.differs is None
-    assert np.array_equal(block._summaries["resid_post"].cells, run["blocks.2.resid_post"])
-    np.testing.assert_allclose(block._summaries["attn.pattern"].cells.sum(-1), 1, rtol=1e-5)
+    assert np.array_equal(
+        zoom_record(block).summaries["resid_post"].cells, run["blocks.2.resid_post"]
+    )
+    np.testing.assert_allclose(
+        zoom_record(block).summaries["attn.pattern"].cells.sum(-1), 1, rtol=1e-5
+    )
 
 
 def test_it_says_when_the_block_no_longer_gives_the_traces_values(model):

@@ -1,4 +1,4 @@
-"""The result of `llmlab.repair`."""
+"""The result of `llmlab.repair`. It is among the records because a trace's report shows it."""
 
 import html
 import json
@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.wording import percent, spell_kl
 from llmlab.models.program.settings import Settings
 from llmlab.sizes import format_size
 
-_TIGHT = 0.5  # of a dtype's range; with more in use, a repair warns of longer runs
+_TIGHT = 0.5  # with more of a dtype's range in use than this, a repair warns of overflow
 
 
 class Tightest(NamedTuple):
@@ -56,7 +55,7 @@ class Repair:
     reason: str | None = None
     holds_for: str | None = None
     _tightest: Tightest | None = None
-    _faults: Sequence[Fault] = ()  # of the kernels that it takes back
+    _faults: Sequence[str] = ()  # a sentence on each faulty kernel that it replaces
 
     @property
     def headroom(self) -> float | None:
@@ -68,32 +67,36 @@ class Repair:
         """Whether there are `settings` that work."""
         return self.settings is not None
 
-    def _summary(self) -> str:
-        if not self.found:
-            return f"No setting helps: {self.reason}"
-        if not self.changes:
-            return f"Nothing to repair: {spell_kl(self.kl)}"
-        memory = format_size(self.extra_bytes) if self.extra_bytes > 0 else "no"
-        return f"From {spell_kl(self.kl_before)} to {spell_kl(self.kl)}, with {memory} extra memory"
-
-    def _notes(self) -> list[str]:
-        notes = []
-        if self._faults:
-            more = len(self._faults) - 1
-            others = f" It is one of {more + 1} such ops." if more else ""
-            notes.append(f"It takes back a faulty kernel. {self._faults[0]}.{others}")
-        if self.holds_for:
-            notes.append(f"It holds for {self.holds_for}. No other text or length was run.")
-        if self._tightest:
-            site, dtype, used = self._tightest
-            left = "over 99%" if used < 0.01 else percent(1 - used)
-            warning = " Another prompt or a longer run may overflow." * (used > _TIGHT)
-            notes.append(f"Headroom left: {left} of {dtype}'s range, at {site}.{warning}")
-        return notes
-
     def __repr__(self) -> str:
-        lines = "\n".join([self._summary(), *self._notes()]).splitlines()
+        lines = "\n".join([summary_of(self), *notes_of(self)]).splitlines()
         return "\n".join([*(f"# {line}" for line in lines), *map(repr, self.changes)])
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+
+def summary_of(repair: Repair) -> str:
+    """One line: the KL before and after, and the memory that the repair costs."""
+    if not repair.found:
+        return f"No setting helps: {repair.reason}"
+    if not repair.changes:
+        return f"Nothing to repair: {spell_kl(repair.kl)}"
+    memory = format_size(repair.extra_bytes) if repair.extra_bytes > 0 else "no"
+    return f"From {spell_kl(repair.kl_before)} to {spell_kl(repair.kl)}, with {memory} extra memory"
+
+
+def notes_of(repair: Repair) -> list[str]:
+    """What else a user should know before applying it, a sentence each."""
+    notes = []
+    if repair._faults:
+        more = len(repair._faults) - 1
+        others = f" It is one of {more + 1} such ops." if more else ""
+        notes.append(f"It takes back a faulty kernel. {repair._faults[0]}.{others}")
+    if repair.holds_for:
+        notes.append(f"It holds for {repair.holds_for}. No other text or length was run.")
+    if repair._tightest:
+        site, dtype, used = repair._tightest
+        left = "over 99%" if used < 0.01 else percent(1 - used)
+        warning = " Another prompt or a longer run may overflow." * (used > _TIGHT)
+        notes.append(f"Headroom left: {left} of {dtype}'s range, at {site}.{warning}")
+    return notes

@@ -8,6 +8,7 @@ import torch
 
 import llmlab
 from llmlab import CheckpointError
+from llmlab.models.checkpoint.formats.mapped_file import MappedFile
 from llmlab.models.checkpoint.formats.safetensors_file import SafetensorsFile
 from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from tests.models.checkpoint.saving import FORMATS, LFS_POINTER, convert, save
@@ -33,7 +34,7 @@ def refused(source, path, words):
 def test_a_damaged_weights_file_is_named_before_any_tensor_is_read(model, monkeypatch, form):
     _, path, _ = convert(model.path, form, shards=2)
     data = path.read_bytes()
-    monkeypatch.setattr(torch, "empty", lambda *a, **k: pytest.fail("a tensor was allocated"))
+    monkeypatch.setattr(MappedFile, "_read", lambda *_: pytest.fail("a tensor was read"))
     cut = [(data[:n], "truncated") for n in (3, 100, len(data) // 2, len(data) - 1)]
     for content, words in [*PLACEHOLDERS, *cut, (bytes(len(data)), "not a")]:
         path.write_bytes(content)

@@ -115,13 +115,14 @@ def test_a_bad_weight_in_a_bin_is_found_by_name_and_index(model, form):
     assert f"{UP}[5, 7]" in str(onset)
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
 @pytest.mark.parametrize("form", PICKLED)
-def test_a_pickle_that_asks_for_code_is_refused_and_not_run(model, tmp_path, form):
+def test_a_pickle_that_asks_for_code_is_refused_and_not_run(model, tmp_path, form, protocol):
     class Call:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    save(model.path, take_tensors(model.path) | {"extra": Call()}, form)
+    save(model.path, take_tensors(model.path) | {"extra": Call()}, form, pickle_protocol=protocol)
     with pytest.raises(CheckpointError, match=r"pytorch_model\.bin.*mkdir.*runs no code"):
         load(model.path)
     assert not (tmp_path / "ran").exists()
@@ -135,7 +136,8 @@ def test_a_pickle_that_asks_for_code_is_refused_and_not_run(model, tmp_path, for
         (lambda: {"model": {"w": torch.ones(1)}, "step": 3}, "'model' is not a named tensor"),
         (lambda: [torch.ones(1)], "no mapping"),
         (lambda: {"w": torch.ones(1, device="meta")}, "meta"),
-        (lambda: {"w": torch.ones(2)._neg_view()}, "_rebuild_tensor_v2"),
+        (lambda: {"w": torch.ones(2)._neg_view()}, "negated"),
+        (lambda: {"w": torch.ones(2).to_sparse()}, "(sparse|layout)"),
     ],
 )
 def test_a_file_that_is_not_a_state_dict(tmp_path, form, saved, words):
@@ -149,7 +151,7 @@ def test_a_file_that_is_not_a_state_dict(tmp_path, form, saved, words):
         ({}, zipfile.ZIP_DEFLATED, "compressed"),
         ({"byteorder": b"big"}, zipfile.ZIP_STORED, "little-endian"),
         ({"0": b"\0" * 4}, zipfile.ZIP_STORED, "wrong size"),
-        ({"data.pkl": pickle.dumps({(1, 2): 3}, 2)}, zipfile.ZIP_STORED, "tuple as a key"),
+        ({"data.pkl": pickle.dumps({(1, 2): 3}, 2)}, zipfile.ZIP_STORED, "is not a named tensor"),
     ],
 )
 def test_a_zip_that_was_repacked(tmp_path, changes, compression, words):
@@ -159,6 +161,23 @@ def test_a_zip_that_was_repacked(tmp_path, changes, compression, words):
             new.writestr(name, changes.get(name.rpartition("/")[2], old.read(name)))
     with pytest.raises(CheckpointError, match=words):
         TorchFile(tmp_path / "b")
+
+
+def test_a_repacked_zip_is_not_read_at_the_offsets_that_torch_calculates(tmp_path):
+    (path,) = save(
+        tmp_path, {"a": torch.ones(99), "b": torch.zeros(99), "c": torch.ones(99)}, "zip"
+    )
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    with pytest.raises(CheckpointError, match="zipped again: 'b'"):
+        TorchFile(tmp_path / "b")
+
+
+def test_a_zip_is_read_whatever_the_defaults_of_torch_are(tmp_path):
+    (path,) = save(tmp_path, {"none": torch.ones(0), "w": torch.arange(3.0)}, "zip")
+    with torch.utils.serialization.config.patch({"load.mmap": True}), torch.device("meta"):
+        assert TorchFile(path).read("w").tolist() == [0, 1, 2]
 
 
 def test_a_zip_without_checksums(tmp_path):

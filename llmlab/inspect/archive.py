@@ -1,22 +1,30 @@
-"""A JSON document and tensors in one safetensors file, with a format version and a checksum."""
+"""Saved traces, calls and dumps, and the atomic write that every save goes through.
+
+Each is one safetensors file, whose metadata has a JSON document, a format version and a checksum.
+"""
 
 import json
 import os
 import platform
+import re
 import secrets
+import shutil
 import sys
+import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
+from llmlab.models.files import as_path as as_path
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +34,8 @@ _OPENERS = {
     "llmlab-call": "llmlab.replay",
     "llmlab-dump": "llmlab.verify",
 }
+_SCRATCH = re.compile(r"\.llmlab-(?P<machine>\w{8})-(?P<process>\d{1,9})-\w{12}\.partial")
+_LONGEST_SAVE = 24 * 3600  # seconds; on a shared disk, another machine's process cannot be checked
 
 
 def library_versions() -> dict[str, str]:
@@ -34,34 +44,55 @@ def library_versions() -> dict[str, str]:
     return found | {"python": platform.python_version()}
 
 
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise LlmlabError(f"{path!r:.80} is not a path. Give the name of a file.")
-    return Path(os.path.expanduser(path))
-
-
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A temporary file that takes the place of `path` once it is whole."""
+    """A temporary file to write, which replaces `path` only if the block finishes."""
     target = Path(os.path.realpath(as_path(path)))
-    if target.is_dir() or not target.parent.is_dir():
-        problem = "it is a folder" if target.is_dir() else "its folder does not exist"
-        raise LlmlabError(f"Cannot write {path}: {problem}. Choose another path.")
-    partial = target.with_name(f".llmlab-{secrets.token_hex(6)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        try:
+        if target.exists() and not target.is_file():
+            problem = "it is a folder" if target.is_dir() else "it is not an ordinary file"
+            raise LlmlabError(f"Cannot write {path}: {problem}. Choose another path.")
+        if not target.parent.is_dir():
+            raise LlmlabError(
+                f"Cannot write {path}: its folder does not exist. Choose another path."
+            )
+        with _scratch_folder(target.parent) as scratch:
+            partial = scratch / "file"
+            partial.touch()
             mode = partial.stat().st_mode  # safetensors would make the file private
-            yield partial
+            # What is written is made on the CPU, whatever the user's default device is.
+            is_elsewhere = torch.get_default_device().type != "cpu"
+            with torch.device("cpu") if is_elsewhere else nullcontext():
+                yield partial
             partial.chmod(mode)
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         why = getattr(error, "strerror", None) or error
         raise LlmlabError(f"Cannot write {path}: {why}. Choose another path.") from None
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder for one save. It is a folder because safetensors adds a temporary file of its own.
+
+    A killed process cannot remove its folder. So the name says which machine and process made it,
+    and each save first removes those that have been abandoned.
+    """
+    machine = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+    for other in parent.glob(".llmlab-*.partial"):
+        if owner := _SCRATCH.fullmatch(other.name):
+            with suppress(OSError):  # its own save may be removing it
+                dead = owner["machine"] == machine and not psutil.pid_exists(int(owner["process"]))
+                if dead or time.time() - other.stat().st_mtime > _LONGEST_SAVE:
+                    shutil.rmtree(other)
+    scratch = parent / f".llmlab-{machine}-{os.getpid()}-{secrets.token_hex(6)}.partial"
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write(
@@ -81,10 +112,10 @@ def write(
 
 @contextmanager
 def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
-    """The document and tensors. Whatever is missing from them, in the block, counts as damage."""
+    """The document and the tensors. An error in the block, such as a missing key, means damage."""
     file = as_path(path)
-    if not file.is_file():
-        problem = "is a folder" if file.is_dir() else "does not exist"
+    if not os.path.isfile(file):
+        problem = "is a folder" if os.path.isdir(file) else "does not exist"
         raise LlmlabError(f"{file} {problem}. Give the file of a saved {kind}.")
     advice = f"Copy it again, or save the {kind} again."
     try:
@@ -110,8 +141,11 @@ def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[st
 
 def is_ours(path: PathLike) -> bool:
     """Whether this is a file that `write` made, as opposed to a checkpoint."""
+    file = as_path(path)
+    if not os.path.isfile(file):
+        return False
     try:
-        with safe_open(as_path(path), "pt") as opened:
+        with safe_open(file, "pt") as opened:
             return (opened.metadata() or {}).get("format") in _OPENERS
     except (OSError, SafetensorError):
         return False

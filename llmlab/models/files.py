@@ -1,5 +1,6 @@
-"""Reads a checkpoint's small files, and recognises what a failed download leaves in their place."""
+"""Checks paths, reads small files, and recognises what a failed download leaves in their place."""
 
+import errno
 import json
 import os
 from itertools import chain
@@ -10,6 +11,25 @@ from llmlab.errors import CheckpointError, LlmlabError
 
 _LARGEST_FILE = 100_000_000  # bytes of JSON
 _DEEPEST = 64  # levels of nesting; printing or comparing a deeper value may overflow the stack
+
+
+def as_path(given: object, failure: type[LlmlabError] = LlmlabError) -> Path:
+    """A user's path with `~` expanded. One that no file could have raises `failure`."""
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if not name or not isinstance(name, str):
+        raise failure(f"{given!r:.80} is not a path. Give the name of a file.")
+    try:
+        name = os.path.expanduser(name)
+        os.lstat(name)
+    except ValueError:
+        raise failure(
+            f"{name!r:.80} is not a path: it has a character that no file's name can, such as NUL. "
+            "Remove that."
+        ) from None
+    except OSError as error:  # a file that is merely missing is the caller's business
+        if error.errno == errno.ENAMETOOLONG:
+            raise failure(f"{name!r:.80} is too long for a path. Give a shorter one.") from None
+    return Path(name)
 
 
 def read_bytes(path: Path) -> bytes:

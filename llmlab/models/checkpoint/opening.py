@@ -15,7 +15,7 @@ from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
 from llmlab.models.checkpoint.source import Source
 from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
-from llmlab.models.files import read_json, refuse_broken_link
+from llmlab.models.files import as_path, read_json, refuse_broken_link
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")
@@ -26,7 +26,7 @@ def open_source(source: object, revision: str | None = None, *, outline: bool = 
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
-    path = Path(os.path.expanduser(name)).absolute()
+    path = as_path(name, CheckpointError).absolute()
     refuse_broken_link(path)
     if not os.path.exists(path):
         if isinstance(source, str) and (on_hub := _hub_id(name)):
@@ -88,7 +88,7 @@ def _open_on_hub(
         source = GgufSource(name, beside, file, outline=True)  # from the header: fails early
         if not outline:
             source = GgufSource(name, beside, file)
-            repository.note_commit()
+            repository.use_offline()
         return source
     if file != CONFIG and not is_weights(file):
         raise _not_a_checkpoint_file(name)

@@ -1,5 +1,6 @@
 """One commit of a repository on the Hugging Face hub, and the cache's copy of its files."""
 
+import os
 import re
 import warnings
 from contextlib import suppress
@@ -13,33 +14,31 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class Repository:
-    """Downloads a file when it is first asked for. A push meanwhile changes nothing.
+    """A repository, pinned to one commit so that a push during a load cannot mix two versions.
 
-    When the hub does not answer, what was downloaded before stands in for it, and `failure` says
-    what happened.
+    Each file is downloaded when it is first asked for. If the hub does not answer, the copy in the
+    cache is used, and `failure` says what went wrong.
     """
 
     def __init__(self, name: str, revision: str | None) -> None:
         from huggingface_hub import constants, errors, model_info
+        from huggingface_hub.file_download import repo_folder_name
 
         if revision is not None and not (isinstance(revision, str) and revision):
             raise LlmlabError(f"revision must name a branch, tag or commit, not be {revision!r}.")
         self.name, self._revision = name, revision or "main"
         self.failure: str | None = None
         self._remote: set[str] = set()
-        cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-        self._ref = cache / "refs" / self._revision  # holds the commit to use offline
+        self._offline_copy = _cached_snapshot(name, self._revision)
         try:
             info = model_info(name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             if not _COMMIT.fullmatch(str(info.sha)):
                 raise ValueError("its answer names no commit")
         except Exception as error:  # the HTTP client's errors differ between hub versions
             self.failure = explain(error, name, self._revision)
-            self._commit = self._noted_commit() or self._revision
-            self.folder = cache / "snapshots" / self._commit
-            downloaded = _COMMIT.fullmatch(self._commit) and self.folder.is_dir()
-            if not downloaded or isinstance(error, errors.RevisionNotFoundError):
+            if self._offline_copy is None or isinstance(error, errors.RevisionNotFoundError):
                 raise CheckpointError(self.failure) from error
+            self.folder, self._commit = self._offline_copy, self._offline_copy.name
             if self._commit != revision and not isinstance(error, errors.OfflineModeIsEnabled):
                 warnings.warn(
                     f"Using the downloaded copy of {name}, commit {self._commit[:7]}. "
@@ -47,12 +46,13 @@ class Repository:
                     stacklevel=5,
                 )
         else:
+            cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
             self._commit = str(info.sha)
             self.folder = cache / "snapshots" / self._commit
             self._remote = {file.rfilename for file in info.siblings or ()}
 
     def listing(self) -> set[str]:
-        """The files in all its folders."""
+        """The paths of all its files, including those in subfolders."""
         here = (path for path in self.folder.rglob("*") if path.is_file())
         return self._remote | {path.relative_to(self.folder).as_posix() for path in here}
 
@@ -61,27 +61,27 @@ class Repository:
         from huggingface_hub import hf_hub_download
 
         path = self.folder / file
-        if file in self._remote and not path.is_file():
-            try:
+        if file in self._remote:
+            try:  # given a commit, it makes no request for a file that is in the cache
                 hf_hub_download(self.name, file, revision=self._commit, **download_options())
             except Exception as error:
                 reason = explain(error, self.name, self._revision)
                 raise CheckpointError(f"Downloading {file} failed. {reason}") from error
-        if not path.is_file():
+        if not os.path.isfile(path):
             return None
-        if self._noted_commit() is None:
-            self.note_commit()
+        if self._offline_copy is None:
+            self.use_offline()
         return path
 
     def peek(self, file: str, n_bytes: int) -> bytes:
-        """The start of a file that has yet to be downloaded; else, or on any trouble, nothing."""
+        """The start of a file, by a range request. Empty if it is cached or the request fails."""
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         if file not in self._remote or (self.folder / file).is_file():
             return b""
         with (
-            suppress(Exception),  # the download will meet the same trouble, and retry or report it
+            suppress(Exception),  # the download that follows will retry, or report the failure
             get_session().stream(
                 "GET",
                 hf_hub_url(self.name, file, revision=self._commit),
@@ -92,23 +92,35 @@ class Repository:
             return next(response.iter_bytes(n_bytes))  # a mirror may ignore the range
         return b""
 
-    def note_commit(self) -> None:
-        """Have offline mode use this commit. Until then, it keeps to an older, complete copy."""
-        if self._commit not in (self._revision, self._noted_commit()):
+    def use_offline(self) -> None:
+        """Make this commit the one that the branch means in offline mode.
+
+        `huggingface_hub.resolve_revision` does that as soon as it learns of a commit, so a plan or
+        a failed download would hide an older, complete copy. Call this once the weights are here.
+        """
+        known = self._offline_copy.name if self._offline_copy else None
+        if self._commit not in (self._revision, known):
+            ref = self.folder.parents[1] / "refs" / self._revision
             with suppress(OSError):  # a shared cache may be read-only
-                self._ref.parent.mkdir(parents=True, exist_ok=True)
-                self._ref.write_text(self._commit)
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self._commit)
+        self._offline_copy = self.folder
 
     def lacks(self, name: str, what: str, advice: str) -> CheckpointError:
         if self.failure is None:
             return CheckpointError(f"{name} has no {what}. {advice}")
         return CheckpointError(f"The downloaded copy of {name} has no {what}. {self.failure}")
 
-    def _noted_commit(self) -> str | None:
-        try:
-            return self._ref.read_text().strip() or None
-        except (OSError, ValueError):
-            return None
+
+def _cached_snapshot(name: str, revision: str) -> Path | None:
+    """The cache's folder for a branch, tag or commit, found without a request."""
+    from huggingface_hub import snapshot_download
+
+    try:  # with no patterns, it does not insist that the whole repository is there
+        found = snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+    except (OSError, ValueError):  # nothing is cached, or the name is not valid
+        return None
+    return Path(found) if _COMMIT.fullmatch(Path(found).name) else None
 
 
 def commit_of(path: Path) -> str | None:

@@ -26,7 +26,7 @@ _TEXT_FILES = (
 
 
 class HubSource(Source):
-    """The top of a repository, or the folder `inside` it. `weights` names a file there."""
+    """A repository, or the folder `inside` it. `weights` is the file that was named, if any."""
 
     def __init__(
         self, name: str, repository: Repository, inside: str = "", weights: str | None = None
@@ -37,10 +37,10 @@ class HubSource(Source):
         self.unreachable = repository.failure is not None
 
     def tensors(self) -> Mapping[str, TensorFile]:
-        for file in _TEXT_FILES:  # first, so that a copy that has its weights is whole offline
+        for file in _TEXT_FILES:  # before the weights, so a copy with weights works offline
             self.find(file)
         files = super().tensors()
-        self._repository.note_commit()
+        self._repository.use_offline()
         return files
 
     def listing(self) -> set[str]:

@@ -15,7 +15,7 @@ from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 
 _ROTARY_TABLES = tuple(f".rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
 _WRAPPERS = re.compile(r"(?:(?:module|_orig_mod)\.)*")
-_CHUNK = 2**22  # elements
+_CHUNK = 2**22  # elements that are compared at a time
 
 
 def match(
@@ -37,11 +37,11 @@ def match(
     head = replace(embed, name=f"{layout.head}.weight")
     differs = False
     if spec.tied and head.name in files:
-        if embed.name not in files:  # the head supplies both
+        if embed.name not in files:  # only the head is stored, and serves as the embedding too
             params["embed"]["embed.weight"] = params["head"]["logits.weight"] = head
         elif _same(files, embed, head):
             ignored.add(head.name)
-        else:  # as in transformers, a stored head that differs wins over the flag
+        else:  # as in transformers, a stored head that differs is used despite the config
             params["head"]["logits.weight"] = head
             differs = True
 
@@ -72,19 +72,21 @@ def match(
 
 
 def _wrapper(names: Iterable[str]) -> str:
-    """What `DataParallel` or `torch.compile` has put before every name."""
+    """The prefix that `DataParallel` or `torch.compile` added to every name, or `""`."""
     wrappers = {found[0] for found in map(_WRAPPERS.match, names) if found}
     return wrappers.pop() if len(wrappers) == 1 else ""
 
 
 def _as_saved(layout: Layout, names: Collection[str], wrapper: str) -> Layout:
+    """The layout, with the prefixes and the head's name that this checkpoint uses."""
     layout = layout.as_stored(names)
     if f"{layout.head}.weight" not in names and "lm_head.weight" in names:
-        layout = replace(layout, head="lm_head")  # as state_dict() calls it in every family
+        layout = replace(layout, head="lm_head")  # its name in every family's state_dict()
     return replace(layout, prefix=wrapper + layout.prefix, head=wrapper + layout.head)
 
 
 def _same(files: Mapping[str, TensorFile], embed: Param, head: Param) -> bool:
+    """Whether the stored embedding and head are equal, bit for bit."""
     a, b = embed.name, head.name
     first, second = files[a].entries[a], files[b].entries[b]
     if not first.dtype or first.dtype != second.dtype:
@@ -105,5 +107,6 @@ def _same(files: Mapping[str, TensorFile], embed: Param, head: Param) -> bool:
 
 
 def some(items: Iterable[str], most: int = 6) -> str:
+    """The first few items for a message, and a count of the rest."""
     listed = list(items)
     return "; ".join(listed[:most]) + (f" and {len(listed) - most} more" if listed[most:] else "")

@@ -8,7 +8,7 @@ from llmlab.models.architecture.config import Config
 ADAPTER_CONFIG = "adapter_config.json"
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "exl2": "EXL2"}
 _SIDE_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
-_MARKS = {  # a part of a tensor's name, in order of how much it tells
+_MARKS = {  # parts of tensor names that reveal a quantisation, the most specific first
     "g_idx": "GPTQ",
     "qweight": "AWQ or GPTQ",
     "SCB": "bitsandbytes",
@@ -40,7 +40,7 @@ def check_config(config: Config, name: str) -> None:
 
 
 def check_side_files(listing: Collection[str], name: str) -> None:
-    """For a folder that has no weights under the usual names."""
+    """Refuse a folder by its quantiser's config file, when no weights have the usual names."""
     for file, kind in _SIDE_FILES.items():
         if file in listing:
             raise _quantised(name, kind, f"it has {file}")

@@ -13,13 +13,13 @@ GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(
 
 @dataclass(frozen=True)
 class Splitting:
-    patterns: tuple[str, ...]  # each splits the parts that the one before has left
+    patterns: tuple[str, ...]  # applied in turn, each to the parts that the last one made
     nfc: bool = False
     whole_words: bool = False  # a word that is in the vocabulary is not built from merges
 
 
 def words(numbers: str) -> str:
-    """The pattern that Llama 3 and Qwen share, but for how they group digits."""
+    """The word pattern of Llama 3 and Qwen, which differ only in the pattern for `numbers`."""
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{numbers}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +32,7 @@ QWEN2 = Splitting((words(r"\p{N}"),), nfc=True)
 
 
 def pairs(merges: Iterable[str], ids: Mapping[str, int], origin: str) -> list[tuple[str, str]]:
-    """Merges as files spell them, checked against the vocabulary."""
+    """Parse merges of the form `"left right"`, and check them against the vocabulary."""
     found = []
     for number, merge in enumerate(merges, 1):
         left, _, right = merge.partition(" ")
@@ -56,7 +56,7 @@ def build(
     inner = tokenizers.Tokenizer(model)
     if splitting.nfc:
         inner.normalizer = normalizers.NFC()
-    own_split = splitting.patterns[-1] == GPT2_WORDS  # ByteLevel has it, after the prefix space
+    own_split = splitting.patterns[-1] == GPT2_WORDS  # `ByteLevel` has this pattern built in
     patterns = splitting.patterns[:-1] if own_split else splitting.patterns
     inner.pre_tokenizer = pre_tokenizers.Sequence(
         [

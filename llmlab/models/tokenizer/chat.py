@@ -21,9 +21,9 @@ Messages = Sequence[Mapping[str, Any]]
 
 _LONGEST = 2**24  # characters
 _SLOWEST = 10.0  # seconds of the thread's own time, so a busy machine does not count
-_DEADLINE = "llmlab.deadline"  # a variable that no template can spell
+_DEADLINE = "llmlab.deadline"  # the dot keeps templates from reading or setting it
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
-_CUT = "LLMLAB_CONTINUES_HERE"
+_CUT = "LLMLAB_CONTINUES_HERE"  # marks the end of an unfinished answer in the rendered text
 
 
 class ChatTemplate:
@@ -33,7 +33,7 @@ class ChatTemplate:
         self._text, self._origin, self._tokens = text, origin, tokens
 
     def render(self, messages: object, variables: Mapping[str, object]) -> str:
-        """It ends where the assistant's answer starts, or in the one that the messages end on."""
+        """The prompt for the assistant's answer. If the last message is one, it is left open."""
         checked = _checked(messages)
         last = checked[-1]
         if last["role"] != "assistant" or "add_generation_prompt" in variables:
@@ -51,11 +51,11 @@ class ChatTemplate:
                 f"The chat template in {self._origin} leaves out the assistant's last message, so "
                 "the model cannot continue it. End on the user's message."
             )
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims its messages
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        """At first use, so that a broken template does not keep the model from loading."""
+        """Compiled at first use, so that a broken template does not keep the model from loading."""
         try:
             sandbox = _Sandbox()
             guarded = _Guards().visit(sandbox.parse(self._text))
@@ -124,7 +124,7 @@ class _Generation(Extension):
 
 
 class _Guards(NodeTransformer):
-    """Jinja's sandbox has no hook for a loop's turns or for `~`, so these become filters."""
+    """Wraps loops and `~` in filters that limit time and size, which Jinja has no hook for."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)

@@ -32,16 +32,17 @@ _DEFAULT_TOKENS = {
 @dataclass(frozen=True)
 class Options:
     config: Config  # empty if there is no such file
-    kind: str  # transformers' class, without "Tokenizer"; "" for none in particular
+    kind: str  # the name of transformers' class, without "Tokenizer"; "" for the generic one
     added: Mapping[int, AddedToken]
     named: Mapping[str, AddedToken]  # by "bos_token" and the like
     unnamed: list[AddedToken]  # the other special tokens
 
     def stated(self, key: str) -> bool | None:
+        """A flag's value, or `None` if the file does not set it."""
         return None if self.config.values.get(key) is None else self.config.flag(key, default=False)
 
     def default_tokens(self) -> dict[str, str]:
-        """The class's special tokens, where the files do not speak of them."""
+        """The class's default special tokens, apart from those that the config sets."""
         defaults = _DEFAULT_TOKENS.get(self.kind, {})
         return {name: text for name, text in defaults.items() if name not in self.config.values}
 
@@ -91,7 +92,7 @@ def _kind(config: Config, model: Config) -> str:
         return _CLASSES.get(model_type, "")
     kind = str(declared).removesuffix("Fast").removesuffix("Tokenizer")
     generic = kind in ("PreTrained", "TokenizersBackend")
-    # transformers does not give these two Llama's rules, though their files name its class.
+    # Mistral and Phi-3 name LlamaTokenizer, but transformers gives them the generic class.
     return "" if generic or (kind == "Llama" and model_type in ("mistral", "phi3")) else kind
 
 

@@ -15,13 +15,14 @@ from llmlab.models.files import read_bytes
 
 SPACE = "▁"
 
-# Which stretches of text between special tokens get a space in front. "first" and "always" leave
-# alone one that starts with a space; "regardless" does not, as SentencePiece itself.
+# Special tokens cut a text into segments. This says which segments get a prefix space: none, the
+# first, or all. "first" and "always" skip a segment that already starts with a space. "regardless"
+# adds one even then, as SentencePiece itself does.
 Prefix = Literal["never", "first", "always", "regardless"]
 
 
 class Kind(IntEnum):
-    """SentencePiece's numbers, which GGUF has taken over."""
+    """The type of a piece. SentencePiece and GGUF use the same numbers."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -42,7 +43,7 @@ class Pieces:
     pieces: Sequence[Piece]  # by id
     prefix: Prefix
     unigram: bool = False  # else BPE
-    charsmap: bytes = b""  # the compiled normalisation
+    charsmap: bytes = b""  # SentencePiece's precompiled normalisation rules
     squeeze: bool = False  # runs of spaces become one, and those at the ends go
     split_defined: bool = True  # user-defined pieces are found after normalisation, not before
 
@@ -132,7 +133,8 @@ def _model(vocabulary: Pieces, *, whole_words: bool) -> models.Model:
     has_bytes = any(piece.kind == Kind.BYTE for piece in pieces)
     if vocabulary.unigram:
         return models.Unigram([piece[:2] for piece in pieces], unknown, has_bytes)
-    # SentencePiece has no list of merges: it joins the neighbours that make the best piece.
+    # SentencePiece has no list of merges. It joins the pair that makes the highest-scoring piece,
+    # so the merges are every split of every piece, in order of score.
     normal = {piece.text: piece.score for piece in pieces if piece.kind == Kind.NORMAL}
     merges = [
         (text[:cut], text[cut:])

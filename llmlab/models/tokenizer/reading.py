@@ -27,7 +27,7 @@ _SPLITTINGS = {
 
 
 def read_tokenizer(source: Files, config: Config) -> Tokenizer | None:
-    """From the first that there is of tokenizer.json, tokenizer.model and vocab.json."""
+    """Built from tokenizer.json, or else tokenizer.model, or else vocab.json and merges.txt."""
     path = (
         source.find("tokenizer.json") or source.find("tokenizer.model") or source.find("vocab.json")
     )
@@ -72,7 +72,7 @@ def read_tokenizer(source: Files, config: Config) -> Tokenizer | None:
 
 
 def read_eos_ids(source: Files, config: Config) -> frozenset[int]:
-    """From the first file that names any."""
+    """The ids that end a text, from generation_config.json or else from the model's config."""
     sections = [config, config.section("text_config")]
     if path := source.find("generation_config.json"):
         sections.insert(0, Config(read_json(path), str(path)))
@@ -86,7 +86,7 @@ def read_eos_ids(source: Files, config: Config) -> frozenset[int]:
 
 
 def _from_json(path: Path, options: Options) -> tokenizers.Tokenizer:
-    """The file's rules stand, but for the space in front, which the config has the say on."""
+    """Use the file's rules, except that tokenizer_config.json decides on a prefix space."""
     inner = read_tokenizer_json(path)
     wanted = options.stated("add_prefix_space")
     if options.kind == "Llama" and (prefixed := _plain_prefix(inner)) is not None:
@@ -101,7 +101,7 @@ def _from_json(path: Path, options: Options) -> tokenizers.Tokenizer:
 
 
 def _plain_prefix(inner: tokenizers.Tokenizer) -> bool | None:
-    """Whether it puts a space in front; `None` if it does more than spell spaces as pieces."""
+    """Whether it adds a prefix space. `None` if it has rules beyond SentencePiece's for spaces."""
     steps = []
     for part, key in ((inner.normalizer, "normalizers"), (inner.pre_tokenizer, "pretokenizers")):
         if part is not None:
@@ -127,7 +127,7 @@ def _llama_prefix(options: Options, prefixed: bool) -> pieces.Prefix:
 
 def _from_pieces(path: Path, options: Options) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     vocabulary, tokens = pieces.read_model(path)
-    # Fine-tuned models give new names to pieces that were held in reserve.
+    # Fine-tuned models rename reserved pieces, by listing an added token under the same id.
     kept = {piece.text for i, piece in enumerate(vocabulary.pieces) if i not in options.added}
     names = {i: token.content for i, token in options.added.items() if token.content not in kept}
     renamed = [p._replace(text=names.get(i, p.text)) for i, p in enumerate(vocabulary.pieces)]
@@ -140,7 +140,7 @@ def _from_pieces(path: Path, options: Options) -> tuple[tokenizers.Tokenizer, di
     elif prefixed:
         if options.stated("legacy") is False:
             vocabulary = replace(vocabulary, prefix="first")
-        for token in options.added.values():  # else it would be looked for with a space in front
+        for token in options.added.values():  # normalised, it would match only after a space
             token.__setstate__(token.__getstate__() | {"normalized": False})
     return pieces.build(vocabulary, str(path)), tokens
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, processors
 def add_tokens(
     inner: tokenizers.Tokenizer, added: Mapping[int, AddedToken], special: Iterable[AddedToken]
 ) -> list[str]:
-    """Returns a phrase for each token of `added` that does not get its id."""
+    """Add the tokens, and describe each of `added` that gets another id than the one listed."""
     inner.add_tokens([added[token_id] for token_id in sorted(added)])
     known = {token.content for token in inner.get_added_tokens_decoder().values()}
     inner.add_tokens([token for token in special if token.content not in known])
@@ -33,7 +33,7 @@ def set_ends(inner: tokenizers.Tokenizer, start: str | None, end: str | None) ->
 
 
 def start_ids(inner: tokenizers.Tokenizer) -> list[int]:
-    """What it puts before a text."""
-    encoded = inner.encode(inner.id_to_token(0) or "")  # a small vocabulary may lack any letter
+    """The ids that the tokenizer puts before every text."""
+    encoded = inner.encode(inner.id_to_token(0) or "")  # a text that it surely can encode
     first = next((i for i, part in enumerate(encoded.sequence_ids) if part is not None), None)
     return list(encoded.ids[:first])

@@ -1,18 +1,22 @@
 """Text to ids, and ids to text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import tokenizers
 
-from llmlab.errors import LlmlabError
+from llmlab.errors import LlmlabError, whole_number
 from llmlab.models.tokenizer.chat import ChatTemplate, Messages
 from llmlab.models.tokenizer.partial import spell_piece
 
 _INCOMPLETE = "\ufffd"  # what a decoder gives for part of a character
+_LARGEST_ID = 2**32 - 1  # the library's limit
 
 
 class Tokenizer:
-    """`model.tokenizer`."""
+    """Turns text and conversations into token ids, and back. It is `model.tokenizer`."""
 
     def __init__(self, inner: tokenizers.Tokenizer, template: ChatTemplate | None = None) -> None:
         self._inner = inner
@@ -24,6 +28,10 @@ class Tokenizer:
         """The ids of a text, after the start token if the checkpoint asks for one."""
         if not isinstance(text, str):
             raise LlmlabError(f"encode takes a string, not {text!r:.80}.")
+        if not isinstance(add_special_tokens, bool | np.bool_):
+            raise LlmlabError(
+                f"add_special_tokens is True or False, not {add_special_tokens!r:.80}."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -36,10 +44,15 @@ class Tokenizer:
             ) from None
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=False))
+        """The text of a list, array or tensor of ids, including its special tokens."""
+        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        if isinstance(listed, str | Mapping) or not isinstance(listed, Iterable):
+            raise LlmlabError(f"decode takes a list of token ids, as in [5, 7], not {ids!r:.80}.")
+        return str(self._inner.decode(list(map(_token_id, listed)), skip_special_tokens=False))
 
     def token_text(self, token_id: int) -> str:
         """One token, for display. Bytes that are only part of a character read `<0xF0>`."""
+        token_id = _token_id(token_id)
         text, piece = self.decode([token_id]), self._inner.id_to_token(token_id)
         return spell_piece(piece) if piece and _INCOMPLETE in text else text
 
@@ -60,12 +73,20 @@ class Tokenizer:
         return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
 
 
+def _token_id(value: Any) -> int:
+    """An id beyond the vocabulary passes, since models pad their embeddings. It has no text."""
+    with suppress(AttributeError, ValueError, RuntimeError):
+        value = value.item()  # an array or a tensor of one element
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return whole_number("A token id", value, 0, _LARGEST_ID)
+
+
 class TextStream:
     """Decodes new tokens after a prompt. Part of a character is held back until it is whole."""
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._context = list(prompt)  # some decoders drop a leading space without it
+        self._context = list(prompt)  # without earlier tokens, some decoders drop a leading space
         self._pending: list[int] = []
 
     def push(self, token_id: int) -> str:

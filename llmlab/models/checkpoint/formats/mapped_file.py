@@ -1,7 +1,8 @@
-"""A file that holds its tensors' values as they lie in memory.
+"""A file whose tensors are stored uncompressed, so that they can be memory-mapped.
 
-A tensor is either read into memory of its own or viewed in place, as its device demands. A view is
-read-only, and PyTorch does not know that: a write to one would end the process.
+A tensor that is placed on a device is read into its own memory. One on `"disk"` is a view of the
+mapped file. The mapping is read-only and PyTorch does not know that, so writing to a view would
+crash the process.
 """
 
 import mmap
@@ -67,7 +68,10 @@ class MappedFile(TensorFile):
         return tensor if span.strides is None else _shaped(tensor, span).contiguous()
 
     def _window(self, span: Span) -> tuple[int, Tensor]:
-        """The bytes of all the tensors that start in the same gibibyte, and their offset."""
+        """The mapping that covers `span`, and its offset in the file.
+
+        Tensors that start in the same gibibyte of the file share a mapping.
+        """
         index = span.start // _WINDOW
         if index not in self._windows:
             offset = index * _WINDOW

@@ -1,4 +1,4 @@
-"""What every format of weights file offers: its tensors by name, for as long as it is unchanged."""
+"""The base of every weights format: tensors by name, and a check that the file is unchanged."""
 
 import os
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ from llmlab.models.files import refuse_placeholder
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor as `TensorFile.read` gives it."""
+    """The shape and dtype that `TensorFile.read` will give for a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None if it cannot be read as floating-point values
@@ -25,7 +25,7 @@ class Entry:
 
 
 class TensorFile(ABC):
-    """A format gives `_index` and `_read`. One whose tensors can be mapped also gives `view`."""
+    """A format implements `_index` and `_read`, and overrides `view` if it can be mapped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +65,7 @@ class TensorFile(ABC):
         return tensor if rows is None else tensor[rows]
 
     def unmap(self) -> None:  # noqa: B027  (a format that maps nothing has nothing to do)
-        """Let go of whatever `view` has mapped."""
+        """Release the memory mappings that `view` made."""
 
     @abstractmethod
     def _index(self, file: BinaryIO, size: int) -> Mapping[str, Entry]:

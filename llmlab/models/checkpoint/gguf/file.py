@@ -1,4 +1,4 @@
-"""One GGUF file. Floating-point tensors are mapped as they are, and quantised ones widened."""
+"""One GGUF file. Floating-point tensors are mapped, and quantised ones dequantised to float32."""
 
 import math
 import sys
@@ -16,17 +16,17 @@ from llmlab.errors import CheckpointError
 from llmlab.models.checkpoint.formats.mapped_file import FLOATS, MappedFile, Span
 from llmlab.models.checkpoint.gguf.header import Listed, read_header
 
-_CHUNK = 2**20  # values that are widened at once, which bounds the temporaries
+_CHUNK = 2**20  # values dequantised at a time, to bound the temporary arrays
 
 
 @dataclass(frozen=True)
 class Quantised(Span):
-    """Each row is a whole number of blocks, which share a scale or several."""
+    """A quantised tensor. Each row is a whole number of blocks, each with its own scales."""
 
 
 class GgufFile(MappedFile):
     metadata: dict[str, Any]
-    # What the converter added to each norm's weight, and what reading takes off again.
+    # llama.cpp's converter adds 1 to Gemma's norm weights. Reading subtracts it again.
     norm_offset = 0.0
 
     def view(self, name: str, rows: Tensor | None = None) -> Tensor:
@@ -52,15 +52,26 @@ class GgufFile(MappedFile):
         return tensor - self.norm_offset if shifted else tensor
 
     def _index(self, file: BinaryIO, size: int) -> dict[str, Span]:
-        self.metadata, listed = read_header(file, size, self.path)
+        self.metadata, listed, alignment = read_header(file, size, self.path)
         spans = {name: self._span(name, each) for name, each in listed.items()}
         in_order = sorted(spans, key=lambda name: spans[name].start)
         for name, following in pairwise(in_order):
             if spans[name].end > spans[following].start:
                 raise self._damaged(f"has a damaged header: {name} overlaps {following}")
-        if spans and (end := spans[in_order[-1]].end) > size:
-            raise self._damaged(f"is truncated: it has {size:,} of {end:,} bytes")
+        if spans:
+            self._check_length(size, spans[in_order[-1]].end, alignment)
         return spans
+
+    def _check_length(self, size: int, end: int, alignment: int) -> None:
+        """The file must stop at `end`, where its last tensor does, or after that one's padding.
+
+        GGUF has no checksum, so the length is the only sign that bytes were inserted or lost.
+        """
+        padded = end + -end % alignment
+        if size < end:
+            raise self._damaged(f"is truncated: it has {size:,} of {end:,} bytes")
+        if size not in (end, padded):
+            raise self._damaged(f"is damaged: it has {size:,} bytes, and should have {padded:,}")
 
     def _span(self, name: str, listed: Listed) -> Span:
         gguf, (shape, type_id, start) = _library(), listed
@@ -71,7 +82,7 @@ class GgufFile(MappedFile):
                 "installed gguf package cannot widen",
                 "Upgrade it with `pip install -U gguf`, or take another quantisation",
             )
-        values, n_bytes = gguf.GGML_QUANT_SIZES[kind]  # of a block
+        values, n_bytes = gguf.GGML_QUANT_SIZES[kind]  # in one block
         if shape[-1] % values:
             raise self._damaged(f"has a damaged header: {name} is no whole number of blocks wide")
         end = start + math.prod(shape) // values * n_bytes
@@ -87,18 +98,21 @@ class Outline(GgufFile):
         self.path = path
         self.entries = self._index(start, sys.maxsize)
 
+    def _check_length(self, size: int, end: int, alignment: int) -> None:
+        """The length is not known until the file is downloaded."""
+
     def read(self, name: str) -> Tensor:
-        """Describing a model reads its rotary divisors, whose values a plan does not depend on."""
+        """Placeholder values. Only the rotary divisors are read, and a plan does not use them."""
         return torch.ones(self.entries[name].shape, device="cpu")
 
 
 def _widen(raw: Tensor, span: Span) -> Tensor:
-    """Bytes `[..., bytes in a row]` as float32 `[..., width]`."""
+    """Dequantise bytes `[..., bytes in a row]` to float32 `[..., width]`."""
     gguf, width = _library(), span.shape[-1]
     kind, rows = gguf.GGMLQuantizationType[span.stored_as], raw.reshape(-1, raw.shape[-1]).numpy()
     wide = torch.empty(len(rows), width, dtype=torch.float32, device="cpu")
     out, step = wide.numpy(), max(1, _CHUNK // width)
-    with np.errstate(all="ignore"):  # a scale that is not finite is for a trace to report
+    with np.errstate(all="ignore"):  # a NaN or infinite scale is kept, for a trace to report
         for first in range(0, len(rows), step):
             out[first : first + step] = gguf.dequantize(rows[first : first + step], kind)
     return wide.view(*raw.shape[:-1], width)

@@ -1,7 +1,9 @@
 """The metadata and the list of tensors at the start of a GGUF file.
 
-It is parsed here because the `gguf` package's reader maps the whole file, trusts the lengths that
-it finds there, and makes several arrays for each token of the vocabulary.
+It is parsed here rather than by the `gguf` package's `GGUFReader`, which is many times slower: that
+reader makes several NumPy arrays for each token of the vocabulary, which takes seconds at every
+load. It also trusts the lengths in a damaged header, and needs the whole file, whereas a plan for a
+model on the hub downloads only the header.
 """
 
 import struct
@@ -24,12 +26,13 @@ _MOST_ENTRIES = 2**17  # keys, or tensors
 class Listed(NamedTuple):
     shape: tuple[int, ...]  # in PyTorch's order, which is the reverse of the file's
     type_id: int
-    start: int  # in the file
+    start: int  # bytes from the start of the file
 
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Listed]
+    alignment: int  # bytes; each tensor is padded to a multiple of it
 
 
 def read_header(file: BinaryIO, size: int, path: Path) -> Header:
@@ -61,7 +64,8 @@ def read_header(file: BinaryIO, size: int, path: Path) -> Header:
             raise reader.damaged(f"{name} is misaligned or empty")
         listed[name] = Listed(tuple(shape[::-1]), type_id, offset)
     data = reader.position + -reader.position % alignment
-    return Header(metadata, {n: t._replace(start=data + t.start) for n, t in listed.items()})
+    tensors = {name: each._replace(start=data + each.start) for name, each in listed.items()}
+    return Header(metadata, tensors, alignment)
 
 
 class _Reader:
@@ -115,7 +119,7 @@ class _Reader:
                 return [self.string() for _ in range(length)]
             return list(self.unpack(f"{length}{self._code(type_id, key)}"))
         number = self.number(code := self._code(type_id, key))
-        # The shortest decimal is what the config had: an epsilon of 1e-5, not 9.9999997e-6.
+        # Undo the rounding to float32: the config's epsilon was 1e-5, not 9.9999997e-6.
         return float(np.format_float_scientific(np.float32(number))) if code == "f" else number
 
     def _code(self, type_id: int, key: str) -> str:

@@ -30,7 +30,7 @@ _FALCON_40B = {"ln1": "attn_norm_2", "ln2": "attn_norm"}
 
 
 def converted(architecture: str, spec: Spec, original: Layout, *, quantised: bool) -> Layout:
-    """Every matrix is `[out, in]`, and a fused one has all its queries first."""
+    """The layout in GGUF, where matrices are `[out, in]` and a fused QKV has all queries first."""
     names = _NAMES | (_GATED if spec.gated else {})
     if architecture == "falcon" and not spec.shared_norm:
         names |= _FALCON_40B

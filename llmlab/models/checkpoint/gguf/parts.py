@@ -11,11 +11,11 @@ from llmlab.models.checkpoint.gguf.file import GgufFile, Outline
 from llmlab.models.checkpoint.gguf.header import MAGIC
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I)
-_PEEKS = (2**20, 2**24, 2**27)  # bytes; the header holds the vocabulary
+_PEEKS = (2**20, 2**24, 2**27)  # bytes to fetch, in turn; the vocabulary makes a header long
 
 
 def starts_as_gguf(path: Path) -> bool:
-    """A store of models may name its files by their hash."""
+    """The suffix is not enough to go by: some model stores name their files by a hash."""
     try:
         with path.open("rb") as file:
             return file.read(4) == MAGIC
@@ -24,7 +24,7 @@ def starts_as_gguf(path: Path) -> bool:
 
 
 def open_parts(folder: Folder, file: str, *, outline: bool) -> list[GgufFile]:
-    """In order, whichever of them `file` is. The first has the model's metadata."""
+    """All parts of the model that `file` belongs to, in order. The first has its metadata."""
     open_one = _outline if outline else _open
     named = open_one(folder, file)
     count = _split(named).size("split.count", default=1, least=0, most=99_999)
@@ -67,7 +67,7 @@ def _open(folder: Folder, file: str) -> GgufFile:
 
 
 def _outline(folder: Folder, file: str) -> GgufFile:
-    """The file itself if it is here, or if its start cannot be had on its own."""
+    """Only the header of a file on the hub. If that cannot be fetched, the whole file."""
     for length in _PEEKS:
         if not (start := folder.peek(file, length)):
             break
@@ -75,7 +75,7 @@ def _outline(folder: Folder, file: str) -> GgufFile:
         try:
             return Outline(Path(folder.name, file), stream)
         except CheckpointError:
-            if stream.tell() < len(start):  # so more bytes would not help
+            if stream.tell() < len(start):  # the header is damaged, and not merely cut off
                 raise
             if len(start) < length:
                 break

@@ -9,7 +9,7 @@ from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.spec import Rotary
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 
-_DIVISORS = "rope_freqs.weight"  # what the converter makes of Llama 3's scaling
+_DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, as a divisor for each frequency
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 TENSORS = (_DIVISORS, _SHORT, _LONG)
 
@@ -19,7 +19,7 @@ _KINDS = {kind: kind for kind in ("none", "linear", "yarn", "longrope")}
 def options(
     stated: Config, tensors: Mapping[str, TensorFile], d_head: int, context: int
 ) -> dict[str, Any]:
-    """As `config.json` spells them."""
+    """The rotary options, under the keys that `config.json` uses."""
     dims = stated.size("rope.dimension_count", default=d_head, most=d_head)
     kind = stated.choice("rope.scaling.type", _KINDS, default="linear")
     factor = stated.number("rope.scaling.factor", "rope.scale_linear", default=0) or 1.0
@@ -37,7 +37,7 @@ def options(
             "rope_type": "longrope",
             "short_factor": _divisors(tensors[_SHORT], _SHORT, dims),
             "long_factor": _divisors(tensors[_LONG], _LONG, dims),
-            "attention_factor": 1.0,  # `adjusted` puts in the file's
+            "attention_factor": 1.0,  # `adjusted` applies the file's own factor
         }
     elif kind == "yarn":
         scaling = {
@@ -53,14 +53,14 @@ def options(
         "max_position_embeddings": context,
         "original_max_position_embeddings": trained,
         "rope_theta": stated.positive("rope.freq_base", default=10_000),
-        # It is multiplied by the head's size and rounded down, so it must not fall just short.
+        # The 0.5 keeps `int(factor * d_head)` from rounding down to `dims - 1`.
         "partial_rotary_factor": 1 if dims == d_head else (dims + 0.5) / d_head,
         "rope_scaling": scaling,
     }
 
 
 def adjusted(rotary: Rotary, stated: Config, tensors: Mapping[str, TensorFile]) -> Rotary:
-    """With what a config has no words for."""
+    """Add what `config.json` has no key for: the frequency divisors and the attention factor."""
     divisors = rotary.divisors
     if _DIVISORS in tensors:
         own = _divisors(tensors[_DIVISORS], _DIVISORS, rotary.dims)

@@ -27,7 +27,7 @@ from llmlab.placement.units import Unit
 
 
 class GgufSource(Source):
-    """`file` is in `folder`, which may be on the hub. No other kind of file there is read.
+    """`file` is in `folder`, which may be on the hub. Only GGUF files there are read.
 
     An `outline` downloads only headers. It serves for a plan, and cannot be loaded.
     """
@@ -103,7 +103,7 @@ def _architecture(metadata: Config, path: str) -> str:
 
 
 class _Section(Mapping[str, Any]):
-    """The keys under a prefix. It knows which nobody has asked for, so that none is lost unseen."""
+    """The metadata under a prefix. `unread` has the keys never looked up, for a warning."""
 
     def __init__(self, metadata: Mapping[str, Any], prefix: str) -> None:
         self._values = {

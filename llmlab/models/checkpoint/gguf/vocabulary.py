@@ -18,7 +18,7 @@ from llmlab.models.tokenizer.special import set_ends
 _KEY = "tokenizer.ggml."
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SPECIAL = (Kind.CONTROL, Kind.UNKNOWN)
-# A file has room for few end tokens, so llama.cpp knows the usual ones by their text.
+# GGUF has keys for only three end tokens, so llama.cpp also recognises these by their text.
 _ENDS = frozenset(
     {
         *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
@@ -41,12 +41,11 @@ def read(metadata: Config, path: str) -> tuple[Tokenizer | None, frozenset[int]]
         name: stated.size(f"{name}_token_id", default=defaults.get(name, -1), least=0, most=2**32)
         for name in (*_NAMED, "eot", "eom")
     }
-    ids = {
-        name: i for name, i in ids.items() if 0 <= i < len(texts)
-    }  # some files write -1 for none
+    # Some files write -1 for a token that they do not have.
+    ids = {name: i for name, i in ids.items() if 0 <= i < len(texts)}
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
     ends |= {i for i, text in enumerate(texts) if text in _ENDS and kinds[i] != Kind.NORMAL}
-    # Among Gemma's user-defined pieces, this one is the HTML tag.
+    # Only as a control token: in Gemma's vocabulary, "</s>" is the HTML tag.
     ends |= {i for i, text in enumerate(texts) if text == "</s>" and kinds[i] == Kind.CONTROL}
 
     if model == "llama":
@@ -105,7 +104,7 @@ def _from_pieces(
 
 
 def _strip_after_special(inner: tokenizers.Tokenizer) -> None:
-    """Phi-3's markers swallow the white space after them, which a file has no way to say."""
+    """Phi-3's special tokens absorb the white space after them. GGUF does not record that."""
     tokens = inner.get_added_tokens_decoder().values()
     inner.add_tokens(
         [
@@ -136,7 +135,7 @@ def _from_merges(
 
 
 def _listed(stated: Config, key: str, kind: type, default: list[Any] | None = None) -> list[Any]:
-    """With a `default`, it must be as long as that."""
+    """The list under `key`. With a `default`, it must have the same length as that."""
     values = stated.values.get(key, default)
     if type(values) is not list or not all(type(value) is kind for value in values):
         raise stated.error(key, f"must be a list of {kind.__name__}. Convert the model again")

@@ -103,6 +103,28 @@ def test_damage_is_named(draft, path, words):
         load(path)
 
 
+@pytest.mark.parametrize("inserted", [1, 3, 32, 1000])
+def test_bytes_inserted_before_the_data_are_refused(draft, path, inserted):
+    data = draft.quantise("Q8_0").write(path).read_bytes()
+    start = min(entry.start for entry in GgufFile(path).entries.values())
+    path.write_bytes(data[:start] + bytes(inserted) + data[start:])
+    with pytest.raises(CheckpointError, match=f"damaged: .* should have {len(data):,}"):
+        load(path)
+
+
+def test_the_last_tensor_has_all_of_its_padding_or_none(draft, path):
+    draft.metadata["general.alignment"] = 4096
+    data = draft.write(path).read_bytes()
+    entries = GgufFile(path).entries
+    end = max(entry.end for entry in entries.values())
+    assert len(data) - end > 3
+    path.write_bytes(data[:end])
+    assert GgufFile(path).entries == entries
+    path.write_bytes(data[: end - 10] + data[end - 7 :])
+    with pytest.raises(CheckpointError, match="should have"):
+        GgufFile(path)
+
+
 def test_no_damage_to_a_header_gets_past_as_another_exception(tmp_path, path):
     convert(checkpoint(tmp_path, "llama3", num_hidden_layers=1)).quantise("Q4_0").write(path)
     data, pick, refused = path.read_bytes(), random.Random(0), 0

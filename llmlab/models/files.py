@@ -23,8 +23,8 @@ def as_path(given: object, failure: type[LlmlabError] = LlmlabError) -> Path:
         os.lstat(name)
     except ValueError:
         raise failure(
-            f"{name!r:.80} is not a path: it has a character that no file's name can, such as NUL. "
-            "Remove that."
+            f"{name!r:.80} is not a path: it has a character that no file's name can, such as a "
+            "null byte. Remove that."
         ) from None
     except OSError as error:  # a file that is merely missing is the caller's business
         if error.errno == errno.ENAMETOOLONG:

@@ -80,7 +80,7 @@ def write(path, text):
 def test_a_path_that_no_file_could_have(readers, writers, tmp_path, name):
     for call in (readers | writers).values():
         for path in (f"{tmp_path}/{name}", tmp_path / name):
-            with pytest.raises(llmlab.LlmlabError, match=r"too long|such as NUL|no file|LlamaCpp"):
+            with pytest.raises(llmlab.LlmlabError, match=r"too long|null byte|no file|LlamaCpp"):
                 call(path)
     assert list(tmp_path.iterdir()) == []
 

@@ -38,7 +38,8 @@ def test_a_loaded_trace_is_the_same(half, path):
         return plant((1, 0, 3), math.inf)(x, site) if x.shape[1] == 1 else None
 
     with half.hook("blocks.1.mlp_out", change_then_fail):
-        run = llmlab.trace(half, ["héllo", "hi"], max_new_tokens=4, keep="*.0.*", temperature=1)
+        sampling = {"temperature": 1, "seed": 7}  # a few seeds end the text before the failing step
+        run = llmlab.trace(half, ["héllo", "hi"], max_new_tokens=4, keep="*.0.*", **sampling)
     run.save(path)
     loaded = llmlab.load_trace(str(path))
     for name in ("onsets", "text", "token_ids", "seed", "settings", "changes", "versions"):

@@ -12,7 +12,7 @@ from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import llama_cpp_flags
 from llmlab.placement.memory import HOST
 from llmlab.placement.placement import Placement, devices_of, gpu_numbers
-from llmlab.placement.plan import Plan
+from llmlab.placement.plan import Plan, details_of
 from llmlab.placement.units import describe_unit
 
 _TABLE_MODULES = ("rotary_emb", "drop", "emb_dropout")  # in a device_map, but without weights
@@ -25,7 +25,7 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
     GPU of the map, if it has one. Simulated devices become the GPUs after the real ones.
     """
     placement = _checked(placed).placement
-    modules = internals_of(placed).modules if isinstance(placed, Model) else placed._modules
+    modules = (internals_of(placed) if isinstance(placed, Model) else details_of(placed)).modules
     numbers = gpu_numbers(placement)
     whole = [d.compute for d in devices_of(placement).values() if not d.streamed and d.home != HOST]
     device_map: dict[str, int | str] = {}

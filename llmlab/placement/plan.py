@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_SPARE = 0.1  # of free memory, left for fragmentation, library workspaces and other programs
+_SPARE = 0.1  # share of free memory left for fragmentation, workspaces and other programs
 _PARTS = ["weights", "cache", "working", "total", "budget"]
 
 
@@ -28,6 +28,16 @@ class Request(Protocol):
     """What a plan was made from."""
 
     def to_code(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class PlanDetails:
+    """What a plan knows beyond its public fields. A memory of `None` stands for the disk."""
+
+    used: Mapping[Memory | None, Usage]
+    budgets: Budgets
+    modules: Mapping[Unit, list[str]]  # the names that transformers gives to each unit's modules
+    request: Request | None  # None for the plan of a live model
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,7 +52,7 @@ class Plan:
     _used: Mapping[Memory | None, Usage] = field(compare=False)
     _budgets: Budgets = field(compare=False)
     _modules: Mapping[Unit, list[str]] = field(compare=False)
-    _request: Request | None = field(default=None, compare=False)  # None for a live model's
+    _request: Request | None = field(default=None, compare=False)
 
     @property
     def usage(self) -> "pd.DataFrame":
@@ -79,6 +89,13 @@ class Plan:
             f"<b>Plan for {html.escape(self._title())}</b>"
             f"{self.placement._repr_html_()}{self._readable().to_html()}"
         )
+
+
+# What the rest of llmlab needs of a plan, and users do not.
+
+
+def details_of(plan: Plan) -> PlanDetails:
+    return PlanDetails(plan._used, plan._budgets, plan._modules, plan._request)
 
 
 def usage_table(used: Mapping[Memory | None, Usage], budgets: Budgets) -> "pd.DataFrame":

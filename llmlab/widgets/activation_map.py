@@ -28,7 +28,7 @@ class ActivationMap(ModelView):
     """Depth × token, with the onset or the fault ringed. A click opens a block."""
 
     _esm = module("map")
-    _block = traitlets.Dict().tag(sync=True)  # apart, so that a stream does not send it again
+    _block = traitlets.Dict().tag(sync=True)  # separate from `_shown`, so tokens do not resend it
     _needs_run = _needs_check = True
     _metric = "overview"
     _block_key: tuple[object, ...] = ()

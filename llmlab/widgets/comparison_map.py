@@ -15,7 +15,7 @@ from llmlab.inspect.comparing.error_map import ErrorMap, Mark, Reading, spot_wor
 from llmlab.inspect.pictures.grid import Spot
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.notebook import Still, unattended
-from llmlab.widgets.view import View, _static, clip, module
+from llmlab.widgets.view import STYLE, View, clip, module, read_static
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_POINTS, _MOST_LINES = 256, 24_576, 640, 6
 
@@ -26,10 +26,7 @@ def show_live(result: Comparison) -> None:
     if unattended():  # nobody can click, and a saved widget would open as an error
         display({"text/plain": repr(result), "text/html": picture}, raw=True)
         return
-    view = ComparisonMap(result)
-    bundle = view._repr_mimebundle_()
-    display(bundle[0] if isinstance(bundle, tuple) else bundle, raw=True)
-    Still(view._hub.name, "", picture, view.send)
+    ComparisonMap(result).show(picture)
 
 
 class _Holder(Hub):
@@ -59,8 +56,8 @@ class ComparisonMap(View):
     """Depth × token. A click shows that cell's sites, and their values beside the right ones."""
 
     _esm = module("comparison")
-    _css = View._css + _static("comparison.css")
-    _map = traitlets.Dict().tag(sync=True)  # apart, so that a click does not send it again
+    _css = STYLE + read_static("comparison.css")
+    _map = traitlets.Dict().tag(sync=True)  # separate from `_shown`, so clicks do not resend it
     _hub: _Holder
 
     def __init__(self, result: Comparison) -> None:
@@ -77,6 +74,12 @@ class ComparisonMap(View):
         self._row = self._errors.worst_row()
         super().__init__(_Holder(record))
         self._on_row(self._row)
+
+    def show(self, picture: str) -> None:
+        """Display the view, and under it the HTML `picture`, for when there is no kernel."""
+        bundle = self._repr_mimebundle_()
+        display(bundle[0] if isinstance(bundle, tuple) else bundle, raw=True)
+        Still(self._hub.name, "", picture, self.send)
 
     def __repr__(self) -> str:
         return clip(self._words, 20_000)

@@ -13,7 +13,7 @@ from llmlab.inspect.wording import file_stem
 from llmlab.models.model import Model
 from llmlab.placement.llama_cpp import llama_cpp_command
 from llmlab.placement.memory import HOST, memory_label, memory_name
-from llmlab.placement.plan import Plan
+from llmlab.placement.plan import Plan, details_of
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
 from llmlab.widgets.live.plan_sizing import PlanSizing
@@ -38,7 +38,7 @@ class DeviceSplit(View):
         "save": ("file_type",),
         "copy": ("kind",),
     }
-    _outcome: tuple[object, str] = None, ""  # a state, and what it took to get there
+    _outcome: tuple[object, str] = None, ""  # a split, and the message of the edit that led to it
     _revision = 0  # counts edits, so that the page can drop code that it copied before one
 
     def __init__(self, model: Model | Plan) -> None:
@@ -97,7 +97,7 @@ class DeviceSplit(View):
                     "name": memory_name(m),
                     "label": memory_label(m),
                     "colour": fills[memory_label(m)],
-                    "budget": plan._budgets.get(m),
+                    "budget": details_of(plan).budgets.get(m),
                     "editable": m in owned or (m == HOST and self._own is not None),
                     "removable": m in owned,
                 }

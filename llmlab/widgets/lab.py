@@ -13,7 +13,7 @@ from llmlab.widgets.kernel_grid import KernelGrid
 from llmlab.widgets.live.bench import bench_of
 from llmlab.widgets.run_panel import RunPanel
 from llmlab.widgets.verdict import Verdict
-from llmlab.widgets.view import View, show
+from llmlab.widgets.view import View, member_of, show
 
 _SIDE_BY_SIDE = 36  # blocks; with more, the split and the kernels each need the whole width
 
@@ -79,10 +79,10 @@ class Lab(ipywidgets.VBox):  # type: ignore[misc]
 
     def _settle(self) -> None:
         self._bench.wait(background=False)
-        if self._run not in self._bench.views:
+        if member_of(self._run) not in self._bench.views:
             raise LlmlabError("This Lab is closed. Make another with llmlab.Lab(model).")
 
     def _still(self) -> str:
-        run = still_of_run(self._bench)
-        parts = [run] if run else [self._verdict._still(), self._run._still(), self._map._still()]
-        return "".join([*parts, self._kernels._still()])
+        no_run = still_of_run(self._bench)
+        views = [self._kernels] if no_run else [self._verdict, self._run, self._map, self._kernels]
+        return no_run + "".join(draw() for view in views if (draw := member_of(view).still))

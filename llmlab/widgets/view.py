@@ -14,7 +14,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.model import Model
 from llmlab.widgets.live.bench import Bench, bench_of
-from llmlab.widgets.live.hub import Hub, error_words
+from llmlab.widgets.live.hub import Hub, Member, error_words
 from llmlab.widgets.words import with_labels
 
 _CHUNK = 2**19  # bytes of a file in one message
@@ -22,22 +22,27 @@ _SHEETS = ("common", "run", "verdict", "map", "split", "kernels", "export")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+)\.js";\n', re.MULTILINE)
 
 
+def read_static(name: str) -> str:
+    """The text of a script or style sheet that ships with the widgets."""
+    return files("llmlab.widgets").joinpath("static", name).read_text("utf-8")
+
+
+# All views carry the same sheet, so that it does not matter which one the page gets last.
+STYLE = "".join(read_static(f"{name}.css") for name in _SHEETS)
+
+
 def module(name: str) -> str:
-    """A module after those that it imports, as one text. The page has no way to fetch them."""
+    """A JavaScript module bundled with those that it imports, which the page cannot fetch."""
     parts: dict[str, str] = {}
 
     def read(each: str) -> None:
-        source = _static(f"{each}.js")
+        source = read_static(f"{each}.js")
         for needed in _IMPORT.findall(source):
             read(needed)
         parts[each] = _IMPORT.sub("", source)
 
     read(name)
     return "\n".join(parts.values())
-
-
-def _static(name: str) -> str:
-    return files("llmlab.widgets").joinpath("static", name).read_text("utf-8")
 
 
 def clip(text: str, most: int = 2000) -> str:
@@ -48,14 +53,14 @@ def clip(text: str, most: int = 2000) -> str:
 
 def show(widget: Any, view: "View", still: Callable[[], str] | None) -> None:
     """Display `widget`, which is `view` or holds it."""
-    if view not in view._hub.views:
+    if view._member not in view._hub.views:
         words = f"This {type(widget).__name__} is closed, or its model is gone. Make another."
         display({"text/plain": words}, raw=True)
         return
     bundle = widget._repr_mimebundle_()
     display(bundle[0] if isinstance(bundle, tuple) else bundle, raw=True)
     if still is not None:
-        view._hub.show_still(view, still)
+        view._hub.show_still(view._member, still)
 
 
 class View(anywidget.AnyWidget):
@@ -66,19 +71,28 @@ class View(anywidget.AnyWidget):
     A view with a method `_still` leaves that HTML in the saved notebook.
     """
 
-    # All views carry the same sheet, so that it does not matter which one the page gets last.
-    _css = "".join(_static(f"{name}.css") for name in _SHEETS)
+    _css = STYLE
     _shown = traitlets.Dict().tag(sync=True)
     _needs_run = _needs_check = False
-    _labels: ClassVar[Mapping[str, str]] = {}  # of its fields, by the names that errors use
-    _by_arguments: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # what tells two actions apart
+    _labels: ClassVar[Mapping[str, str]] = {}  # each field's label, by its name in error messages
+    # A queued action replaces an earlier one of its name, unless these arguments differ.
+    _by_arguments: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
         self._hub, self._answered, self._notice, self._action_id = hub, "", "", ""
         self._noticed: object = None  # the hub's moment when the notice was given
         self.on_msg(lambda _, message, __: self._receive(message))
-        hub.join(self)
+        self._member = Member(
+            needs_run=self._needs_run,
+            needs_check=self._needs_check,
+            sync=self._sync,
+            fail=self._fail,
+            send=self.send,
+            close=self.close,
+            still=getattr(self, "_still", None),
+        )
+        hub.join(self._member)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Let the run, its check and any other work finish. False means a `timeout`."""
@@ -86,8 +100,8 @@ class View(anywidget.AnyWidget):
 
     def close(self) -> None:
         """Remove the view. With a model's last view, its thread and its traces go too."""
-        if hasattr(self, "_hub") and self in self._hub.views:
-            self._hub.leave(self)
+        if hasattr(self, "_member") and self._member in self._hub.views:
+            self._hub.leave(self._member)
             self.layout.close()
         super().close()
 
@@ -95,7 +109,7 @@ class View(anywidget.AnyWidget):
         return f"<llmlab.widgets.{type(self).__name__}>"
 
     def _ipython_display_(self) -> None:
-        show(self, self, getattr(self, "_still", None))
+        show(self, self, self._member.still)
 
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -120,7 +134,7 @@ class View(anywidget.AnyWidget):
 
     def _receive(self, message: Mapping[str, Any]) -> None:
         if "visible" in message:
-            self._hub.note_visible(self, message["visible"])
+            self._hub.note_visible(self._member, message["visible"])
             return
         action, arguments = message["action"], message.get("arguments", {})
         target = tuple(str(arguments.get(name)) for name in self._by_arguments.get(action, ()))
@@ -148,6 +162,11 @@ class View(anywidget.AnyWidget):
         for start in starts:
             message = {"to": self._action_id, "name": name, "last": start == starts[-1]}
             self.send(message, [data[start : start + _CHUNK]])
+
+
+def member_of(view: View) -> Member:
+    """What other code may know of a view."""
+    return view._member
 
 
 class ModelView(View):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.diffing import coverage
+from llmlab.inspect.diffing.diff_record import DiffRecord
 from llmlab.inspect.diffing.examining import Examination
 from llmlab.inspect.diffing.findings import Findings
 from llmlab.inspect.diffing.measuring import Layout, Tokens
@@ -17,7 +18,7 @@ from llmlab.inspect.diffing.onsets import first_onset
 from llmlab.inspect.diffing.outputs import distance
 from llmlab.inspect.diffing.pairing import Twins, is_inside, pair
 from llmlab.inspect.diffing.recording import ROOT, float_dtypes
-from llmlab.inspect.diffing.result import Diff
+from llmlab.inspect.diffing.result import Diff, as_diff
 from llmlab.inspect.diffing.running import Runner, is_compiled, tensors_of
 from llmlab.inspect.diffing.values import Key, leaves, named
 from llmlab.inspect.diffing.weights import mismatches
@@ -60,19 +61,20 @@ def diff(module: nn.Module, reference: nn.Module, inputs: Any) -> Diff:
         apart = distance(output, leaves(exams[0].reference_output), layout(""), reference)
         shown = next((each for each in found if each.faults), found[0])
         doubts = [words for each in found for words in coverage.doubts(each, apart)]
-        return Diff(
+        record = DiffRecord(
             first=shown.faults[0] if shown.faults else None,
             kl=apart.kl,
             error=apart.error,
             onset=onset,
             notes=(*notes, *coverage.notes(shown, apart)),
-            _title=f"{_name(pairs[''].their_core)} against {_name(pairs[''].reference_core)}",
-            _inputs=_describe(arguments, layout("").tokens),
-            _doubts=tuple(dict.fromkeys(doubts)),
-            _faults=tuple(shown.faults),
-            _rows=tuple(shown.rows()),
-            _weights=tuple(map(str, weights)),
+            title=f"{_name(pairs[''].their_core)} against {_name(pairs[''].reference_core)}",
+            inputs=_describe(arguments, layout("").tokens),
+            doubts=tuple(dict.fromkeys(doubts)),
+            faults=tuple(shown.faults),
+            rows=tuple(shown.rows()),
+            weights=tuple(map(str, weights)),
         )
+        return as_diff(record)
 
 
 def _check_module(name: str, module: object) -> None:

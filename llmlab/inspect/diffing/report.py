@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llmlab import markup
 from llmlab.inspect import archive
 from llmlab.inspect.diffing import plots
-from llmlab.inspect.diffing.result import Diff
+from llmlab.inspect.diffing.diff_record import DiffRecord
 from llmlab.inspect.tracing.report import Report, document, write_page
 from llmlab.inspect.wording import percent
 
@@ -15,27 +15,27 @@ _MOST_LINES = 30  # of a table
 _LIBRARIES = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")
 
 
-def write_report(result: Diff, path: archive.PathLike) -> Report:
+def write_report(result: DiffRecord, path: archive.PathLike) -> Report:
     return write_page(path, lambda: _page(result))
 
 
-def _page(result: Diff) -> str:
+def _page(result: DiffRecord) -> str:
     loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in _LIBRARIES}
     versions = [pair for pair in (archive.library_versions() | loaded).items() if pair[1]]
-    nearest = sorted(result._rows, key=lambda row: -row.own / row.limit if row.limit > 0 else 0)
-    figure = plots.by_call("", "", result._rows, result.first)
+    nearest = sorted(result.rows, key=lambda row: -row.own / row.limit if row.limit > 0 else 0)
+    figure = plots.by_call("", "", result.rows, result.first)
     sections = {
         "Errors by submodule": markup.image(figure, "Errors by submodule"),
-        "Wrong modules": _table(["cause", "fault"], [(f.cause, f) for f in result._faults]),
-        "Weights that differ": _table([], [(words,) for words in result._weights]),
+        "Wrong modules": _table(["cause", "fault"], [(f.cause, f) for f in result.faults]),
+        "Weights that differ": _table([], [(words,) for words in result.weights]),
         "Largest own errors, against their limits": _table(
             ["site", "call", "type", "dtype", "own", "limit", "total"],
             [(*row[:4], *map(_share, row[4:7])) for row in nearest],
         ),
-        "Inputs": markup.text(result._inputs),
+        "Inputs": markup.text(result.inputs),
         "Versions": markup.table([], versions),
     }
-    return document(f"llmlab diff: {result._title}", result._verdict_html(), sections)
+    return document(f"llmlab diff: {result.title}", result.verdict_html(), sections)
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,15 +1,14 @@
 """The result of `llmlab.diff`."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from llmlab import colours, markup
+from llmlab import markup
 from llmlab.inspect.archive import PathLike
+from llmlab.inspect.diffing.diff_record import DiffRecord
 from llmlab.inspect.diffing.findings import ModuleFault, Row
 from llmlab.inspect.onsets.onset import Onset
-from llmlab.inspect.wording import percent, spell_kl
 from llmlab.passing import Checked
 
 if TYPE_CHECKING:
@@ -34,19 +33,18 @@ class Diff(Checked):
     error: float
     onset: Onset | None
     notes: tuple[str, ...]
-    _title: str
-    _inputs: str
-    _doubts: tuple[str, ...]  # why there is no all-clear, even if no module is wrong
-    _faults: tuple[ModuleFault, ...]
-    _rows: tuple[Row, ...]
-    _weights: tuple[str, ...]  # a sentence for each that differs
+    _record: DiffRecord
+
+    def __post_init__(self) -> None:
+        # After `dataclasses.replace(result, first=...)`, the verdict must follow the new fields.
+        object.__setattr__(self, "_record", replace(self._record, **_public_fields(self)))
 
     @property
     def passed(self) -> bool:
         """No submodule is wrong, no parameter differs unnoticed, and the output is finite and near
         the reference's: within a KL of 0.05, or without logits within 10%.
         """
-        return self.first is None and not self._doubts
+        return self._record.passed
 
     @cached_property
     def table(self) -> "pd.DataFrame":
@@ -55,52 +53,38 @@ class Diff(Checked):
         """
         import pandas as pd
 
-        return pd.DataFrame(self._rows, columns=list(Row._fields))
+        return pd.DataFrame(self._record.rows, columns=list(Row._fields))
 
     def plot(self) -> "Figure":
         """A matplotlib figure of the errors, in the order in which the submodules returned."""
         from llmlab.inspect.diffing import plots
 
-        return plots.by_call(self._title, self._headline(), self._rows, self.first)
+        record = self._record
+        return plots.by_call(record.title, record.headline(), record.rows, record.first)
 
     def report(self, path: PathLike) -> "Report":
         """Write one HTML file for a bug tracker. It holds no inputs, and no whole weights."""
         from llmlab.inspect.diffing.report import write_report
 
-        return write_report(self, path)
-
-    def _headline(self) -> str:
-        output = f"The output is off by {percent(self.error)}"
-        if not math.isfinite(self.error):
-            output = "The output is not finite, or has another shape"
-        elif self.kl is not None:
-            output = spell_kl(self.kl)
-        if self.first is not None:
-            others = len({fault.site for fault in self._faults}) - 1
-            output *= self.error != 0  # which says nothing of integer outputs
-            parts = [str(self.first), f"Other modules wrong: {others:,}" * bool(others), output]
-        elif self._doubts:
-            parts = list(self._doubts)
-        else:
-            count = len({row.site for row in self._rows})
-            which = f"All {count:,} modules are" if count > 1 else "The module as a whole is"
-            parts = [f"{which} within rounding in a forward pass on {self._inputs}", output]
-        if self.onset is not None:
-            parts.append(f"First non-finite value: {self.onset}")
-        return ". ".join(filter(None, parts))
+        return write_report(self._record, path)
 
     def _verdict(self) -> str:
-        return ". ".join((self._headline(), *self.notes))
-
-    def _verdict_html(self) -> str:
-        colour = colours.RED if self.first else colours.GREEN if self.passed else colours.ORANGE
-        return markup.verdict(self._headline(), colour, ". ".join((self._title, *self.notes)))
+        return self._record.verdict()
 
     def __repr__(self) -> str:
-        return f"<Diff of {self._title}: {self._verdict()}>"
+        return f"<Diff of {self._record.title}: {self._verdict()}>"
 
     def _repr_html_(self) -> str:
         from llmlab.inspect.diffing import plots
 
-        figure = plots.by_call("", "", self._rows, self.first)
-        return self._verdict_html() + markup.image(figure, "Errors by submodule")
+        figure = plots.by_call("", "", self._record.rows, self.first)
+        return self._record.verdict_html() + markup.image(figure, "Errors by submodule")
+
+
+def as_diff(record: DiffRecord) -> Diff:
+    """The record as users get it."""
+    return Diff(**_public_fields(record), _record=record)
+
+
+def _public_fields(source: Diff | DiffRecord) -> dict[str, Any]:
+    return {f.name: getattr(source, f.name) for f in fields(Diff) if f.name != "_record"}

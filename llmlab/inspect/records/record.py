@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmlab.dtypes import dtype_name
+from llmlab.inspect.records import stats
 from llmlab.inspect.records.stats import Measurement
-from llmlab.inspect.records.worst import Worst, worst_of
+from llmlab.inspect.records.worst import Peaks, Worst, largest_value
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.generation.history import History
@@ -83,7 +84,34 @@ class StepRecord:
     @cached_property
     def worst(self) -> Worst:
         """Read it only once the pass is over."""
-        return worst_of(list(self.sites.values()), list(self.settings.dtypes), self.ids.shape)
+        return _worst_of(list(self.sites.values()), list(self.settings.dtypes), self.ids.shape)
+
+
+def _worst_of(records: Sequence[SiteRecord], units: Sequence[Unit], shape: torch.Size) -> Worst:
+    """Reduce one pass to each unit's worst site at each token. `shape` is `[batch, tokens]`."""
+    # `table` has a row of record indices for each unit, padded with the index of an empty record.
+    numbers: dict[Unit, list[int]] = {unit: [] for unit in units}
+    for number, record in enumerate(records):
+        numbers[record.site.unit].append(number)
+    width = max(map(len, numbers.values())) + 1
+    table = np.array([row + [len(records)] * (width - len(row)) for row in numbers.values()])
+    m = np.array([*(r.measurement for r in records), np.zeros((6, *shape), np.float32)])
+    names = np.array([*(r.site.name for r in records), ""], object)
+    limits = np.array([*(largest_value(r.dtype) for r in records), 1.0], np.float32)
+
+    def pick(values: npt.NDArray[Any], rank: npt.NDArray[Any]) -> Peaks:
+        chosen = table[np.arange(len(units))[:, None, None], rank[table].argmax(1)]
+        return Peaks(np.take_along_axis(values, chosen, 0), names[chosen])
+
+    absmax = np.where(m[:, stats.FINITE] > 0, m[:, stats.ABSMAX], np.nan)
+    used = absmax / limits[:, None, None]
+    bad = m[:, stats.NAN :] > 0
+    kinds = ((bad.argmax(1) + 1) * bad.any(1)).astype(np.int8)
+    return Worst(
+        pick(absmax, np.nan_to_num(absmax, nan=-1)),
+        pick(used, np.nan_to_num(used, nan=-1)),
+        pick(kinds, kinds > 0),
+    )
 
 
 def batch_of(steps: Sequence[StepRecord], index: int) -> Batch:

@@ -168,7 +168,7 @@ class Bench(Hub):
 
     @property
     def _shows_runs(self) -> bool:
-        return any(view._needs_run for view in self.views)
+        return any(view.needs_run for view in self.views)
 
     def _hide(self, hidden: bool) -> None:
         super()._hide(hidden)

@@ -48,7 +48,7 @@ class Checker:
 
     @property
     def _wanted(self) -> TraceRecord | None:
-        shown = any(view._needs_check for view in self._hub.views)
+        shown = any(view.needs_check for view in self._hub.views)
         return self._runner.current if self.on and shown and not self._runner.running else None
 
     def _advance(self) -> None:

@@ -3,27 +3,28 @@
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from llmlab.errors import LlmlabError
 from llmlab.widgets.live.notebook import Still, follow_cells, unattended
 from llmlab.widgets.live.worker import Worker
 
-_FRAME = 0.1  # seconds between two pictures of a stream, at least
+_FRAME = 0.1  # the fewest seconds between two refreshes while tokens stream in
 _QUIET = 1.5  # seconds without a change before the pictures for a saved notebook are drawn
 
 
-class Member(Protocol):
-    _needs_run: bool
-    _needs_check: bool
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Member:
+    """A view, as its hub and the Lab see it."""
 
-    def _sync(self) -> None: ...
-
-    def _fail(self, error: BaseException) -> None: ...
-
-    def send(self, content: Any) -> None: ...
-
-    def close(self) -> None: ...
+    needs_run: bool  # it shows a run, so the prompt must be traced
+    needs_check: bool  # it shows the check of that run against float32
+    sync: Callable[[], None]  # sends the present state to the page
+    fail: Callable[[BaseException], None]  # shows an error in the view
+    send: Callable[[Any], None]  # sends a message to the page
+    close: Callable[[], None]
+    still: Callable[[], str] | None  # draws the HTML that stands for it in a saved notebook
 
 
 def error_words(error: BaseException) -> str:
@@ -68,7 +69,7 @@ class Hub:
         """Take in what has changed elsewhere, so that nothing acts on an earlier state."""
 
     def note_visible(self, view: Member, visible: bool) -> None:
-        """A page shows `view`, or has ceased to. In that case, any other that does will say so."""
+        """A page started or stopped showing `view`. If it stopped, ask whether others still do."""
         if visible:
             self._gone.discard(view)
             self._hide(False)
@@ -109,7 +110,7 @@ class Hub:
 
     @property
     def moment(self) -> object:
-        """Differs whenever a picture that was drawn before has ceased to be true."""
+        """A value that changes whenever pictures that were drawn earlier go out of date."""
         return None
 
     @property
@@ -128,9 +129,9 @@ class Hub:
             still.expire(self.moment)
         for view in self._shown_views:
             try:
-                view._sync()
+                view.sync()
             except Exception as error:
-                view._fail(error)
+                view.fail(error)
         end = time.monotonic()
         self._next_frame = end + max(_FRAME, 5 * (end - start))  # leave most time to the model
 
@@ -146,4 +147,4 @@ class Hub:
 
     def _failed(self, error: BaseException) -> None:
         for view in self._shown_views[-1:]:
-            view._fail(error)
+            view.fail(error)

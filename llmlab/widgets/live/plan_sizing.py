@@ -9,18 +9,19 @@ from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement, replace_memory
-from llmlab.placement.plan import Plan
+from llmlab.placement.plan import Plan, details_of
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.widgets.live.sizing import Sizing
 from llmlab.widgets.live.typed import read_count, read_size
 
 
 class PlanSizing(Sizing):
-    """The planner's split follows every edit. One made by hand stays until Auto, fit or not."""
+    """Every edit plans again. A split made by hand stays, fitting or not, until Auto is pressed."""
 
     def __init__(self, plan: Plan) -> None:
-        assert isinstance(plan._request, PlanRequest)
-        self._plan, self.request = plan, plan._request
+        request = details_of(plan).request
+        assert isinstance(request, PlanRequest)
+        self._plan, self.request = plan, request
 
     @property
     def plan(self) -> Plan:

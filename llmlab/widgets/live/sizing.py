@@ -12,7 +12,7 @@ from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import CPU, DISK, Device, parse_device
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import Placement, devices_of, replace_memory, simulated_of
-from llmlab.placement.plan import Plan, machine_budgets
+from llmlab.placement.plan import Plan, details_of, machine_budgets
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.widgets.live.runner import Runner
@@ -20,7 +20,7 @@ from llmlab.widgets.live.typed import about_field, read_count, read_size
 
 
 class Sizing(ABC):
-    """A method that changes something gives the words to show, and on an error changes nothing."""
+    """A method that makes a change returns a message to show. On an error it changes nothing."""
 
     _overflow: tuple[object, str] = None, ""
 
@@ -67,8 +67,9 @@ class Sizing(ABC):
     def overflow(self) -> str:
         """Why the split as it is does not fit, if it does not."""
         plan, workload = self.plan, self.workload
-        if self._overflow[0] != (key := (workload, plan.placement, plan._budgets)):
-            self._overflow = key, workload.overflow(plan.placement, plan._budgets)
+        budgets = details_of(plan).budgets
+        if self._overflow[0] != (key := (workload, plan.placement, budgets)):
+            self._overflow = key, workload.overflow(plan.placement, budgets)
         return self._overflow[1]
 
     def move(self, names: Sequence[str]) -> str:
@@ -79,11 +80,11 @@ class Sizing(ABC):
 
     def _check_room(self, placement: Placement, refusal: str) -> None:
         """An overflow is refused, unless it is no worse than it is now."""
-        plan, used = self.plan, self.workload.usage(placement)
+        now, used = details_of(self.plan), self.workload.usage(placement)
         worse = {
             memory: budget
-            for memory, budget in plan._budgets.items()
-            if used.get(memory, Usage()).total > plan._used.get(memory, Usage()).total
+            for memory, budget in now.budgets.items()
+            if used.get(memory, Usage()).total > now.used.get(memory, Usage()).total
         }
         if words := self.workload.overflow(placement, worse):
             raise OutOfMemoryError(f"{refusal}: {words}")
@@ -98,7 +99,7 @@ class Sizing(ABC):
         if left is None or not idle:
             return ""
         tried = Placement({**devices, left: Device(idle[0], idle[0])}.values())
-        words = self.workload.overflow(tried, {idle[0]: plan._budgets[idle[0]]})
+        words = self.workload.overflow(tried, {idle[0]: details_of(plan).budgets[idle[0]]})
         return words and f"No block fits on {idle[0].name}: {words}"
 
     def _simulated_device(self, name: str, size: str, lacks: Sequence[str]) -> SimulatedDevice:
@@ -191,7 +192,7 @@ class LiveSizing(Sizing):
         return ""
 
     def auto(self) -> str:
-        placement, passed_over = self.workload.arrange(self.plan._budgets)
+        placement, passed_over = self.workload.arrange(details_of(self.plan).budgets)
         moved = self._apply(placement)
         return f"{moved}. {passed_over or self._unused_words()}".rstrip()
 
@@ -201,7 +202,7 @@ class LiveSizing(Sizing):
     def _measure(self) -> tuple[Workload, Budgets]:
         """Free memory is read once for each state, so that the bars do not flicker."""
         engine, accelerators = engine_of(self._model), self.accelerators()
-        program = engine._program
+        program = engine.last_program
         key = program, self.context, accelerators
         if self._known is None or self._known[0] != key:
             blocks = [unit for name, unit in program.units.items() if isinstance(name, int)]

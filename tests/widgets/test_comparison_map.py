@@ -56,6 +56,7 @@ def test_a_view_that_no_page_shows_lets_its_comparison_go(model, show):
 
 SETUP = """
 import llmlab
+from llmlab.inspect.comparing.comparison import comparison_record
 model = llmlab.tiny("llama", placement="cpu", kernels="eager")
 def hook(x, site):
     x[1, 1, 3, 5] += 0.5
@@ -78,7 +79,8 @@ def test_clicks_and_keys_show_the_values_and_a_saved_notebook_has_the_picture(nb
     expect(title).to_have_text('block 2, token 3 "p"')
     expect(chosen).to_contain_text("attn.v")
     expect(worst.locator("td").last).to_have_text("+0.5")
-    got, right = nb.value("[float(x[1, 5]) for x in result._values('blocks.2.attn.v', 1, 3)]")
+    values = "comparison_record(result).values('blocks.2.attn.v', 1, 3)"
+    got, right = nb.value(f"[float(x[1, 5]) for x in {values}]")
     assert worst.locator("td").all_inner_texts()[:4] == ["1", "5", f"{got:.7g}", f"{right:.7g}"]
     page.get_by_label("Head", exact=True).press("ArrowDown")
     expect(worst.locator("td").first).to_have_text("0")

@@ -16,8 +16,9 @@ from torch.nn import functional
 
 from benchmarks.gpu.common import Table, arguments
 from llmlab.kernels import registry
-from llmlab.kernels.conformance.cases import CASES, LARGE_CASES, Case
 from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
+from llmlab.kernels.contract.cases import Case
+from llmlab.kernels.ops import KERNEL_OPS
 
 ROUNDS = 30
 PYTORCHS = "PyTorch's SDPA"  # with no wrapper, and free to choose its kernel
@@ -78,10 +79,11 @@ def medians(
 def main() -> None:
     device = torch.device(arguments(__doc__).device)
     if device.type == "cuda":
-        cases, rounds = list(LARGE_CASES), ROUNDS
+        cases, rounds = [case for op in KERNEL_OPS.values() for case in op.timed_cases], ROUNDS
         flush = torch.ones(2**29, dtype=torch.float16, device=device)
     else:
-        cases = list({case.op: case for case in CASES if case.quick and not case.options}.values())
+        every = (case for op in KERNEL_OPS.values() for case in op.cases)
+        cases = list({case.op: case for case in every if case.quick and not case.options}.values())
         flush, rounds = torch.empty(1), 1
     table = Table("op", "case, in float16", "kernel", "µs", "speed", "Python µs")
     for case in cases:

@@ -10,8 +10,8 @@ from torch import Tensor
 from llmlab.inspect.records.divergence import counted, mean_kl
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.cache import new_caches
-from llmlab.models.generation.run import Run
+from llmlab.models.forward.state import new_states
+from llmlab.models.generation.run import Run, Step
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
@@ -22,16 +22,9 @@ from llmlab.progress import progress_line
 Reached = Callable[[Call, Batch], None]
 
 
-def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[tuple[Batch, Tensor]]:
-    """Each pass of `run`, and the logits that `forward` gives. It ends at one not finite."""
-    while True:
-        batch = run.next_batch()
-        yield batch, (logits := forward(batch))
-        if run.finished or not is_finite([logits], [batch]):
-            return
-        run.sample(logits)
-        if run.finished:
-            return
+def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[Step]:
+    """Each pass of `run`, with the logits that `forward` gives. It ends at one not finite."""
+    return run.steps(forward, lambda batch, logits: is_finite([logits], [batch]))
 
 
 @contextmanager
@@ -52,9 +45,9 @@ def reference_run(
 ) -> tuple[list[Batch], list[Tensor]]:
     """The passes of `run` and their logits, in float32 with `eager`."""
     program = Program(source.spec, reference_settings(source.spec.n_blocks))
-    caches = new_caches(source.spec.n_blocks, run.cache_limit)
-    passes = list(passes_of(run, lambda batch: source.forward(program, batch, caches, observer)))
-    return [batch for batch, _ in passes], [logits for _, logits in passes]
+    states = new_states(source.spec, run.cache_limit)
+    passes = list(passes_of(run, lambda batch: source.forward(program, batch, states, observer)))
+    return [step.batch for step in passes], [step.logits for step in passes]
 
 
 def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, several, unknown
-from llmlab.kernels.ops import KERNEL_OPS, check_op
+from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
@@ -57,6 +57,14 @@ class Kernel:
 
 _kernels: dict[tuple[str, str], Kernel] = {}
 _revision = 0
+
+
+# The one kernel of each op that users cannot swap.
+FIXED = {
+    name: Kernel(name, "eager", op.definition, frozenset(op.options))
+    for name, op in OPS.items()
+    if not op.swappable
+}
 
 
 def revision() -> int:

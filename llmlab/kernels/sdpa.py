@@ -10,10 +10,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from llmlab.kernels import masks
 from llmlab.kernels.modes import Pinned
-from llmlab.kernels.ops import Upcast
+from llmlab.kernels.ops.attention import FUSED_QUERIES, Upcast
 from llmlab.kernels.registry import built_in
-
-CHUNK = 256  # queries that share one explicit mask
 
 # The masks made from a pass's padding or slopes, which go when that tensor does.
 _masks = WeakTensorKeyDictionary()
@@ -58,18 +56,18 @@ def attention(
             return _restore_nan(_fused(q, k, v, None, scale), q, k)
 
     def chunk(start: int) -> Tensor:
-        queries = q[:, :, start : start + CHUNK]
+        queries = q[:, :, start : start + FUSED_QUERIES]
         end = past + start + queries.shape[2]
         keys = range(0 if window is None else max(0, past + start + 1 - window), end)
-        make = _shared_mask if n_queries <= CHUNK else _mask
+        make = _shared_mask if n_queries <= FUSED_QUERIES else _mask
         mask = make(queries, k.shape[1], keys, padding, window, slopes)
         return _fused(queries, k[:, :, keys.start : end], v[:, :, keys.start : end], mask, scale)
 
-    if n_queries <= CHUNK:
+    if n_queries <= FUSED_QUERIES:
         return _restore_nan(chunk(0), q, k)
     out = torch.empty_like(q)
-    for start in range(0, n_queries, CHUNK):
-        out[:, :, start : start + CHUNK] = chunk(start)
+    for start in range(0, n_queries, FUSED_QUERIES):
+        out[:, :, start : start + FUSED_QUERIES] = chunk(start)
     return _restore_nan(out, q, k)
 
 

@@ -1,10 +1,8 @@
 """Taps for an attention kernel that runs outside a model."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
-from llmlab.kernels import eager
+from llmlab.kernels.ops.softmax import softmax
 
 
 class PlainTap:
@@ -14,18 +12,15 @@ class PlainTap:
         return value
 
     def softmax(self, scores: Tensor) -> Tensor:
-        return self("pattern", eager.softmax(scores))
+        return self("pattern", softmax(scores))
 
 
-class Stages(PlainTap):
-    """Keeps a copy of each inner result on the CPU. Those that are `given` replace the kernel's."""
+class KeepingTap(PlainTap):
+    """Keeps a copy of each inner result on the CPU."""
 
-    def __init__(self, given: Mapping[str, Tensor] | None = None) -> None:
-        self._given = given or {}
+    def __init__(self) -> None:
         self.found: dict[str, Tensor] = {}
 
     def __call__(self, stage: str, value: Tensor) -> Tensor:
-        stage = stage.removeprefix("attn.")
-        value = self._given.get(stage, value)
-        self.found[stage] = value.detach().to("cpu", copy=True)
+        self.found[stage.removeprefix("attn.")] = value.detach().to("cpu", copy=True)
         return value

@@ -60,7 +60,8 @@ class Model:
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""
-        logits = start_run(self, prompt, 0, Sampling()).forward()
+        run = start_run(self, prompt, 0, Sampling())
+        logits = run.forward(run.next_batch())
         return logits.clone() if simulated_home(logits) else logits
 
     def generate(
@@ -184,7 +185,8 @@ class Model:
         spec, engine = self._engine.spec, self._engine
         params = {param for unit in engine.store.params.values() for param in unit.values()}
         size = f"{sum(param.numel for param in params) / 1e6:,.1f}M parameters"
-        shape = f"{spec.n_blocks} blocks, width {spec.d_model:,}, {spec.n_heads} heads"
+        heads = " or ".join(dict.fromkeys(str(block.mixer.n_heads) for block in spec.blocks))
+        shape = f"{spec.n_blocks} blocks, width {spec.d_model:,}, {heads} heads"
         rows = running(engine.program)
         return (
             markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")

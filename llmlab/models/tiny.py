@@ -156,7 +156,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> None:
                 if kind == "bias":
                     tensors[param.name] = 0.1 * noise
                 elif site in NORMS:
-                    tensors[param.name] = 1 - spec.norm_offset + 0.2 * noise
+                    tensors[param.name] = 1 - spec.norm.offset + 0.2 * noise
                 else:
                     tensors[param.name] = noise * param.shape[1] ** -0.5
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -29,7 +29,7 @@ def costs(cards, step):
 
 def generating(cards, model, prompt="a"):
     run = start_run(model, prompt, 2, Sampling(stop_at_eos=False))
-    return costs(cards, lambda: run.sample(run.forward()))
+    return costs(cards, lambda: run.sample(run.forward(run.next_batch())))
 
 
 def tracing(cards, model, prompt="a", keep=None):
@@ -92,6 +92,6 @@ def test_sdpa_makes_one_mask_a_pass_and_takes_a_fused_kernel(cards, layout):
     run = start_run(model, ["a", "bc"], 2, Sampling())
     for _ in range(2):
         with cards.counting():
-            run.sample(run.forward())
+            run.sample(run.forward(run.next_batch()))
         assert cards.ops["arange"] == 1
         assert {op: n for op, n in cards.ops.items() if "sdpa" in op} == {"sdpa_fused": 4}

@@ -7,9 +7,10 @@ from torch.nn import functional
 from llmlab import LlmlabError, kernels
 from llmlab.dtypes import DTYPES
 from llmlab.kernels import eager, masks
-from llmlab.kernels.conformance.cases import CASES
 from llmlab.kernels.conformance.inputs import make_inputs
 from llmlab.kernels.ops import KERNEL_OPS
+
+CASES = [case for op in KERNEL_OPS.values() for case in op.cases]
 
 
 def checked(op, fn, **options):

@@ -12,8 +12,8 @@ import torch
 
 from llmlab import kernels
 from llmlab.inspect.judging.errors import judge
-from llmlab.inspect.judging.opcall import OpCall
 from llmlab.kernels import liger
+from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.triton import runtime
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import LAYOUTS

@@ -11,7 +11,7 @@ import torch
 import llmlab
 from llmlab import LlmlabError
 from llmlab.inspect.tracing.trace import trace_record
-from llmlab.models.forward import cache
+from llmlab.models.forward import state
 from llmlab.models.model import engine_of
 from llmlab.widgets.live import notebook
 from tests.support import load, plant, tiny
@@ -114,7 +114,7 @@ def test_stop_cuts_a_pass_between_two_blocks(model, make, step):
 
 
 def test_running_out_of_memory_in_mid_run_keeps_the_text_and_the_trace(model, make, monkeypatch):
-    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 1)  # so that it grows at token 11
+    monkeypatch.setattr(state, "_FIRST_CAPACITY", 1)  # so that it grows at token 11
     model.place({"0-3": (device := llmlab.SimulatedDevice("roomy", "1GiB"))})
     expected = llmlab.trace(model, "hello", max_new_tokens=6)
     model.place({"0-3": llmlab.SimulatedDevice("t4", device.peak + 30_000)})

@@ -20,7 +20,7 @@ from llmlab.inspect.tracing.keeping import site_bytes
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.cache import new_caches
+from llmlab.models.forward.state import cache_values, new_states
 from llmlab.models.model import Model, engine_of, token_text_of
 from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.program import Program
@@ -61,7 +61,7 @@ class Checking:
         limit = n_tokens if len(passes) > 1 else 0
         self._model, self._pause, self._recorded = model, pause, recorded
         self._source = Snapshot(engine, live=True)
-        self._caches = new_caches(engine.spec.n_blocks, limit)
+        self._states = new_states(engine.spec, limit)
         self._reference = default_reference(engine, limit)
         self._examiner = Examiner(
             self._reference, token_text_of(model), lambda *_: pause(), every_fault=True
@@ -111,7 +111,7 @@ class Checking:
     def _run(self, window: _Window, unit: Unit, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One unit's outputs, on the CPU."""
         program, batches = window
-        order, cache = list(program.units), self._caches.get(unit)
+        order = list(program.units)
         before = program.units[order[max(order.index(unit) - 1, 0)]].device.compute
         log = CallLog() if len(batches) > 1 else None
         observer: Observer = log or self._examiner
@@ -120,12 +120,12 @@ class Checking:
         for index, batch in enumerate(batches):
             self._pause()
             x = before.take(inputs[index]) if inputs else None
-            x = self._source.run_unit(program, unit, batch, x, cache, observer, held)
+            x = self._source.run(program, [unit], batch, x, self._states, observer, held)
             outputs.append(HOST.take(x))
         if log:
             log.play(self._examiner)
-        if cache:
-            cache.move(HOST)
+        if unit in self._states:
+            self._states[unit].move(HOST)
         return outputs
 
     def _match(self, batches: Sequence[Batch], site: str, total: Tensor) -> None:
@@ -194,7 +194,7 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
         )
         weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")
         needs.append(4 * weights + 3 * values)  # the reference's values, the model's, and copies
-    caches = 2 * spec.n_blocks * 2 * rows * spec.n_kv_heads * spec.d_head * length * 4
+    caches = 2 * 4 * sum(cache_values(spec, unit, rows, length) for unit in program.units)
     need, available = max(needs) + caches * (len(batches) > 1), HOST.available()
     if need > available:
         raise OutOfMemoryError(

@@ -122,7 +122,7 @@ def _passes(
     engine: Engine, run: Run, other: LiveReference | TraceReference, observer: Observer
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Each of the model's passes and its logits. A trace supplies the tokens."""
-    forward = partial(engine.forward, caches=run.caches, observer=observer)
+    forward = partial(run.forward, observer=observer)
     if isinstance(other, LiveReference):
         context = other.source.spec.context
         _, length = extent(run)
@@ -132,7 +132,7 @@ def _passes(
                 f"{context}. Use a shorter prompt, or fewer new tokens."
             )
         run.history.include(other.source.spec)
-        return passes_of(run, forward)
+        return ((step.batch, step.logits) for step in passes_of(run, forward))
     batches = other.batches(run.next_batch(), run.max_new_tokens, engine.spec)
     return ((batch, forward(batch)) for batch in batches)
 

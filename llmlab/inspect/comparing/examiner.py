@@ -12,16 +12,15 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
 from llmlab.inspect.judging.errors import Errors, judge, total_only
 from llmlab.inspect.judging.fault import Fault, FaultCause, SiteErrors, unit_of
-from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.judging.opcall import op_call, op_output
 from llmlab.inspect.judging.saved_calls import Case
 from llmlab.inspect.records import stats
 from llmlab.inspect.replaying.calls import explain_call
 from llmlab.inspect.reruns import Reached
 from llmlab.inspect.wording import percent, token_words
-from llmlab.kernels import registry
-from llmlab.kernels.ops import KERNEL_OPS
-from llmlab.kernels.taps import Stages
-from llmlab.models.architecture.steps import STEPS
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops.attention import visibility
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
@@ -91,9 +90,9 @@ class Examiner(Observer):
                 self._record(call, site.op, errors)
             return
 
-        if site.local == "attn.scores":
+        if site.holds == "scores":
             self._scores = value
-        elif site.local == "attn.pattern":
+        elif site.holds == "pattern":
             call = self._answerable(call, computed)
         ours = op_call(call) if site.op else OpCall("", (computed.cpu(),), {}, call.unit.dtype)
         theirs = reference.restate(ours, site)
@@ -108,12 +107,12 @@ class Examiner(Observer):
     def _answerable(self, call: Call, pattern: Tensor) -> Call:
         """An attention kernel answers for what it does to the scores after it reports them."""
         reported, self._scores = self._scores, None
-        if reported is None or call.stages.get("scores") is reported:
+        if reported is None or call.reported.get("scores") is reported:
             return call
         if judge(op_call(call), pattern.cpu()).excess.max() > 1:  # the softmax is at fault
             return call
-        backend = call.unit.bindings["attention"].kernel.backend
-        return replace(call, backend=backend, stages={**call.stages, "scores": reported})
+        backend = call.unit.kernel("attention").backend
+        return replace(call, backend=backend, reported={**call.reported, "scores": reported})
 
     def _record(self, call: Call, op: str | None, errors: Errors) -> Errors:
         site, unit, idle = call.site, call.unit, self._batch.idle
@@ -123,15 +122,17 @@ class Examiner(Observer):
         found = SiteErrors(
             shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
         )
-        if site.part_of is not None:
+        if site.part_of in self.steps[-1]:  # a step that comes after its site, as a clamp does
+            self._parts[shown.name], found = found, self.steps[-1][shown.name]
+        elif site.part_of is not None:
             self._parts[site.part_of] = found
             return errors
-        part = self._parts.pop(site.name, None)
-        if part is not None and part.errors.excess.max() > errors.excess.max():
+        part = self._parts.pop(shown.name, None)
+        if part is not None and part.errors.excess.max() > found.errors.excess.max():
             found = part._replace(
-                errors=errors._replace(own=part.errors.own, limit=part.errors.limit)
+                errors=found.errors._replace(own=part.errors.own, limit=part.errors.limit)
             )
-        self.steps[-1][site.name] = found
+        self.steps[-1][shown.name] = found
         return errors
 
     def _fault(
@@ -152,7 +153,8 @@ class Examiner(Observer):
         explanation = None
         if cause in ("kernel", "config", "weights") and math.isfinite(own) and not self.faults:
             assert isinstance(self._reference, LiveReference)
-            rotary = self._reference.source.spec.rotary_of(call.site.block or 0)
+            node = self._reference.node(call.site)
+            rotary = node.rotary if node else None
             explanation = explain_call(
                 theirs, call.site, computed, flagged, batch, rotary, self.batches[0]
             )
@@ -195,12 +197,12 @@ def _cause(
         fits = theirs.args[0][at].to(ours.dtype).isfinite().all()
         return "weights" if fits else "overflow"
     if judge(ours, computed).excess[at] <= 1:  # right for what it was given
-        if ours.op not in ("linear", "rms_norm", "layer_norm"):
-            return "config"
-        cast = [a.to(ours.dtype) for a in theirs.args[1:] if isinstance(a, Tensor)]
-        if not all(weight.isfinite().all() for weight in cast):
+        op = OPS[ours.op]
+        weights = [theirs.args[i] for i in op.places("weight") if theirs.args[i] is not None]
+        if not all(weight.to(ours.dtype).isfinite().all() for weight in weights):
             return "overflow"
-        return "config" if ours.op != "linear" and ours.args[-1] != theirs.args[-1] else "weights"
+        same_numbers = all(ours.args[i] == theirs.args[i] for i in op.places("number"))
+        return "weights" if weights and same_numbers else "config"
     if not math.isfinite(own) and not _eager_is_finite(ours, at):
         return "overflow"
     return "transfer" if ours.op == "copy" else "kernel"
@@ -208,16 +210,9 @@ def _cause(
 
 def _eager_is_finite(call: OpCall, at: tuple[int, int]) -> bool:
     row, token = at
-    if call.op == "copy":
-        return bool(call.args[0][at].to(call.dtype).isfinite().all())
-    if call.op in STEPS:
-        return bool(STEPS[call.op](call.args[0][at], call.args[1]).isfinite().all())
-    options = {
-        name: call.options[name] for name in KERNEL_OPS[call.op].options if name in call.options
-    }
-    if call.stage in ("qk", "scores"):  # the softmax could absorb what went wrong
-        stages = Stages()
-        registry.get(call.op)(*call.args, **options, tap=stages)
-        own = judge(call, stages.found[call.stage]).own[at]
-        return bool(own.isfinite())
-    return bool(registry.get(call.op)(*call.args, **options)[row][..., token, :].isfinite().all())
+    one, tokens = call.whole().row(row), slice(token, token + 1)
+    if call.result not in ("qk", "scores"):
+        return bool(OPS[call.op].plain(one, tokens).isfinite().all())
+    # The softmax could absorb what went wrong, so it is this result that counts.
+    values = OPS[call.op].plain(replace(one, result=call.result), tokens)
+    return bool((values.isfinite() | ~visibility(one, tokens)[1]).all())

@@ -6,12 +6,13 @@ its weights. The kernels still run a token at a time, with the shapes that they 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from llmlab.inspect.tracing.keeping import join
+from llmlab.models.architecture.sites import Holds
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.placement.memory import HOST
@@ -19,7 +20,7 @@ from llmlab.placement.memory import HOST
 
 def can_merge(batch: Batch, spec: Spec) -> bool:
     """Whether it is a decoding pass whose rotary tables do not depend on the tokens after it."""
-    thresholds = [r.threshold for r in (spec.rotary, spec.window_rotary) if r and r.threshold]
+    thresholds = [rotary.threshold for rotary in spec.rotaries if rotary.threshold]
     return batch.past > 0 and all(batch.positions.max() < limit for limit in thresholds)
 
 
@@ -50,14 +51,14 @@ class CallLog(Observer):
         self._entries: dict[str, list[_Entry]] = {}  # by site, in execution order
 
     def computed(self, call: Call, hooked: bool) -> None:
-        own = _per_token(call)
-        copy = replace(
-            call,
-            output=HOST.take(call.output),
-            args=tuple(HOST.take(arg) if i in own else arg for i, arg in enumerate(call.args)),
-            stages={name: HOST.take(value) for name, value in call.stages.items()},
-        )
-        self._entries.setdefault(call.site.name, []).append(_Entry(copy))
+        entries, call = self._entries.setdefault(call.site.name, []), call.with_all_keys()
+        args = list(call.args)
+        for index in _by_token(call):
+            # After the first pass, only the newest of the cached tokens is new.
+            args[index] = HOST.take(args[index][..., -1:, :] if entries else args[index])
+        reported = {name: HOST.take(value) for name, value in call.reported.items()}
+        copy = replace(call, output=HOST.take(call.output), args=tuple(args), reported=reported)
+        entries.append(_Entry(copy))
 
     def replaced(self, call: Call, value: Tensor) -> None:
         entries = self._entries[call.site.name]
@@ -77,27 +78,21 @@ class CallLog(Observer):
                 observer.replaced(call, join(site, hooked))
 
 
-def _per_token(call: Call) -> list[int]:
-    """Which arguments have an entry for each of the pass's tokens.
-
-    The others are weights and numbers, which are the same in every pass, or attention's keys and
-    values, of which each pass has all the earlier ones.
-    """
-    if call.site.op in ("embedding", "attention", "softmax"):
-        return [0]
+def _by_token(call: Call) -> list[int]:
+    """The arguments that have a token axis. The others are weights, numbers or absent."""
     return [i for i, arg in enumerate(call.args) if isinstance(arg, Tensor) and arg.ndim > 2]
 
 
 def _merged_call(calls: Sequence[Call], fused: bool) -> Call:
     last = calls[-1]
     args: list[Any] = list(last.args)
-    for index in _per_token(last):
-        axis = -1 if last.site.op == "embedding" else -2
-        args[index] = torch.cat([call.args[index] for call in calls], axis)
-    stages = {
-        name: join(last.unit.sites[f"attn.{name}"], [call.stages[name] for call in calls])
-        for name in last.stages
-        if not fused and all(name in call.stages for call in calls)
+    for index in _by_token(last):
+        args[index] = torch.cat([call.args[index] for call in calls], -2)
+    sites = {site.holds: site for site in last.unit.sites.values()}
+    reported = {
+        name: join(sites[cast(Holds, name)], [call.reported[name] for call in calls])
+        for name in last.reported
+        if not fused and all(name in call.reported for call in calls)
     }
     output = join(last.site, [call.output for call in calls])
-    return replace(last, output=output, args=tuple(args), stages=stages)
+    return replace(last, output=output, args=tuple(args), reported=reported)

@@ -9,17 +9,17 @@ from torch.nn import functional
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect import archive
-from llmlab.inspect.judging.opcall import OpCall
 from llmlab.inspect.records.record import batches_of
 from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
 from llmlab.inspect.tracing.trace_record import TraceRecord
-from llmlab.models.architecture import positions
+from llmlab.kernels import positions
+from llmlab.kernels.contract.call import OpCall
+from llmlab.models.architecture.outline import Node
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.architecture.steps import STEPS
 from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.cache import new_caches
+from llmlab.models.forward.state import new_states
 from llmlab.models.load import load
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
@@ -38,13 +38,11 @@ class LiveReference(Observer):
     def __init__(self, name: str, source: Snapshot, settings: Settings, limit: int) -> None:
         self.name, self.source, self.settings = name, source, settings
         self._program = Program(source.spec, settings)
-        self._caches = new_caches(source.spec.n_blocks, limit)
+        self._states = new_states(source.spec, limit)
         self._unit: Unit | None = None
         self._x: Tensor | None = None
         self._values: dict[str, Tensor] = {}
         self._held: dict[Key, Tensor] = {}
-        self._attention: dict[str, object] = {}  # its options in the current unit
-        self._step_value = 1.0  # the factor or cap of the current unit's step
 
     def start(self, batch: Batch) -> None:
         self._batch, self._unit, self._x = batch, None, None
@@ -54,9 +52,8 @@ class LiveReference(Observer):
         if site.unit != self._unit:
             self._unit, self._held = site.unit, {}
             self._values = {} if self._x is None else {"transfer": self._x}
-            cache = self._caches.get(site.unit)
-            self._x = self.source.run_unit(
-                self._program, site.unit, self._batch, self._x, cache, self, self._held
+            self._x = self.source.run(
+                self._program, [site.unit], self._batch, self._x, self._states, self, self._held
             )
         return self._values.get(site.local)
 
@@ -64,32 +61,34 @@ class LiveReference(Observer):
         self._values, self._held = {}, {}
         return self._x
 
-    def restate(self, call: OpCall, site: Site) -> OpCall:
-        """The model's call, with the reference's weights, tables and options."""
-        spec, unit = self.source.spec, self._program.units[site.unit]
-        if call.op == "embedding":
-            return replace(call, args=(self.source.rows(f"{site.module}.weight", call.args[0]),))
-        if call.op == "attention":
-            return replace(call, options=self._attention)
-        options = unit.bindings[call.op].options if call.op in unit.bindings else call.options
-        args = list(call.args)
-        if call.op == "rope":
-            rotary = spec.rotary_of(int(site.unit))
-            assert rotary is not None
-            args[1:] = positions.rotary_tables(rotary, self._batch.positions)
-        elif call.op in STEPS:
-            args[1] = self._step_value
-        elif call.op in ("linear", "rms_norm", "layer_norm"):
-            args[1] = self._weight(site, "weight")
-            if call.op != "rms_norm":
-                args[2] = self._weight(site, "bias")
-            if call.op != "linear":
-                args[-1] = spec.eps
-        return replace(call, args=tuple(args), options=options)
+    def node(self, site: Site) -> Node | None:
+        """How the reference computes a site. A transfer has no node."""
+        return self._program.units[site.unit].outline.nodes.get(site.local)
 
-    def _weight(self, site: Site, kind: str) -> Tensor | None:
-        """In float32, whatever the dtype in which the reference runs."""
-        param = self.source.store.params[site.unit].get(f"{site.module}.{kind}")
+    def restate(self, call: OpCall, site: Site) -> OpCall:
+        """The model's call, with the reference's weights, numbers, tables and options.
+
+        Those are in float32, whatever the dtype in which the reference runs.
+        """
+        node = self.node(site)
+        if node is None or call.op != node.op.name:  # a softmax on its own has none of those
+            return call
+        args = dict(zip(node.op.arguments, call.args, strict=True)) | dict(node.numbers)
+        if node.index:
+            args["rows"] = self.source.rows(
+                node.weights["weight"], getattr(self._batch, node.index)
+            )
+        else:
+            args |= {name: self._weight(site, role) for name, role in node.weights.items()}
+        if node.rotary:
+            args["cos"], args["sin"] = positions.rotary_tables(node.rotary, self._batch.positions)
+        options = dict(self._program.units[site.unit].options[site.local])
+        if call.op == "attention":
+            options |= {"padding": self._batch.padding, "slopes": node.slopes()}
+        return replace(call, args=tuple(args.values()), options=options)
+
+    def _weight(self, site: Site, role: str) -> Tensor | None:
+        param = self.source.store.params[site.unit].get(role)
         if param is None:
             return None
         key = Key(param, HOST, torch.float32)
@@ -99,13 +98,6 @@ class LiveReference(Observer):
 
     def computed(self, call: Call, hooked: bool) -> None:
         self._values[call.site.local] = call.output
-        if call.site.op in STEPS:
-            self._step_value = call.args[1]
-        if call.site.local == "attn.z":
-            self._attention = {
-                name: value.cpu() if isinstance(value, Tensor) else value
-                for name, value in call.options.items()
-            }
 
     def replaced(self, call: Call, value: Tensor) -> None:
         self._values[call.site.local] = value
@@ -200,4 +192,5 @@ def _trim(source: Snapshot, size: int) -> None:
 
 
 def _structure(spec: Spec) -> object:
-    return Program(spec, reference_settings(spec.n_blocks)).sites, spec.rotary and spec.rotary.dims
+    sites = Program(spec, reference_settings(spec.n_blocks)).sites
+    return sites, {rotary.dims for rotary in spec.rotaries}

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.references import LiveReference, TraceReference
-from llmlab.inspect.judging.attention import align_scores
 from llmlab.inspect.judging.errors import judge, truth
 from llmlab.inspect.judging.fault import SiteErrors
-from llmlab.inspect.judging.opcall import OpCall, op_call, op_output
+from llmlab.inspect.judging.opcall import op_call, op_output
 from llmlab.inspect.records import stats
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.ops.attention import align_scores
 from llmlab.models.engine.private import Snapshot
-from llmlab.models.forward.cache import BlockCache
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
-from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -77,14 +76,8 @@ class Rerun:
             if not any(self._program.sites[s.shown_as].unit == unit for s in bound.sites.values()):
                 inputs = self._source.run_steps(self._program, each, batches, inputs)
                 continue
-            if isinstance(reference, LiveReference):
-                # From its own run of this unit, it learns the options with which to restate an op.
-                theirs = Program(reference.source.spec, reference.settings)
-                there = theirs.units[each]
-                moved = [there.device.compute.take(x, there.dtype) for x in inputs]
-                _observed(reference.source, theirs, each, batches, moved, reference)
             reference.start(taker.start(batches[-1]))
-            inputs = _observed(self._source, self._program, each, batches, inputs, taker)
+            inputs = self._source.run_steps(self._program, each, batches, inputs, taker)
             if each == unit:
                 break
         return taker.pairs
@@ -92,24 +85,6 @@ class Rerun:
 
 def _fresh(reference: LiveReference) -> LiveReference:
     return LiveReference(reference.name, reference.source, reference.settings, 0)
-
-
-def _observed(
-    source: Snapshot,
-    program: Program,
-    unit: Unit,
-    batches: Sequence[Batch],
-    inputs: Sequence[Tensor],
-    observer: Observer,
-) -> list[Tensor]:
-    """One unit's part of every pass. The observer sees the last."""
-    last, held = batches[-1], dict[Key, Tensor]()
-    cache = BlockCache(last.past + last.ids.shape[1]) if len(batches) > 1 else None
-    outputs: list[Tensor] = []
-    for step, batch in enumerate(batches):
-        x, seen_by = inputs[step] if inputs else None, observer if batch is last else None
-        outputs.append(source.run_unit(program, unit, batch, x, cache, seen_by, held))
-    return outputs
 
 
 class _Taker(Observer):
@@ -138,14 +113,14 @@ class _Taker(Observer):
                 self.pairs[site.name] = _Pair(got, right, 0.0)
             return
         calls = [call]
-        if site.local == "attn.scores":
+        if site.holds == "scores":
             self._scores = value
-        elif site.local == "attn.pattern" and self._scores is not None:
+        elif site.holds == "pattern" and self._scores is not None:
             # The attention kernel answers for what it does to the scores after it reports them.
-            backend = call.unit.bindings["attention"].kernel.backend
-            stages = {**call.stages, "scores": self._scores}
-            if call.stages.get("scores") is not self._scores:
-                calls.append(replace(call, backend=backend, stages=stages))
+            backend = call.unit.kernel("attention").backend
+            reported = {**call.reported, "scores": self._scores}
+            if call.reported.get("scores") is not self._scores:
+                calls.append(replace(call, backend=backend, reported=reported))
         for each in calls:
             ours = (
                 op_call(each) if site.op else OpCall("", (self._before_hooks,), {}, call.unit.dtype)
@@ -157,7 +132,7 @@ class _Taker(Observer):
     def _pair(self, call: OpCall, output: Tensor, heads: int) -> _Pair:
         at = slice(self._token, self._token + 1)
         got, true = output[..., at, :].double(), truth(call, at)
-        if call.stage == "scores":
+        if call.result == "scores":
             got, true = align_scores(got, true, call)
         both = got, true.value
         if true.counted is not None:  # masked cells mean nothing

@@ -16,7 +16,7 @@ from llmlab.inspect.diffing.pairing import Twins
 from llmlab.inspect.diffing.recording import CallId, Recording, float_dtypes
 from llmlab.inspect.diffing.replaying import Point, Replay, fits
 from llmlab.inspect.diffing.running import Runner, StandIn
-from llmlab.inspect.judging.rounding import Precision
+from llmlab.kernels.contract.rounding import Precision
 from llmlab.progress import Tick
 
 _MARGIN = 1.5  # on the largest change that the disturbed runs showed

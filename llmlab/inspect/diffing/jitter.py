@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from llmlab.inspect.judging.rounding import U32
+from llmlab.kernels.contract.rounding import U32
 
 _LARGE = 2**18  # values in a weight matrix
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm"})

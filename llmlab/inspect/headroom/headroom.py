@@ -51,7 +51,7 @@ def headroom(
     rows = []
     for name, site in meter.program.sites.items():
         if site.part_of is None:
-            holder = torch.float32 if keeping.is_upcast(site, engine.spec.upcast) else target
+            holder = keeping.site_dtype(site, meter.program.units[site.unit], target)
             absmax = meter.absmax[name]
             rows.append((name, site.block, absmax, absmax / torch.finfo(holder).max))
     return Headroom.of(rows, model.name, dtype_name(target))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.inspect.judging.attention import align_scores, attention
-from llmlab.inspect.judging.opcall import OpCall
-from llmlab.inspect.judging.rounding import RULES, Precision, Truth
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.rounding import Precision, Truth
+from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops.attention import align_scores
 
 _CELLS = 2**22  # judged at a time, in float64
 
@@ -34,7 +35,7 @@ class Errors(NamedTuple):
 
 def truth(call: OpCall, tokens: slice) -> Truth:
     precision = Precision.of(call.dtype)
-    found = (attention if call.op == "attention" else RULES[call.op])(call, tokens, precision)
+    found = OPS[call.op].rule(call, tokens, precision)
     return found._replace(slack=found.slack + precision.tiny)
 
 
@@ -80,10 +81,10 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     inherited = total = torch.full((len(got), got.shape[2]), torch.nan, dtype=torch.float64)
     if reference is not None:
         wanted = by_head(reference.double())
-        visible = true.counted if call.stage in ("qk", "scores") else None
+        visible = true.counted if call.result in ("qk", "scores") else None
         inherited = _relative(by_head(true.value), wanted, visible)
         total = _relative(got, wanted, visible)
-    if call.stage == "scores":
+    if call.result == "scores":
         got, true = align_scores(got, true, call)
 
     value, slack = by_head(true.value), by_head(true.slack)

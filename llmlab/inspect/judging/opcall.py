@@ -1,51 +1,23 @@
-"""A call of an op as plain data, apart from the model that made it."""
-
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+"""Turns what an observer is told about a site into the call that an op's rule can judge."""
 
 import torch
 from torch import Tensor
 
+from llmlab.kernels.contract.call import OpCall
 from llmlab.models.program.events import Call
 
 
-@dataclass(frozen=True)
-class OpCall:
-    op: str
-    args: tuple[Any, ...]
-    options: Mapping[str, Any]
-    dtype: torch.dtype  # the unit's, which sets how coarsely a correct kernel may round
-    stage: str = "z"  # for attention, the result in question
-    stages: Mapping[str, Tensor] = field(default_factory=dict)  # those reported before it
-
-    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "OpCall":
-        def each(value: Any) -> Any:
-            return fn(value) if isinstance(value, Tensor) else value
-
-        return replace(
-            self,
-            args=tuple(map(each, self.args)),
-            options={name: each(value) for name, value in self.options.items()},
-            stages={name: fn(value) for name, value in self.stages.items()},
-        )
-
-    def whole(self) -> "OpCall":
-        """The kernel's call, without attention's inner results."""
-        return replace(self, stage="z", stages={})
-
-
 def op_call(call: Call) -> OpCall:
-    """The call behind a site, on the CPU. A site that no kernel computes has an empty op."""
+    """The call behind a site, on the CPU. A value that is passed on is its own argument."""
+    call = call.with_all_keys()
     site, dtype = call.site, call.unit.dtype
-    stage = site.local.removeprefix("attn.")
-    chosen = site.op == "softmax" and call.backend == call.unit.bindings["softmax"].kernel.backend
-    if chosen and "scores" in call.stages:  # otherwise the attention kernel did its own softmax
-        return OpCall("softmax", (call.stages["scores"].cpu(),), {}, dtype)
+    chosen = site.op == "softmax" and call.backend == call.unit.kernel("softmax").backend
+    if chosen and "scores" in call.reported:  # otherwise the attention kernel did its own softmax
+        return OpCall("softmax", (call.reported["scores"].cpu(),), {}, dtype)
     if site.op in ("attention", "softmax"):
-        found = OpCall("attention", call.args, call.options, dtype, stage, call.stages)
+        found = OpCall("attention", call.args, call.options, dtype, str(site.holds), call.reported)
     else:
-        found = OpCall(site.op or "", call.args, call.options, dtype)
+        found = OpCall(site.op or "", call.args or (call.output,), call.options, dtype)
     return found.mapped(Tensor.cpu)
 
 

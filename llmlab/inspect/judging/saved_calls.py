@@ -12,12 +12,13 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import UnsupportedError
 from llmlab.inspect import archive
 from llmlab.inspect.judging import errors
-from llmlab.inspect.judging.opcall import OpCall, op_call, op_output, with_strides
+from llmlab.inspect.judging.opcall import op_call, op_output, with_strides
 from llmlab.inspect.wording import percent
 from llmlab.kernels import registry
+from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.modes import plain_torch
-from llmlab.kernels.ops import KERNEL_OPS, output_shape
-from llmlab.kernels.taps import Stages
+from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.kernels.taps import KeepingTap
 from llmlab.models.forward.calling import call_kernel
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import choice_refusal
@@ -37,15 +38,16 @@ class Case:
     @staticmethod
     def of(call: Call, batch: Batch) -> "Case | None":
         """`None` where no kernel ran."""
+        call = call.with_all_keys()
         found = op_call(call).whole()
         if found.op not in KERNEL_OPS:
             return None
-        given = (call.stages["scores"],) if found.op == "softmax" else call.args
+        given = (call.reported["scores"],) if found.op == "softmax" else call.args
         named = zip(KERNEL_OPS[found.op].arguments, given, strict=True)
         strides = {name: arg.stride() for name, arg in named if isinstance(arg, Tensor)}
         found = found.mapped(HOST.take)
-        if found.op == "copy":  # the kernel has filled it since
-            found.args[1].zero_()
+        for index in KERNEL_OPS[found.op].places("output"):  # the kernel has filled it since
+            found.args[index].zero_()
         return Case(found, strides, batch.idle)
 
     def save(self, path: archive.PathLike, site: str, backend: str | None, verdict: str) -> None:
@@ -54,7 +56,7 @@ class Case:
             call.options
         )
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        like = torch.empty(output_shape(call.op, call.args), device="meta")
+        like = torch.empty(KERNEL_OPS[call.op].shape_for(call.args), device="meta")
         document = {
             "op": call.op,
             "dtype": dtype_name(call.dtype),
@@ -117,7 +119,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
 
     memory = parse_device(device).compute
     memory.check_present()
-    needs = _needs(call)
+    needs = KERNEL_OPS[op].needs(options, call.dtype, args[0].shape[-1])
     kernels = registry.candidates(op, backend)
     refusals = [
         memory.refusal(op, call.dtype)
@@ -138,23 +140,23 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
         layout = tuple(strides.get(name, value.stride()))
         return memory.claim(with_strides(value, layout, memory.torch_device))
 
-    tap = Stages()
+    tap = KeepingTap()
     given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
     with plain_torch():
         inputs = tuple(map(placed, KERNEL_OPS[op].arguments, args))
         output = op_output(call, call_kernel(kernel, site, memory, inputs, given)).clone()
 
     results, earlier = [], dict[str, Tensor]()
-    for stage, value in (*tap.found.items(), ("z", output)):
-        results.append(errors.judge(replace(call, stage=stage, stages=dict(earlier)), value))
-        earlier[stage] = value
+    for result, value in (*tap.found.items(), ("z", output)):
+        results.append(errors.judge(replace(call, result=result, reported=dict(earlier)), value))
+        earlier[result] = value
     excess = torch.stack([r.excess if idle is None else r.excess.where(~idle, 0) for r in results])
-    stage_index, row, token = map(int, torch.unravel_index(excess.argmax(), excess.shape))
-    own, limit = (float(x[row, token]) for x in results[stage_index][:2])
+    worst, row, token = map(int, torch.unravel_index(excess.argmax(), excess.shape))
+    own, limit = (float(x[row, token]) for x in results[worst][:2])
 
     passed = bool(excess.max() <= 1)
     if not passed:
-        where = f" in {list(earlier)[stage_index]}" if tap.found else ""
+        where = f" in {list(earlier)[worst]}" if tap.found else ""
         size = f"off by {percent(own)}" if own < torch.inf else "not finite"
         words = f"fails: token {token} is {size}{where}, and rounding explains {percent(limit)}"
     elif expected.isfinite().all():
@@ -165,17 +167,3 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     return Replayed(
         op, kernel.backend, memory.name, passed, own, limit, recorded, output, expected, sentence
     )
-
-
-def _needs(call: OpCall) -> list[str]:
-    """The options without which a kernel would compute something else."""
-    defaults = dict(KERNEL_OPS[call.op].options)
-    if call.op == "attention" and call.options.get("scale") is not None:
-        defaults["scale"] = call.args[0].shape[-1] ** -0.5
-    if call.op == "attention" and call.dtype == torch.float32:
-        defaults["upcast"] = call.options.get("upcast")
-    return [
-        name
-        for name, value in call.options.items()
-        if isinstance(value, Tensor) or value != defaults[name]
-    ]

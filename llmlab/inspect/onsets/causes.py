@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
-from llmlab.inspect.judging.recompute import recompute
+from llmlab.inspect.judging.errors import truth
+from llmlab.inspect.judging.opcall import op_call
 from llmlab.inspect.onsets.onset import Cause, Cell
 from llmlab.inspect.wording import exceeds, spell
-from llmlab.models.program.events import Call
+from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops.attention import visibility
+from llmlab.models.program.events import Batch, Call
 from llmlab.models.weights.store import WeightStore
+
+# These backends set masked scores to -inf, or compute them in float32, so a product that overflows
+# in a masked cell cannot hurt them.
+_SELECT_OR_WIDEN = ("eager", "sdpa", "numba", "triton")
 
 
 class Finding(NamedTuple):
@@ -29,25 +36,37 @@ class Finding(NamedTuple):
         return Finding("overflow", words, true)
 
 
-def explain(call: Call, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
+def explain(call: Call, batch: Batch, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
     """The first cause that applies at `cell`. `bad` marks the non-finite outputs."""
-    if finding := _weights(call, cell, store):
+    if finding := _weights(call, batch, cell, store):
         return finding
 
+    def at_cell(x: Tensor) -> Tensor:
+        """From one token's values, those of the cell's head, whether or not they are split."""
+        return x.reshape(call.site.heads, -1)[cell.head]
+
     here, dtype = bad[cell.row, cell.head, cell.token].cpu(), call.output.dtype
-    exact = recompute(call, cell, exact=True)
-    true = exact.output.masked_fill(~here, 0)
+    made, token = op_call(call).row(cell.row), slice(cell.token, cell.token + 1)
+    op, exact = OPS[made.op], truth(made, token)
+    true = exact.value
+    if made.result in ("qk", "scores"):  # a masked cell has no true value
+        true = true.masked_fill(~visibility(made, token)[1], 0)
+    true = at_cell(true).masked_fill(~here, 0)
     if (value := _beyond(true, dtype)) is not None:
         return Finding.overflow(value, dtype, _subject(call))
-    for words, values, holder in exact.intermediates:
-        if (value := _beyond(values, holder)) is not None:
+    for words, values, holder, masked in op.intermediates(made, token):
+        values = values[0, cell.head] if values.ndim == 4 else values
+        harmless = masked and call.backend in _SELECT_OR_WIDEN
+        if not harmless and (value := _beyond(values, holder)) is not None:
             return Finding.overflow(value, holder, f"in {words}, ")
 
     value = float(true[cell.column])
     if not math.isfinite(value):
         return Finding("undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is")
+    plain = at_cell(op.plain(made, token))[cell.column]
+    is_masked = made.result == "scores" and plain == -math.inf and value == 0
     is_definition = call.backend == "eager" and call.output.device.type == "cpu"
-    if is_definition or not recompute(call, cell, exact=False).output[cell.column].isfinite():
+    if is_definition or not (plain.isfinite() or is_masked):
         # The op's own definition fails too, so the backend is not to blame.
         if abs(value) > torch.finfo(dtype).max / 2:
             return Finding.overflow(value, dtype)
@@ -59,12 +78,7 @@ def _subject(call: Call) -> str:
     """Names the value where the site's name does not."""
     if call.site.op == "scale":
         return f"in the scaling by {spell(call.args[1])}, "
-    steps = {
-        "branches": "attention plus MLP",
-        "embed_sum": "token plus position embedding",
-        "logits_raw": "the output projection",
-    }
-    return f"in {steps[call.site.local]}, " if call.site.local in steps else ""
+    return f"in {call.site.words}, " if call.site.words else ""
 
 
 def _beyond(values: Tensor, dtype: torch.dtype) -> float | None:
@@ -73,26 +87,29 @@ def _beyond(values: Tensor, dtype: torch.dtype) -> float | None:
     return float(over[0]) if len(over) else None
 
 
-def _weights(call: Call, cell: Cell, store: WeightStore) -> Finding | None:
-    site = call.site
-    if site.op not in ("embedding", "linear", "layer_norm", "rms_norm"):
+def _weights(call: Call, batch: Batch, cell: Cell, store: WeightStore) -> Finding | None:
+    site, node = call.site, call.unit.outline.nodes.get(call.site.local)
+    if node is None or not node.weights:
         return None
     shared = call.args[0].ndim == 4  # a norm of each head, all with one weight
     channel = cell.column if shared else cell.head * site.width + cell.column
     suspects: list[tuple[str, tuple[int, ...], float]] = []
-    if site.op == "embedding":
-        token_id = int(call.args[0][cell.row, cell.token])
+    if node.index:
+        row = int(getattr(batch, node.index)[cell.row, cell.token])
         value = float(call.output[cell.row, cell.token, channel])
-        suspects.append(("weight", (token_id, channel), value))
-    else:
-        for kind, weight in zip(("weight", "bias"), call.args[1:], strict=False):
-            if isinstance(weight, Tensor) and (index := _first_non_finite(weight, channel)):
-                suspects.append((kind, index, float(weight[index])))
+        suspects.append(("weight", (row, channel), value))
+    for name, weight in zip(node.op.arguments, call.args, strict=True):
+        if (
+            name in node.weights
+            and weight is not None
+            and (at := _first_non_finite(weight, channel))
+        ):
+            suspects.append((name, at, float(weight[at])))
     if not suspects:
         return None
 
-    kind, index, value = min(suspects, key=lambda suspect: suspect[1][0] != channel)
-    param = store.params[site.unit][f"{site.module}.{kind}"]
+    name, index, value = min(suspects, key=lambda suspect: suspect[1][0] != channel)
+    param = store.params[site.unit][node.weights[name]]
     index = param.stored_index(index)
     words = f"the weight {param.name}{list(index)} is {spell(value)}"
     if param.name in store.overlay:

@@ -48,14 +48,16 @@ class Tracker:
     def computed(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what an op produced."""
         site = call.site
-        if site.local != "attn.scores":
+        if site.holds != "scores":
             self._spared = None
         taint = _CLEAN if finite else self._inherited(site)
         if site.op == "copy" and not taint:
             taint = self._check_transfer(call, cells)
         elif not finite and not taint and (bad := self._fresh(cells)).any():
             cell = first_cell(bad)
-            finding = self._cache_overflow(call) or explain(call, cell, bad, self._store)
+            finding = self._cache_overflow(call) or explain(
+                call, self._batch, cell, bad, self._store
+            )
             taint = self._add(call, cells, bad, cell, finding)
         self._settle(call, cells, finite, taint)
 
@@ -73,8 +75,7 @@ class Tracker:
 
     def passed_on(self, site: Site) -> None:
         """The site's value is final."""
-        inside_sublayer = site.local.startswith(("attn.", "mlp.", "ln", "logits_raw"))
-        for index in _CLEAN if inside_sublayer else self._taints[site.name]:
+        for index in _CLEAN if site.in_sublayer else self._taints[site.name]:
             if self.onsets[index].absorbed:
                 self.onsets[index] = replace(self.onsets[index], absorbed=False)
             self.spoiled = True
@@ -84,7 +85,7 @@ class Tracker:
         for name in site.reads:
             source = self._sites[name]
             taint |= self._taints[name] if name in self._taints else self._inherited(source)
-            if site.op == "attention" and _is_cached(source):
+            if site.op == "attention" and source.cached:
                 taint |= self._earlier.get(name, _CLEAN)
         return taint
 
@@ -116,7 +117,7 @@ class Tracker:
             taint = _CLEAN if got[changed].isfinite().all() else added
         if overflowed.any():
             cell = first_cell(overflowed)
-            finding = explain(call, cell, overflowed, self._store)
+            finding = explain(call, self._batch, cell, overflowed, self._store)
             taint |= self._add(call, cells, overflowed, cell, finding)
         return taint
 
@@ -124,15 +125,13 @@ class Tracker:
         """A cast between two passes can overflow what is in the cache, and no site sees that."""
         if call.site.op != "attention":
             return None
-        sites = call.unit.sites
-        for name, cached, source in (
-            ("keys", call.args[1], sites["attn.qk"].reads[1]),
-            ("values", call.args[2], sites["attn.z"].reads[1]),
-        ):
-            if not cached[:, :, : self._batch.past].isfinite().all():
-                value = self._largest_so_far(self._sites[source].shown_as)
+        sources = (site for site in call.unit.sites.values() if site.cached)
+        for source in sorted(sources, key=lambda site: site.holds != "keys"):
+            cached = call.args[1 if source.holds == "keys" else 2]
+            if not cached[:, :, : self._batch.past - call.dropped].isfinite().all():
+                value = self._largest_so_far(source.shown_as)
                 if value > torch.finfo(cached.dtype).max:
-                    where = f"when the cached {name} were cast, "
+                    where = f"when the cached {source.holds} were cast, "
                     return Finding.overflow(value, cached.dtype, where)
         return None
 
@@ -199,16 +198,12 @@ class Tracker:
         return f"{token_words(self._batch, cell.row, cell.token, self._token_text)}, {part}"
 
 
-def _is_cached(site: Site) -> bool:
-    return site.local.startswith(("attn.k", "attn.v", "attn.rot_k"))
-
-
 def _feeds_softmax(site: Site) -> bool:
-    return site.local in ("attn.qk", "attn.scores")
+    return site.holds in ("qk", "scores")
 
 
 def _feeds_cap(call: Call) -> bool:
-    return call.site.local == "attn.qk" and call.options["softcap"] is not None
+    return call.site.holds == "qk" and call.options["softcap"] is not None
 
 
 def _fatal_scores(call: Call, cells: Cells) -> Tensor:

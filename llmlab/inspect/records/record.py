@@ -49,17 +49,18 @@ class Stretch(NamedTuple):
     """The records of blocks that ran in one native call, as arrays until someone reads them."""
 
     sites: Sequence[Site]
+    backends: Sequence[str | None]
     dtype: torch.dtype
     measurements: Measurement  # with a leading axis of sites
     seconds: npt.NDArray[np.float64]
 
     def records(self) -> Iterator[SiteRecord]:
         dtype, size = dtype_name(self.dtype), self.dtype.itemsize * self.measurements.shape[2]
-        for site, measurement, seconds in zip(
-            self.sites, self.measurements, self.seconds.tolist(), strict=True
+        for site, backend, measurement, seconds in zip(
+            self.sites, self.backends, self.measurements, self.seconds.tolist(), strict=True
         ):
             n_bytes = size * site.heads * site.width
-            yield SiteRecord(site, site.op and "numba", dtype, seconds, n_bytes, measurement)
+            yield SiteRecord(site, backend, dtype, seconds, n_bytes, measurement)
 
 
 @dataclass

@@ -51,7 +51,7 @@ def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
     if call.site.axes == "scores":
         distance = masks.distances(value.shape[2], value.shape[3], value.device)
         seen = masks.visible(distance, call.options["padding"], call.options["window"])
-        if call.site.local != "attn.qk" and not values.max() < torch.inf:
+        if call.site.holds != "qk" and not values.max() < torch.inf:
             # Past the mask, NaN or +inf in a masked cell is no longer harmless.
             row_is_finite = (values.isfinite() | ~seen).all(-1, keepdim=True)
             seen = seen | (row_is_finite & ~(values < torch.inf))

@@ -14,7 +14,7 @@ from llmlab.inspect.records import stats
 from llmlab.inspect.records.repair import Tightest
 from llmlab.inspect.reruns import is_finite, passes_of
 from llmlab.models.engine.private import Snapshot
-from llmlab.models.forward.cache import new_caches
+from llmlab.models.forward.state import new_states
 from llmlab.models.generation.run import Run
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
@@ -36,21 +36,23 @@ def prove(model: Model, start: Callable[[], Run], tick: Tick, settings: Settings
     batches: list[Batch] = []
     meter = _Meter()
     with start() as run:
-        caches = new_caches(engine.spec.n_blocks, run.cache_limit)
+        states = new_states(engine.spec, run.cache_limit)
 
         def forward(batch: Batch) -> Tensor:
             batches.append(batch)
             tick(f"its own text, step {batch.step}")
             with engine.locked():
-                return source.forward(program, batch, caches, meter)
+                return source.forward(program, batch, states, meter)
 
         try:
-            if not all(is_finite([logits], [batch]) for batch, logits in passes_of(run, forward)):
+            if not all(
+                is_finite([logits], [batch]) for batch, logits, _ in passes_of(run, forward)
+            ):
                 return Proof(batches, finite=False)
         except KernelError:
             return Proof(batches, finite=False)
         finally:
-            caches.clear()
+            states.clear()
 
     checking = Checking(model, [(batch, settings) for batch in batches], lambda: None)
     while not (check := checking.check).done:

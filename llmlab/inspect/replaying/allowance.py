@@ -13,10 +13,10 @@ from torch.nn import functional
 from llmlab.inspect.engines.formats import typical_error
 from llmlab.inspect.engines.roundings import gelu_table
 from llmlab.inspect.judging.errors import chunks, truth
-from llmlab.inspect.judging.opcall import OpCall
-from llmlab.inspect.judging.rounding import U32, Precision, Truth
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.kernels import eager
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.rounding import U32, Precision, Truth
 
 _BLOCK = 32  # weights that share a scale, in most formats
 
@@ -26,7 +26,7 @@ def allowed(operation: Operation, inputs: Sequence[Tensor]) -> tuple[OpCall, Tru
     parts = [truth(call, tokens) for tokens in chunks(call, call.args[0])]
     value, slack = (_joined([part[field] for part in parts]) for field in (0, 1))
     counted = parts[0].counted
-    if call.stage in ("qk", "scores"):
+    if call.result in ("qk", "scores"):
         counted = _joined([part.counted for part in parts])
 
     x = call.args[0]

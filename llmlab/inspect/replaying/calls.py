@@ -1,19 +1,17 @@
 """Explains a wrong call in llmlab's own run, as `verify` explains another engine's."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from llmlab.inspect.judging.fault import Explanation
-from llmlab.inspect.judging.opcall import OpCall
 from llmlab.inspect.replaying.allowance import allowed
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
-from llmlab.inspect.replaying.operation import NORMS, Operation, Tokens
-from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.inspect.replaying.operation import Operation
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.misreading import Tokens
+from llmlab.kernels.ops import OPS
+from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.sites import Site
-from llmlab.models.architecture.spec import Rotary
-from llmlab.models.architecture.steps import STEPS
 from llmlab.models.program.events import Batch
 
 
@@ -27,26 +25,26 @@ def explain_call(
     prompt: Batch,
 ) -> Explanation | None:
     """`call` has the reference's weights and options, and `wrong` marks the output's tokens."""
-    if call.op not in ("linear", "rope", "attention", "activation", "add", *NORMS, *STEPS):
+    op = OPS[call.op]
+    if call.op in ("softmax", "copy", "embedding", ""):  # none of these is known to be misread
         return None
-    n_inputs = KERNEL_OPS[call.op].activations if call.op in KERNEL_OPS else 1
-    inputs = {f"input {i}": x for i, x in enumerate(call.args[:n_inputs]) if x is not None}
-    inputs |= {f"attn.{stage}": x for stage, x in call.stages.items()}
+    given = (call.args[index] for index in op.places("activation", "state"))
+    inputs = {f"input {i}": x for i, x in enumerate(given) if x is not None} | dict(call.reported)
+    names = list(op.arguments)
     prompt_length = prompt.ids.shape[1] if batch.past else None
     operation = Operation(
         site=site,
         op=call.op,
         reads=tuple(inputs),
+        reported=tuple(call.reported),
+        n_inputs=len(inputs),
+        width=site.width,
         tokens=Tokens(batch.positions, batch.padding, prompt_length),
         dtype=call.dtype,
+        constants={names[index]: call.args[index] for index in op.places("weight", "number")},
         options=call.options,
-        rotary=rotary if call.op == "rope" else None,
+        rotary=rotary,
     )
-    if call.op in (*NORMS, *STEPS):
-        operation = replace(operation, number=call.args[-1])
-    if call.op in (*NORMS, "linear"):
-        bias = None if call.op == "rms_norm" else call.args[2]
-        operation = replace(operation, weight=call.args[1], bias=bias)
     _, truth = allowed(operation, list(inputs.values()))
     chain = Chain([operation], inputs | {site.name: site.shaped(output)}, truth.slack, wrong)
     return explain(chain, batch.idle, past=batch.past)

@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
+from llmlab.inspect.replaying import wiring
 from llmlab.inspect.replaying.chain import Chain
-from llmlab.inspect.replaying.misreadings import misreadings, tokenwise
-from llmlab.inspect.replaying.misreadings.common import Clues, Misreading
 from llmlab.inspect.replaying.operation import Operation
+from llmlab.kernels.contract.misreading import Clues, Misreading
+from llmlab.kernels.ops import OPS
 from llmlab.placement.units import describe_unit
 
-# A factor at one of these sites is also an attention scale, and is reported as that.
-_BEFORE_SCORES = ("attn.q", "attn.k", "attn.q_norm", "attn.k_norm", "attn.rot_q", "attn.rot_k")
-
-_GATED = {"mlp.pre", "mlp.pre_linear"}
+_GATED = {"gate", "up"}
 Key = tuple[str, str, tuple[int, ...]]  # a misreading's kind and words, and the ops that make it
 
 
@@ -30,7 +28,7 @@ class Candidate(NamedTuple):
         return next(iter(self.at.values()))
 
     def changed(self, number: float) -> dict[int, Operation]:
-        return {index: each.change(number) for index, each in self.at.items()}
+        return {index: cast(Operation, each.change(number)) for index, each in self.at.items()}
 
 
 def candidates_of(
@@ -68,20 +66,26 @@ def _misreadings_at(
 ) -> Iterator[Misreading]:
     operation = chain.operations[index]
     site, is_last = operation.site, index == len(chain.operations) - 1
-    yield from misreadings(operation, found)
+    for each in OPS[operation.op].misreadings(operation, found):
+        # A copy of the head's matrix would double the memory.
+        if each.kind != "weight_transposed" or site.unit != "head":
+            yield each
+    yield from wiring.of_residual_sum(operation)
     if is_last and order is not None:
-        yield tokenwise.reordered(operation, order)
-    has_scores = any(each.op == "attention" for each in chain.operations[index:])
+        yield wiring.reordered(operation, order)
     if is_last:
         is_scaled = operation.op not in ("add", "") and site.axes != "scores"
     else:
-        is_scaled = operation.op in ("linear", "embedding") or site.local.endswith("_post")
-        is_scaled &= operation.op != "add" and not (has_scores and site.local in _BEFORE_SCORES)
+        ends_sublayer = site.holds == "update" and site.part_of is None
+        is_scaled = operation.op in ("linear", "embedding") or ends_sublayer
+        # A factor on queries or keys is also an attention scale, and is reported as that.
+        has_scores = any(each.op == "attention" for each in chain.operations[index:])
+        is_scaled &= not (has_scores and site.holds in ("queries", "keys"))
     if is_scaled:
-        yield from tokenwise.scalings(operation)
-    if site.local in _GATED and _GATED.issubset(each.site.local for each in chain.operations):
-        yield tokenwise.both_scaled(operation)
-    if is_last and site.local in _GATED:
+        yield from wiring.scalings(operation)
+    if site.holds in _GATED and _GATED.issubset(each.site.holds for each in chain.operations):
+        yield wiring.both_scaled(operation)
+    if is_last and site.holds in _GATED:
         for other in siblings:
-            if other.site.local in _GATED - {site.local}:
-                yield tokenwise.swapped(operation, other)
+            if other.site.holds in _GATED - {site.holds}:
+                yield wiring.swapped(operation, other)

@@ -76,9 +76,9 @@ class Chain:
 
     def _comparable(self, x: Tensor) -> Tensor:
         """Scores matter only through their softmax, and products only where they are not masked."""
-        if self.site.local == "attn.qk":
+        if self.site.holds == "qk":
             last = self.operations[-1]
             distance = masks.distances(x.shape[-2], x.shape[-1], x.device)
             seen = masks.visible(distance, last.tokens.padding, last.options.get("window"))
             return torch.where(seen, x.float(), 0)
-        return by_head(x.float().softmax(-1) if self.site.local == "attn.scores" else x.float())
+        return by_head(x.float().softmax(-1) if self.site.holds == "scores" else x.float())

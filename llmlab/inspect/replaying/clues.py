@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.models.architecture.positions import rotary_tables
+from llmlab.kernels.positions import rotary_tables
 
 _ROWS = 256  # of values, by which channels are told apart
 _FARTHEST = 8192  # the largest offset of a position that is looked for
@@ -18,13 +18,6 @@ def channel_order(got: Tensor, right: Tensor) -> Tensor | None:
     order = torch.cat([torch.cdist(some, b).argmin(1) for some in a.split(1024)])
     identity = torch.arange(len(order))
     return order if order.sort().values.equal(identity) and not order.equal(identity) else None
-
-
-def pairing_order(width: int, dims: int) -> Tensor:
-    """Makes neighbours of the channels that rotate together, out of a head's two halves."""
-    order = torch.arange(width)
-    order[:dims] = order[:dims].view(2, -1).T.flatten()
-    return order
 
 
 def rotary_offset(operation: Operation, got: Tensor, right: Tensor) -> int:

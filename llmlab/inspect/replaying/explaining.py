@@ -16,9 +16,9 @@ from llmlab.inspect.replaying import clues
 from llmlab.inspect.replaying.candidates import Candidate, Key, candidates_of
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.fitting import ALIKE, refine, roundest, size
-from llmlab.inspect.replaying.misreadings.common import Clues
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.wording import spell
+from llmlab.kernels.contract.misreading import Clues
 
 _SEARCHED, _CHECKED = 24, 256  # tokens after the first wrong one
 _LEFT = 1 / 3  # the most of the error that may remain

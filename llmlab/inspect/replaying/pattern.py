@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llmlab.inspect.judging.errors import by_head
-from llmlab.inspect.judging.rounding import Truth
 from llmlab.inspect.wording import listed
+from llmlab.kernels.contract.rounding import Truth
 from llmlab.models.architecture.sites import Site
 
 _MOST_RUNS = 4

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.judging.errors import Errors, measure
-from llmlab.inspect.judging.rounding import Truth
 from llmlab.inspect.replaying.allowance import allowed
 from llmlab.inspect.replaying.operation import Operation
+from llmlab.kernels.contract.rounding import Truth
 
 FEW, MANY = 3, 24  # copies for a first look, and to confirm a suspicion
 
@@ -57,8 +57,8 @@ class Replay:
         self, operations: Sequence[Operation], reference: Mapping[str, Tensor] | None = None
     ) -> Iterator[Finding]:
         """Go on with these. `reference` has the values of a run without any of their errors."""
-        tail = [each for each in operations if each.site.shown_as == "logits"]
-        tail = tail if "logits" in self._recorded else []
+        tail = [each for each in operations if each.site.holds in ("raw logits", "logits")]
+        tail = tail if tail and tail[-1].site.name in self._recorded else []
         for operation in operations[: len(operations) - len(tail)]:
             yield self._step(operation, slice(None), reference or {})
         if tail:
@@ -71,7 +71,7 @@ class Replay:
         self, tail: Sequence[Operation], reference: Mapping[str, Tensor]
     ) -> Iterator[Finding]:
         source, skipped = self._estimate(tail[0].reads[0]), tail[0].skipped
-        batch, n_tokens, width = self._recorded["logits"].shape
+        batch, n_tokens, width = self._recorded[tail[-1].site.name].shape
         size = max(1, _LOGITS // (batch * width))
         for start in range(0, n_tokens, size):
             part = slice(start, start + size)
@@ -117,7 +117,7 @@ class Replay:
             truth = truth._replace(slack=truth.slack.hypot(_SPREAD * variance.sqrt()))
         wanted = reference[name][..., part, :] if name in reference else None
         errors = measure(call, truth, self._recorded[name][..., part, :], wanted)
-        if name == "logits":
+        if operation.site.holds == "logits":
             errors = _with_margin(errors, truth, self._recorded[name][:, part])
         return Finding(operation, values, truth, errors, sampled)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
-from llmlab.kernels.ops import Upcast
+from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Summary
-from llmlab.models.program.program import Program
+from llmlab.models.program.program import Program, UnitProgram
 from llmlab.placement.memory import HOST
 from llmlab.sizes import format_size
 
@@ -87,15 +87,20 @@ class Packer:
 
 def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
     unit = program.units[site.unit]
+    return (
+        batch
+        * site.heads
+        * tokens
+        * (site.width or tokens)
+        * site_dtype(site, unit, unit.dtype).itemsize
+    )
+
+
+def site_dtype(site: Site, unit: UnitProgram, dtype: torch.dtype) -> torch.dtype:
+    """A site's dtype if its unit ran in `dtype`. Some families keep their scores in float32."""
     if site.axes != "scores":
-        return batch * site.heads * tokens * site.width * unit.dtype.itemsize
-    wide = is_upcast(site, unit.bindings["attention"].options["upcast"])
-    return batch * site.heads * tokens * tokens * (4 if wide else unit.dtype.itemsize)
-
-
-def is_upcast(site: Site, upcast: Upcast) -> bool:
-    """Whether the site is in float32 even in a half-precision block."""
-    return site.axes == "scores" and upcast in (True, "qk" if site.local == "attn.qk" else "scores")
+        return dtype
+    return inner_dtype(str(site.holds), dtype, unit.outline.nodes[site.local].options["upcast"])
 
 
 def join(site: Site, parts: list[Tensor]) -> Tensor:
@@ -104,9 +109,7 @@ def join(site: Site, parts: list[Tensor]) -> Tensor:
         return parts[0].clone()  # a view would hold on to the whole arena
     shape = (*parts[0].shape[:-2], sum(part.shape[-2] for part in parts), parts[-1].shape[-1])
     dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-    joined = parts[0].new_full(
-        shape, -torch.inf if site.local == "attn.scores" else 0.0, dtype=dtype
-    )
+    joined = parts[0].new_full(shape, -torch.inf if site.holds == "scores" else 0.0, dtype=dtype)
     start = 0
     for part in parts:
         joined[..., start : start + part.shape[-2], : part.shape[-1]] = part

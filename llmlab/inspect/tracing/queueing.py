@@ -113,4 +113,4 @@ def _kernel_is_right(device: torch.device) -> bool:
 def _mask_of(call: Call) -> ScoreMask | None:
     if call.site.axes != "scores":
         return None
-    return ScoreMask(call.options["padding"], call.options["window"], call.site.local != "attn.qk")
+    return ScoreMask(call.options["padding"], call.options["window"], call.site.holds != "qk")

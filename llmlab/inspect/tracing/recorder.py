@@ -108,15 +108,15 @@ class Recorder(Summariser):
         self._finish(call, value, measurement)
 
     def summarised(self, summary: Summary) -> bool:
-        sites, values, measurements, seconds = summary
+        sites, backends, values, measurements, seconds, unit_seconds = summary
         if self._batch.idle is not None:
             measurements[:, :, self._batch.idle.numpy()] = 0
         if measurements[:, stats.NAN :].any():
             return False
         self.tracker.all_finite(sites[-1])
-        self._step.unread.append(Stretch(sites, values[0].dtype, measurements, seconds))
-        first, last = int(sites[0].unit), int(sites[-1].unit)
-        for block, total in enumerate(seconds.reshape(last + 1 - first, -1).sum(1).tolist(), first):
+        self._step.unread.append(Stretch(sites, backends, values[0].dtype, measurements, seconds))
+        first = int(sites[0].unit)
+        for block, total in enumerate(unit_seconds, first):
             self._step.times[block].compute += total
         if self._kept:
             if self._packers.get(first, (None,))[0] is not sites:

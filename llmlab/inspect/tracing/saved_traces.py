@@ -15,13 +15,20 @@ from llmlab.inspect import archive
 from llmlab.inspect.onsets.onset import Onset, sentence_of
 from llmlab.inspect.records.record import Origin, SiteRecord, StepRecord, UnitBytes, UnitTimes
 from llmlab.inspect.tracing.trace_record import TraceRecord
-from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.generation.run import Generation
 from llmlab.models.program.settings import Settings
 
 K = TypeVar("K", bound=Hashable)
 
 _SITE = ("name", "local", "unit", "op", "reads", "width", "axes", "heads", "hidden", "part_of")
+# The file does not say what a site holds. Tables and plots need that only for these.
+_HOLDS: dict[str, Holds] = {
+    "attn.qk": "qk",
+    "attn.scores": "scores",
+    "attn.pattern": "pattern",
+    "attn.z": "z",
+}
 _ONSET = (
     *("step", "block", "site", "op", "backend", "device", "dtype", "kind", "row", "token"),
     *("head", "channel", "count", "absorbed", "cause", "value"),
@@ -77,10 +84,7 @@ def write_trace(trace: TraceRecord, path: archive.PathLike) -> None:
 
 def read_trace(path: archive.PathLike) -> TraceRecord:
     with archive.reading(path, "trace") as (document, tensors):
-        sites = {
-            entry["name"]: Site(**entry | {"reads": tuple(entry["reads"])})
-            for entry in document["sites"]
-        }
+        sites = {entry["name"]: _site(entry) for entry in document["sites"]}
         settings = [Settings.from_json(json.dumps(entry)) for entry in document["settings"]]
         steps = []
         for index, entry in enumerate(document["steps"]):
@@ -122,6 +126,11 @@ def read_trace(path: archive.PathLike) -> TraceRecord:
             sizes={unit: UnitBytes(weights, cache) for unit, weights, cache in document["sizes"]},
             complete=document["complete"],
         )
+
+
+def _site(entry: dict[str, Any]) -> Site:
+    fields: dict[str, Any] = entry | {"reads": tuple(entry["reads"])}
+    return Site(**fields, holds=_HOLDS.get(entry["local"]))
 
 
 def _number(seen: dict[K, int], value: K) -> int:

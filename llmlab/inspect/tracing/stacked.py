@@ -28,7 +28,7 @@ class Stacked:
         self.tensors: list[Tensor] = []
         self._shape = len(calls), 6, len(calls[0].output), calls[0].output.shape[-2]
         self._pieces: list[tuple[list[int], slice, int, int | None]] = []
-        self._masked = np.array([call.site.local != "attn.qk" for call in calls])
+        self._masked = np.array([call.site.holds != "qk" for call in calls])
         groups: dict[object, list[int]] = {}
         for index, call in enumerate(calls):
             key = call.output.shape, call.output.dtype, call.site.axes

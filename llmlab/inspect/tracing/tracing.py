@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -108,13 +108,16 @@ class Tracing:
         self._text = cache(token_text_of(model))
         self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
         self._recorder.between_units = between_units
+        tracker = self._recorder.tracker
+        forward = partial(run.forward, observer=self._recorder, selection=self._selection)
+        self._passes = run.steps(forward, lambda *_: not tracker.spoiled)
 
     def advance(self) -> None:
         """One pass. After an error no other may follow, but `result` has the earlier ones."""
         run, recorder = self._run, self._recorder
         n_steps, onsets = len(recorder.steps), list(recorder.tracker.onsets)
         try:
-            logits = run.forward(recorder, self._selection)
+            next(self._passes)
         except KernelError as error:
             recorder.flush()
             self.ended = True
@@ -124,9 +127,7 @@ class Tracing:
             del recorder.steps[n_steps:]
             recorder.tracker.onsets[:] = onsets
             raise
-        if not run.finished and not recorder.tracker.spoiled:
-            run.sample(logits)
-        self.ended = run.finished or recorder.tracker.spoiled
+        self.ended = run.ended
 
     def result(self, *, complete: bool = True) -> Trace:
         """The passes so far. Before the end, that is the trace of a shorter run."""
@@ -147,7 +148,7 @@ class Tracing:
             seed=run.sampling.seed,
             token_texts={i: self._text(i) if model.tokenizer else f"#{i}" for i in ids},
             sizes={
-                unit: UnitBytes(n, run.caches[unit].nbytes if unit in run.caches else 0)
+                unit: UnitBytes(n, run.states[unit].nbytes if unit in run.states else 0)
                 for unit, n in weights.items()
             },
             complete=complete,

@@ -7,7 +7,7 @@ that mends what depends on it, and breaks nothing.
 
 from collections.abc import Collection
 
-from llmlab.inspect.verifying.conventions import KEYS, QUERIES, Convention
+from llmlab.inspect.verifying.conventions import Convention
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.models.architecture.sites import Site
 
@@ -31,10 +31,10 @@ def cancels(exam: Examination, site: Site, convention: Convention, *, proven: bo
     if after[site.name].wrong or any(after[n].wrong and not before[n].wrong for n in after):
         return False
     mended = {name for name in after if before[name].wrong and not after[name].wrong}
-    mended_locals = {sites[name].local for name in mended if name in changed}
-    in_both = all(not mended_locals.isdisjoint(each) for each in (QUERIES, KEYS))
+    in_both = {"queries", "keys"} <= {sites[name].holds for name in mended if name in changed}
     # Before the rotation, the same order in q and k is not enough: it must suit the rotation too.
-    is_rotated = exam.reference.spec.rotary is None or any(sites[n].op == "rope" for n in changed)
+    ropes = {name for name, each in sites.items() if (each.unit, each.op) == (site.unit, "rope")}
+    is_rotated = not ropes or not ropes.isdisjoint(changed)
     shown = (
         not mended.isdisjoint(readers)
         or (proven and not readers)

@@ -10,11 +10,9 @@ from torch import Tensor
 from llmlab.inspect.judging.fault import Explanation
 from llmlab.inspect.replaying import clues
 from llmlab.inspect.verifying.examination import Examination
+from llmlab.kernels.positions import pairing_order
 from llmlab.models.architecture.sites import Site
 
-QUERIES = ("attn.q", "attn.q_norm", "attn.rot_q")
-KEYS = ("attn.k", "attn.k_norm", "attn.rot_k")
-_VALUES, _MLP = ("attn.v", "attn.z"), ("mlp.pre", "mlp.pre_linear", "mlp.post")
 _REORDERED = "has its channels in another order"
 
 Arrays = Mapping[str, Tensor]  # one unit's, by local name
@@ -29,14 +27,14 @@ class Convention:
     factors: Mapping[str, float] = field(default_factory=dict)
     sources: Mapping[str, str] = field(default_factory=dict)  # where a site's values are instead
     shift: Tensor | None = None  # of the rotary positions, for each row
+    rotated: tuple[str, ...] = ()  # the sites that the shift concerns
     symmetric: bool = False  # it is made to q and k alike, and cannot change their product
     normalised: bool = False  # a norm follows, which takes a factor out
 
     def undo(self, arrays: Arrays) -> Arrays:
         """The arrays that it concerns, as the reference has them."""
-        rotated = () if self.shift is None else (QUERIES[-1], KEYS[-1])
         undone = {}
-        for name in {*self.orders, *self.factors, *self.sources, *rotated} & arrays.keys():
+        for name in {*self.orders, *self.factors, *self.sources, *self.rotated} & arrays.keys():
             if (x := arrays.get(self.sources.get(name, name))) is not None:
                 x = x[..., self.orders[name]] if name in self.orders else x
                 undone[name] = x.float() / self.factors[name] if name in self.factors else x
@@ -47,19 +45,29 @@ def conventions(exam: Examination, site: Site, found: Explanation | None) -> Ite
     """Those that could account for the error at a site."""
     local, kind = site.local, found and found.kind
     got = exam.recorded[site.name]
-    if local in QUERIES + KEYS:
+    if site.holds in ("queries", "keys"):
         if kind in (None, "channel_order", "scale_factor", "position_offset", "rope_pairing"):
             yield from _of_queries_and_keys(exam, site, got, exam.truth(site.name).value)
     elif kind == "channel_order":
         if (order := clues.channel_order(got, exam.truth(site.name).value)) is not None:
-            sharing = [name for each in (_VALUES, _MLP) if local in each for name in each]
+            groups = (("values", "z"), ("gate", "up", "hidden"))
+            sharing = _holding(exam, site, *next((g for g in groups if site.holds in g), ()))
             yield Convention(_REORDERED, orders=dict.fromkeys(sharing, order.argsort()))
     elif found and kind == "scale_factor" and found.value:
-        for group in (local,), *(each for each in (_VALUES, _MLP[1:]) if local == each[0]):
-            yield Convention(_scaled(found.value), factors=dict.fromkeys(group, found.value))
+        yield Convention(_scaled(found.value), factors={local: found.value})
+        for first, then in (("values", "z"), ("up", "hidden")):  # the second is linear in the first
+            if site.holds == first:
+                group = _holding(exam, site, first, then)
+                yield Convention(_scaled(found.value), factors=dict.fromkeys(group, found.value))
     elif kind == "gate_up_swapped" and site.op == "linear":
-        names = {_MLP[0]: _MLP[1], _MLP[1]: _MLP[0]}
-        yield Convention("has changed names with mlp.pre_linear", sources=names)
+        gate, up = _holding(exam, site, "gate", "up")
+        yield Convention(f"has changed names with {up}", sources={gate: up, up: gate})
+
+
+def _holding(exam: Examination, site: Site, *holds: str) -> tuple[str, ...]:
+    """The local names of the sites in `site`'s unit that hold one of these, in order."""
+    sites = exam.reference.program.units[site.unit].sites.values()
+    return tuple(each.local for each in sites if each.holds in holds and each.part_of is None)
 
 
 def _scaled(factor: float) -> str:
@@ -70,8 +78,8 @@ def _of_queries_and_keys(
     exam: Examination, site: Site, got: Tensor, right: Tensor
 ) -> Iterator[Convention]:
     """Another order of channels, other positions and a factor, alone or together."""
-    stage = next(each.index(site.local) for each in (QUERIES, KEYS) if site.local in each)
-    queries, keys = QUERIES[stage:], KEYS[stage:]
+    start_at = _holding(exam, site, str(site.holds)).index(site.local)
+    queries, keys = (_holding(exam, site, each)[start_at:] for each in ("queries", "keys"))
     for order in _orders(exam, site, got, right):
         start = Convention("", symmetric=True)
         if order is not None:
@@ -93,8 +101,8 @@ def _orders(exam: Examination, site: Site, got: Tensor, right: Tensor) -> Iterat
         yield found.argsort()
         return
     yield None
-    if site.op == "rope" and (rotary := exam.reference.spec.rotary_of(int(site.unit))):
-        paired = clues.pairing_order(site.width, rotary.dims)
+    if rotary := exam.reference.node(site).rotary:
+        paired = pairing_order(site.width, rotary.dims)
         yield from (paired, paired.argsort())
 
 
@@ -109,7 +117,9 @@ def _positions(
     offsets = [clues.rotary_offset(operation, *row) for row in rows]
     if any(offsets):
         by = offsets[0] if len(set(offsets)) == 1 else "a number for each row"
-        yield _with(start, f"has positions that are off by {by}", shift=torch.tensor(offsets))
+        rotated = tuple(_holding(exam, site, each)[-1] for each in ("queries", "keys"))
+        words = f"has positions that are off by {by}"
+        yield _with(start, words, shift=torch.tensor(offsets), rotated=rotated)
 
 
 def _factors(
@@ -123,15 +133,16 @@ def _factors(
     def having(factors: Mapping[str, float], **flags: bool) -> Convention:
         return _with(start, _scaled(size), factors=factors, **{"symmetric": False, **flags})
 
-    own = dict.fromkeys(keys if site.local in KEYS else queries, size)
+    own = dict.fromkeys(keys if site.holds == "keys" else queries, size)
+    (qk,) = _holding(exam, site, "qk")
     yield having(own)
-    yield having(own | {"attn.qk": size})  # the product may have been dumped with the factor in it
-    if site.local in QUERIES:
+    yield having(own | {qk: size})  # the product may have been dumped with the factor in it
+    if site.holds == "queries":
         both = own | dict.fromkeys(keys, size)
         yield having(both)
-        yield having(both | {"attn.qk": size**2})
+        yield having(both | {qk: size**2})
         yield having(own | dict.fromkeys(keys, 1 / size), symmetric=True)
-    if site.op == "linear" and exam.reference.spec.qk_norm:
+    if site.op == "linear" and exam.reference.spec.blocks[int(site.unit)].mixer.qk_norm:
         yield having({site.local: size}, normalised=True)
 
 

@@ -53,9 +53,14 @@ def variants(dump: Dump, spec: Spec) -> dict[str, Variant]:
         found[f"activations in {_named(inputs)}"] = _rounding(0)
     if cache := list(filter(None, [arithmetic.keys, arithmetic.values])):
         found[f"KV cache in {_named(cache)}"] = _rounding(1, 2)
-    if arithmetic.gelu_table and spec.activation.startswith("gelu"):
+    if arithmetic.gelu_table and _gelu_of(spec):
         found[_GELU] = _gelu
     return found
+
+
+def _gelu_of(spec: Spec) -> str | None:
+    kinds = (block.feed_forward.activation for block in spec.blocks)
+    return next((kind for kind in kinds if kind.startswith("gelu")), None)
 
 
 def _named(roundings: Sequence[str]) -> str:
@@ -68,7 +73,7 @@ def notes(found: Mapping[str, float], reference: Reference, dump: Dump) -> list[
     words = []
     if _GELU in found:
         words.append(
-            f"The engine departs from the model's {reference.spec.activation}: it looks up the "
+            f"The engine departs from the model's {_gelu_of(reference.spec)}: it looks up the "
             f"tanh formula in a float16 table, which costs KL {found[_GELU]:.2g}"
         )
     formats = {dump.arithmetic.weights.get(site) for site in reference.unread}

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.judging.errors import Errors, joined
-from llmlab.inspect.judging.rounding import Truth
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import FEW, MANY, Finding, Replay
 from llmlab.inspect.verifying import costs
 from llmlab.inspect.verifying.reference import Reference
+from llmlab.kernels.contract.rounding import Truth
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
@@ -51,7 +51,7 @@ class Examination:
 
     def _cleaned(self, name: str, x: Tensor) -> Tensor:
         """What an engine has at padding means nothing, and need not be finite."""
-        if name == "logits":
+        if self.reference.sites[name].holds == "logits":
             x = x[..., : self.reference.spec.vocab_size]
         if self.padding is None:
             return x
@@ -78,7 +78,8 @@ class Examination:
                     streams[name] = out = costs.output_of(ops, streams[name], variant)
                     if unit == "head":
                         self.costs[name], streams[name] = costs.mean_kl(out, x, self.padding), None
-                self.final = values.get("ln_final")
+                if unit == "head":
+                    self.final = values[reference.program.units[unit].site_holding("normed").name]
                 del ops, chain, values  # before the next unit's are read
         self.logits = x if "logits" in self.recorded else None
 

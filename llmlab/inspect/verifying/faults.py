@@ -97,7 +97,7 @@ class FaultFinder:
         exam = self._exam
         errors, n = exam.judged[site.name].errors, exam.recorded[site.name].shape[-2]
         got = exam.recorded[site.name]
-        is_mask = (got == -math.inf) & (site.local == "attn.scores")
+        is_mask = (got == -math.inf) & (site.holds == "scores")
         if not (got.isfinite() | is_mask).all() or not self._can_explain(site):
             return None
         operations = [each for chain in exam.chains([site.name]) for each in chain]
@@ -156,7 +156,7 @@ class FaultFinder:
         explained = percent(limit) if limit > 1e-20 else "none"
         size = f"off by {percent(own)}, where rounding explains {explained}"
         if not math.isfinite(own):
-            is_masked = site.local == "attn.scores" and not (onset and onset.site == name)
+            is_masked = site.holds == "scores" and not (onset and onset.site == name)
             size = "a key that it should see is masked" if is_masked else "not finite"
         where = self._run.words(row, token) + f" (and {count - 1} more)" * bool(count > 1)
         sentence = f"Wrong at {name}, {where}: {size}; "
@@ -165,7 +165,11 @@ class FaultFinder:
             sentence += f". {advice}"
         if self._reference.dtype == torch.float32 and cause == "unknown" and not explanation:
             self.notes += scope.precision_hint(exam)
-        if not known and not explanation and "embed" in (name, *between):
+        if (
+            not known
+            and not explanation
+            and any(self._reference.sites[each].holds == "tokens" for each in (name, *between))
+        ):
             self.notes += scope.inputs_hint(errors)
         return self._fault(
             site, row, token, int(count), own, limit, cause, sentence, between, explanation

@@ -59,8 +59,8 @@ def _not_finite(exam: Examination, name: str, x: Tensor) -> Tensor:
     site = exam.reference.sites[name]
     if site.axes != "scores":
         return by_head(~x.isfinite())
-    bad = ~x.isfinite() if site.local == "attn.pattern" else x.isnan() | (x == math.inf)
-    if site.local != "attn.qk":  # a mask is -inf
+    bad = ~x.isfinite() if site.holds == "pattern" else x.isnan() | (x == math.inf)
+    if site.holds != "qk":  # a mask is -inf
         return bad
     seen = torch.ones(x.shape[-2:], dtype=torch.bool).tril()  # the rest is masked later
     return ~x.isfinite() & (seen if exam.padding is None else seen & ~exam.padding[:, None, None])
@@ -75,7 +75,7 @@ def _cause(exam: Examination, name: str, cell: Cell) -> causes.Finding:
         if wrong and not math.isfinite(wrong.error):
             return causes.Finding("weights", wrong.mismatch.words)
         for kind in ("weight", "bias"):
-            weight = getattr(operation, kind)
+            weight = operation.constants.get(kind)
             if weight is not None and not (fits := weight.to(operation.dtype).isfinite()).all():
                 value = float(weight[~fits][0])
                 what = f"in the weight {reference.tensor_name(site, kind)}, "

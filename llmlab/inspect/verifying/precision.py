@@ -27,7 +27,7 @@ def precision_of(dump: Dump, sites: Mapping[str, Site], stated: torch.dtype | No
     computed = [
         x
         for name, x in dump.sites.items()
-        if sites[name].unit != "embed" and name != "blocks.0.resid_pre"
+        if sites[name].unit != "embed" and (sites[name].op or sites[name].unit != 0)
         if sites[name].axes != "scores"
     ]
     if any(x.flatten()[-4096:].unique().numel() > 32 for x in computed):

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES
 from llmlab.inspect.engines.dump import Dump
-from llmlab.inspect.replaying.operation import Operation, Tokens
+from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.verifying.precision import coarsest
 from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
-from llmlab.kernels import eager
+from llmlab.kernels.contract.misreading import Tokens
 from llmlab.models.architecture.layout import Param
-from llmlab.models.architecture.positions import alibi_slopes
+from llmlab.models.architecture.outline import Node
 from llmlab.models.architecture.sites import Site
-from llmlab.models.architecture.steps import STEPS
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
@@ -85,75 +84,81 @@ class Reference:
 
     def logits_from(self, start: int, final: Tensor) -> Tensor:
         """Those of the ids from `start` on, which an engine with a cut vocabulary lacks."""
-        site, store = self.sites["logits"], self._source.store
-        weight, bias = (self._param(site, kind) for kind in ("weight", "bias"))
-        rest = [
-            None if p is None else store.load(p, HOST, torch.float32)[start:]
-            for p in (weight, bias)
-        ]
-        assert rest[0] is not None
-        logits, step = eager.linear(final, rest[0], rest[1]), self.spec.logit_step
-        return STEPS[step.op](logits, step.value) if step else logits
+        x = final
+        for site in self.program.units["head"].sites.values():
+            if site.holds in ("raw logits", "logits"):
+                rest = {name: self._load(site, name)[start:] for name in self._params(site)}
+                x = self._bare(site).with_constants(**rest).run([x])
+        return x
 
     def weights_in(self, units: Iterable[Unit]) -> int:
         return sum(p.numel for unit in units for p in self._source.store.params[unit].values())
 
-    def tensor_name(self, site: Site, kind: str) -> str:
-        return self._source.store.params[site.unit][f"{site.module}.{kind}"].name
+    def tensor_name(self, site: Site, argument: str) -> str:
+        return self._params(site)[argument].name
+
+    def node(self, site: Site) -> Node:
+        return self.program.units[site.unit].outline.nodes[site.local]
+
+    def _params(self, site: Site) -> dict[str, Param]:
+        """The weights that the site's op takes in this model, by argument."""
+        params, roles = self._source.store.params[site.unit], self.node(site).weights
+        return {name: params[role] for name, role in roles.items() if role in params}
 
     def _reads(self, site: Site) -> tuple[str, ...]:
         """Attention is one op, which goes on from those of its inner results that were recorded."""
-        if site.op not in ("attention", "softmax"):
+        if self.node(site).op.name != "attention":
             return site.reads
-        local = self.program.units[site.unit].sites
-        stages = [each.name for each in local.values() if each.axes == "scores"]
-        before = stages[: stages.index(site.name)] if site.name in stages else stages
+        unit = self.program.units[site.unit]
+        inner = [each.name for each in unit.sites.values() if each.axes == "scores"]
+        before = inner[: inner.index(site.name)] if site.name in inner else inner
         given = [name for name in before if name in self._dump.sites]
-        return (*local["attn.qk"].reads, local["attn.z"].reads[1], *given)
+        return (*unit.site_holding("qk").reads, unit.site_holding("z").reads[1], *given)
+
+    def _bare(self, site: Site) -> Operation:
+        """The site's op, without its weights."""
+        node, reads = self.node(site), self._reads(site)
+        options = dict(self.program.units[site.unit].options[site.local])
+        if options.get("slopes"):
+            options["slopes"] = node.slopes()
+        return Operation(
+            site=site,
+            op=node.op.name,
+            reads=reads,
+            reported=tuple(str(self.sites[name].holds) for name in reads[3:]),
+            n_inputs=len(reads),
+            width=site.width,
+            tokens=self.tokens,
+            dtype=self.dtype,
+            constants=node.numbers,
+            options=options,
+            rotary=node.rotary,
+        )
 
     def _right(self, site: Site) -> Operation:
-        spec, bindings = self.spec, self.program.units[site.unit].bindings
-        op = "attention" if site.op == "softmax" else site.op or ""
-        options = dict(bindings[op].options) if op in bindings else {}
-        operation = Operation(
-            site=site, op=op, reads=self._reads(site), tokens=self.tokens, dtype=self.dtype
-        )
-        if op == "attention":
-            if spec.alibi:
-                scale = options["scale"] if spec.alibi.before_scale else 1.0
-                options["slopes"] = alibi_slopes(spec.n_heads, spec.alibi.bias_max) * scale
-        elif op == "rope":
-            operation = replace(operation, rotary=spec.rotary_of(int(site.unit)))
-        elif site.local.endswith("_clipped"):
-            operation = replace(operation, op="clip", number=spec.clip_qkv or 0.0)
-        elif site.local == "embed" and spec.embed_scale is not None:
-            operation = replace(operation, number=spec.embed_scale)
-        elif site.local == "logits" and spec.logit_step:
-            operation = replace(operation, number=spec.logit_step.value)
-        elif op in ("embedding", "linear", "rms_norm", "layer_norm"):
-            weight, bias = (self._load(site, kind) for kind in ("weight", "bias"))
-            operation = replace(operation, weight=weight, bias=bias, number=spec.eps)
-            if site.module == "logits" and "logits" in self._dump.sites:
-                skipped = self._dump.token_ids.shape[1] - self._dump.sites["logits"].shape[1]
-                operation = replace(operation, skipped=skipped)
-        return replace(operation, options=options)
+        operation, node = self._bare(site), self.node(site)
+        if node.index == "ids":  # the other rows are never read
+            rows = self._source.rows(node.weights["weight"], self._dump.token_ids)
+            return operation.with_constants(weight=rows.float())
+        weights = {name: self._used(site, self._load(site, name)) for name in self._params(site)}
+        if weights and (logits := self._their_logits(site)) is not None:
+            operation = replace(operation, skipped=self._dump.token_ids.shape[1] - logits.shape[1])
+        return operation.with_constants(**weights)
 
-    def _param(self, site: Site, kind: str) -> Param | None:
-        return self._source.store.params[site.unit].get(f"{site.module}.{kind}")
+    def _load(self, site: Site, argument: str) -> Tensor:
+        return self._source.store.load(self._params(site)[argument], HOST, torch.float32)
 
-    def _load(self, site: Site, kind: str) -> Tensor | None:
-        if (param := self._param(site, kind)) is None:
-            return None
-        if site.module == "embed":
-            return self._source.rows("embed.weight", self._dump.token_ids).float()
-        return self._used(site, self._source.store.load(param, HOST, torch.float32))
+    def _their_logits(self, site: Site) -> Tensor | None:
+        """The recorded logits, if the site is on the way from the last norm to those."""
+        is_last = site.holds in ("raw logits", "logits")
+        return self._dump.sites.get(site.shown_as) if is_last else None
 
     def _used(self, site: Site, tensor: Tensor) -> Tensor:
         """The part of a whole parameter that the run uses."""
-        if site.module == "embed":
+        if self.node(site).index == "ids":
             return tensor[self._dump.token_ids]
-        if site.module == "logits" and "logits" in self._dump.sites:
-            return tensor[: min(self._dump.sites["logits"].shape[-1], self.spec.vocab_size)]
+        if (logits := self._their_logits(site)) is not None:
+            return tensor[: min(logits.shape[-1], self.spec.vocab_size)]
         return tensor
 
     def _theirs(self, right: Operation) -> Operation:
@@ -169,33 +174,29 @@ class Reference:
         if right.op == "activation":
             is_gelu = right.options["kind"].startswith("gelu")
             return replace(right, gelu_table=arithmetic.gelu_table and is_gelu)
-        if right.weight is None:
+        stored = {name: self._stored(right, name) for name in self._params(site)}
+        if not stored:
             return right
-        weight, bias = self._stored(right, "weight"), self._stored(right, "bias")
-        is_matrix = right.op in ("linear", "embedding") and weight is None
+        is_matrix = right.op in ("linear", "embedding") and stored["weight"] is None
         return replace(
-            right,
-            weight=right.weight if weight is None else weight,
-            bias=right.bias if bias is None else bias,
+            right.with_constants(**{name: x for name, x in stored.items() if x is not None}),
             weight_format=arithmetic.weights.get(site.shown_as) if is_matrix else None,
             roundings=(arithmetic.inputs.get(site.shown_as),) if right.op == "linear" else (),
         )
 
-    def _stored(self, right: Operation, kind: str) -> Tensor | None:
+    def _stored(self, right: Operation, argument: str) -> Tensor | None:
         """The engine's own tensor, if it differs from the reference's only as its format must."""
-        site, parameters = right.site, self._dump.parameters
-        if (param := self._param(site, kind)) is None or site.shown_as in self.wrong_weights:
+        site, parameters, node = right.site, self._dump.parameters, self.node(right.site)
+        if site.shown_as in self.wrong_weights:
             return None
-        stored = None if parameters is None else parameters.get(site.unit, f"{site.module}.{kind}")
+        stored = None if parameters is None else parameters.get(site.unit, node.weights[argument])
         if stored is None:
             self.unread.add(site.shown_as)
             return None
-        if (site.name, kind) not in self._sound:
-            ours = getattr(right, kind)
-            if site.module == "embed":
-                ours = self._source.store.load(param, HOST, torch.float32)
+        if (site.name, argument) not in self._sound:
+            ours = self._load(site, argument) if node.index == "ids" else right.constants[argument]
             if wrong := wrong_weight(site, stored, ours):
                 self.wrong_weights[site.shown_as] = wrong
                 return None
-            self._sound.add((site.name, kind))
+            self._sound.add((site.name, argument))
         return self._used(site, stored.tensor)

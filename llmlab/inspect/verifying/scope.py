@@ -13,7 +13,7 @@ from llmlab.inspect.verifying.run import TheirRun
 from llmlab.inspect.wording import listed, percent, spell
 
 _MOST_NAMED = 8
-_SUBLAYERS = ("ln1", "attn.z", "attn_out", "ln2", "mlp_out")
+_SUBLAYERS = ("normed", "z", "update")  # the sites that bracket attention and the MLP
 _COARSE = 0.25  # a limit under which a gross fault could hide
 _FEW_TOKENS = 0.05  # the share of them that may have such a limit without a note
 _HALF_PRECISION = (5e-5, 0.05)  # from one rounding in float16 to many in bfloat16
@@ -30,7 +30,7 @@ def next_dump(reference: Reference, between: Sequence[str]) -> str:
         names = [f"the resid_post of blocks {blocks[0]} to {blocks[-1]}"]
     else:
         if len(sites) > _MOST_NAMED:
-            sites = [site for site in sites if site.block is None or site.local in _SUBLAYERS]
+            sites = [site for site in sites if site.block is None or site.holds in _SUBLAYERS]
         names = [site.name for site in sites]
     return f"It may begin at an earlier site that was not recorded: dump {listed(names)} next"
 

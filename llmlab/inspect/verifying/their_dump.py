@@ -1,7 +1,7 @@
 """Turns what `verify` is given into a dump that fits the reference."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -14,15 +14,6 @@ from llmlab.inspect.engines.transformers.structure import describe_module
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.model import Model, engine_of
-
-_SIZES = {
-    "n_blocks": "number of blocks",
-    "d_model": "hidden size",
-    "n_heads": "number of heads",
-    "n_kv_heads": "number of KV heads",
-    "d_head": "head size",
-    "d_mlp": "MLP's width",
-}
 
 
 def run_if_engine(
@@ -50,13 +41,22 @@ def run_if_engine(
     return run_engine(theirs, ids, max_new_tokens)
 
 
+def _sizes(spec: Spec) -> Iterator[tuple[str, int]]:
+    yield "number of blocks", spec.n_blocks
+    yield "hidden size", spec.d_model
+    for block in spec.blocks:
+        yield "number of heads", block.mixer.n_heads
+        yield "number of KV heads", block.mixer.n_kv_heads
+        yield "head size", block.mixer.d_head
+        yield "MLP's width", block.feed_forward.width
+
+
 def _same_sizes(theirs: Spec, right: Spec) -> None:
-    for size, words in _SIZES.items():
-        if getattr(theirs, size) != getattr(right, size):
+    for (words, size), (_, wanted) in zip(_sizes(theirs), _sizes(right), strict=True):
+        if size != wanted:
             raise LlmlabError(
-                f"The engine runs another architecture: its {words} is {getattr(theirs, size):,}, "
-                f"and the reference's {getattr(right, size):,}. Give the checkpoint that it was "
-                "made from."
+                f"The engine runs another architecture: its {words} is {size:,}, and the "
+                f"reference's {wanted:,}. Give the checkpoint that it was made from."
             )
 
 

@@ -20,7 +20,7 @@ class WrongWeight(NamedTuple):
 
 def wrong_weight(site: Site, stored: Stored, right: Tensor) -> WrongWeight | None:
     """`None` if it differs only as its format must."""
-    is_table = site.module in ("embed", "logits")  # a vocabulary may be padded
+    is_table = site.holds in ("tokens", "raw logits", "logits")  # a vocabulary may be padded
     rows = min(len(right), len(stored.tensor)) if is_table else None
     theirs, right = stored.tensor[:rows], right[:rows]
     if theirs.shape != right.shape:

@@ -16,10 +16,11 @@ from llmlab.inspect.zooming.result import Zoom
 from llmlab.inspect.zooming.summary import SiteSummary
 from llmlab.inspect.zooming.zoom_record import ZoomRecord
 from llmlab.kernels import eager
-from llmlab.kernels.taps import Stages
-from llmlab.models.architecture.sites import Site, unit_sites
+from llmlab.kernels.taps import KeepingTap
+from llmlab.models.architecture.outline import unit_sites
+from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
-from llmlab.models.forward.cache import BlockCache
+from llmlab.models.forward.state import new_states
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import CHUNK, Batch, Call, Observer
 from llmlab.models.program.program import Program
@@ -60,9 +61,9 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
 
     units = list(programs[0].units)
     units = units[: units.index(unit) + 1]
-    given = f"blocks.{units[-2]}.resid_post" if len(units) > 2 else ""
+    given = programs[0].units[units[-2]].site_holding("residual").name if units[2:] else ""
     shortcut = all(given in step.kept for step in steps) and not any(b.repeated for b in batches)
-    caches: dict[Unit, BlockCache] = {u: BlockCache(n_tokens) for u in units if steps[1:]}
+    states = new_states(engine.spec, n_tokens if steps[1:] else 0, units)
     held: dict[Key, Tensor] = {}
     source, listener = Snapshot(engine, live=True), _Listener(steps, row, n_tokens)
     program = programs[0]
@@ -75,10 +76,10 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
             x = None
             if shortcut:
                 x = program.units[units[-2]].device.compute.take(steps[index].kept[given])
-            for earlier in [] if shortcut else units[:-1]:
-                x = source.run_unit(program, earlier, batch, x, caches.get(earlier))
+            elif units[:-1]:
+                x = source.run(program, units[:-1], batch, None, states)
             keep = held if steps[1:] and not program.units[unit].device.streamed else None
-            source.run_unit(program, unit, batch, x, caches.get(unit), listener, keep)
+            source.run(program, [unit], batch, x, states, listener, keep)
     order = [site.local for site in unit_sites(engine.spec, unit, None, transfer=True, fused=False)]
     summaries = {name: listener.summaries[name] for name in order if name in listener.summaries}
     return ZoomRecord(run, unit, row, summaries, listener.recomputed, listener.differs)
@@ -95,9 +96,9 @@ class _Listener(Observer):
         self._batch, self._first_token = batch, batch.past + batch.repeated
 
     def computed(self, call: Call, hooked: bool) -> None:
-        if call.site.local == "attn.z" and "pattern" not in call.stages:
-            self.recomputed, site = True, call.unit.sites["attn.pattern"]
-            for start, pattern in _patterns(call, self._batch, self._row):
+        if call.site.holds == "z" and "pattern" not in call.reported:
+            self.recomputed, site = True, call.unit.site_holding("pattern")
+            for start, pattern in _patterns(call.with_all_keys(), self._batch, self._row):
                 self._summary(site).add(pattern, pattern != 0, self._first_token + start)
         if not hooked:
             self.replaced(call, call.output)
@@ -130,7 +131,7 @@ def _patterns(call: Call, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]
     q, k = (x[row : row + 1].to("cpu", torch.float32) for x in call.args[:2])
     options = dict(call.options)
     options |= {name: value.cpu() for name, value in options.items() if isinstance(value, Tensor)}
-    padding, tap = options.pop("padding"), Stages()
+    padding, tap = options.pop("padding"), KeepingTap()
     step = max(1, CHUNK // (q.shape[1] * k.shape[2]))
     for start in range(batch.repeated, q.shape[2], step):
         queries = q[:, :, start : start + step]

@@ -5,46 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmlab.kernels import registry
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.op import Op
+from llmlab.kernels.contract.rounding import Precision
 
-# The largest error allowed in a row, as a share of the row's largest true magnitude. One rounding
-# is 6e-8 in float32, 4.9e-4 in float16 and 3.9e-3 in bfloat16.
-TOLERANCES = {
-    op: dict(zip((torch.float32, torch.float16, torch.bfloat16), row, strict=True))
-    for op, row in {
-        "linear": (1e-5, 1.5e-3, 1.2e-2),
-        "rms_norm": (1e-5, 2e-3, 1.6e-2),
-        "layer_norm": (2e-5, 2e-3, 1.6e-2),
-        "rope": (1e-6, 2e-3, 1.6e-2),
-        "attention": (2e-5, 6e-3, 4.8e-2),
-        "softmax": (1e-5, 1.5e-3, 1.2e-2),
-        "activation": (1e-5, 2e-3, 1.6e-2),
-        "add": (1.2e-7, 5e-4, 4e-3),
-        "copy": (0.0, 0.0, 0.0),  # against the correctly rounded value
-    }.items()
-}
-# Here one infinity may spoil its whole row or only part, as the kernel happens to be written.
-_NORMS = ("rms_norm", "layer_norm")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # the order of an op's tolerances
 
 
 def judge(
-    op: str, args: list[Any], options: dict[str, Any], out: Tensor
+    op: Op, args: list[Any], options: dict[str, Any], out: Tensor
 ) -> tuple[float, str | None]:
     """The worst row's error, and where `out` is wrong if it is."""
     dtype, got = out.dtype, out.cpu().double()
-    if op == "copy":
-        true = args[0].to(dtype).double()
-    else:
-        exact = [arg.double() if isinstance(arg, Tensor) else arg for arg in args]
-        true = registry.get(op)(*exact, **options)
+    true = op.rule(
+        OpCall(op.name, tuple(args), options, dtype), slice(None), Precision.of(dtype)
+    ).value
+    if op.output_index is not None:  # a copy must give the correctly rounded value
+        true = true.to(dtype).double()
     if options.get("padding") is not None:  # a pad token's output is never used
         got = torch.where(options["padding"][:, None, -got.shape[2] :, None], true, got)
 
     finite = true.isfinite()
     lost = ~finite & got.isfinite()
-    if op in ("add", "copy"):
+    if op.non_finite == "same":
         lost |= ~finite & (got != true) & ~(got.isnan() & true.isnan())
-    judged = finite & finite.all(-1, keepdim=True) if op in _NORMS else finite
+    judged = finite & finite.all(-1, keepdim=True) if op.non_finite == "row" else finite
     for wrong in (lost, judged & ~got.isfinite()):
         if wrong.any():
             return torch.inf, _describe(wrong, got, true)
@@ -52,7 +37,7 @@ def judge(
     # Below the dtype's normal range its steps stop shrinking.
     largest = true.masked_fill(~judged, 0).abs().amax(-1, keepdim=True)
     error = (got - true).masked_fill(~judged, 0).abs() / largest.clamp(min=torch.finfo(dtype).tiny)
-    worst, allowed = float(error.max()), TOLERANCES[op][dtype]
+    worst, allowed = float(error.max()), op.tolerances[_DTYPES.index(dtype)]
     if worst <= allowed:
         return worst, None
     where = _describe(error > allowed, got, true)

@@ -2,23 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from llmlab import gpus
-
-Layout = Literal[
-    "dense",
-    "offset",  # starts one element past an aligned address
-    "rows",  # a gap after each row, as in a slice of a fused projection
-    "columns",  # a gap after each element
-    "transposed",  # the two axes before the last are swapped, as heads and tokens are
-    "cache",  # unused rows after each run of rows, as in a KV cache
-    "far",  # the first axis reaches past 2**31 elements
-]
+from llmlab.kernels.contract.cases import Layout
 
 _GUARD = 256  # elements, which keeps the alignment of the allocation
 _NAN, _MARK = 0xFF, 0x5A  # a byte that makes NaN in every dtype, and one that does not

@@ -9,9 +9,9 @@ from llmlab import gpus
 from llmlab.dtypes import DTYPES, dtype_name, parse_dtype
 from llmlab.errors import LlmlabError
 from llmlab.kernels import registry
-from llmlab.kernels.conformance.cases import CASES
 from llmlab.kernels.conformance.report import Report
 from llmlab.kernels.conformance.running import Result, run_cases
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 
 
@@ -43,16 +43,15 @@ def check(
         (kernel, case, each)
         for kernel in kernels
         for each in dtypes
-        for case in CASES
-        if case.op == kernel.op
-        and (case.layout != "far" or each.itemsize == 2)  # in float32 it would span 16 GiB
+        for case in OPS[kernel.op].cases
+        if case.layout != "far" or each.itemsize == 2  # in float32 it would span 16 GiB
     ]
     return Report(backend, str(where), tuple(run_cases(cases, where)))
 
 
 def quick_failure(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Result | None:
     """The first of a few small cases that the kernel fails, if any."""
-    cases = ((kernel, case, dtype) for case in CASES if case.op == kernel.op and case.quick)
+    cases = ((kernel, case, dtype) for case in OPS[kernel.op].cases if case.quick)
     return next((result for result in run_cases(cases, device) if result.outcome == "failed"), None)
 
 

@@ -12,10 +12,11 @@ from llmlab import gpus
 from llmlab.dtypes import dtype_name
 from llmlab.kernels.conformance.accuracy import judge
 from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
-from llmlab.kernels.conformance.cases import Case
 from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
+from llmlab.kernels.contract.call import mismatch, same_bits
+from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.modes import plain_torch
-from llmlab.kernels.ops import KERNEL_OPS, mismatch, output_shape, same_bits
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.kernels.taps import PlainTap
 
@@ -53,7 +54,7 @@ def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.devic
             with torch.device("cpu"):  # whatever the default device is
                 args, options = make_inputs(case, dtype)
             out, _ = _call(kernel, case, args, options, device)
-            error, problem = judge(case.op, args, options, out)
+            error, problem = judge(OPS[case.op], args, options, out)
             if problem:
                 return Result(*about, "failed", problem, error)
             again, seconds = _call(kernel, case, args, options, device)
@@ -111,15 +112,16 @@ def _call(
         raise _Fault(f"it raised {type(error).__name__}: {words}") from error
     seconds = time.perf_counter() - start
 
-    like = given[1 if case.op == "copy" else 0]
-    out = like if case.op == "copy" else out
-    if problem := mismatch(out, output_shape(case.op, args), like.dtype, like.device):
+    op = OPS[case.op]
+    like = given[op.output_index or 0]
+    out = out if op.output_index is None else like
+    if problem := mismatch(out, op.shape_for(args), like.dtype, like.device):
         raise _Fault(f"it returned {problem}")
     for index, guarded in placed.items():
-        name = KERNEL_OPS[case.op].arguments[index]
+        name = list(op.arguments)[index]
         if not guarded.intact():
             raise _Fault(f"it wrote outside {name}")
-        if name != "dst" and not same_bits(guarded.tensor.cpu(), args[index]):
+        if index != op.output_index and not same_bits(guarded.tensor.cpu(), args[index]):
             raise _Fault(f"it changed its input {name}")
     for name, value in chosen.items():
         if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmlab.kernels import sdpa
-from llmlab.kernels.eager import TILE
 from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import instructions, machine
+from llmlab.kernels.ops.linear import TILE
 from llmlab.kernels.registry import built_in
 
 _MOST_QUERIES = 16

@@ -18,6 +18,10 @@ LINEAR, RMS_NORM, LAYER_NORM, ROPE, ATTENTION, ACTIVATION, ADD, COPY, WIDEN, NAR
 SILU, GELU, GELU_TANH, RELU = range(4)
 _KINDS = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU}
 
+# The 64-bit words before the instructions. If TIMES is an address, each instruction's start time
+# goes there, as seconds and nanoseconds.
+THREAD, THREADS, BARRIER, CLOCK, CLOCK_ID, COUNT, TIMES, HEADER = range(8)
+
 # An instruction's 64-bit words. An operand is an address and three strides in bytes.
 CODE, N0, N1, N2, WIDTH = range(5)
 OUT, A, B, C, D, E = range(5, 29, 4)
@@ -173,4 +177,4 @@ def measure(x: Tensor, out: Tensor) -> Instruction:
 ENCODERS = {
     encode.__name__: encode
     for encode in (linear, rms_norm, layer_norm, rope, attention, activation, add)
-}
+} | {"cache_write": convert}

@@ -12,9 +12,6 @@ from llmlab.dtypes import DTYPES
 from llmlab.kernels.numba.instructions import Instruction
 from llmlab.kernels.requirements import import_problem
 
-# The 64-bit words before the instructions. If TIMES is an address, each instruction's start time
-# goes there, as seconds and nanoseconds.
-THREAD, THREADS, BARRIER, CLOCK, CLOCK_ID, COUNT, TIMES, HEADER = range(8)
 _SYMBOLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "clock_gettime")
 NATIVE_ROWS = 24  # of x; up to this, a product is faster here than through the BLAS
 _WORTH_SHARING = 2**14  # elements; less is done sooner than a second thread wakes

@@ -9,7 +9,7 @@ import torch
 from numba import carray, cfunc, types
 
 from llmlab.kernels.numba import instructions as w
-from llmlab.kernels.numba import machine, products, rowwise
+from llmlab.kernels.numba import products, rowwise
 from llmlab.kernels.numba import vectors as v
 
 _LIKE = {torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat16: np.int16(0)}
@@ -17,19 +17,17 @@ _LIKE = {torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat
 
 @v.inline
 def _note_time(header: Any, index: int) -> None:
-    if header[machine.TIMES]:
-        v.call_c(
-            header[machine.CLOCK], header[machine.CLOCK_ID], header[machine.TIMES] + 16 * index
-        )
+    if header[w.TIMES]:
+        v.call_c(header[w.CLOCK], header[w.CLOCK_ID], header[w.TIMES] + 16 * index)
 
 
 @v.kernel
 def _execute(like: v.Like, address: int) -> None:
-    header = carray(v.at(address), machine.HEADER, np.int64)
-    thread = np.int64(v.call_c(header[machine.THREAD], 0, 0))
-    threads, count = np.int64(v.call_c(header[machine.THREADS], 0, 0)), header[machine.COUNT]
+    header = carray(v.at(address), w.HEADER, np.int64)
+    thread = np.int64(v.call_c(header[w.THREAD], 0, 0))
+    threads, count = np.int64(v.call_c(header[w.THREADS], 0, 0)), header[w.COUNT]
     for index in range(count):
-        words = v.at(address + 8 * (machine.HEADER + index * w.WORDS))
+        words = v.at(address + 8 * (w.HEADER + index * w.WORDS))
         op, reals = carray(words, w.WORDS, np.int64), carray(words, w.WORDS, np.float64)
         if thread == 0:
             _note_time(header, index)
@@ -43,7 +41,7 @@ def _execute(like: v.Like, address: int) -> None:
         else:
             rowwise.by_row(like, op, reals, thread, threads)
         if index + 1 < count:
-            v.call_c(header[machine.BARRIER], 0, 0)
+            v.call_c(header[w.BARRIER], 0, 0)
 
 
 def compile_worker(dtype: torch.dtype) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llmlab.kernels.ops import Upcast
+from llmlab.kernels.ops.attention import Upcast
 from llmlab.kernels.registry import built_in
 from llmlab.kernels.triton import decoding, runtime
 

@@ -1,115 +1,115 @@
-"""The one forward pass. `sites.py` lists the same steps as a graph."""
+"""The forward pass, which is the only description of it.
 
-from collections.abc import Mapping
+The sites, their graph, the shapes of the weights, the memory that a pass needs and the fused path
+are all derived by running this code. It computes only through `m`; see `machine.py`.
+"""
 
-import torch
-from torch import Tensor
+from llmlab.kernels.ops.attention import INNER_RESULTS
+from llmlab.models.architecture.machine import At, Machine, V
+from llmlab.models.architecture.spec import Attention, Block, Mlp, Norm, Spec
 
-from llmlab.models.forward import tape
-from llmlab.models.forward.cache import BlockCache
-from llmlab.models.forward.dispatch import Pass, UnitPass
-from llmlab.placement.units import Unit
-
-
-def forward(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
-    """Logits `[batch, tokens, vocab]`."""
-    x = embed(run.enter("embed"))
-    index = 0
-    while index < run.spec.n_blocks:
-        p = run.enter(index)
-        replayed, x = tape.replay(sublayers, p, p.receive(x), caches)
-        if not replayed:
-            x = sublayers(p, x, caches.get(index))
-        index += replayed or 1
-    return head(run.enter("head"), x)
+_INNER = tuple(At(f"attn.{result}", result) for result in INNER_RESULTS)
 
 
-def embed(p: UnitPass) -> Tensor:
-    if p.spec.embed_scale is None:
-        x = p.lookup("embed", p.batch.ids)
+def embed(m: Machine[V], spec: Spec) -> V:
+    rows = m.rows("embed.weight", "ids", spec.vocab_size, spec.d_model)
+    if spec.embed_scale is None:
+        x = m.run(At("embed", "tokens"), "embedding", rows)
     else:  # transformers rounds this factor to the dtype
-        factor = torch.tensor(p.spec.embed_scale, dtype=p.unit.dtype, device="cpu").item()
-        x = p.step("embed", p.lookup("embed_raw", p.batch.ids), factor)
-    if p.spec.learned_positions:
-        x = p.op("embed_sum", x, p.lookup("pos_embed", p.batch.positions))
-    return norm(p, "embed_ln", x) if p.spec.embed_norm else x
+        x = m.run(At("embed_raw", "tokens", part_of="embed"), "embedding", rows)
+        x = m.run(At("embed"), "scale", x, m.rounded(spec.embed_scale))
+    if spec.learned_positions:
+        rows = m.rows("pos_embed.weight", "positions", spec.context or 0, spec.d_model)
+        positions = m.run(At("pos_embed", "positions"), "embedding", rows)
+        words = "token plus position embedding"
+        at = At("embed_sum", "residual", part_of="blocks.0.resid_pre", words=words)
+        x = m.run(at, "add", x, positions)
+    return norm(m, spec.norm, At("embed_ln", "residual"), x) if spec.embed_norm else x
 
 
-def block(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
-    return sublayers(p, p.receive(x), cache)
+def block(m: Machine[V], spec: Spec, block: Block, x: V) -> V:
+    def entering(name: str, x: V) -> V:
+        return norm(m, spec.norm, At(name, "normed"), x)
+
+    def leaving(name: str, out: V) -> V:
+        return norm(m, spec.norm, At(name), out) if block.post_norms else out
+
+    x = m.show(At("resid_pre", "residual"), x)
+    normed = entering("ln1", x)
+    mixed = leaving("ln1_post", attention(m, spec, block.mixer, normed))
+    if not block.parallel:
+        stream = normed if block.residual_from_norm else x
+        x = m.run(At("resid_mid", "residual"), "add", mixed, stream)
+    if not block.shared_norm:
+        normed = entering("ln2", x)
+    out = leaving("ln2_post", mlp(m, spec, block.feed_forward, normed))
+    if block.parallel:
+        at = At("branches", part_of="resid_post", words="attention plus MLP")
+        out = m.run(at, "add", out, mixed)
+    stream = normed if block.residual_from_norm else x
+    return m.run(At("resid_post", "residual"), "add", out, stream)
 
 
-def sublayers(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
-    spec = p.spec
-    x = p.show("resid_pre", x)
-    normed = norm(p, "ln1", x)
-    attn_out = attention(p, normed, cache)
-    if spec.post_norms:
-        attn_out = norm(p, "ln1_post", attn_out)
-    if not spec.parallel:
-        x = p.op("resid_mid", attn_out, normed if spec.residual_from_norm else x)
-    if not spec.shared_norm:
-        normed = norm(p, "ln2", x)
-    out = mlp(p, normed)
-    if spec.post_norms:
-        out = norm(p, "ln2_post", out)
-    if spec.parallel:
-        out = p.op("branches", out, attn_out)
-    return p.op("resid_post", out, normed if spec.residual_from_norm else x)
+def head(m: Machine[V], spec: Spec, x: V) -> V:
+    x = norm(m, spec.norm, At("ln_final", "normed"), x)
+    logits = At("logits", "logits")
+    if spec.logit_scale is None and spec.logit_softcap is None:
+        return linear(m, logits, x, spec.vocab_size)
+    at = At("logits_raw", "raw logits", part_of="logits", words="the output projection")
+    x = linear(m, at, x, spec.vocab_size, module="logits")
+    if spec.logit_softcap is not None:
+        return m.run(logits, "softcap", x, spec.logit_softcap)
+    return m.run(logits, "scale", x, spec.logit_scale)
 
 
-def head(p: UnitPass, x: Tensor) -> Tensor:
-    x = norm(p, "ln_final", p.receive(x))
-    if p.spec.logit_step is None:
-        return linear(p, "logits", x)
-    raw = p.op("logits_raw", x, p.weight("logits.weight"), p.weight("logits.bias"))
-    return p.step("logits", raw, p.spec.logit_step.value)
+def attention(m: Machine[V], spec: Spec, attn: Attention, x: V) -> V:
+    def project(at: At) -> V:
+        out = linear(m, at, x, (at.heads or 1) * attn.d_head)  # [batch, heads, tokens, d_head]
+        if attn.clip_qkv is None:
+            return out
+        return m.run(At(f"{at.name}_clipped", part_of=at.name), "clamp", out, attn.clip_qkv)
+
+    q = project(At("attn.q", "queries", attn.n_heads))
+    k = project(At("attn.k", "keys", attn.n_kv_heads))
+    v = project(At("attn.v", "values", attn.n_kv_heads))
+    if attn.qk_norm == "projection":
+        q, k = m.join_heads(q), m.join_heads(k)
+    if attn.qk_norm:
+        q = norm(m, spec.norm, At("attn.q_norm", heads=attn.n_heads), q)
+        k = norm(m, spec.norm, At("attn.k_norm", heads=attn.n_kv_heads), k)
+    if attn.rotary:
+        cos, sin = m.rotary_tables(attn.rotary)
+        q = m.run(At("attn.rot_q"), "rope", q, cos, sin, interleaved=attn.rotary.interleaved)
+        k = m.run(At("attn.rot_k"), "rope", k, cos, sin, interleaved=attn.rotary.interleaved)
+    k, v = m.remember(k, v)
+    # A window that spans the whole context hides nothing, so the kernel need not have the option.
+    spans_all = attn.window and spec.context and attn.window >= spec.context
+    z = m.attend(
+        *(At("attn.z", "z"), _INNER, q, k, v),
+        scale=attn.scale,
+        window=None if spans_all else attn.window,
+        slopes=attn.alibi,
+        softcap=attn.softcap,
+        upcast=attn.upcast,
+    )
+    return linear(m, At("attn_out", "update"), m.join_heads(z), spec.d_model)
 
 
-def attention(p: UnitPass, x: Tensor, cache: BlockCache | None) -> Tensor:
-    q, k, v = (project(p, site, x) for site in ("attn.q", "attn.k", "attn.v"))
-    if p.spec.qk_norm:
-        whole = p.spec.qk_norm == "projection"
-        q = norm(p, "attn.q_norm", join_heads(p, q) if whole else q)
-        k = norm(p, "attn.k_norm", join_heads(p, k) if whole else k)
-    if p.spec.rotary:
-        cos, sin = p.rotary_tables()
-        q = p.op("attn.rot_q", q, cos, sin)
-        k = p.op("attn.rot_k", k, cos, sin)
-    padding = p.padding()
-    if padding is not None and not p.batch.past:  # nothing at a pad token may reach a real one
-        pads = padding[:, None, :, None]
-        k, v = p.own(k.masked_fill(pads, 0)), p.own(v.masked_fill(pads, 0))
-    if cache is not None:
-        if p.batch.repeated:
-            cache.length = 0
-        k, v = cache.extend(k, v, p.memory)
-    z = p.attend(q, k, v, padding)  # [batch, heads, tokens, d_head]
-    return linear(p, "attn_out", join_heads(p, z))
+def mlp(m: Machine[V], spec: Spec, part: Mlp, x: V) -> V:
+    gate = linear(m, At("mlp.pre", "gate"), x, part.width)
+    up = linear(m, At("mlp.pre_linear", "up"), x, part.width) if part.gated else None
+    hidden = m.run(At("mlp.post", "hidden"), "activation", gate, up, kind=part.activation)
+    return linear(m, At("mlp_out", "update"), hidden, spec.d_model)
 
 
-def join_heads(p: UnitPass, x: Tensor) -> Tensor:
-    return p.own(x.transpose(1, 2).flatten(2))
+def linear(m: Machine[V], at: At, x: V, features: int, module: str = "") -> V:
+    module = module or at.name
+    weight = m.weight(f"{module}.weight", features, m.width(x))
+    return m.run(at, "linear", x, weight, m.weight(f"{module}.bias", features))
 
 
-def project(p: UnitPass, site: str, x: Tensor) -> Tensor:
-    out = linear(p, site, x)  # [batch, heads, tokens, d_head]
-    clip = p.spec.clip_qkv
-    return p.show(f"{site}_clipped", p.own(out.clamp(-clip, clip))) if clip else out
-
-
-def mlp(p: UnitPass, x: Tensor) -> Tensor:
-    pre = linear(p, "mlp.pre", x)
-    gate = linear(p, "mlp.pre_linear", x) if p.spec.gated else None
-    return linear(p, "mlp_out", p.op("mlp.post", pre, gate))
-
-
-def linear(p: UnitPass, site: str, x: Tensor) -> Tensor:
-    return p.op(site, x, p.weight(f"{site}.weight"), p.weight(f"{site}.bias"))
-
-
-def norm(p: UnitPass, site: str, x: Tensor) -> Tensor:
-    weight = p.weight(f"{site}.weight")
-    if p.spec.norm == "rms_norm":
-        return p.op(site, x, weight, p.spec.eps)
-    return p.op(site, x, weight, p.weight(f"{site}.bias"), p.spec.eps)
+def norm(m: Machine[V], kind: Norm, at: At, x: V) -> V:
+    weight = m.weight(f"{at.name}.weight", m.width(x))
+    if kind.op == "layer_norm":
+        return m.run(at, kind.op, x, weight, m.weight(f"{at.name}.bias", m.width(x)), kind.eps)
+    return m.run(at, kind.op, x, weight, kind.eps, offset=kind.offset, cast_first=kind.cast_first)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from llmlab.models.architecture.outline import outline_of
 from llmlab.models.architecture.spec import Spec
-from llmlab.placement.units import Unit
+from llmlab.placement.units import Unit, all_units
 
 QKV = ("attn.q", "attn.k", "attn.v")
 LINEARS = frozenset({*QKV, "attn_out", "mlp.pre", "mlp.pre_linear", "mlp_out"})
@@ -106,29 +107,19 @@ Params = dict[Unit, dict[str, Param]]  # by unit, then by role: "attn.q.weight",
 
 def parameters(spec: Spec, layout: Layout) -> Params:
     """Every parameter of the model. A tied head is the same `Param` as the embedding."""
-    d, q, kv = spec.d_model, spec.n_heads * spec.d_head, spec.n_kv_heads * spec.d_head
-    shapes: dict[str, tuple[int, ...]] = {
-        **dict.fromkeys(NORMS, (d,)),
-        **dict.fromkeys(("embed", "logits"), (spec.vocab_size, d)),
-        **dict.fromkeys(("attn.k", "attn.v"), (kv, d)),
-        **dict.fromkeys(("mlp.pre", "mlp.pre_linear"), (spec.d_mlp, d)),
-        "pos_embed": (spec.context or 0, d),
-        "attn.q": (q, d),
-        "attn.q_norm": (spec.d_head if spec.qk_norm == "head" else q,),
-        "attn.k_norm": (spec.d_head if spec.qk_norm == "head" else kv,),
-        "attn_out": (d, q),
-        "mlp_out": (d, spec.d_mlp),
-    }
 
-    def module(site: str, name: str) -> dict[str, Param]:
-        members = _FUSED.get(site, (site,))
-        rows = [shapes[member][0] for member in members]
-        shape = (sum(rows), *shapes[members[0]][1:])
-        flip = layout.transposed and members[0] in LINEARS
+    outlines = {unit: outline_of(spec, unit) for unit in all_units(spec.n_blocks)}
+
+    def module(unit: Unit, site: str, name: str) -> dict[str, Param]:
+        outline, members = outlines[unit], _FUSED.get(site, (site,))
+        shapes = [outline.weights[f"{member}.weight"] for member in members]
+        rows = [shape[0] for shape in shapes]
+        shape = (sum(rows), *shapes[0][1:])
+        flip = layout.transposed and isinstance(unit, int) and len(shape) == 2
         found = {"weight": Param(f"{name}.weight", shape[::-1] if flip else shape, flip)}
         if members[0] in layout.biased:
             found["bias"] = Param(f"{name}.bias", shape[:1])
-        heads = rows[0] // spec.d_head if layout.paired and site in QKV[:2] else 0
+        heads = outline.nodes[site].site.heads if layout.paired and site in QKV[:2] else 0
         if heads or layout.widened:
             found = {
                 kind: replace(param, paired_heads=heads, widened=layout.widened)
@@ -147,12 +138,15 @@ def parameters(spec: Spec, layout: Layout) -> Params:
     params: Params = {"embed": {}}
     head: dict[str, Param] = {}
     for site, name in layout.outer.items():
-        (head if site == "ln_final" else params["embed"]).update(module(site, layout.prefix + name))
+        if site == "ln_final":
+            head |= module("head", site, layout.prefix + name)
+        else:
+            params["embed"] |= module("embed", site, layout.prefix + name)
     for block in range(spec.n_blocks):
         params[block] = {}
         for site, name in layout.inner.items():
-            params[block] |= module(site, layout.prefix + layout.block.format(block) + name)
-    params["head"] = head | module("logits", layout.head)
+            params[block] |= module(block, site, layout.prefix + layout.block.format(block) + name)
+    params["head"] = head | module("head", "logits", layout.head)
     if spec.tied:
         params["head"]["logits.weight"] = params["embed"]["embed.weight"]
     return params

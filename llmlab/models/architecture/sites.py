@@ -1,4 +1,4 @@
-"""The named places in a forward pass, what flows between them, and how users name them."""
+"""The named places in a forward pass, and how users name them. `outline.py` finds them."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,6 @@ from typing import Literal
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, several, unknown
-from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit, selector_for
 
 # The token axis is always the last but one.
@@ -17,6 +16,26 @@ Axes = Literal[
     "channels",  # [batch, tokens, width]
     "heads",  # [batch, heads, tokens, width]
     "scores",  # [batch, heads, tokens, keys]
+]
+# What a site's values are. The decoder states it, and the tools ask this and not the site's name.
+Holds = Literal[
+    "tokens",  # the embedding of the token ids
+    "positions",  # that of learned positions
+    "residual",  # the residual stream
+    "normed",  # a sublayer's input
+    "queries",
+    "keys",
+    "values",
+    "qk",  # the product of queries and keys, before it is scaled or masked
+    "scores",  # what the softmax takes, with -inf where it is masked
+    "pattern",  # what the softmax gives
+    "z",  # the values, weighted by the pattern
+    "gate",  # the activation function's input
+    "up",  # what a gated MLP multiplies that function's output by
+    "hidden",  # the input of the down projection
+    "update",  # a sublayer's output, on its way into the residual stream
+    "raw logits",  # before they are scaled or capped
+    "logits",
 ]
 
 
@@ -32,6 +51,9 @@ class Site:
     heads: int = 1
     hidden: bool = False  # inside a fused kernel
     part_of: str | None = None  # set for a step on the way to that site, which has no name itself
+    holds: Holds | None = None  # None only in a saved trace, which does not record it
+    cached: bool = False  # its values go into the KV cache
+    words: str = ""  # what a verdict calls a step that has no name
 
     @property
     def block(self) -> int | None:
@@ -43,9 +65,9 @@ class Site:
         return self.part_of or self.name
 
     @property
-    def module(self) -> str:
-        """The name under which its weights are listed."""
-        return self.local.removesuffix("_raw")
+    def in_sublayer(self) -> bool:
+        """Whether a later op of its sublayer can still absorb a value that is not finite."""
+        return self.holds not in ("tokens", "positions", "residual", "update", "logits")
 
     def shaped(self, out: Tensor) -> Tensor:
         """Its op's output, split into heads where the op does not know of them."""
@@ -56,114 +78,6 @@ class Site:
     @property
     def exposed(self) -> bool:
         return not self.hidden and self.part_of is None
-
-
-class _Builder:
-    """Lists one unit's sites. Each reads the one before, unless it names what it reads."""
-
-    def __init__(self, spec: Spec, unit: Unit, previous: str | None) -> None:
-        self.spec, self.unit, self.last = spec, unit, previous
-        self.prefix = f"blocks.{unit}." if isinstance(unit, int) else ""
-        self.sites: list[Site] = []
-
-    def add(
-        self,
-        local: str,
-        op: str | None,
-        reads: Iterable[str] | None = None,
-        *,
-        width: int | None = None,
-        heads: int | None = None,
-        hidden: bool = False,
-        part_of: str | None = None,
-    ) -> str:
-        name = (
-            "head.transfer" if (self.unit, local) == ("head", "transfer") else self.prefix + local
-        )
-        if reads is None:
-            reads = [self.last] if self.last else []
-        axes: Axes = "channels" if heads is None else "heads" if width else "scores"
-        width = self.spec.d_model if width is None else width
-        self.sites.append(
-            Site(name, local, self.unit, op, tuple(reads), width, axes, heads or 1, hidden, part_of)
-        )
-        self.last = name
-        return name
-
-
-def unit_sites(
-    spec: Spec, unit: Unit, previous: str | None, *, transfer: bool, fused: bool
-) -> list[Site]:
-    """A unit's sites in execution order. `previous` is the last site of the unit before."""
-    sites = _Builder(spec, unit, previous)
-    if transfer:
-        sites.add("transfer", "copy")
-    if unit == "embed":
-        if spec.embed_scale is not None:
-            sites.add("embed_raw", "embedding", part_of="embed")
-        embed = sites.add("embed", "embedding" if spec.embed_scale is None else "scale")
-        if spec.learned_positions:
-            positions = sites.add("pos_embed", "embedding", [])
-            sites.add("embed_sum", "add", [embed, positions], part_of="blocks.0.resid_pre")
-        if spec.embed_norm:
-            sites.add("embed_ln", spec.norm)
-    elif unit == "head":
-        sites.add("ln_final", spec.norm)
-        step = spec.logit_step
-        if step:
-            sites.add("logits_raw", "linear", width=spec.vocab_size, part_of="logits")
-        sites.add("logits", step.op if step else "linear", width=spec.vocab_size)
-    else:
-        _block(sites, spec, fused)
-    return sites.sites
-
-
-def _block(sites: _Builder, spec: Spec, fused: bool) -> None:
-    residual = sites.add("resid_pre", None)
-    normed = sites.add("ln1", spec.norm)
-    attn_out = _attention(sites, spec, normed, fused)
-    if spec.post_norms:
-        attn_out = sites.add("ln1_post", spec.norm)
-    if not spec.parallel:
-        residual = sites.add(
-            "resid_mid", "add", [attn_out, normed if spec.residual_from_norm else residual]
-        )
-    if not spec.shared_norm:
-        normed = sites.add("ln2", spec.norm, [residual])
-    inputs = ["mlp.pre", "mlp.pre_linear"] if spec.gated else ["mlp.pre"]
-    pre = [sites.add(local, "linear", [normed], width=spec.d_mlp) for local in inputs]
-    sites.add("mlp.post", "activation", pre, width=spec.d_mlp)
-    out = sites.add("mlp_out", "linear")
-    if spec.post_norms:
-        out = sites.add("ln2_post", spec.norm)
-    if spec.parallel:
-        out = sites.add("branches", "add", [out, attn_out], part_of=sites.prefix + "resid_post")
-    sites.add("resid_post", "add", [out, normed if spec.residual_from_norm else residual])
-
-
-def _attention(sites: _Builder, spec: Spec, normed: str, fused: bool) -> str:
-    heads = {"q": spec.n_heads, "k": spec.n_kv_heads, "v": spec.n_kv_heads}
-    latest = {}
-    for x in "qkv":
-        latest[x] = sites.add(f"attn.{x}", "linear", [normed], width=spec.d_head, heads=heads[x])
-        if spec.clip_qkv:
-            latest[x] = sites.add(
-                f"attn.{x}_clipped", None, width=spec.d_head, heads=heads[x], part_of=latest[x]
-            )
-    for x in "qk" if spec.qk_norm else "":
-        latest[x] = sites.add(
-            f"attn.{x}_norm", spec.norm, [latest[x]], width=spec.d_head, heads=heads[x]
-        )
-    for x in "qk" if spec.rotary else "":
-        latest[x] = sites.add(
-            f"attn.rot_{x}", "rope", [latest[x]], width=spec.d_head, heads=heads[x]
-        )
-    reads: list[str] | None = [latest["q"], latest["k"]]
-    for local, op in (("qk", "attention"), ("scores", "attention"), ("pattern", "softmax")):
-        pattern = sites.add(f"attn.{local}", op, reads, width=0, heads=spec.n_heads, hidden=fused)
-        reads = None
-    sites.add("attn.z", "attention", [pattern, latest["v"]], width=spec.d_head, heads=spec.n_heads)
-    return sites.add("attn_out", "linear")
 
 
 def canonical(name: str) -> str:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError
+from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.kernels import registry
 from llmlab.kernels.modes import plain_torch
-from llmlab.models.architecture import decoder
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.migration import migrate
-from llmlab.models.forward.cache import BlockCache, new_caches
 from llmlab.models.forward.dispatch import Pass
+from llmlab.models.forward.stage import run_stage
+from llmlab.models.forward.state import State, new_states
 from llmlab.models.program.events import Batch, Observer, RunAgain, Summariser
 from llmlab.models.program.hooks import Hook, Selection, hooks_by_site
 from llmlab.models.program.program import Program, UnitProgram
@@ -54,7 +54,7 @@ class Engine:
         self.residency = Residency(store)
         self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._lock = threading.RLock()
-        self._caches: weakref.WeakKeyDictionary[BlockCache, Unit] = weakref.WeakKeyDictionary()
+        self._states: weakref.WeakKeyDictionary[State, Unit] = weakref.WeakKeyDictionary()
         self._program = Program(spec, settings)
         self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
         self._uploader: Uploader | None = None  # made by the first pass after any change
@@ -89,18 +89,18 @@ class Engine:
         """The program as it was last built, even if a kernel has been registered again since."""
         return self._program
 
-    def new_caches(self, limit: int) -> dict[Unit, BlockCache]:
+    def new_states(self, limit: int) -> dict[Unit, State]:
         """A run's caches. They follow their blocks for as long as the run keeps them."""
-        caches = new_caches(self.spec.n_blocks, limit)
+        states = new_states(self.spec, limit)
         with self._lock:
-            self._caches.update({cache: block for block, cache in caches.items()})
-        return caches
+            self._states.update({state: block for block, state in states.items()})
+        return states
 
     def cache_bytes(self) -> Counter[Unit]:
         total: Counter[Unit] = Counter()
         with self._lock:
-            for cache, block in list(self._caches.items()):
-                total[block] += cache.nbytes
+            for state, block in list(self._states.items()):
+                total[block] += state.nbytes
         return total
 
     def weight_bytes(self, units: Iterable[UnitProgram]) -> dict[Unit, int]:
@@ -123,7 +123,7 @@ class Engine:
     def forward(
         self,
         batch: Batch,
-        caches: Mapping[Unit, BlockCache],
+        states: Mapping[Unit, State],
         observer: Observer | None = None,
         selection: Selection | None = None,
     ) -> Tensor:
@@ -151,15 +151,14 @@ class Engine:
                 if repeatable and isinstance(observer, Summariser):
                     observer.allow_repeat()
                 with closing(WeightFeed(*weights, observer)) as feed:
-                    run = Pass(self.spec, program, batch, feed, by_site, named, observer, tapes)
-                    return _run(run, caches)
+                    watching = by_site, named, observer
+                    whole = Pass(self.spec, program, batch, feed, states, *watching, tapes)
+                    return run_stage(whole, list(program.units))
 
             self._passes += 1
             try:
                 with suppress(RunAgain):
                     return attempt(repeatable=not by_site)
-                for cache in caches.values():
-                    cache.length = batch.past
                 return attempt(repeatable=False)
             except BaseException as error:
                 self.discard_altered_weights()
@@ -194,9 +193,9 @@ class Engine:
             n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
             self._forget_weights()
             # A hook's change takes effect at the next pass, and the caches follow then.
-            caches = {} if self._passes else dict(self._caches)
+            states = {} if self._passes else dict(self._states)
             try:
-                migrate(self.residency, old, new, caches)
+                migrate(self.residency, old, new, states)
                 self._program = new
             finally:  # an interrupt can come between those two lines
                 self.residency.settled = self.residency.settled and self._program is new
@@ -239,16 +238,3 @@ class Engine:
         for listener in self.listeners:
             if (method := listener()) is not None:
                 method()
-
-
-def _run(run: Pass, caches: Mapping[Unit, BlockCache]) -> Tensor:
-    end = run.observer.end if isinstance(run.observer, Summariser) else lambda: None
-    try:
-        logits = decoder.forward(run, caches)
-    except KernelError:
-        end()
-        raise
-    finally:
-        run.tables.clear()
-    end()
-    return logits

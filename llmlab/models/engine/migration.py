@@ -1,4 +1,4 @@
-"""Moves weights and live caches from one program to the next, or leaves them as they were."""
+"""Moves weights and KV caches from one program to the next, or leaves them as they were."""
 
 import traceback
 from collections import Counter
@@ -8,50 +8,47 @@ from contextlib import suppress
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
-from llmlab.models.forward.cache import BlockCache
+from llmlab.models.forward.state import State
 from llmlab.models.program.program import Program
 from llmlab.models.weights.residency import Key, Residency
 from llmlab.placement.memory import HOST, Memory, is_out_of_memory
 from llmlab.placement.units import Unit
 
 
-def migrate(
-    residency: Residency, old: Program, new: Program, caches: Mapping[BlockCache, Unit]
-) -> None:
+def migrate(residency: Residency, old: Program, new: Program, states: Mapping[State, Unit]) -> None:
     keys = residency.keys(new)
     moving = [
-        (cache, unit.device.compute, unit.dtype)
-        for cache, block in caches.items()
+        (state, unit.device.compute, unit.dtype)
+        for state, block in states.items()
         for unit in [new.units[block]]
-        if cache.buffer is not None
-        and (cache.memory, cache.buffer.dtype) != (unit.device.compute, unit.dtype)
+        if not state.is_at(unit.device.compute, unit.dtype)
     ]
     growth: Counter[Memory] = Counter()
-    for cache, memory, dtype in moving:
-        growth[cache.memory] -= cache.nbytes
-        growth[memory] += cache.nbytes_as(dtype)
+    for state, memory, dtype in moving:
+        growth[state.memory] -= state.nbytes
+        growth[memory] += state.nbytes_as(dtype)
     residency.check_room(keys, growth)
     if _needs_files(residency, keys, old, new):
         residency.store.verify()
 
-    parked: list[tuple[BlockCache, Memory, Tensor | None]] = []
+    parked: list[tuple[State, Memory, dict[str, Tensor]]] = []
     try:
-        for cache, _, _ in moving:  # out of the way first: unlike weights, they cannot be re-read
-            origin = cache.memory
-            cache.move(HOST)
-            parked.append((cache, origin, cache.buffer))
+        for state, _, _ in moving:  # out of the way first: unlike weights, they cannot be re-read
+            origin = state.memory
+            state.move(HOST)
+            parked.append((state, origin, state.tensors))
         residency.settle(keys)
-        for cache, memory, dtype in moving:
-            cache.move(memory, dtype)
+        for state, memory, dtype in moving:
+            state.move(memory, dtype)
     except BaseException as error:
         residency.settled = False
         traceback.clear_frames(error.__traceback__)  # they hold half-moved tensors
-        for cache, _, buffer in parked:
-            cache.buffer, cache.memory = buffer, HOST
+        for state, _, tensors in parked:
+            state.tensors, state.memory = tensors, HOST
         with suppress(Exception):  # the next pass finishes what this cannot
             residency.settle(residency.keys(old))
-            for cache, origin, _ in parked:
-                cache.move(origin)
+            for state, origin, _ in parked:
+                state.move(origin)
         if is_out_of_memory(error) and not isinstance(error, OutOfMemoryError):
             raise OutOfMemoryError(
                 f"The change ran out of memory and was undone. PyTorch said: {error}"

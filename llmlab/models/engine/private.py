@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels.modes import plain_torch
-from llmlab.models.architecture import decoder
 from llmlab.models.engine.engine import Engine
-from llmlab.models.forward.cache import BlockCache
 from llmlab.models.forward.dispatch import Pass
+from llmlab.models.forward.stage import run_stage
+from llmlab.models.forward.state import State, new_states
 from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.hooks import hooks_by_site
 from llmlab.models.program.program import Program, UnitProgram
@@ -55,58 +55,60 @@ class Snapshot:
             self.store.unmap()
         return rows
 
-    def run_unit(
+    def run(
         self,
         program: Program,
-        unit: Unit,
+        units: Sequence[Unit],
         batch: Batch,
         x: Tensor | None,
-        cache: BlockCache | None,
+        states: Mapping[Unit, State],
         observer: Observer | None = None,
         held: dict[Key, Tensor] | None = None,
     ) -> Tensor:
-        """One unit's part of a pass. Weights are dropped after use, unless `held` keeps them."""
-        hooks = hooks_by_site(self.hooks, program, strict=False)
-        whole = Pass(self.spec, program, batch, _Feed(self, held), hooks, frozenset(), observer)
+        """Some units' part of a pass. Each weight is dropped after use, unless `held` keeps it."""
+        hooks, feed = hooks_by_site(self.hooks, program, strict=False), _Feed(self, held)
+        whole = Pass(self.spec, program, batch, feed, states, hooks, frozenset(), observer)
         try:
             with plain_torch():
-                p = whole.enter(unit)
-                if x is None:
-                    return decoder.embed(p)
-                return decoder.head(p, x) if unit == "head" else decoder.block(p, x, cache)
+                return run_stage(whole, units, x)
         except BaseException:
             if engine := self._engine():
                 with engine.locked():
                     engine.discard_altered_weights()
             raise
 
-    def run_steps(
-        self, program: Program, unit: Unit, batches: Sequence[Batch], inputs: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """One unit's part of every pass of a run whose tokens are known. `embed` has no inputs."""
-        several = len(batches) > 1
-        cache = BlockCache(batches[-1].past + batches[-1].ids.shape[1]) if several else None
-        held: dict[Key, Tensor] | None = {} if several else None
-        return [
-            self.run_unit(program, unit, batch, inputs[i] if inputs else None, cache, held=held)
-            for i, batch in enumerate(batches)
-        ]
-
     def forward(
         self,
         program: Program,
         batch: Batch,
-        caches: Mapping[Unit, BlockCache],
+        states: Mapping[Unit, State],
         observer: Observer | None = None,
     ) -> Tensor:
         """A whole pass, with one weight in memory at a time."""
         if observer is not None:
             observer.begin(program, batch)
-        x = None
-        for unit in program.units:
-            x = self.run_unit(program, unit, batch, x, caches.get(unit), observer)
-        assert x is not None
-        return x
+        return self.run(program, list(program.units), batch, None, states, observer)
+
+    def run_steps(
+        self,
+        program: Program,
+        unit: Unit,
+        batches: Sequence[Batch],
+        inputs: Sequence[Tensor],
+        observer: Observer | None = None,
+    ) -> list[Tensor]:
+        """One unit's part of every pass of a run whose tokens are known. `embed` has no inputs.
+
+        The observer sees only the last pass.
+        """
+        last, several = batches[-1], len(batches) > 1
+        states = new_states(self.spec, several * (last.past + last.ids.shape[1]), [unit])
+        held: dict[Key, Tensor] | None = {} if several else None
+        outputs = []
+        for step, batch in enumerate(batches):
+            x, seen_by = inputs[step] if inputs else None, observer if batch is last else None
+            outputs.append(self.run(program, [unit], batch, x, states, seen_by, held))
+        return outputs
 
 
 class _Feed(WeightFeed):

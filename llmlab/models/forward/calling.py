@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from llmlab.errors import KernelError
-from llmlab.kernels.ops import mismatch, output_shape, same_bits
+from llmlab.kernels.contract.call import mismatch, same_bits
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, Moment, is_out_of_memory
 
@@ -44,13 +45,14 @@ def call_kernel(
     memory: Memory,
     args: tuple[Any, ...],
     options: Mapping[str, Any],
-    *,
     stopwatch: Stopwatch | None = None,
 ) -> Tensor:
     """With a `stopwatch` the call is being observed: the kernel alone is timed, and a user's is
     also checked for writes that go around PyTorch.
     """
-    inputs = args[:1] if kernel.op == "copy" else [a for a in args if isinstance(a, Tensor)]
+    op = OPS[kernel.op]
+    filled = op.output_index
+    inputs = [arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and i != filled]
     versions = [_version(tensor) for tensor in inputs]
     # All but weight matrices, which would cost more to copy than to multiply.
     saved = [(t, t.clone()) for t in inputs if stopwatch and not kernel.ours and t.ndim != 2]
@@ -79,10 +81,9 @@ def call_kernel(
             tensor.copy_(before)  # which also counts as a write
     if versions != [_version(tensor) for tensor in inputs]:
         raise kernel_error(kernel, site, args, "changed one of its inputs in place")
-    if kernel.op == "copy":
-        out = args[1]
-    like = args[1] if kernel.op == "copy" else args[0]
-    problem = mismatch(out, output_shape(kernel.op, args), like.dtype, like.device)
+    like = args[filled or 0]
+    out = out if filled is None else like
+    problem = mismatch(out, op.shape_for(args), like.dtype, like.device)
     if problem:
         raise kernel_error(kernel, site, args, f"returned {problem}")
     return memory.claim(out)
@@ -90,10 +91,12 @@ def call_kernel(
 
 def kernel_error(kernel: Kernel, site: str, args: tuple[Any, ...], problem: str) -> KernelError:
     shapes = tuple(tuple(arg.shape) for arg in args if isinstance(arg, Tensor))
+    advice = f' Fix it and register it again, or call model.use_kernels("auto", op="{kernel.op}").'
     error = KernelError(
         f"At {site}, the {kernel.op} kernel {kernel.backend!r} {problem.rstrip('.')}. Its inputs "
-        f"had the shapes {', '.join(str(list(shape)) for shape in shapes)}. Fix it and register it "
-        f'again, or call model.use_kernels("auto", op="{kernel.op}").'
+        f"had the shapes {', '.join(str(list(shape)) for shape in shapes)}."
+        + advice
+        * OPS[kernel.op].swappable
     )
     error.site, error.op, error.backend, error.shapes = site, kernel.op, kernel.backend, shapes
     return error

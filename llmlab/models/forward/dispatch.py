@@ -1,26 +1,31 @@
-"""Runs the decoder's steps: each through its kernel, then past the observer and the hooks."""
+"""Runs the decoder on tensors: each op through its kernel, then past the observer and the hooks."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from llmlab.errors import UnsupportedError
-from llmlab.kernels.ops import mismatch
-from llmlab.models.architecture import positions
-from llmlab.models.architecture.spec import Rotary, Spec
-from llmlab.models.architecture.steps import STEPS
+from llmlab.kernels import positions
+from llmlab.kernels.contract.call import mismatch
+from llmlab.kernels.ops.attention import INNER_RESULTS
+from llmlab.kernels.ops.zero_padding import zero_padding
+from llmlab.kernels.positions import Alibi, Rotary
+from llmlab.models.architecture.machine import At, Index
+from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.forward.calling import PassThrough, Stopwatch, call_kernel, kernel_error
-from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.forward.state import KVCache, State
+from llmlab.models.program.events import Batch, Call, Observer, with_dropped_keys
 from llmlab.models.program.hooks import HookFn, run_hooks
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.weights.feed import WeightFeed
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
-_STAGES = ("qk", "scores", "pattern")
 
 
 @dataclass
@@ -31,10 +36,11 @@ class Pass:
     program: Program
     batch: Batch
     feed: WeightFeed
+    states: Mapping[Unit, State]
     hooks: Mapping[str, list[HookFn]]
     named: frozenset[str]  # sites that someone asked for by name, and so must occur
     observer: Observer | None
-    tapes: dict[Unit, Any] | None = None  # the engine's, if this pass may replay blocks
+    tapes: dict[Unit, Any] | None = None  # the engine's, if this pass may take the fused path
     tables: dict[Any, Any] = field(default_factory=dict)  # made once for each device and dtype
 
     @cached_property
@@ -47,103 +53,137 @@ class Pass:
 
 
 class UnitPass:
-    """What the decoder works with inside one unit. Sites go by their local names."""
+    """The `Machine` that computes, for one unit in one pass.
 
-    def __init__(self, whole: Pass, unit: UnitProgram) -> None:
-        self.whole, self.unit = whole, unit
-        self.spec, self.batch, self.memory = whole.spec, whole.batch, unit.device.compute
-        self.own = self.memory.claim
-        self._stopwatch = None if whole.observer is None else Stopwatch(self.memory)
+    The options that the decoder gives with an op are already in the unit's program, resolved for
+    its dtype, so they are taken from there.
+    """
 
-    def weight(self, role: str) -> Tensor | None:
-        return self.whole.feed.get(self.unit, role)
-
-    def lookup(self, site: str, ids: Tensor) -> Tensor:
-        rows = self.whole.feed.rows(self.unit, f"{self.unit.sites[site].module}.weight", ids)
-        self._start_clock()
-        return self._emit(site, rows, "eager", (ids,))
-
-    def step(self, site: str, x: Tensor, value: float) -> Tensor:
-        self._start_clock()
-        out = self.own(STEPS[str(self.unit.sites[site].op)](x, value))
-        return self._emit(site, out, "eager", (x, value))
-
-    def show(self, site: str, x: Tensor) -> Tensor:
-        """A site that no kernel computes."""
-        if self._stopwatch:
-            self._stopwatch.skip()
-        return self._emit(site, x, None)
+    def __init__(self, whole: Pass, program: UnitProgram) -> None:
+        self.whole, self.program = whole, program
+        self.batch, self.memory = whole.batch, program.device.compute
+        self.stopwatch = None if whole.observer is None else Stopwatch(self.memory)
 
     def receive(self, x: Tensor) -> Tensor:
         """The one place where activations change device or dtype."""
-        if "transfer" not in self.unit.sites:
+        if "transfer" not in self.program.sites:
             return x
         # Zeroed, so that what a faulty copy leaves unwritten is the same every time.
-        return self.op("transfer", x, self.memory.empty(tuple(x.shape), self.unit.dtype).zero_())
+        room = self.memory.empty(tuple(x.shape), self.program.dtype).zero_()
+        return self.run(At("transfer"), "copy", x, room)
 
-    def op(self, site: str, *args: Any) -> Tensor:
-        info = self.unit.sites[site]
-        binding = self.unit.bindings[str(info.op)]
-        out = call_kernel(
-            binding.kernel,
-            info.part_of or info.name,
-            self.memory,
-            args,
-            binding.options,
-            stopwatch=self._stopwatch,
-        )
-        return self._emit(site, info.shaped(out), binding.kernel.backend, args, binding.options)
+    def run(self, at: At, op: str, *args: Tensor | float | None, **_: Any) -> Tensor:
+        site, kernel = self.program.sites[at.name], self.program.kernel(op)
+        options = self.program.options[at.name]
+        out = call_kernel(kernel, site.shown_as, self.memory, args, options, self.stopwatch)
+        return self.emit(site, site.shaped(out), kernel.backend, args, options)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
-        binding, name = self.unit.bindings["attention"], self.unit.sites["attn.z"].name
-        kernel, args = binding.kernel, (q, k, v)
-        if padding is not None and "padding" not in kernel.options:
+    def attend(
+        self, at: At, inner: tuple[At, ...], q: Tensor, k: Tensor, v: Tensor, **given: Any
+    ) -> Tensor:
+        kernel, site = self.program.kernel("attention"), self.program.sites[at.name]
+        if self.batch.padding is not None and "padding" not in kernel.options:
             raise UnsupportedError(
                 f"The attention kernel {kernel.backend!r} lacks the option padding, which prompts "
                 "of different lengths need. Add it, or run the prompts one at a time.",
                 "attention",
             )
-        options = {**binding.options, "padding": padding, "slopes": self.slopes()}
-        tap = _Tap(self, args, options)
+        # A window's cache has dropped the oldest keys. The score sites have a column for every
+        # key, and users' kernels may count on that too, so only our fused kernels go without.
+        dropped = self.batch.past + q.shape[2] - k.shape[2]
+        if dropped and not (kernel.fused and kernel.ours):
+            k, v = (self.memory.claim(with_dropped_keys(x, dropped)) for x in (k, v))
+            dropped = 0
+        options = {
+            **self.program.options[at.name],
+            "padding": self.padding(dropped),
+            "slopes": self.slopes(given.get("slopes"), q.shape[1]),
+        }
+        sites = {str(each.holds): self.program.sites[each.name] for each in inner}
+        tap = _Tap(self, sites, args := (q, k, v), options)
         z = call_kernel(
-            kernel, name, self.memory, args, {**options, "tap": tap}, stopwatch=self._stopwatch
+            kernel, site.name, self.memory, args, options | {"tap": tap}, self.stopwatch
         )
-        for stage in () if kernel.fused else _STAGES:
-            site = self.unit.sites[f"attn.{stage}"].name
-            if stage not in tap.stages and site in self.whole.named:
-                raise kernel_error(kernel, site, args, f"takes tap, but did not report {stage!r}")
-        return self._emit("attn.z", z, kernel.backend, args, options, tap.stages)
+        for result, each in () if kernel.fused else sites.items():
+            if result not in tap.reported and each.name in self.whole.named:
+                problem = f"takes tap, but did not report {result!r}"
+                raise kernel_error(kernel, each.name, args, problem)
+        return self.emit(site, z, kernel.backend, args, options, tap.reported, dropped)
 
-    def rotary_tables(self, rotary: Rotary | None = None) -> tuple[Tensor, ...]:
-        """By default this block's."""
-        rotary, dtype = rotary or self.spec.rotary_of(int(self.unit.unit)), self.unit.dtype
-        assert rotary is not None
+    def show(self, at: At, x: Tensor) -> Tensor:
+        if self.stopwatch:
+            self.stopwatch.skip()
+        return self.emit(self.program.sites[at.name], x, None)
 
-        def make() -> tuple[Tensor, ...]:
-            tables = positions.rotary_tables(rotary, self.batch.positions)
-            return tuple(self._send(table.to(dtype)) for table in tables)
+    def remember(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.batch.past and (padding := self.padding()) is not None:
+            k, v = (self.memory.claim(zero_padding(x, padding[:, None, :, None])) for x in (k, v))
+        cache = cast(KVCache | None, self.whole.states.get(self.program.unit))
+        return (k, v) if cache is None else cache.extend(k, v, self.memory, self.batch.past)
+
+    def weight(self, role: str, *shape: int) -> Tensor | None:
+        return self.whole.feed.get(self.program, role)
+
+    def rows(self, role: str, index: Index, *shape: int) -> Tensor:
+        return self.whole.feed.rows(self.program, role, getattr(self.batch, index))
+
+    def rotary_tables(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        dtype = self.program.dtype
+
+        def make() -> tuple[Tensor, Tensor]:
+            cos, sin = positions.rotary_tables(rotary, self.batch.positions)
+            return self._send(cos.to(dtype)), self._send(sin.to(dtype))
 
         return self._table((rotary, dtype), make)
 
-    def padding(self) -> Tensor | None:
+    def rounded(self, number: float) -> float:
+        return torch.tensor(number, dtype=self.program.dtype, device="cpu").item()
+
+    def join_heads(self, x: Tensor) -> Tensor:
+        return self.memory.claim(x.transpose(1, 2).flatten(2))
+
+    def width(self, x: Tensor) -> int:
+        return x.shape[-1]
+
+    def padding(self, first_key: int = 0) -> Tensor | None:
         padding = self.batch.padding
         if padding is None:
             return None
-        return self._table("padding", lambda: self._send(padding.clone()))
+        key = "padding", first_key
+        return self._table(key, lambda: self._send(padding[:, first_key:].clone()))
 
-    def slopes(self) -> Tensor | None:
-        alibi = self.spec.alibi
+    def slopes(self, alibi: Alibi | None, heads: int) -> Tensor | None:
         if alibi is None:
             return None
-        scale = self.spec.attention_scale(int(self.unit.unit)) if alibi.before_scale else 1.0
-        return self._table(
-            ("slopes", scale),
-            lambda: self._send(positions.alibi_slopes(self.spec.n_heads, alibi.bias_max) * scale),
-        )
+        return self._table((alibi, heads), lambda: self._send(positions.alibi_slopes(alibi, heads)))
+
+    def emit(
+        self,
+        site: Site,
+        value: Tensor,
+        backend: str | None,
+        args: tuple[Any, ...] = (),
+        options: Mapping[str, Any] | None = None,
+        reported: Mapping[str, Tensor] | None = None,
+        dropped: int = 0,
+    ) -> Tensor:
+        """Show a site's value to the observer and the hooks, and give what the hooks make of it."""
+        observer, hooks = self.whole.observer, self.whole.hooks.get(site.name, ())
+        if observer is None or self.stopwatch is None:
+            return run_hooks(hooks, value, site.name, self.memory) if hooks else value
+        how = args, options or {}, dict(reported or {}), dropped
+        call = Call(site, self.program, backend, value, self.stopwatch.stop(), *how)
+        observer.computed(call, bool(hooks))
+        if hooks:
+            value = run_hooks(hooks, value, site.name, self.memory)
+            observer.replaced(call, value)
+        if site.axes == "scores":  # the attention kernel goes on
+            self.stopwatch.start()
+        return value
 
     def _send(self, table: Tensor) -> Tensor:
         """A table that was just made on the CPU, on this unit's device."""
-        return self.own(self.memory.send(table))
+        return self.memory.claim(self.memory.send(table))
 
     def _table(self, key: object, make: Callable[[], T]) -> T:
         tables = self.whole.tables
@@ -152,78 +192,56 @@ class UnitPass:
         table: T = tables[self.memory, key]
         return table
 
-    def _start_clock(self) -> None:
-        if self._stopwatch:
-            self._stopwatch.start()
-
-    def _emit(
-        self,
-        local: str,
-        value: Tensor,
-        backend: str | None,
-        args: tuple[Any, ...] = (),
-        options: Mapping[str, Any] | None = None,
-        stages: Mapping[str, Tensor] | None = None,
-    ) -> Tensor:
-        site, observer = self.unit.sites[local], self.whole.observer
-        hooks = self.whole.hooks.get(site.name, ())
-        if observer is None or self._stopwatch is None:
-            return run_hooks(hooks, value, site.name, self.memory) if hooks else value
-        span = self._stopwatch.stop()
-        call = Call(site, self.unit, backend, value, span, args, options or {}, dict(stages or {}))
-        observer.computed(call, bool(hooks))
-        if hooks:
-            value = run_hooks(hooks, value, site.name, self.memory)
-            observer.replaced(call, value)
-        if site.axes == "scores":  # the attention kernel goes on
-            self._start_clock()
-        return value
-
 
 class _Tap:
-    """The `tap` of one attention call."""
+    """The `tap` of one attention call: it makes a site of each result that the kernel reports."""
 
-    def __init__(self, unit: UnitPass, args: tuple[Tensor, ...], options: dict[str, Any]) -> None:
-        self._p, self._args, self._options = unit, args, options
-        self.stages: dict[str, Tensor] = {}
+    def __init__(
+        self,
+        m: UnitPass,
+        sites: Mapping[str, Site],
+        args: tuple[Tensor, ...],
+        options: dict[str, Any],
+    ) -> None:
+        self._m, self._sites, self._args, self._options = m, sites, args, options
+        self._backend = m.program.kernel("attention").backend
+        self.reported: dict[str, Tensor] = {}
 
     def __call__(self, stage: str, value: Tensor) -> Tensor:
-        q, k, _ = self._args
-        stage = stage.removeprefix("attn.")
-        if stage not in _STAGES or any(s in self.stages for s in _STAGES[_STAGES.index(stage) :]):
+        (q, k, _), m, order = self._args, self._m, list(self._sites)
+        result = stage.removeprefix("attn.")
+        if result not in order or any(r in self.reported for r in order[order.index(result) :]):
             raise ValueError(
-                f"tap takes {', '.join(_STAGES)}, once each and in order; got {stage!r}"
+                f"tap takes {', '.join(INNER_RESULTS)}, once each and in order; got {result!r}"
             )
         if problem := mismatch(value, (*q.shape[:3], k.shape[2]), None, q.device):
-            raise ValueError(f"for {stage!r}, tap got {problem}")
-        backend = self._p.unit.bindings["attention"].kernel.backend
+            raise ValueError(f"for {result!r}, tap got {problem}")
+        how = self._backend, self._args, self._options, self.reported
         return self._report(
-            stage,
-            lambda: self._p._emit(
-                f"attn.{stage}", self._p.own(value), backend, self._args, self._options, self.stages
-            ),
+            result, lambda: m.emit(self._sites[result], m.memory.claim(value), *how)
         )
 
     def softmax(self, scores: Tensor) -> Tensor:
-        p = self._p
-        kernel, name = p.unit.bindings["softmax"].kernel, p.unit.sites["attn.pattern"].name
-        if "scores" not in self.stages:
+        m, site, kernel = self._m, self._sites["pattern"], self._m.program.kernel("softmax")
+        if "scores" not in self.reported:
             scores = self("scores", scores)
 
         def run() -> Tensor:
-            out = call_kernel(kernel, name, p.memory, (p.own(scores),), {}, stopwatch=p._stopwatch)
-            backend, stages = kernel.backend, {**self.stages, "scores": scores}
-            altered = p._stopwatch and scores is not self.stages["scores"]
+            out = call_kernel(
+                kernel, site.name, m.memory, (m.memory.claim(scores),), {}, m.stopwatch
+            )
+            backend, reported = kernel.backend, {**self.reported, "scores": scores}
+            altered = m.stopwatch and scores is not self.reported["scores"]
             if altered and not scores.amax(-1).isfinite().all():
                 # The attention kernel spoiled them after it reported them, so it answers for this.
-                backend, stages = p.unit.bindings["attention"].kernel.backend, self.stages
-            return p._emit("attn.pattern", out, backend, self._args, self._options, stages)
+                backend, reported = self._backend, self.reported
+            return m.emit(site, out, backend, self._args, self._options, reported)
 
         return self._report("pattern", run)
 
-    def _report(self, stage: str, run: Callable[[], Tensor]) -> Tensor:
+    def _report(self, result: str, run: Callable[[], Tensor]) -> Tensor:
         try:
-            self.stages[stage] = run()
+            self.reported[result] = run()
         except Exception as error:
             raise PassThrough(error) from None
-        return self.stages[stage]
+        return self.reported[result]

@@ -17,8 +17,7 @@ class History:
 
     def include(self, spec: Spec) -> None:
         """Serve another model that is fed the same passes. Call it before the first."""
-        rotaries = (spec.rotary, spec.window_rotary)
-        self._thresholds |= {r.threshold for r in rotaries if r and r.long_divisors}
+        self._thresholds |= {rotary.threshold for rotary in spec.rotaries if rotary.long_divisors}
 
     def extend(self, batch: Batch) -> Batch:
         """The pass to run for the next step: `batch`, or one over all the tokens so far."""

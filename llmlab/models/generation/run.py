@@ -1,7 +1,10 @@
 """The token loop that `generate`, `stream` and `trace` share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +50,14 @@ class _Row:
     done: bool = False
 
 
+class Step(NamedTuple):
+    """One pass of a run, and the token that each unfinished row took from it."""
+
+    batch: Batch
+    logits: Tensor
+    tokens: list[Token]
+
+
 class Run:
     """One prompt's passes, with the KV cache between them. Use it in a `with` block."""
 
@@ -63,6 +74,7 @@ class Run:
         self.sampling = sampling.checked()
         self.prompt = read_prompt(prompt, engine.spec, tokenizer, self.max_new_tokens)
         self.step = -1  # of the latest pass
+        self.ended = False
         self._engine, self._given = engine, prompt
         self.history = History(engine.spec)
         self._settings: list[Settings] = []  # at each step
@@ -76,23 +88,45 @@ class Run:
         ]
         total = self.prompt.length + self.max_new_tokens
         self.cache_limit = min(total, engine.spec.context or total) if self.max_new_tokens else 0
-        self.caches = engine.new_caches(self.cache_limit) if self.cache_limit else {}
+        self.states = engine.new_states(self.cache_limit) if self.cache_limit else {}
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.caches.clear()
+        self.states.clear()
 
     @property
     def finished(self) -> bool:
         return self.max_new_tokens == 0 or all(row.done for row in self._rows)
 
     def forward(
-        self, observer: Observer | None = None, selection: Selection | None = None
+        self, batch: Batch, observer: Observer | None = None, selection: Selection | None = None
     ) -> Tensor:
-        """The next pass."""
-        return self._engine.forward(self.next_batch(), self.caches, observer, selection)
+        """A pass of the live model."""
+        return self._engine.forward(batch, self.states, observer, selection)
+
+    def steps(
+        self,
+        forward: Callable[[Batch], Tensor],
+        usable: Callable[[Batch, Tensor], bool] = lambda batch, logits: True,
+    ) -> Iterator[Step]:
+        """The one token loop: a pass through `forward`, then a token for each row, until the end.
+
+        If a pass is not `usable`, the run ends there without sampling. `ended` is already true
+        when the last step is yielded.
+        """
+
+        def step() -> Step:  # a function, so that the loop holds no logits while it waits
+            batch = self.next_batch()
+            logits = forward(batch)
+            goes_on = not self.finished and usable(batch, logits)
+            tokens = self.sample(logits) if goes_on else []
+            self.ended = self.finished or not goes_on
+            return Step(batch, logits, tokens)
+
+        while not self.ended:
+            yield step()
 
     def next_batch(self) -> Batch:
         """The prompt first, and then each row's latest token."""
@@ -124,8 +158,8 @@ class Run:
 
     def tokens(self) -> Iterator[Token]:
         with self:
-            while not self.finished:
-                yield from self.sample(self.forward())
+            if not self.finished:
+                yield from chain.from_iterable(map(attrgetter("tokens"), self.steps(self.forward)))
 
     def generations(self) -> list[Generation]:
         for row in self._rows:

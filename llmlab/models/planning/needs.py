@@ -1,20 +1,21 @@
-"""How many bytes each unit takes, from the spec alone."""
+"""How many bytes each unit takes, worked out from the decoder's outline. It reads no weights."""
 
 import math
+from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 
 from llmlab.dtypes import DTYPES
-from llmlab.kernels.eager import TILE
-from llmlab.kernels.sdpa import CHUNK as _FUSED_QUERIES
+from llmlab.kernels.contract.op import WIDE, Extent
+from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.layout import Param, Params
+from llmlab.models.architecture.outline import Node, Outline, outline_of
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.forward.state import cache_values
 from llmlab.models.program.events import CHUNK
 from llmlab.models.program.settings import Settings
 from llmlab.placement.planner import Need
-from llmlab.placement.units import Unit
-
-_WIDE = 4  # bytes in a float32, which is what kernels' temporaries are
 
 
 def unit_needs(
@@ -22,20 +23,21 @@ def unit_needs(
 ) -> list[Need]:
     """The needs of a pass over `batch` prompts of `context` tokens, with a cache of that size."""
     embedding = params["embed"]["embed.weight"]
-    fused = fused and not spec.softcap  # sdpa has no cap, so on a GPU that may come down to eager
+    # A pass keeps its rotary tables and its padding mask to the end.
+    tables = batch * context * (1 + sum(2 * WIDE * rotary.dims for rotary in spec.rotaries))
     needs = []
     for unit, name in settings.dtypes.items():
         dtype = DTYPES[name]
         sizes = {param: param.numel * dtype.itemsize for param in params[unit].values()}
         fetched = {p: n for p, n in sizes.items() if unit != "embed" or len(p.shape) == 1}
         shares = unit == "head" and name == settings.dtypes["embed"]
-        cache = 2 * batch * context * spec.n_kv_heads * spec.d_head * dtype.itemsize
+        stream = 2 * batch * context * spec.d_model * dtype.itemsize  # before and after a transfer
+        inside = _working(outline_of(spec, unit), dtype, context, batch, fused)
         needs.append(
             Need(
                 weights=sum(sizes.values()),
-                cache=cache if isinstance(unit, int) else 0,
-                working=_working(spec, unit, dtype, context, batch, fused)
-                + _scratch(spec, unit, context, batch, fused),
+                cache=cache_values(spec, unit, batch, context) * dtype.itemsize,
+                working=tables + stream + inside,
                 streamed=sum(fetched.values()),
                 largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
                 tied=sizes.get(embedding, 0) if shares else 0,
@@ -47,50 +49,52 @@ def unit_needs(
 def _widening(param: Param, dtype: torch.dtype) -> int:
     """The float32 tensor that a quantised parameter is cast or cut from."""
     whole = dtype == torch.float32 and not param.part and not param.paired_heads
-    return math.prod(param.stored_shape) * _WIDE if param.widened and not whole else 0
+    return math.prod(param.stored_shape) * WIDE if param.widened and not whole else 0
 
 
-def _working(
-    spec: Spec, unit: Unit, dtype: torch.dtype, context: int, batch: int, fused: bool
-) -> int:
-    """An upper bound on the activations that are alive at once inside a unit."""
-    size, tokens = dtype.itemsize, batch * context
-    # The unit's input before and after its transfer, a norm's output and its wide temporaries,
-    # two sublayer outputs, and this pass's rotary tables and padding mask.
-    tables = spec.d_head * 2 * _WIDE * (2 if spec.window_rotary else 1)
-    stream = tokens * (spec.d_model * (5 * size + 2 * _WIDE) + tables + 1)
-    if unit == "embed":
-        return stream
-    if unit == "head":
-        copies = 1 + (batch > 1) + bool(spec.logit_step)  # one masked, one before the cap or scale
-        return stream + tokens * spec.vocab_size * size * copies
+@lru_cache(maxsize=256)
+def _working(outline: Outline, dtype: torch.dtype, context: int, batch: int, fused: bool) -> int:
+    """An upper bound on the activations that are alive at once inside a unit.
 
-    # Queries, keys and values before and after rotation, z twice, and a cache as it doubles.
-    heads = tokens * spec.d_head * (4 * spec.n_heads + 6 * spec.n_kv_heads) * size
-    if spec.qk_norm:  # its outputs, and its wide temporaries for the queries
-        heads += tokens * spec.d_head * (spec.n_heads + spec.n_kv_heads) * (size + 2 * _WIDE)
-    if fused:  # a bias, or PyTorch's unfused path for shared KV heads, has a matrix for each head
-        by_head = spec.alibi or spec.n_kv_heads < spec.n_heads
-        masks = batch * min(context, _FUSED_QUERIES) * context * _WIDE
-        scores = masks * (3 * spec.n_heads if by_head else 3)
-    else:  # qk, scores and pattern, and the softmax's wide input and output
-        inner = _WIDE if spec.upcast else size
-        per_cell = 3 * inner + (2 * _WIDE if inner < _WIDE or spec.alibi else 0)
-        per_cell += 2 * inner if spec.softcap else 0
-        scores = tokens * context * spec.n_heads * per_cell + context * context * _WIDE
-    mlp = tokens * spec.d_mlp * size * (4 if spec.gated else 2)
-    # A trace on a GPU holds all of a block's results, so as to measure them in one launch.
-    held = (5 if spec.post_norms else 3) * tokens * spec.d_model * size
-    return stream + held + heads + scores + mlp
-
-
-def _scratch(spec: Spec, unit: Unit, context: int, batch: int, fused: bool) -> int:
-    """The larger of a trace's temporaries and those of a matrix product that widens in tiles."""
+    Every op's output counts, since a trace on a GPU holds them all so as to measure them in one
+    launch. An op's temporaries are gone before the next op starts, so only the largest count.
+    """
+    # sdpa has no cap on the scores, so on a GPU such a block may come down to eager.
+    fused = fused and not any(node.options.get("softcap") for node in outline.nodes.values())
+    nodes = [
+        node
+        for node in outline.nodes.values()
+        if node.site.op and not (fused and node.site.axes == "scores")
+    ]
     tokens = batch * context
-    width = {"embed": spec.d_model, "head": spec.vocab_size}.get(str(unit), spec.d_mlp)
-    scores = spec.n_heads * context if isinstance(unit, int) and not fused else 0
-    per_token = batch * max(width, scores)
-    statistics = 4 * min(context * per_token, max(CHUNK, per_token))
-    rows = min(width, max(1, TILE // spec.d_model))
-    tiles = 0 if unit == "embed" else rows * (spec.d_model + tokens) + tokens * spec.d_mlp
-    return _WIDE * max(statistics, tiles)
+    outputs = sum(_output_bytes(node, dtype, context, batch) for node in nodes)
+    copies = sum(outline.joined)
+    if cache := outline.cache:  # keys and values with their padding zeroed, and a cache that grows
+        copies += 4 * cache.kv_heads * cache.d_head
+    temporaries = (n for node in nodes for n in _temporaries(node, dtype, context, batch, fused))
+    return outputs + tokens * copies * dtype.itemsize + max(temporaries)
+
+
+def _output_bytes(node: Node, dtype: torch.dtype, context: int, batch: int) -> int:
+    site = node.site
+    if site.axes == "scores":
+        dtype = inner_dtype(str(site.holds), dtype, node.options["upcast"])
+    return batch * site.heads * context * (site.width or context) * dtype.itemsize
+
+
+def _temporaries(
+    node: Node, dtype: torch.dtype, context: int, batch: int, fused: bool
+) -> Iterator[int]:
+    """Those of the node's op, and those of a trace that measures its output."""
+    site, op = node.site, node.op
+    if site.axes != "scores":
+        per_token = op.places("activation", "state", "table")
+        shapes = [
+            (batch, *shape[1:-2], context, shape[-1]) if index in per_token and shape else shape
+            for index, shape in enumerate(node.shapes)
+        ]
+        yield op.scratch(Extent(shapes, dtype.itemsize, node.options, fused))
+    cells = batch * site.heads * (site.width or context)  # at one token
+    masked = batch > 1 or site.axes == "scores"  # then it is measured in a copy
+    statistics = 4 * WIDE * min(context * cells, max(CHUNK, cells))
+    yield statistics + masked * _output_bytes(node, dtype, context, batch)

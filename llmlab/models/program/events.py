@@ -1,12 +1,13 @@
 """What a pass tells whoever listens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.program import Program, UnitProgram
@@ -44,20 +45,39 @@ class Call:
     span: tuple[Moment, Moment]
     args: tuple[Any, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
-    stages: Mapping[str, Tensor] = field(default_factory=dict)  # attention's inner sites so far
+    reported: Mapping[str, Tensor] = field(default_factory=dict)  # attention's inner results so far
+    dropped: int = 0  # the oldest keys, which a window's cache no longer had for this attention
 
     @property
     def seconds(self) -> float:
         return seconds_between(*self.span)
+
+    def with_all_keys(self) -> "Call":
+        """The same call with a key for every token so far, as an unfused kernel gets it."""
+        if not self.dropped:
+            return self
+        q, k, v = self.args
+        args = q, with_dropped_keys(k, self.dropped), with_dropped_keys(v, self.dropped)
+        options, padding = dict(self.options), self.options["padding"]
+        if padding is not None:
+            options["padding"] = functional.pad(padding, (self.dropped, 0))
+        return replace(self, args=args, options=options, dropped=0)
+
+
+def with_dropped_keys(x: Tensor, dropped: int) -> Tensor:
+    """Keys or values, after zeros in place of those that a window's cache has dropped."""
+    return functional.pad(x, (0, 0, dropped, 0))
 
 
 class Summary(NamedTuple):
     """Blocks that ran in one native call, which measured their sites as it went."""
 
     sites: Sequence[Site]
+    backends: Sequence[str | None]
     values: Sequence[Tensor]  # the next step writes over them
     measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
-    seconds: npt.NDArray[np.float64]
+    seconds: npt.NDArray[np.float64]  # by site
+    unit_seconds: Sequence[float]  # by block, with the steps that are no sites
 
 
 class RunAgain(Exception):

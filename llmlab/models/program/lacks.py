@@ -8,7 +8,7 @@ import torch
 from llmlab.dtypes import DTYPES
 from llmlab.errors import UnsupportedError
 from llmlab.kernels.ops import KERNEL_OPS
-from llmlab.models.architecture.sites import unit_sites
+from llmlab.models.architecture.outline import unit_sites
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.settings import Settings
 from llmlab.placement.placement import devices_of

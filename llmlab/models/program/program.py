@@ -5,6 +5,7 @@ Building a `Program` is what validates settings. It touches no weights.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from llmlab.kernels import registry
 from llmlab.kernels.conformance.checking import distrust
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import Kernel
-from llmlab.models.architecture.sites import Site, unit_sites
+from llmlab.models.architecture.outline import Outline, outline_of, unit_sites
+from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.lacks import running_ops, unit_lack
 from llmlab.models.program.settings import Settings
@@ -27,7 +29,6 @@ from llmlab.placement.units import Unit, describe_unit, selector_for
 @dataclass(frozen=True)
 class Binding:
     kernel: Kernel
-    options: Mapping[str, Any]  # all that are known before a pass
     passed_over: tuple[str, ...]  # why each faster backend was not taken
 
 
@@ -36,8 +37,17 @@ class UnitProgram:
     unit: Unit
     device: Device
     dtype: torch.dtype
-    bindings: Mapping[str, Binding]  # by op, for the ops that it runs
+    bindings: Mapping[str, Binding]  # by op, for the swappable ops that it runs
     sites: dict[str, Site]  # by local name
+    outline: Outline
+    options: Mapping[str, Mapping[str, Any]]  # by local name: all that are known before a pass
+
+    def kernel(self, op: str) -> Kernel:
+        return self.bindings[op].kernel if op in self.bindings else registry.FIXED[op]
+
+    def site_holding(self, holds: Holds) -> Site:
+        """The last site of the unit that holds this."""
+        return next(site for site in reversed(self.sites.values()) if site.holds == holds)
 
 
 class Program:
@@ -105,21 +115,19 @@ def _bind_unit(
     for op in KERNEL_OPS.keys() - running:  # still refuse a backend that does not exist
         registry.candidates(op, settings.kernels[op][unit])
     bindings = {op: bind(op) for op in KERNEL_OPS if op in running}
-    return UnitProgram(unit, device, dtype, bindings, {site.local: site for site in sites})
+    outline, by_name = outline_of(spec, unit), {site.local: site for site in sites}
+    return UnitProgram(unit, device, dtype, bindings, by_name, outline, _options(outline, dtype))
 
 
 def _bind(spec: Spec, settings: Settings, unit: Unit, op: str) -> Binding | str:
     """The kernel for an op, or why the choice has none that can run."""
     device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
-    choice, needed = settings.kernels[op][unit], _needed_options(spec, unit, op, dtype)
-    options = KERNEL_OPS[op].defaults | needed
-    if op == "attention":
-        options["scale"] = spec.attention_scale(int(unit))
+    choice, needed = settings.kernels[op][unit], _needed(outline_of(spec, unit), op, dtype)
     passed_over: list[str] = []
     for kernel in registry.candidates(op, choice):
         refusal = choice_refusal(kernel, choice, device.compute.torch_device, dtype, needed)
         if refusal is None:
-            return Binding(kernel, options, tuple(passed_over))
+            return Binding(kernel, tuple(passed_over))
         passed_over.append(f"{kernel.backend} {refusal}")
     return "; ".join(passed_over)
 
@@ -148,29 +156,19 @@ def choice_refusal(
     return kernel.refusal(device, dtype, needed) or distrust(kernel, device, dtype)
 
 
-def _needed_options(spec: Spec, unit: Unit, op: str, dtype: torch.dtype) -> dict[str, Any]:
-    """The options without which a kernel would compute something else."""
-    if op == "rope" and spec.rotary and spec.rotary.interleaved:
-        return {"interleaved": True}
-    if op == "activation" and spec.activation != KERNEL_OPS[op].options["kind"]:
-        return {"kind": spec.activation}
-    if op == "rms_norm":
-        given = {"offset": spec.norm_offset, "cast_first": spec.norm_cast_first}
-        if dtype == torch.float32:  # where there is no cast
-            del given["cast_first"]
-        return {
-            name: value for name, value in given.items() if value != KERNEL_OPS[op].options[name]
-        }
-    needed: dict[str, Any] = {}
-    if op == "attention":
-        if window := spec.window_of(int(unit)):
-            needed["window"] = window
-        if spec.softcap:
-            needed["softcap"] = spec.softcap
-        if spec.attention_scale(int(unit)) != spec.d_head**-0.5:
-            needed["scale"] = spec.attention_scale(int(unit))
-        if spec.alibi:
-            needed["slopes"] = None  # a tensor, which each pass makes on the block's device
-        if spec.upcast and dtype != torch.float32:
-            needed["upcast"] = spec.upcast
-    return needed
+@lru_cache(maxsize=1024)
+def _needed(outline: Outline, op: str, dtype: torch.dtype) -> frozenset[str]:
+    """The options without which a kernel would compute something else in this unit."""
+    nodes = (node for node in outline.nodes.values() if node.op.name == op)
+    return frozenset(name for node in nodes for name in node.needs(dtype))
+
+
+@lru_cache(maxsize=1024)
+def _options(outline: Outline, dtype: torch.dtype) -> Mapping[str, Mapping[str, Any]]:
+    """An option that makes no difference in this dtype is left at its default, if it has one."""
+    by_site: dict[str, Mapping[str, Any]] = {"transfer": {}}
+    for name, node in outline.nodes.items():
+        defaults, needed = node.op.defaults, node.needs(dtype)
+        given = {k: v for k, v in node.options.items() if k in needed or defaults[k] is None}
+        by_site[name] = defaults | given
+    return by_site

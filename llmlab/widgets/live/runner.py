@@ -149,6 +149,6 @@ class Runner:
         self._hub.worker.cancel("pass")
         self._trace = self.trace
         if self._run is not None:
-            self._run.caches.clear()
+            self._run.states.clear()
         self._run = self._tracing = None
         self.running = False

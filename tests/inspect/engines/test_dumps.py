@@ -19,7 +19,7 @@ from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.reading import read_dump
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.sites import unit_sites
+from llmlab.models.architecture.outline import unit_sites
 from llmlab.models.tiny import CONFIGS
 from tests.support import tiny
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import tempfile
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -108,7 +107,7 @@ def test_mismatches_are_named_unless_overridden(path, tmp_path):
 
 
 def test_a_window_matters_only_to_a_longer_run(path):
-    spec = replace(spec_of(path.parent), windows=(None, 6, 6, None))
+    spec = spec_of(path.parent).with_mixers(window=[None, 6, 6, None])
     assert FileParameters(LlamaCpp(path), 6).mismatches(spec) == []
     (found,) = FileParameters(LlamaCpp(path), 7).mismatches(spec)
     assert found == ("blocks.1.attn.z", "the file's sliding window is none, and the config says 6")

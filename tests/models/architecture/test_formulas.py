@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import llmlab
-from llmlab.models.architecture.positions import alibi_slopes
+from llmlab.kernels.positions import Alibi, alibi_slopes
 from llmlab.models.tiny import CONFIGS, write_checkpoint
 from tests.support import assert_logits_match, edit_weight, load, random_ids
 
@@ -49,7 +49,7 @@ def check(folder, ids, expected, backends=("eager", "sdpa", "numba")):
 
 
 def test_slopes_of_six_heads():
-    assert alibi_slopes(6, 8).log2().tolist() == [-2, -4, -6, -8, -1, -3]
+    assert alibi_slopes(Alibi(8), 6).log2().tolist() == [-2, -4, -6, -8, -1, -3]
 
 
 def test_falcon_alibi_past_the_positions_that_bfloat16_can_count(tmp_path):

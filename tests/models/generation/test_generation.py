@@ -48,11 +48,10 @@ class TestEveryLayout:
 def test_the_cache_grows_by_doubling_and_keeps_its_contents():
     model, buffers = tiny(), []
     with start_run(model, "abc", 600, Sampling(stop_at_eos=False)) as run:
-        while not run.finished:
-            logits = run.forward()
-            run.sample(logits)
-            if not buffers or buffers[-1] is not run.caches[0].buffer:
-                buffers.append(run.caches[0].buffer)
+        for step in run.steps(run.forward):
+            logits, buffer = step.logits, run.states[0].tensors["kv"]
+            if not buffers or buffers[-1] is not buffer:
+                buffers.append(buffer)
     assert [buffer.shape[3] for buffer in buffers] == [256, 514, 603]
     ids = torch.tensor([[*b"abc", *run.generations()[0].token_ids[:-1]]])
     assert_logits_match(logits[:, -1], model(ids)[:, -1])
@@ -63,10 +62,9 @@ def test_unused_cache_slots_are_never_read(backend):
     model = tiny(kernels=backend)
     expected = model.generate(PROMPTS, max_new_tokens=8, stop_at_eos=False)
     with start_run(model, PROMPTS, 8, Sampling(stop_at_eos=False)) as run:
-        while not run.finished:
-            run.sample(run.forward())
-            for cache in run.caches.values():
-                free = cache.buffer[:, :, :, cache.length :]
+        for _ in run.steps(run.forward):
+            for cache in run.states.values():
+                free = cache.tensors["kv"][:, :, :, cache.length :]
                 assert free.numel()
                 free.fill_(torch.nan)
     assert run.generations() == expected

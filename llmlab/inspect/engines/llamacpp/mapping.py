@@ -54,7 +54,10 @@ class Mapper:
         self._norm(block, "ln1")
         self._attention(block)
         self._norm(block, "ln1_post")
-        if not self._spec.parallel and (mid := self._norm_input(block, "ln2")) is not stream:
+        if (
+            not self._spec.blocks[block].parallel
+            and (mid := self._norm_input(block, "ln2")) is not stream
+        ):
             self._add(block, "resid_mid", mid)
         self._norm(block, "ln2")
         self._linear(block, "mlp.pre")
@@ -67,16 +70,16 @@ class Mapper:
         self._add(block, "resid_post", after)
 
     def _attention(self, block: int) -> None:
-        spec = self._spec
-        heads = {"q": spec.n_heads, "k": spec.n_kv_heads, "v": spec.n_kv_heads}
+        attn = self._spec.blocks[block].mixer
+        heads = {"q": attn.n_heads, "k": attn.n_kv_heads, "v": attn.n_kv_heads}
         latest = {x: self._linear(block, f"attn.{x}", heads[x]) for x in "qkv"}
-        for x in "qk" if spec.qk_norm else "":
+        for x in "qk" if attn.qk_norm else "":
             latest[x] = self._norm(block, f"attn.{x}_norm", heads[x])
-        for x in "qk" if spec.rotary else "":
+        for x in "qk" if attn.rotary else "":
             if before := latest[x]:
                 rope = self._turns.get((before.node, 4 * (before.columns.start or 0)))
                 self._add(block, f"attn.rot_{x}", rope, heads=heads[x], paired=before.paired)
-        self._add(block, "attn.z", self._linear_input(block, "attn_out"), heads=spec.n_heads)
+        self._add(block, "attn.z", self._linear_input(block, "attn_out"), heads=attn.n_heads)
         self._linear(block, "attn_out")
 
     def _linear(self, unit: Unit, site: str, heads: int = 0) -> Found | None:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from llmlab.inspect.engines.arithmetic import Mismatch
-from llmlab.models.architecture.spec import Rotary, Spec
+from llmlab.kernels.positions import Rotary
+from llmlab.models.architecture.spec import Spec
 
 Value = float | str | None
 _TOLERANCE = 1e-5  # the file's numbers are float32, and some were computed in it
@@ -42,29 +43,28 @@ def _settings(spec: Spec, reference: Spec, length: int) -> Iterator[_Setting]:
     yield _Setting("embed", "number of blocks", spec.n_blocks)
     yield _Setting("embed", "embedding scale", spec.embed_scale, "embedding_scale")
     norm = "embed_ln" if reference.embed_norm else "blocks.0.ln1"
-    yield _Setting(norm, "kind of norm", spec.norm)
-    yield _Setting(norm, "epsilon", spec.eps, "epsilon")
-    yield _Setting("blocks.0.attn.q", "number of heads", spec.n_heads, "head_count")
-    yield _Setting("blocks.0.attn.q", "head size", spec.d_head, "key_length")
-    yield _Setting("blocks.0.attn.k", "number of KV heads", spec.n_kv_heads, "head_count")
-    for block in range(min(spec.n_blocks, reference.n_blocks)):
-        z = f"blocks.{block}.attn.z"
-        turned = f"blocks.{block}.attn.rot_q" if reference.rotary else z
-        yield from _rotary(turned, spec.rotary_of(block), length)
-        yield _Setting(z, "clamp on Q, K and V", spec.clip_qkv or None, "clamp_kqv")
-        yield _Setting(z, "attention scale", spec.attention_scale(block), "attention.scale")
-        yield _Setting(z, "attention soft cap", spec.softcap, "attn_logit_softcapping")
-        bias = spec.alibi.bias_max if spec.alibi else None
+    yield _Setting(norm, "kind of norm", spec.norm.op)
+    yield _Setting(norm, "epsilon", spec.norm.eps, "epsilon")
+    for index, (block, right) in enumerate(zip(spec.blocks, reference.blocks, strict=False)):
+        attn, at = block.mixer, f"blocks.{index}."
+        yield _Setting(f"{at}attn.q", "number of heads", attn.n_heads, "head_count")
+        yield _Setting(f"{at}attn.q", "head size", attn.d_head, "key_length")
+        yield _Setting(f"{at}attn.k", "number of KV heads", attn.n_kv_heads, "head_count")
+        z = f"{at}attn.z"
+        yield from _rotary(f"{at}attn.rot_q" if right.mixer.rotary else z, attn.rotary, length)
+        yield _Setting(z, "clamp on Q, K and V", attn.clip_qkv, "clamp_kqv")
+        yield _Setting(z, "attention scale", attn.scale, "attention.scale")
+        yield _Setting(z, "attention soft cap", attn.softcap, "attn_logit_softcapping")
+        bias = attn.alibi.bias_max if attn.alibi else None
         yield _Setting(z, "largest ALiBi bias", bias, "alibi")
-        window = spec.window_of(block)
-        window = window if window and window < length else None  # a longer one hides no key
+        # A window that is longer than the run hides no key.
+        window = attn.window if attn.window and attn.window < length else None
         yield _Setting(z, "sliding window", window, "sliding_window")
-        if not block:
-            order = "parallel" if spec.parallel else "sequential"
-            site = "blocks.0.mlp.pre" if reference.shared_norm else "blocks.0.ln2"
-            yield _Setting(site, "order of attention and MLP", order, "use_parallel_residual")
-            yield _Setting("blocks.0.mlp.pre", "MLP width", spec.d_mlp)
-    step = spec.logit_step.value if spec.logit_step else None
+        order = "parallel" if block.parallel else "sequential"
+        site = f"{at}mlp.pre" if right.shared_norm else f"{at}ln2"
+        yield _Setting(site, "order of attention and MLP", order, "use_parallel_residual")
+        yield _Setting(f"{at}mlp.pre", "MLP width", block.feed_forward.width)
+    step = spec.logit_softcap or spec.logit_scale
     yield _Setting("logits", "logit scale or cap", step, "final_logit_softcapping")
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from llmlab.models.architecture.spec import Rotary, Spec
+from llmlab.kernels.positions import Rotary
+from llmlab.models.architecture.spec import Spec
 
 _SDPA = torch._C._nn.scaled_dot_product_attention  # itself, even if `functional` is patched
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -61,10 +62,11 @@ def inner_sites(
     for x in "qk":
         if (normed := _normed(found, x)) is not None:
             found[f"attn.{x}_norm"] = normed
-    q, k = (found.get(f"attn.{x}_norm" if spec.qk_norm else f"attn.{x}") for x in "qk")
-    rotary = spec.rotary_of(block)
+    attn = spec.blocks[block].mixer
+    q, k = (found.get(f"attn.{x}_norm" if attn.qk_norm else f"attn.{x}") for x in "qk")
+    rotary = attn.rotary
     queries = _as_queries(found.get("queries"), q, rotary)
-    multiplied = _unrepeated(found.get("keys"), spec.n_kv_heads)
+    multiplied = _unrepeated(found.get("keys"), attn.n_kv_heads)
     # Without a cache, the product's last keys are this pass's only if there are no earlier ones.
     keys = found.get("cached", multiplied if first else None)
     if keys is None or k is None or keys.shape != k.shape or _rescaled(keys, k, rotary):
@@ -80,9 +82,10 @@ def inner_sites(
 
 def drop_unrotated_keys(sites: dict[str, Tensor], spec: Spec, block: int) -> None:
     """Some patches cache keys before rotary, and rotate them later. Those are not `rot_k`."""
+    normed = "_norm" if spec.blocks[block].mixer.qk_norm else ""
 
     def unrotated(x: str) -> bool:
-        before = sites.get(f"blocks.{block}.attn.{x}{'_norm' if spec.qk_norm else ''}")
+        before = sites.get(f"blocks.{block}.attn.{x}{normed}")
         after = sites.get(f"blocks.{block}.attn.rot_{x}")
         return before is not None and after is not None and _same(before, after)
 

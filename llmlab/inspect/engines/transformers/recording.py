@@ -42,7 +42,7 @@ class Recorder:
     def __init__(self, structure: Structure, batch: int, tokens: int) -> None:
         self._structure, self._spec = structure, structure.spec
         self._batch, self._tokens = batch, tokens  # of the whole run
-        scores = batch * self._spec.n_heads * tokens**2 * self._spec.n_blocks
+        scores = batch * tokens**2 * sum(block.mixer.n_heads for block in self._spec.blocks)
         self._keeps_scores = scores <= MOST_SCORES
         self._thread = threading.get_ident()
         self._seen: dict[Unit, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -220,7 +220,7 @@ class Recorder:
 
     def _fit(self, site: Site, x: Tensor) -> Tensor | None:
         rows, tokens = self._batch, self._new
-        if site.local == "pos_embed" and x.shape[:-1] == (1, tokens):
+        if site.holds == "positions" and x.shape[:-1] == (1, tokens):
             x = x.expand(rows, -1, -1)
         if site.axes == "channels":
             return x if x.shape == (rows, tokens, site.width) else None

@@ -58,7 +58,7 @@ class ModuleParameters:
             base = base if isinstance(layer, nn.Linear) else base.T
             param = replace(param, stored_shape=param.stored_shape[::-1], transposed=False)
         if isinstance(layer, nn.RMSNorm):
-            base = base - self._structure.spec.norm_offset
+            base = base - self._structure.spec.norm.offset
         if base.shape != param.stored_shape:
             raise Unreadable
         tensor = adapters.merged(module, kind, base, self._fetch)

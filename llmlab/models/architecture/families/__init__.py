@@ -61,7 +61,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     if config.values.get("is_causal") is False:
         raise config.error("is_causal", common.NOT_CAUSAL)
     spec, layout = FAMILIES[model_type](config)
-    config.quotient(spec.n_heads, spec.n_kv_heads, "the KV heads must divide the attention heads")
+    for attention in (block.mixer for block in spec.blocks):
+        problem = "the KV heads must divide the attention heads"
+        config.quotient(attention.n_heads, attention.n_kv_heads, problem)
     return spec, layout
 
 

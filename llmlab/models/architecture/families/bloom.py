@@ -1,9 +1,10 @@
 """BLOOM."""
 
+from llmlab.kernels.positions import Alibi
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common
 from llmlab.models.architecture.layout import LINEARS, NORMS, Layout
-from llmlab.models.architecture.spec import Alibi, Spec
+from llmlab.models.architecture.spec import Block, Mlp, Norm, Spec
 
 LINEAR_NAMES = {
     "qkv": "self_attention.query_key_value",
@@ -16,18 +17,18 @@ NORM_NAMES = {"ln1": "input_layernorm", "ln2": "post_attention_layernorm"}
 
 def describe(config: Config) -> tuple[Spec, Layout]:
     sizes = common.sizes(config)
-    spec = Spec(
-        **sizes,
-        n_kv_heads=sizes["n_heads"],
-        d_mlp=4 * sizes["d_model"],
+    block = Block(
+        # The product, its scale and its bias are one fused call, which rounds once.
+        mixer=sizes.attention(alibi=Alibi(), upcast="qk"),
+        feed_forward=Mlp(width=4 * sizes.d_model, activation="gelu_tanh"),
+        residual_from_norm=config.flag("apply_residual_connection_post_layernorm", default=False),
+    )
+    spec = sizes.spec(
+        block,
         context=None,
         tied=config.flag("tie_word_embeddings", default=True),
-        eps=config.number("layer_norm_epsilon", default=1e-5),
+        norm=Norm("layer_norm", config.number("layer_norm_epsilon", default=1e-5)),
         embed_norm=True,
-        activation="gelu_tanh",
-        residual_from_norm=config.flag("apply_residual_connection_post_layernorm", default=False),
-        alibi=Alibi(),
-        upcast="qk",  # product, scale and bias are one fused call, which rounds once
     )
     return spec, Layout(
         prefix="transformer.",
@@ -39,5 +40,5 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         },
         inner=NORM_NAMES | LINEAR_NAMES,
         biased=LINEARS | NORMS,
-        qkv_groups=spec.n_heads,
+        qkv_groups=sizes.n_heads,
     )

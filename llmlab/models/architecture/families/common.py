@@ -1,9 +1,10 @@
 """Config options that several families spell alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmlab.models.architecture.config import MOST_BLOCKS, Config
+from llmlab.models.architecture.spec import Attention, Block, Spec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 NOT_CAUSAL = (
@@ -15,8 +16,34 @@ MOST_CHANNELS = 2**24  # in a vocabulary, the residual stream or an MLP
 _MOST_HEADS = _WIDEST_HEAD = 2**14
 
 
-def sizes(config: Config) -> dict[str, Any]:
-    """The `Spec` fields that every family has, under any of their spellings."""
+class Sizes(NamedTuple):
+    """What every family's config says, and a spec to start from."""
+
+    family: str
+    vocab_size: int
+    n_blocks: int
+    d_model: int
+    n_heads: int
+    d_head: int
+
+    def attention(self, **features: Any) -> Attention:
+        """By default each head has its own keys and values, and the usual scale."""
+        plain = {"n_kv_heads": self.n_heads, "scale": self.d_head**-0.5}
+        return Attention(n_heads=self.n_heads, d_head=self.d_head, **plain | features)
+
+    def spec(self, block: Block, **features: Any) -> Spec:
+        """A model whose blocks are all alike."""
+        return Spec(
+            family=self.family,
+            vocab_size=self.vocab_size,
+            d_model=self.d_model,
+            blocks=(block,) * self.n_blocks,
+            **features,
+        )
+
+
+def sizes(config: Config) -> Sizes:
+    """Under any of their spellings."""
     d_model = config.size("hidden_size", "n_embd", "n_embed", "d_model", most=MOST_CHANNELS)
     n_heads = config.size("num_attention_heads", "n_head", "n_heads", most=_MOST_HEADS)
     if config.values.get("head_dim") is None:
@@ -24,28 +51,28 @@ def sizes(config: Config) -> dict[str, Any]:
             d_model, n_heads, "the attention heads must divide the hidden size"
         )
         config = config.overriding(head_dim=d_head)
-    return {
-        "family": config.values["model_type"],
-        "vocab_size": config.size("vocab_size", most=MOST_CHANNELS),
-        "n_blocks": config.size("num_hidden_layers", "n_layer", "n_layers", most=MOST_BLOCKS),
-        "d_model": d_model,
-        "n_heads": n_heads,
-        "d_head": config.size("head_dim", most=_WIDEST_HEAD),
-    }
+    return Sizes(
+        family=config.values["model_type"],
+        vocab_size=config.size("vocab_size", most=MOST_CHANNELS),
+        n_blocks=config.size("num_hidden_layers", "n_layer", "n_layers", most=MOST_BLOCKS),
+        d_model=d_model,
+        n_heads=n_heads,
+        d_head=config.size("head_dim", most=_WIDEST_HEAD),
+    )
 
 
 def windows(
     config: Config, n_blocks: int, slides: Callable[[int], bool] = lambda block: True
-) -> tuple[int | None, ...]:
+) -> list[int | None]:
     """Each block's window. `slides` says which blocks have one, unless `layer_types` does."""
     window = config.size("sliding_window", default=0) or None
     types = config.values.get("layer_types")
     if types is None:
-        return tuple(window if slides(block) else None for block in range(n_blocks))
+        return [window if slides(block) else None for block in range(n_blocks)]
     if type(types) is not list or len(types) != n_blocks:
         raise config.error("layer_types", f"must have an entry for each of the {n_blocks} blocks")
     if not all(kind in (FULL, SLIDING) for kind in types):
         raise config.error("layer_types", f"is not implemented. llmlab has: {FULL}, {SLIDING}")
     if SLIDING in types and window is None:
         raise config.error("layer_types", "needs a sliding_window, and none is in use. Set one")
-    return tuple(window if kind == SLIDING else None for kind in types)
+    return [window if kind == SLIDING else None for kind in types]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common, llama
 from llmlab.models.architecture.layout import Layout
-from llmlab.models.architecture.spec import Spec, Step
+from llmlab.models.architecture.spec import Spec
 
 DEFAULTS = {  # a config that is nested in another leaves out every value that is one of these
     "hidden_size": 2304,
@@ -28,18 +28,14 @@ def base(config: Config, rotary_options: Config | None = None) -> tuple[Spec, La
     """What Gemma 2 and 3 share."""
     if config.flag("use_bidirectional_attention", default=False):
         raise config.error("use_bidirectional_attention", common.NOT_CAUSAL)
-    spec = llama.base_spec(config.overriding(hidden_act=None), rotary_options=rotary_options)
-    cap = config.positive("final_logit_softcapping", default=0)
+    activation = config.activation("hidden_activation", default="gelu_pytorch_tanh")
+    spec = llama.base_spec(config, activation=activation, rotary_options=rotary_options)
     spec = replace(
-        spec,
-        activation=config.activation("hidden_activation", default="gelu_pytorch_tanh"),
-        norm_offset=1.0,
-        norm_cast_first=False,
-        post_norms=True,
+        spec.with_blocks(post_norms=True),
+        norm=replace(spec.norm, offset=1.0, cast_first=False),
         embed_scale=spec.d_model**0.5,
-        logit_step=Step("softcap", cap) if cap else None,
-        scale=config.positive("query_pre_attn_scalar", default=256) ** -0.5,
-    )
+        logit_softcap=config.positive("final_logit_softcapping", default=0) or None,
+    ).with_mixers(scale=config.positive("query_pre_attn_scalar", default=256) ** -0.5)
     inner = {**llama.LAYOUT.inner, **_NORM_NAMES}
     return spec, replace(llama.LAYOUT, inner=inner, biased=llama.attention_biases(config))
 
@@ -52,8 +48,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         final_logit_softcapping=30,
     )
     spec, layout = base(config)
-    return replace(
-        spec,
+    return spec.with_mixers(
         softcap=config.positive("attn_logit_softcapping", default=0) or None,
-        windows=common.windows(config, spec.n_blocks, lambda block: block % 2 == 0),
+        window=common.windows(config, spec.n_blocks, lambda block: block % 2 == 0),
     ), layout

@@ -26,14 +26,11 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 
     local = config.overriding(rope_theta=config.positive("rope_local_base_freq", default=1e4))
     period = config.size("sliding_window_pattern", default=6)
-    spec = replace(
-        spec,
-        qk_norm="head",
-        windows=common.windows(config, spec.n_blocks, lambda block: (block + 1) % period > 0),
-        window_rotary=rotary.read(
-            local, spec.d_head, options=by_type.section(common.SLIDING)
-        ).rotary,
-    )
+    windows = common.windows(config, spec.n_blocks, lambda block: (block + 1) % period > 0)
+    attention = spec.blocks[0].mixer
+    near = rotary.read(local, attention.d_head, options=by_type.section(common.SLIDING)).rotary
+    rotaries = [near if window else attention.rotary for window in windows]
+    spec = spec.with_mixers(qk_norm="head", window=windows, rotary=rotaries)
     return spec, replace(layout, inner={**layout.inner, **llama.QK_NORM_NAMES})
 
 

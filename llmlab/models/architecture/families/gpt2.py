@@ -1,11 +1,9 @@
 """GPT-2."""
 
-from dataclasses import replace
-
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common
 from llmlab.models.architecture.layout import LINEARS, NORMS, Layout
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import Block, Mlp, Norm, Spec
 
 LAYOUT = Layout(
     prefix="transformer.",
@@ -28,23 +26,26 @@ LAYOUT = Layout(
 def base_spec(config: Config) -> Spec:
     """What GPT-2 shares with the families that took over its config."""
     sizes = common.sizes(config)
-    return Spec(
-        **sizes,
-        n_kv_heads=sizes["n_heads"],
-        d_mlp=config.size("n_inner", default=4 * sizes["d_model"], most=common.MOST_CHANNELS),
+    scales = config.flag("scale_attn_weights", default=True)
+    block = Block(
+        mixer=sizes.attention(scale=sizes.d_head**-0.5 if scales else 1.0),
+        feed_forward=Mlp(
+            width=config.size("n_inner", default=4 * sizes.d_model, most=common.MOST_CHANNELS),
+            activation=config.activation("activation_function", default="gelu_new"),
+        ),
+    )
+    return sizes.spec(
+        block,
         context=config.size("n_positions", "max_position_embeddings", default=1024),
         tied=config.flag("tie_word_embeddings", default=True),
-        eps=config.number("layer_norm_epsilon", default=1e-5),
-        activation=config.activation("activation_function", default="gelu_new"),
+        norm=Norm("layer_norm", config.number("layer_norm_epsilon", default=1e-5)),
         learned_positions=True,
-        scale=None if config.flag("scale_attn_weights", default=True) else 1.0,
     )
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
-    spec = replace(
-        base_spec(config),
-        scale_by_depth=config.flag("scale_attn_by_inverse_layer_idx", default=False),
-        upcast=config.flag("reorder_and_upcast_attn", default=False),
-    )
-    return spec, LAYOUT
+    spec = base_spec(config)
+    if config.flag("scale_attn_by_inverse_layer_idx", default=False):
+        scales = [block.mixer.scale / depth for depth, block in enumerate(spec.blocks, 1)]
+        spec = spec.with_mixers(scale=scales)
+    return spec.with_mixers(upcast=config.flag("reorder_and_upcast_attn", default=False)), LAYOUT

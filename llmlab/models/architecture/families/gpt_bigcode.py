@@ -12,5 +12,5 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config.only("scale_attn_by_inverse_layer_idx", False)
     spec = gpt2.base_spec(config)
     if config.flag("multi_query", default=True):  # the saved num_key_value_heads can be stale
-        spec = replace(spec, n_kv_heads=1)
-    return spec, replace(gpt2.LAYOUT, transposed=False, qkv_groups=spec.n_kv_heads)
+        spec = spec.with_mixers(n_kv_heads=1)
+    return spec, replace(gpt2.LAYOUT, transposed=False, qkv_groups=spec.blocks[0].mixer.n_kv_heads)

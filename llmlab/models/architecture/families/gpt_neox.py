@@ -3,22 +3,25 @@
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common, rotary
 from llmlab.models.architecture.layout import LINEARS, NORMS, Layout
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import Block, Mlp, Norm, Spec
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
     sizes = common.sizes(config)
-    positions = rotary.read(config, sizes["d_head"], share=0.25)
-    spec = Spec(
-        **sizes,
-        n_kv_heads=sizes["n_heads"],
-        d_mlp=config.size("intermediate_size", most=common.MOST_CHANNELS),
+    positions = rotary.read(config, sizes.d_head, share=0.25)
+    block = Block(
+        mixer=sizes.attention(rotary=positions.rotary),
+        feed_forward=Mlp(
+            width=config.size("intermediate_size", most=common.MOST_CHANNELS),
+            activation=config.activation("hidden_act", default="gelu"),
+        ),
+        parallel=config.flag("use_parallel_residual", default=True),
+    )
+    spec = sizes.spec(
+        block,
         context=positions.context,
         tied=config.flag("tie_word_embeddings", default=False),
-        eps=config.number("layer_norm_eps", default=1e-5),
-        activation=config.activation("hidden_act", default="gelu"),
-        parallel=config.flag("use_parallel_residual", default=True),
-        rotary=positions.rotary,
+        norm=Norm("layer_norm", config.number("layer_norm_eps", default=1e-5)),
     )
     attention_bias = config.flag("attention_bias", default=True)
     return spec, Layout(
@@ -35,6 +38,6 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         },
         head="embed_out",
         biased=NORMS | (LINEARS if attention_bias else {"mlp.pre", "mlp_out"}),
-        qkv_groups=spec.n_heads,
+        qkv_groups=sizes.n_heads,
         junk=["attention.bias", "attention.masked_bias", "attention.rotary_emb.inv_freq"],
     )

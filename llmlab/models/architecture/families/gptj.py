@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import gpt2
 from llmlab.models.architecture.layout import NORMS, Layout
-from llmlab.models.architecture.spec import Rotary, Spec
+from llmlab.models.architecture.spec import Spec
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
@@ -14,19 +15,18 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config.only("rope_scaling")
     config.only("scale_attn_weights", True)
     base = gpt2.base_spec(config)
-    dims = config.size("rotary_dim", default=base.d_head if "rotary_dim" in config.values else 64)
-    if dims % 2 or dims > base.d_head:
-        raise config.error("rotary_dim", f"must be even and at most the head size, {base.d_head}")
+    d_head = base.blocks[0].mixer.d_head
+    dims = config.size("rotary_dim", default=d_head if "rotary_dim" in config.values else 64)
+    if dims % 2 or dims > d_head:
+        raise config.error("rotary_dim", f"must be even and at most the head size, {d_head}")
     spec = replace(
         base,
         context=config.size("n_positions", "max_position_embeddings", default=2048),
         tied=config.flag("tie_word_embeddings", default=False),
-        parallel=True,
-        shared_norm=True,
         learned_positions=False,
-        rotary=Rotary(dims, interleaved=True),
-        upcast=True,
     )
+    spec = spec.with_blocks(parallel=True, shared_norm=True)
+    spec = spec.with_mixers(rotary=Rotary(dims, interleaved=True), upcast=True)
     return spec, replace(
         gpt2.LAYOUT,
         outer={"embed": "wte", "ln_final": "ln_f"},

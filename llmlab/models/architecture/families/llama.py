@@ -5,7 +5,7 @@ from dataclasses import replace
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common, rotary
 from llmlab.models.architecture.layout import QKV, Layout
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import Block, Mlp, Norm, Spec
 
 LAYOUT = Layout(
     prefix="model.",
@@ -28,23 +28,30 @@ QK_NORM_NAMES = {"attn.q_norm": "self_attn.q_norm", "attn.k_norm": "self_attn.k_
 
 
 def base_spec(
-    config: Config, *, share: float | None = None, rotary_options: Config | None = None
+    config: Config,
+    *,
+    activation: str | None = None,
+    share: float | None = None,
+    rotary_options: Config | None = None,
 ) -> Spec:
     """What Llama shares with the families that took over its config."""
     config.only("rope_interleaved", False)
     sizes = common.sizes(config)
-    positions = rotary.read(config, sizes["d_head"], share=share, options=rotary_options)
-    return Spec(
-        **sizes,
-        n_kv_heads=config.size("num_key_value_heads", default=sizes["n_heads"]),
-        d_mlp=config.size("intermediate_size", most=common.MOST_CHANNELS),
+    positions = rotary.read(config, sizes.d_head, share=share, options=rotary_options)
+    n_kv_heads = config.size("num_key_value_heads", default=sizes.n_heads)
+    block = Block(
+        mixer=sizes.attention(n_kv_heads=n_kv_heads, rotary=positions.rotary),
+        feed_forward=Mlp(
+            width=config.size("intermediate_size", most=common.MOST_CHANNELS),
+            activation=activation or config.activation("hidden_act", default="silu"),
+            gated=True,
+        ),
+    )
+    return sizes.spec(
+        block,
         context=positions.context,
         tied=config.flag("tie_word_embeddings", default=False),
-        norm="rms_norm",
-        eps=config.number("rms_norm_eps", default=1e-6),
-        activation=config.activation("hidden_act", default="silu"),
-        gated=True,
-        rotary=positions.rotary,
+        norm=Norm("rms_norm", config.number("rms_norm_eps", default=1e-6)),
     )
 
 

@@ -17,7 +17,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     if (options.values.get("rope_type") or options.values.get("type")) in ("su", "yarn"):
         options = options.overriding(rope_type="longrope")  # its earlier names
     spec = llama.base_spec(config, share=1.0, rotary_options=options)
-    return replace(spec, windows=common.windows(config, spec.n_blocks)), replace(
+    return spec.with_mixers(window=common.windows(config, spec.n_blocks)), replace(
         llama.LAYOUT,
         inner={
             "ln1": "input_layernorm",

@@ -16,4 +16,4 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         config = config.overriding(sliding_window=None)
     spec, first = llama.base_spec(config), config.size("max_window_layers", default=28, least=0)
     windows = common.windows(config, spec.n_blocks, lambda block: block >= first)
-    return replace(spec, windows=windows), replace(llama.LAYOUT, biased=QKV)
+    return spec.with_mixers(window=windows), replace(llama.LAYOUT, biased=QKV)

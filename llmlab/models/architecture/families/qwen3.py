@@ -10,7 +10,7 @@ from llmlab.models.architecture.spec import Spec
 
 def describe(config: Config) -> tuple[Spec, Layout]:
     spec, layout = qwen2.describe(config.defaulting(head_dim=128))
-    return replace(spec, qk_norm="head"), replace(
+    return spec.with_mixers(qk_norm="head"), replace(
         layout,
         inner={**layout.inner, **llama.QK_NORM_NAMES},
         biased=llama.attention_biases(config),

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.spec import Rotary
 
 _TRAINED = "original_max_position_embeddings"
 

@@ -31,8 +31,8 @@ _FALCON_40B = {"ln1": "attn_norm_2", "ln2": "attn_norm"}
 
 def converted(architecture: str, spec: Spec, original: Layout, *, quantised: bool) -> Layout:
     """The layout in GGUF, where matrices are `[out, in]` and a fused QKV has all queries first."""
-    names = _NAMES | (_GATED if spec.gated else {})
-    if architecture == "falcon" and not spec.shared_norm:
+    names = _NAMES | (_GATED if spec.blocks[0].feed_forward.gated else {})
+    if architecture == "falcon" and not spec.blocks[0].shared_norm:
         names |= _FALCON_40B
     return replace(
         original,

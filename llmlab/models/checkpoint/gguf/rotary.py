@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from llmlab.errors import CheckpointError
+from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.spec import Rotary
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 
 _DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, as a divisor for each frequency

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from llmlab.errors import CheckpointError
@@ -47,15 +46,22 @@ class GgufSource(Source):
         values = config_values(architecture, Stated(options, self._tensors, path))
         self._from_metadata = Config(values, path)
         spec, self._original = families.describe(self._from_metadata)
-        if spec.rotary is not None:
-            spec = replace(spec, rotary=rotary.adjusted(spec.rotary, options, self._tensors))
+        if spec.rotaries:
+            # In Gemma 3 the file's scaling is for the blocks without a window only.
+            rotaries = [
+                each.rotary
+                if each.rotary is None or (architecture == "gemma3" and each.window)
+                else rotary.adjusted(each.rotary, options, self._tensors)
+                for each in (block.mixer for block in spec.blocks)
+            ]
+            spec = spec.with_mixers(rotary=rotaries)
             for table in rotary.TENSORS:
                 self._tensors.pop(table, None)
         quantised = any(isinstance(f.entries[n], Quantised) for n, f in self._tensors.items())
         self._spec = spec
         self._layout = names.converted(architecture, spec, self._original, quantised=quantised)
         for part in parts:
-            part.norm_offset = spec.norm_offset
+            part.norm_offset = spec.norm.offset
         self._unread = [f"{architecture}.{key}" for key in sorted(section.unread - HARMLESS)]
 
     def config(self) -> Config:

@@ -75,6 +75,7 @@ def convert(folder, *, vocabulary=True):
     source = Source("", folder)
     (spec, layout), config = source.describe(), source.config().values
     architecture = _ARCHITECTURES.get(spec.family, spec.family)
+    attn = min((block.mixer for block in spec.blocks), key=lambda each: bool(each.window))
     member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(member, spec.n_blocks)
     draft = Draft(architecture, {"tokenizer.ggml.model": "none"}, {})
@@ -87,41 +88,41 @@ def convert(folder, *, vocabulary=True):
             continue
         tensor = tensor.float()
         if architecture == "llama" and ("attn_q" in new or "attn_k" in new):
-            halves = tensor.unflatten(0, (-1, spec.d_head)).chunk(2, 1)
+            halves = tensor.unflatten(0, (-1, attn.d_head)).chunk(2, 1)
             tensor = torch.stack(halves, 2).reshape(tensor.shape)
         if architecture == "gpt2" and new.startswith("blk"):
             tensor = tensor.t()
         if "attn_qkv" in new:
             groups = tensor.unflatten(0, (layout.qkv_groups, -1))
-            kv = spec.n_kv_heads * spec.d_head // layout.qkv_groups
+            kv = attn.n_kv_heads * attn.d_head // layout.qkv_groups
             parts = groups.split([groups.shape[1] - 2 * kv, kv, kv], 1)
             tensor = torch.cat([part.flatten(0, 1) for part in parts])
         if "gemma" in architecture and "norm" in new:
             tensor = tensor + 1
         draft.tensors[new] = tensor.contiguous().numpy().copy()
 
-    rms = "rms_" * (spec.norm == "rms_norm")
+    rms = "rms_" * (spec.norm.op == "rms_norm")
     draft.set(
         block_count=spec.n_blocks,
         context_length=config.get("max_position_embeddings", spec.context or spec.d_model),
         embedding_length=spec.d_model,
         feed_forward_length=4 * spec.d_model,  # as some converters do, whatever it is
-        attention__head_count=spec.n_heads,
-        attention__head_count_kv=spec.n_kv_heads if spec.n_kv_heads != spec.n_heads else None,
+        attention__head_count=attn.n_heads,
+        attention__head_count_kv=attn.n_kv_heads if attn.n_kv_heads != attn.n_heads else None,
         attention__key_length=config.get("head_dim"),
         attention__value_length=config.get("head_dim"),
         attn_logit_softcapping=config.get("attn_logit_softcapping"),
         final_logit_softcapping=config.get("final_logit_softcapping"),
-        use_parallel_residual=spec.parallel if architecture == "gptneox" else None,
-        **{f"attention__layer_norm_{rms}epsilon": spec.eps},
+        use_parallel_residual=spec.blocks[0].parallel if architecture == "gptneox" else None,
+        **{f"attention__layer_norm_{rms}epsilon": spec.norm.eps},
     )
     if architecture in ("gemma2", "gemma3", "phi3"):
         draft.set(attention__sliding_window=config["sliding_window"] or 0)
     if architecture == "mpt":
-        bias_max = spec.alibi.bias_max if spec.alibi else 0.0
-        draft.set(attention__max_alibi_bias=bias_max, attention__clamp_kqv=spec.clip_qkv)
-    if spec.rotary:
-        _add_rotary(draft, spec.rotary, config)
+        bias_max = attn.alibi.bias_max if attn.alibi else 0.0
+        draft.set(attention__max_alibi_bias=bias_max, attention__clamp_kqv=attn.clip_qkv)
+    if attn.rotary:
+        _add_rotary(draft, attn.rotary, config)
     return draft
 
 

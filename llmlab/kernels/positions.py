@@ -1,9 +1,32 @@
 """Rotary tables and ALiBi slopes, in float32 on the CPU."""
 
+from dataclasses import dataclass, field
+
 import torch
 from torch import Tensor
 
-from llmlab.models.architecture.spec import Rotary
+
+@dataclass(frozen=True)
+class Rotary:
+    """Pair i turns by `position / (base ** (2 * i / dims) * divisors[i])`."""
+
+    dims: int  # how many of a head's dimensions rotate
+    base: float = 10_000.0
+    interleaved: bool = False
+    # One for each pair, or none. They are many, and a pass looks its tables up by this hash.
+    divisors: tuple[float, ...] = field(default=(), hash=False)
+    amplitude: float = 1.0  # multiplies the cosines and sines
+
+    # A row of more than `threshold` tokens takes other divisors, or a base that grows with it.
+    threshold: int | None = None
+    long_divisors: tuple[float, ...] = field(default=(), hash=False)
+    dynamic_factor: float | None = None
+
+
+@dataclass(frozen=True)
+class Alibi:
+    bias_max: float = 8.0
+    factor: float = 1.0  # on every slope, for a family that scales the bias along with the scores
 
 
 def rotary_tables(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,10 +57,16 @@ def frequencies_of(rotary: Rotary, length: int) -> Tensor:
     return 1.0 / (periods * periods.new_tensor(divisors) if divisors else periods)
 
 
-def alibi_slopes(n_heads: int, bias_max: float) -> Tensor:
+def pairing_order(width: int, dims: int) -> Tensor:
+    """Makes neighbours of the channels that rotate together, out of a head's two halves."""
+    order = torch.arange(width)
+    order[:dims] = order[:dims].view(2, -1).T.flatten()
+    return order
+
+
+def alibi_slopes(alibi: Alibi, n_heads: int) -> Tensor:
     """A geometric series for the largest power of two of heads; the rest fall between its terms."""
     whole = 1 << (n_heads.bit_length() - 1)
     steps = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(n_heads - whole)]
-    return torch.tensor(
-        [2 ** (-bias_max * step / whole) for step in steps], dtype=torch.float32, device="cpu"
-    )
+    slopes = [2 ** (-alibi.bias_max * step / whole) for step in steps]
+    return torch.tensor(slopes, dtype=torch.float32, device="cpu") * alibi.factor

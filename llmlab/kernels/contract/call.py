@@ -1,0 +1,60 @@
+"""A call of an op as plain data, and the checks that its result must pass."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class OpCall:
+    op: str
+    args: tuple[Any, ...]
+    options: Mapping[str, Any]
+    dtype: torch.dtype  # the unit's, which sets how coarsely a correct kernel may round
+    result: str = "z"  # for attention, the one in question: "qk", "scores", "pattern" or "z"
+    reported: Mapping[str, Tensor] = field(default_factory=dict)  # attention's results before it
+
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "OpCall":
+        def each(value: Any) -> Any:
+            return fn(value) if isinstance(value, Tensor) else value
+
+        return replace(
+            self,
+            args=tuple(map(each, self.args)),
+            options={name: each(value) for name, value in self.options.items()},
+            reported={name: fn(value) for name, value in self.reported.items()},
+        )
+
+    def whole(self) -> "OpCall":
+        """The kernel's call, without attention's inner results."""
+        return replace(self, result="z", reported={})
+
+    def row(self, row: int) -> "OpCall":
+        """The call for one row of the batch. Weights have at most two axes, and stay whole."""
+        one = self.mapped(lambda x: x[row, None] if x.ndim > 2 else x)
+        if (padding := self.options.get("padding")) is None:
+            return one
+        return replace(one, options={**one.options, "padding": padding[row, None]})
+
+
+def mismatch(
+    out: object, shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device
+) -> str | None:
+    """How a kernel's result is not what was expected, if it is not."""
+    if not isinstance(out, Tensor):
+        return f"{type(out).__name__}, not a tensor"
+    if out.shape != shape:
+        return f"the shape {list(out.shape)}, not {list(shape)}"
+    if dtype is not None and out.dtype != dtype:
+        return f"the dtype {out.dtype}, not {dtype}"
+    if out.device != device:
+        return f"a tensor on the device {out.device}, not {device}"
+    return None
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    bits = torch.int16 if a.itemsize == 2 else torch.int32
+    return torch.equal(a.view(bits), b.view(bits))

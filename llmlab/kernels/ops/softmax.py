@@ -1,0 +1,46 @@
+"""Softmax over the last axis. It runs as an op of its own only where attention is not fused."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import at_least_float32
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.cases import Case, by_row, minus_infinity
+from llmlab.kernels.contract.op import Op
+from llmlab.kernels.contract.rounding import Precision, Truth, summing
+
+
+def softmax(x: Tensor) -> Tensor:
+    return torch.softmax(x, -1, dtype=at_least_float32(x.dtype)).to(x.dtype)
+
+
+def softmax_slack(scores: Tensor, pattern: Tensor, p: Precision) -> Tensor:
+    below = (scores.amax(-1, keepdim=True) - scores).clamp(max=1e3)  # what exp is given
+    return pattern * (p.chain + summing(scores.shape[-1]) + p.u * below)
+
+
+def _rule(call: OpCall, tokens: slice, p: Precision) -> Truth:
+    scores = call.args[0][..., tokens, :].double()
+    return Truth(pattern := scores.softmax(-1), softmax_slack(scores, pattern, p))
+
+
+OP = Op(
+    name="softmax",
+    arguments={"x": "activation"},
+    definition=softmax,
+    rule=_rule,
+    cases=(
+        *by_row("softmax"),
+        minus_infinity("softmax"),
+        Case("softmax", "scores", (2, 3, 5, 9)),
+        Case("softmax", "all very negative", (2, 3, 40), mean=-500),
+        Case("softmax", "a row of -inf", (2, 3, 9), plant=(0, (0, 1), -inf)),
+        Case(
+            "softmax", "wide, mostly masked", (1, 2, 9001), plant=(0, (0, 1, slice(0, 8500)), -inf)
+        ),
+    ),
+    timed_cases=(Case("softmax", "8 × 4096 × 4096", (1, 8, 4096, 4096)),),
+    tolerances=(1e-5, 1.5e-3, 1.2e-2),
+)

@@ -33,6 +33,14 @@ _GROUPED = {**_LLAMA, "intermediate_size": 136, "num_key_value_heads": 2}
 _WINDOWED = {**_GROUPED, "sliding_window": 6}
 _GEMMA = {**_WINDOWED, "head_dim": 24, "query_pre_attn_scalar": 20}
 _FALCON = {"model_type": "falcon", **_LLAMA}
+_MPT = {
+    "model_type": "mpt",
+    "d_model": 96,
+    "n_heads": 6,
+    "n_layers": 4,
+    "max_seq_len": 2048,
+    "no_bias": True,
+}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama", **_GROUPED},
@@ -90,15 +98,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "parallel_attn": False,
     },
     "bloom": {"model_type": "bloom", "hidden_size": 96, "n_head": 6, "n_layer": 4},
-    "mpt": {
-        "model_type": "mpt",
-        "d_model": 96,
-        "n_heads": 6,
-        "n_layers": 4,
-        "max_seq_len": 2048,
-        "no_bias": True,
-        "attn_config": {"alibi": True},
-    },
+    "mpt": {**_MPT, "attn_config": {"alibi": True}},
+    "mpt_clipped": {**_MPT, "attn_config": {"alibi": True, "clip_qkv": 1.5}},
 }
 _ALIASES = {
     "llama_gqa": "llama",

@@ -104,7 +104,8 @@ class Trial:
 
 
 def _start(seed, device="cpu"):
-    trial = Trial(seed, ALL_LAYOUTS[seed % len(ALL_LAYOUTS)], DTYPES[seed % len(DTYPES)])
+    turn, dtype = divmod(seed, len(DTYPES))
+    trial = Trial(seed, ALL_LAYOUTS[turn % len(ALL_LAYOUTS)], DTYPES[dtype])
     model = model_of(trial.layout)
     model.apply(model.settings.with_placement(device).with_kernels("auto").with_dtype(trial.dtype))
     return trial, model, random.Random(seed)

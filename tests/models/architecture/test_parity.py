@@ -173,7 +173,12 @@ def test_eager_overflows_where_transformers_does(layout):
     for name in scaled:
         model.weights[name] = (model.weights[name] + offset) * factor - offset
         oracle.get_parameter(name).copy_(model.weights[name])
-    survives = layout in ("gptj", "bloom", "gemma2")  # by float32, by fusion, by the cap
+    survives = layout in (
+        "gptj",
+        "bloom",
+        "gemma2",
+        "mpt_clipped",
+    )  # by float32, fusion, cap, clamp
     assert bool(oracle(ids).logits.isfinite().all()) == survives
     assert bool(model(ids).isfinite().all()) == survives
 

@@ -15,9 +15,10 @@ def embed(m: Machine[V], spec: Spec) -> V:
     rows = m.rows("embed.weight", "ids", spec.vocab_size, spec.d_model)
     if spec.embed_scale is None:
         x = m.run(At("embed", "tokens"), "embedding", rows)
-    else:  # transformers rounds this factor to the dtype
+    else:
+        factor = m.rounded(spec.embed_scale) if spec.embed_scale_rounded else spec.embed_scale
         x = m.run(At("embed_raw", "tokens", part_of="embed"), "embedding", rows)
-        x = m.run(At("embed"), "scale", x, m.rounded(spec.embed_scale))
+        x = m.run(At("embed"), "scale", x, factor)
     if spec.learned_positions:
         rows = m.rows("pos_embed.weight", "positions", spec.context or 0, spec.d_model)
         positions = m.run(At("pos_embed", "positions"), "embedding", rows)
@@ -31,18 +32,23 @@ def block(m: Machine[V], spec: Spec, block: Block, x: V) -> V:
     def entering(name: str, x: V) -> V:
         return norm(m, spec.norm, At(name, "normed"), x)
 
-    def leaving(name: str, out: V) -> V:
-        return norm(m, spec.norm, At(name), out) if block.post_norms else out
+    def leaving(name: str, out: V, into: str) -> V:
+        if block.post_norms:
+            out = norm(m, spec.norm, At(f"{name}_post"), out)
+        if block.update_scale is None:
+            return out
+        return m.run(At(f"{name}_scaled", part_of=into), "scale", out, block.update_scale)
 
     x = m.show(At("resid_pre", "residual"), x)
     normed = entering("ln1", x)
-    mixed = leaving("ln1_post", attention(m, spec, block.mixer, normed))
+    mixed = attention(m, spec, block.mixer, normed)
+    mixed = leaving("ln1", mixed, "resid_post" if block.parallel else "resid_mid")
     if not block.parallel:
         stream = normed if block.residual_from_norm else x
         x = m.run(At("resid_mid", "residual"), "add", mixed, stream)
     if not block.shared_norm:
         normed = entering("ln2", x)
-    out = leaving("ln2_post", mlp(m, spec, block.feed_forward, normed))
+    out = leaving("ln2", mlp(m, spec, block.feed_forward, normed), "resid_post")
     if block.parallel:
         at = At("branches", part_of="resid_post", words="attention plus MLP")
         out = m.run(at, "add", out, mixed)

@@ -45,6 +45,7 @@ class Block:
     mixer: Attention
     feed_forward: Mlp
     post_norms: bool = False  # on each sublayer's output, before it joins the residual stream
+    update_scale: float | None = None  # on each sublayer's output too, after any norm
     parallel: bool = False  # both sublayers read the block's input
     shared_norm: bool = False  # and do so through one norm
     residual_from_norm: bool = False  # the stream goes on from a norm's output, not its input
@@ -60,6 +61,7 @@ class Spec:
     norm: Norm
 
     embed_scale: float | None = None
+    embed_scale_rounded: bool = False  # to the dtype, before it is used
     learned_positions: bool = False
     embed_norm: bool = False
 

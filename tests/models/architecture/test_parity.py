@@ -33,6 +33,12 @@ LAYER_TYPES = {"layer_types": ["full_attention", "sliding_attention", "full_atte
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.3,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 6.0,
+}
 
 
 def longrope(trained):
@@ -83,6 +89,8 @@ CASES = {
     "phi3-short": ("phi3", longrope(40)),
     "phi3-long": ("phi3", longrope(16)),
     "phi3-switching": ("phi3", longrope(26)),
+    "granite": ("granite", {**GQA, **MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
+    "granite-plain": ("granite", {**LLAMA, "tie_word_embeddings": True}),
     "llama-mha": ("llama", LLAMA),
     "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
     "llama-options": (

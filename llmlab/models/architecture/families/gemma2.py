@@ -34,6 +34,7 @@ def base(config: Config, rotary_options: Config | None = None) -> tuple[Spec, La
         spec.with_blocks(post_norms=True),
         norm=replace(spec.norm, offset=1.0, cast_first=False),
         embed_scale=spec.d_model**0.5,
+        embed_scale_rounded=True,
         logit_softcap=config.positive("final_logit_softcapping", default=0) or None,
     ).with_mixers(scale=config.positive("query_pre_attn_scalar", default=256) ** -0.5)
     inner = {**llama.LAYOUT.inner, **_NORM_NAMES}

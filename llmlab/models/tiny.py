@@ -92,6 +92,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "attention_multiplier": 0.125,
         "logits_scaling": 0.75,
     },
+    "smollm3": {
+        "model_type": "smollm3",
+        **_GROUPED,
+        "no_rope_layer_interval": 3,
+        "pad_token_id": None,
+    },
     "gpt2": {"model_type": "gpt2", **_GPT2},
     "gpt_bigcode": {"model_type": "gpt_bigcode", **_GPT2, "multi_query": True},
     "gptj": {"model_type": "gptj", **_GPT2, "rotary_dim": 8},

@@ -91,6 +91,11 @@ CASES = {
     "phi3-switching": ("phi3", longrope(26)),
     "granite": ("granite", {**GQA, **MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
     "granite-plain": ("granite", {**LLAMA, "tie_word_embeddings": True}),
+    "smollm3": ("smollm3", {**PHI, "num_hidden_layers": 5}),
+    "smollm3-windows": (
+        "smollm3",
+        {**PHI, "no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 5},
+    ),
     "llama-mha": ("llama", LLAMA),
     "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
     "llama-options": (

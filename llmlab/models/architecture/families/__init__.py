@@ -20,6 +20,7 @@ from llmlab.models.architecture.families import (
     phi3,
     qwen2,
     qwen3,
+    smollm3,
 )
 from llmlab.models.architecture.layout import Layout
 from llmlab.models.architecture.spec import Spec
@@ -35,6 +36,7 @@ FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
     "gemma3": gemma3.describe_multimodal,
     "phi3": phi3.describe,
     "granite": granite.describe,
+    "smollm3": smollm3.describe,
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gptj": gptj.describe,

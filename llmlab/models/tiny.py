@@ -98,6 +98,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "no_rope_layer_interval": 3,
         "pad_token_id": None,
     },
+    "olmo2": {"model_type": "olmo2", **_GROUPED},
+    "olmo3": {
+        "model_type": "olmo3",
+        **_WINDOWED,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
     "gpt2": {"model_type": "gpt2", **_GPT2},
     "gpt_bigcode": {"model_type": "gpt_bigcode", **_GPT2, "multi_query": True},
     "gptj": {"model_type": "gptj", **_GPT2, "rotary_dim": 8},

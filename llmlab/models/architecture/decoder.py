@@ -30,7 +30,7 @@ def embed(m: Machine[V], spec: Spec) -> V:
 
 def block(m: Machine[V], spec: Spec, block: Block, x: V) -> V:
     def entering(name: str, x: V) -> V:
-        return norm(m, spec.norm, At(name, "normed"), x)
+        return norm(m, spec.norm, At(name, "normed"), x) if block.pre_norms else x
 
     def leaving(name: str, out: V, into: str) -> V:
         if block.post_norms:

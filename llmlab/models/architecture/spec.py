@@ -44,6 +44,7 @@ class Block:
 
     mixer: Attention
     feed_forward: Mlp
+    pre_norms: bool = True  # on each sublayer's input
     post_norms: bool = False  # on each sublayer's output, before it joins the residual stream
     update_scale: float | None = None  # on each sublayer's output too, after any norm
     parallel: bool = False  # both sublayers read the block's input

@@ -68,7 +68,8 @@ def test_every_site_means_what_ours_does(layout, attention):
     assert (dump.token_ids.shape, dump.prompt_length) == ((2, 9), 6)
     assert dump.attention_mask.sum(1).tolist() == [9, 7]
     assert dump.arithmetic.dtype == "float32"
-    assert not missing(dump, layout)
+    # Without a norm before the MLP, no module is given the stream between the two sublayers.
+    assert missing(dump, layout) == ({"resid_mid"} if "olmo" in layout else set())
     assert_sites_match(dump, ours(layout))
 
 

@@ -148,8 +148,8 @@ def test_legacy_falcon_loads_without_its_code(layout, legacy):
 
 def test_another_architecture_is_told_what_there_is(model):
     with editing_config(model.path) as config:
-        config.update(model_type="olmo2")
-    with pytest.raises(CheckpointError, match=r"config\.json.*olmo2.*llmlab\.diff") as caught:
+        config.update(model_type="rwkv")
+    with pytest.raises(CheckpointError, match=r"config\.json.*rwkv.*llmlab\.diff") as caught:
         load(model.path)
     assert all(family in str(caught.value) for family in FAMILIES)
 

@@ -96,6 +96,9 @@ CASES = {
         "smollm3",
         {**PHI, "no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 5},
     ),
+    "olmo2": ("olmo2", {**PHI, "attention_bias": True}),
+    "olmo3": ("olmo3", {**PHI, "num_hidden_layers": 5, "sliding_window": 5, "rope_scaling": YARN}),
+    "olmo3-layer-types": ("olmo3", {**PHI, **LAYER_TYPES, "sliding_window": 5, "rope_theta": 50.0}),
     "llama-mha": ("llama", LLAMA),
     "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
     "llama-options": (

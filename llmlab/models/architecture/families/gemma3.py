@@ -14,23 +14,13 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         **gemma2.DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072, rope_theta=1e6
     )
     config = config.overriding(original_max_position_embeddings=None)  # each layer type has its own
-    config.size("sliding_window")  # without one, no block would take the local base
-    by_type = config.section("rope_parameters")
-    for key in by_type.values.keys() - {common.FULL, common.SLIDING}:
-        raise by_type.error(key, f"must be under {common.FULL} or {common.SLIDING}. Move it")
-    full, scaling = by_type.section(common.FULL), config.section("rope_scaling")
-    if scaling.values:  # it is for the blocks without a window only
-        kept = {k: v for k, v in full.values.items() if k not in ("rope_type", "type")}
-        full = scaling.defaulting(**kept)
+    full, sliding = rotary.options_by_layer_type(config)
     spec, layout = gemma2.base(config, full)
 
     local = config.overriding(rope_theta=config.positive("rope_local_base_freq", default=1e4))
     period = config.size("sliding_window_pattern", default=6)
     windows = common.windows(config, spec.n_blocks, lambda block: (block + 1) % period > 0)
-    attention = spec.blocks[0].mixer
-    near = rotary.read(local, attention.d_head, options=by_type.section(common.SLIDING)).rotary
-    rotaries = [near if window else attention.rotary for window in windows]
-    spec = spec.with_mixers(qk_norm="head", window=windows, rotary=rotaries)
+    spec = rotary.with_windows(spec, windows, local, sliding).with_mixers(qk_norm="head")
     return spec, replace(layout, inner={**layout.inner, **llama.QK_NORM_NAMES})
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families.common import FULL, SLIDING
+from llmlab.models.architecture.spec import Spec
 
 _TRAINED = "original_max_position_embeddings"
 
@@ -20,6 +22,28 @@ def options_of(config: Config) -> Config:
     """A non-empty `rope_scaling` replaces `rope_parameters` whole, as it does in transformers."""
     return config.section(
         "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    )
+
+
+def options_by_layer_type(config: Config) -> tuple[Config, Config]:
+    """For the blocks without a window, and for those with one. `rope_scaling` is for the first."""
+    config.size("sliding_window")  # without one, no block would be of the second type
+    by_type = config.section("rope_parameters")
+    for key in by_type.values.keys() - {FULL, SLIDING}:
+        raise by_type.error(key, f"must be under {FULL} or {SLIDING}. Move it")
+    full, scaling = by_type.section(FULL), config.section("rope_scaling")
+    if scaling.values:
+        kept = {k: v for k, v in full.values.items() if k not in ("rope_type", "type")}
+        full = scaling.defaulting(**kept)
+    return full, by_type.section(SLIDING)
+
+
+def with_windows(spec: Spec, windows: list[int | None], config: Config, options: Config) -> Spec:
+    """`spec` with these windows, and with rotary positions of their own in the windowed blocks."""
+    attention = spec.blocks[0].mixer
+    own = read(config, attention.d_head, options=options).rotary
+    return spec.with_mixers(
+        window=windows, rotary=[own if w else attention.rotary for w in windows]
     )
 
 

@@ -25,7 +25,9 @@ def spec_of(folder):
 def runnable(folder):
     """A draft without a vocabulary, and with the sizes that llama.cpp checks its tensors by."""
     spec, draft = spec_of(folder), convert(folder, vocabulary=False)
-    return draft.set(vocab_size=spec.vocab_size, feed_forward_length=spec.blocks[0].feed_forward.width)
+    return draft.set(
+        vocab_size=spec.vocab_size, feed_forward_length=spec.blocks[0].feed_forward.width
+    )
 
 
 def tiny_file(parent, family="llama", kind="F32", **changes):

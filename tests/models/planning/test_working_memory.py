@@ -1,0 +1,36 @@
+"""The planner's bound on working memory, against the tensors that a real pass has alive."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import llmlab
+from tests.support import LAYOUTS, random_ids, tiny
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes at once in the storages that PyTorch's ops have made."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.most = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        given = {a.untyped_storage().data_ptr() for a in args if isinstance(a, torch.Tensor)}
+        if isinstance(out, torch.Tensor) and out.untyped_storage().data_ptr() not in given:
+            self.live[out.untyped_storage()] = out.untyped_storage().nbytes()
+            self.most = max(self.most, sum(self.live.values()))
+        return out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_bound_holds_and_is_not_far_above(layout, dtype):
+    model, ids = tiny(layout, dtype=dtype, kernels="eager"), random_ids(1, 200)
+    with Peak() as peak:
+        llmlab.trace(model, ids)
+    plan = llmlab.plan(model.path, memory={"cpu": "1GiB"}, dtype=dtype, context=200)
+    assert peak.most <= plan.usage.working["cpu"] <= 3 * peak.most

@@ -8,9 +8,12 @@ import llmlab
 from llmlab.models.tiny import CONFIGS, write_checkpoint
 
 ALL_LAYOUTS = list(CONFIGS)
-# Other layouts have all their features, so only parity, the survey and the campaign run these.
-_COVERED = ("llama3", "mistral", "ministral", "qwen2", "qwen3")
-LAYOUTS = [layout for layout in ALL_LAYOUTS if layout not in _COVERED]
+# Those that most per-layout tests run on. test_layouts.py checks that they have every feature, and
+# parity, the survey and the campaign run them all.
+LAYOUTS = [
+    *("llama", "gemma2", "gemma3_text", "phi3", "granite", "smollm3", "olmo3"),
+    *("gpt2", "gpt_bigcode", "gptj", "gpt_neox", "falcon_rw", "bloom", "mpt_clipped"),
+]
 CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
 LONGROPE = {  # its positions change when a row gets its 13th token
     **CONFIGS["phi3"],

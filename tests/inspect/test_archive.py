@@ -122,6 +122,7 @@ def test_a_save_that_may_be_under_way_is_left_alone(tmp_path):
 @pytest.mark.parametrize(
     "label",
     [
+        "Trace.save",
         "Onset.save",
         "Fault.save",
         "Dump.save",

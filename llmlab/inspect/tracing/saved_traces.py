@@ -55,9 +55,11 @@ def write_trace(trace: TraceRecord, path: archive.PathLike) -> None:
             "ids": step.ids,
             "idle": step.idle,
             "measurements": torch.from_numpy(np.array([r.measurement for r in records])),
-            "seconds": torch.tensor([r.seconds for r in records], dtype=torch.float64),
-            "bytes": torch.tensor([r.nbytes for r in records], dtype=torch.int64),
-            "times": torch.tensor(times, dtype=torch.float64),
+            "seconds": torch.tensor(
+                [r.seconds for r in records], dtype=torch.float64, device="cpu"
+            ),
+            "bytes": torch.tensor([r.nbytes for r in records], dtype=torch.int64, device="cpu"),
+            "times": torch.tensor(times, dtype=torch.float64, device="cpu"),
             **{f"kept/{name}": value for name, value in step.kept.items()},
         }
         tensors |= {f"{index}/{name}": part for name, part in parts.items() if part is not None}

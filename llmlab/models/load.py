@@ -59,4 +59,6 @@ def load(
         settings = place(settings, placement, spec, params, Counter())
     tokenizer, eos_ids = files.vocabulary()
     engine = Engine(spec, WeightStore(tensors, params), settings)
-    return Model(files.name, files.folder, engine, tokenizer, eos_ids, files.modules())
+    return Model(
+        files.name, files.folder, engine, tokenizer, eos_ids, files.modules(), files.weights_file
+    )

@@ -36,6 +36,7 @@ class Internals:
     engine: Engine
     eos_ids: frozenset[int]
     modules: Mapping[Unit, list[str]]  # each unit's modules in transformers' model
+    weights_file: Path | None = None  # set if a file was loaded rather than a folder
     made_from: dict[str, str | None] = field(default_factory=dict)  # a tiny model's family and seed
 
 
@@ -54,9 +55,10 @@ class Model:
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
         modules: Mapping[Unit, list[str]],
+        weights_file: Path | None = None,
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
-        self._engine, self._internals = engine, Internals(engine, eos_ids, modules)
+        self._engine, self._internals = engine, Internals(engine, eos_ids, modules, weights_file)
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""

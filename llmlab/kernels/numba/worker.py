@@ -1,13 +1,18 @@
 """What every thread runs: a loop over the instructions, with a barrier after each."""
 
 import hashlib
+import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numba import carray, cfunc, types
+from numba.core.caching import FunctionCache
 
+from llmlab.dtypes import dtype_name
 from llmlab.kernels.numba import instructions as w
 from llmlab.kernels.numba import products, rowwise
 from llmlab.kernels.numba import vectors as v
@@ -45,14 +50,29 @@ def _execute(like: v.Like, address: int) -> None:
 
 
 def compile_worker(dtype: torch.dtype) -> Any:
-    """Compiled at first use on a machine, and from Numba's cache on disk after that."""
+    """Compiled at first use on a machine, and loaded from Numba's cache on disk after that."""
     like = _LIKE[dtype]
-    # Numba notices changes to this file only. But it keys its cache on a closure's values too.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    digest = int.from_bytes(hashlib.sha256(sources).digest()[:7])
 
     def worker(address: int) -> None:
-        if digest:
-            _execute(like, address)
+        _execute(like, address)
 
-    return cfunc(types.void(types.int64), cache=True, error_model="numpy")(worker)
+    # Numba names its cache files after the function, and notices changes to this file only. With
+    # the dtype and a digest of all the sources in the name, no file can hold other code.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    worker.__qualname__ = f"worker_{dtype_name(dtype)}_{hashlib.sha256(sources).hexdigest()[:14]}"
+
+    compiler = partial(cfunc, types.void(types.int64), error_model="numpy")
+    try:
+        return compiler(cache=True)(worker)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        problem = f"{type(error).__name__}: {error}"
+    compiled = compiler(cache=False)(worker)  # an error that was not the cache's comes back here
+    with suppress(OSError, RuntimeError):  # forget a damaged entry, so the next process replaces it
+        FunctionCache(worker).flush()
+    warnings.warn(
+        f"Numba's cache could not be used ({problem}), so the {dtype_name(dtype)} CPU kernels were "
+        "compiled without it, which takes some seconds. If this happens again, set "
+        "NUMBA_CACHE_DIR to a folder that is writable and has room.",
+        stacklevel=2,
+    )
+    return compiled

@@ -5,12 +5,14 @@ import platform
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, several, unknown
+from llmlab.kernels.direct import for_direct_calls
 from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +42,14 @@ class Kernel:
     @property
     def ours(self) -> bool:
         return self.backend in OURS
+
+    @cached_property
+    def direct(self) -> Callable[..., Any]:
+        """`fn` as users call it. Their own kernels, and the ops' definitions, need no wrapper."""
+        if not self.ours or self.backend == "eager":
+            return self.fn
+        native = self.backend != "sdpa"
+        return for_direct_calls(self.fn, OPS[self.op], self.backend, self.options, native=native)
 
     def refusal(
         self, device: torch.device, dtype: torch.dtype, needs: Collection[str]
@@ -114,8 +124,12 @@ def backends(op: str | None = None) -> list[str]:
 
 
 def get(op: str, backend: str = "eager") -> Callable[..., Any]:
-    """A kernel's function, to call or wrap: `get("rms_norm")(x, weight, 1e-6)`."""
-    return find(op, backend).fn
+    """A kernel's function, to call or wrap: `get("rms_norm")(x, weight, 1e-6)`.
+
+    A built-in kernel takes all of its op's options, so a wrapper can pass on `**options`. One that
+    the kernel lacks must be at its default, or the call raises an `UnsupportedError`.
+    """
+    return find(op, backend).direct
 
 
 def find(op: str, backend: str) -> Kernel:

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import llmlab
 from llmlab import KernelError, LlmlabError, UnsupportedError, kernels
-from llmlab.kernels import eager
+from llmlab.kernels import eager, registry
+from llmlab.kernels.conformance.inputs import make_inputs
 from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.kernels.taps import PlainTap
 from tests.support import assert_logits_match, tiny
 
 
@@ -164,3 +168,42 @@ def test_a_tap_that_stays_silent_is_an_error_only_for_who_asks(model):
 def test_bad_registration(op, backend, fn, words):
     with pytest.raises(LlmlabError, match=words):
         kernels.register(op, backend)(fn)
+
+
+def test_a_wrapper_can_pass_every_option_on_to_a_built_in_kernel():
+    @kernels.register("attention", "wrapped")
+    def wrapped(q, k, v, **options):
+        return kernels.get("attention", "sdpa")(q, k, v, **options)
+
+    prompts = ["hi", "hello"]
+    llama = tiny(kernels="eager")
+    llama.use_kernels("sdpa")
+    expected = llama(prompts)
+    llama.use_kernels("wrapped")
+    assert torch.equal(llama(prompts), expected)
+
+    gemma = tiny("gemma2")
+    gemma.use_kernels("wrapped")
+    with pytest.raises(KernelError, match="sdpa attention kernel lacks the option softcap"):
+        gemma("hi")
+    report = kernels.check("wrapped", dtype="float32", device="cpu")
+    assert report.passed, report
+    assert all("lacks the option softcap" in r.detail for r in report.results if r.detail)
+
+
+@pytest.mark.parametrize("backend", registry.OURS[1:])
+def test_every_built_in_kernel_takes_an_option_that_it_lacks_only_at_its_default(backend):
+    others = {"softcap": 2.0, "tap": PlainTap(), "interleaved": True, "kind": "relu"}
+    for op in registry.ops_of(backend):
+        kernel, known = registry.find(op, backend), KERNEL_OPS[op].options
+        kernels.register(op, "again")(kernels.get(op, backend))
+        assert registry.find(op, "again").options == kernel.options
+
+        direct = replace(kernel, fn=lambda *args, **options: set(options)).direct
+        args, _ = make_inputs(KERNEL_OPS[op].cases[1], torch.float32)
+        assert direct(*args, **known) == kernel.options
+        for name in known.keys() - kernel.options:
+            with pytest.raises(UnsupportedError, match=f"lacks the option {name}, so it can"):
+                direct(*args, **{name: others[name]})
+        with pytest.raises(LlmlabError, match=f"Unknown {op} option 'sofcap'"):
+            direct(*args, sofcap=None)

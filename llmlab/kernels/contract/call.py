@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmlab.kernels.contract.plain import not_plain
+
 
 @dataclass(frozen=True)
 class OpCall:
@@ -46,6 +48,8 @@ def mismatch(
     """How a kernel's result is not what was expected, if it is not."""
     if not isinstance(out, Tensor):
         return f"{type(out).__name__}, not a tensor"
+    if what := not_plain(out):
+        return f"{what}, not a plain tensor on {device}"
     if out.shape != shape:
         return f"the shape {list(out.shape)}, not {list(shape)}"
     if dtype is not None and out.dtype != dtype:

@@ -20,7 +20,8 @@ FILES = {
 
 def source(file: str) -> str:
     folder = resources.files(__package__)
-    return f'{(folder / "common.cuh").read_text()}\n#line 1 "{file}"\n{(folder / file).read_text()}'
+    common, own = ((folder / name).read_text(encoding="utf-8") for name in ("common.cuh", file))
+    return f'{common}\n#line 1 "{file}"\n{own}'
 
 
 def vector_width(dtypes: tuple[torch.dtype, ...]) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llmlab.kernels.contract.plain import plain
 from llmlab.kernels.heap import empty
 
 LINEAR, RMS_NORM, LAYER_NORM, ROPE, ATTENTION, ACTIVATION, ADD, COPY, WIDEN, NARROW, MEASURE = (
@@ -54,9 +55,10 @@ class Instruction(NamedTuple):
 
 
 def _operand(t: Tensor | None, like: Tensor, shape: tuple[int, ...]) -> Operand:
-    """`t` as it is, unless it must be broadcast to `shape` or its rows are not dense."""
+    """`t` itself, unless it is a negated view, has gaps in its rows, or must be broadcast."""
     if t is None:
         return _ABSENT
+    t = plain(t)
     if t.dtype != like.dtype or not t.is_cpu:
         raise ValueError(f"expected {like.dtype} on the CPU, and got {t.dtype} on {t.device}")
     if t.shape != shape:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from llmlab.kernels.contract.plain import plain
 from llmlab.kernels.triton import runtime
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -44,6 +45,7 @@ def measure(values: Sequence[tuple[Tensor, ScoreMask | None]]) -> Tensor:
     """
     from llmlab.kernels.triton import statistics_kernel
 
+    values = [(plain(value), mask) for value, mask in values]
     first = values[0][0]
     # The kernel gets bare addresses, so nothing else would notice.
     assert all(value.device == first.device for value, _ in values)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llmlab.errors import KernelError
 from llmlab.kernels.contract.call import mismatch, same_bits
+from llmlab.kernels.contract.plain import not_plain, resolved
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, Moment, is_out_of_memory
@@ -20,6 +21,8 @@ class PassThrough(BaseException):
 
 
 class Stopwatch:
+    """Times one kernel call by its device's clock."""
+
     def __init__(self, memory: Memory) -> None:
         self._now = memory.clock()
         self.start()
@@ -29,7 +32,7 @@ class Stopwatch:
         self._stopped: Moment | None = None
 
     def skip(self) -> None:
-        """Stand at zero, without asking the device."""
+        """Record a time of zero, for a site that runs no kernel."""
         self._started = self._stopped = 0.0
 
     def stop(self) -> tuple[Moment, Moment]:
@@ -47,14 +50,20 @@ def call_kernel(
     options: Mapping[str, Any],
     stopwatch: Stopwatch | None = None,
 ) -> Tensor:
-    """With a `stopwatch` the call is being observed: the kernel alone is timed, and a user's is
-    also checked for writes that go around PyTorch.
+    """The kernel's result as a plain tensor, or a `KernelError`.
+
+    A `stopwatch` means that the pass is traced. The call is then timed, and a user's kernel is also
+    checked for writes to its inputs that PyTorch does not count, such as those through NumPy.
     """
     op = OPS[kernel.op]
+    if kernel.op == "softmax":  # the only op whose input comes straight from another kernel's code
+        if what := not_plain(args[0]):
+            raise kernel_error(kernel, site, (), f"was given {what} by the attention kernel")
+        args = (resolved(args[0]),)
     filled = op.output_index
     inputs = [arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and i != filled]
     versions = [_version(tensor) for tensor in inputs]
-    # All but weight matrices, which would cost more to copy than to multiply.
+    # Weight matrices are left out, since copying one costs more than multiplying by it.
     saved = [(t, t.clone()) for t in inputs if stopwatch and not kernel.ours and t.ndim != 2]
     if kernel.op != "copy" and not all(map(memory.holds, inputs)):
         raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
@@ -86,18 +95,16 @@ def call_kernel(
     problem = mismatch(out, op.shape_for(args), like.dtype, like.device)
     if problem:
         raise kernel_error(kernel, site, args, f"returned {problem}")
-    return memory.claim(out)
+    return memory.claim(resolved(out.detach() if out.requires_grad else out))
 
 
 def kernel_error(kernel: Kernel, site: str, args: tuple[Any, ...], problem: str) -> KernelError:
     shapes = tuple(tuple(arg.shape) for arg in args if isinstance(arg, Tensor))
     advice = f' Fix it and register it again, or call model.use_kernels("auto", op="{kernel.op}").'
-    error = KernelError(
-        f"At {site}, the {kernel.op} kernel {kernel.backend!r} {problem.rstrip('.')}. Its inputs "
-        f"had the shapes {', '.join(str(list(shape)) for shape in shapes)}."
-        + advice
-        * OPS[kernel.op].swappable
-    )
+    words = f"At {site}, the {kernel.op} kernel {kernel.backend!r} {problem.rstrip('.')}."
+    if shapes:
+        words += f" Its inputs had the shapes {', '.join(str(list(shape)) for shape in shapes)}."
+    error = KernelError(words + advice if OPS[kernel.op].swappable else words)
     error.site, error.op, error.backend, error.shapes = site, kernel.op, kernel.backend, shapes
     return error
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
+from llmlab.kernels.contract.plain import not_plain, resolved
 from llmlab.models.architecture.sites import is_glob, match_sites, site_patterns
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import Memory
@@ -17,24 +18,29 @@ HookFn = Callable[[Tensor, str], Tensor | None]
 
 
 class Selection:
-    """Site names and globs, followed through changes of settings. At first each must match."""
+    """The sites that some names and globs match, kept up to date as the settings change.
+
+    Each name or glob must match a site when the selection is made.
+    """
 
     def __init__(self, sites: object, program: Program) -> None:
         self._patterns = site_patterns(sites)
-        self._program = program
-        self._names = [site.name for site in match_sites(self._patterns, program.sites.values())]
+        names = [site.name for site in match_sites(self._patterns, program.sites.values())]
+        # One attribute, so that no thread can see one program with the names of another.
+        self._latest = program, names
         self.named = frozenset(pattern for pattern in self._patterns if not is_glob(pattern))
 
     def resolve(self, program: Program) -> list[str]:
         """The sites that match now. Settings may have taken some away."""
-        if program is not self._program:
-            self._program = program
-            self._names = [
+        resolved_for, names = self._latest
+        if program is not resolved_for:
+            names = [
                 site.name
                 for site in program.sites.values()
                 if site.exposed and any(fnmatchcase(site.name, p) for p in self._patterns)
             ]
-        return self._names
+            self._latest = program, names
+        return names
 
     def require(self, program: Program) -> list[str]:
         """`resolve`, but a site that was asked for by name must still be there."""
@@ -45,7 +51,7 @@ class Selection:
 
 
 class Hook:
-    """It is in `attached` for the length of a `with` block."""
+    """A context manager that keeps itself in the engine's list, `attached`, while it is open."""
 
     def __init__(self, sites: object, fn: HookFn, program: Program, attached: list["Hook"]) -> None:
         try:
@@ -75,15 +81,23 @@ def hooks_by_site(
 
 
 def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -> Tensor:
+    """The site's value after each hook has changed it in place, replaced it or left it alone."""
     for fn in fns:
+        expected = _describe(value)
         result = fn(value, site)
         if result is None or result is value:
+            if _describe(value) != expected:
+                raise LlmlabError(
+                    f"The hook at {site} turned its tensor into {_describe(value)}. It may change "
+                    f"the values, but must leave {expected}."
+                )
             continue
-        if not isinstance(result, Tensor) or _describe(result) != _describe(value):
+        if _describe(result) != expected:
             raise LlmlabError(
                 f"The hook at {site} returned {_describe(result)}. It must return None or "
-                f"{_describe(value)}."
+                f"{expected}."
             )
+        result = resolved(result)
         home = simulated_home(result)
         if home not in (None, memory.label):
             raise LlmlabError(
@@ -97,4 +111,6 @@ def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -
 def _describe(value: object) -> str:
     if not isinstance(value, Tensor):
         return f"a {type(value).__name__}"
-    return f"a tensor of shape {list(value.shape)}, {value.dtype}, on {value.device}"
+    if what := not_plain(value):
+        return what
+    return f"a plain tensor of shape {list(value.shape)}, {value.dtype}, on {value.device}"

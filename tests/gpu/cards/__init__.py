@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from llmlab import gpus
 from llmlab.inspect.tracing import queueing
 from llmlab.kernels.conformance import checking
+from llmlab.kernels.contract import plain
 from llmlab.kernels.cupy import driver as cupy_driver
 from llmlab.kernels.triton import runtime
 from llmlab.placement import memory
@@ -176,6 +177,7 @@ def two_cards(patch, *, kernels):
     sdpa = _fused_attention(functional.scaled_dot_product_attention)
     patch.setattr(functional, "scaled_dot_product_attention", sdpa)
     patch.setattr(Driver, "active", driver)
+    patch.setattr(plain, "_PLAIN_TYPES", (torch.Tensor, OnCard))  # a real card's are plain
     patch.setattr(gpus, "_started", set())
     if kernels:
         _run_our_kernels(patch, driver)

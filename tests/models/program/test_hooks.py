@@ -1,9 +1,14 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import llmlab
 from llmlab import LlmlabError
 from llmlab.models.model import engine_of
+from llmlab.models.program.hooks import Selection
 from tests.support import LAYOUTS, layouts_with, tiny
 
 
@@ -136,3 +141,23 @@ def test_a_weight_that_a_hook_sets_is_for_the_next_pass(device):
     ):
         assert torch.equal(model("hi"), expected)
     assert not model("hi").any()
+
+
+def test_two_threads_can_resolve_one_selection(model):
+    """The second thread asks while the first is in the middle of listing the sites."""
+    unfused = engine_of(model).program
+    selection = Selection("*.attn.qk", unfused)
+    model.use_kernels("sdpa", blocks="1-")
+    fused, answers = engine_of(model).program, []
+
+    def sites():
+        if threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as pool:
+                answers.extend(pool.map(selection.resolve, [paused, unfused]))
+        return fused.sites.values()
+
+    paused = SimpleNamespace(sites=SimpleNamespace(values=sites))
+    first, all_four = ["blocks.0.attn.qk"], [f"blocks.{block}.attn.qk" for block in range(4)]
+    assert selection.resolve(paused) == first
+    assert answers == [first, all_four]
+    assert selection.resolve(unfused) == all_four

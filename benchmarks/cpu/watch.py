@@ -26,17 +26,29 @@ def main() -> None:
             "the same, padded": partial(model.generate, **padded, **length),
             f"a pass over {long.shape[1]} tokens": partial(model, long),
         }
+        if dtype == "float32":
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+            jobs["a training step on 128 tokens"] = partial(train, model, optimizer, long[:, :128])
         for name, job in jobs.items():
-            with torch.no_grad():
-                seconds = medians({"plain": job, "watched": partial(watched, model, job)}, 3)
+            training = job.func is train
+            with torch.set_grad_enabled(training):
+                seconds = medians(
+                    {"plain": job, "watched": partial(watched, model, job, training)}, 3
+                )
             print(
                 f"{dtype}, {attention}, {name}: {seconds['plain']:.2f} s, watched "
                 f"{seconds['watched']:.2f} s, ratio {seconds['watched'] / seconds['plain']:.2f}"
             )
 
 
-def watched(model: torch.nn.Module, job: partial) -> None:
-    with llmlab.watch(model):
+def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> None:
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def watched(model: torch.nn.Module, job: partial, backward: bool) -> None:
+    with llmlab.watch(model, backward=backward):
         job()
 
 

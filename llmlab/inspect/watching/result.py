@@ -1,22 +1,25 @@
 """What `llmlab.watch` gives."""
 
-import html
 from typing import TYPE_CHECKING
 
-from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError, unknown
-from llmlab.inspect.onsets.onset import Onset, first_unabsorbed, verdict_of
+from llmlab.inspect.archive import PathLike
+from llmlab.inspect.onsets.onset import Onset, Phase, first_unabsorbed
+from llmlab.inspect.watching import verdicts
 from llmlab.inspect.watching.record import Log
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from llmlab.inspect.tracing.report import Report
+
 
 class Watch:
     """The ops of a watched module. It fills while the `with` block runs.
 
-    `onset` is the verdict. Its `site` is a module's path, and its `op` the PyTorch op in it.
+    `onset` is the verdict. Its `site` is a module's path, and its `op` the PyTorch op in it. Its
+    `token` is `None` where the op's output does not show which token a value belongs to.
     """
 
     def __init__(self, log: Log) -> None:
@@ -25,56 +28,69 @@ class Watch:
     @property
     def onsets(self) -> list[Onset]:
         """All of them, in order."""
-        return list(self._log.onsets)
+        return self._log.onsets
 
     @property
     def onset(self) -> Onset | None:
-        """The first onset whose values left their block, or the module."""
+        """The first onset whose values got out: to an output, a gradient or a parameter."""
         return first_unabsorbed(self._log.onsets)
+
+    @property
+    def scope(self) -> str:
+        """What was watched and what was not, in words."""
+        return verdicts.scope(self._log)
 
     @property
     def steps(self) -> int:
         """The number of outermost calls so far."""
-        return len(self._log.steps)
+        return self._log.calls
 
     @property
     def stats(self) -> "pd.DataFrame":
         """A row for each op that computed floats. Mask cells are left out."""
-        import pandas as pd
+        from llmlab.inspect.watching import tables
 
-        rows = [
-            (
-                *(index, r.place.path, r.place.block, r.op, str(r.device), dtype_name(r.dtype)),
-                *(r.absmax, r.rms, r.nan, r.posinf + r.neginf),
-            )
-            for index, step in enumerate(self._log.steps)
-            for r in step.ops
-        ]
-        columns = ["step", "site", "block", "op", "device", "dtype", "absmax", "rms", "nan", "inf"]
-        return pd.DataFrame(rows, columns=columns).astype({"block": "Int64"})
+        return tables.stats(self._log)
+
+    @property
+    def headroom(self) -> "pd.DataFrame":
+        """A row for each module and phase, with the op that `used` most of its dtype's range."""
+        from llmlab.inspect.watching import tables
+
+        return tables.headroom(self._log)
 
     def plot(self, kind: str = "overview") -> "Figure":
-        """A matplotlib figure: block × token as the `"overview"`, or the weights' `"memory"`."""
+        """A figure: block × token as the `"overview"` or of the `"gradients"`, or `"memory"`."""
         from llmlab.inspect.watching import plots
 
+        if kind not in (kinds := ["overview", "gradients", "memory"]):
+            raise unknown("plot", kind, kinds)
         if kind == "memory":
             return plots.memory(self._log)
-        if kind != "overview":
-            raise unknown("plot", kind, ["overview", "memory"])
-        if not any(step.ops for step in self._log.steps):
-            raise LlmlabError("There is nothing to plot. Call the module inside the `with` block.")
-        return plots.overview(self._log, self.onset, self._verdict())
+        phase: Phase = "forward" if kind == "overview" else "backward"
+        if not self._log.has_ops(phase):
+            advice = "Call the module" if phase == "forward" else "Pass backward=True, and run one"
+            raise LlmlabError(
+                f"There is no {phase} pass to plot. {advice} inside the `with` block."
+            )
+        return plots.overview(self._log, phase, self.onset, self._summary())
+
+    def report(self, path: PathLike) -> "Report":
+        """Write one HTML file for a bug tracker. It holds no inputs, and no whole weights."""
+        from llmlab.inspect.watching.report import write_report
+
+        return write_report(self._log, path)
 
     def _verdict(self) -> str:
-        if not self._log.steps:
-            return "The module has not been called"
-        log, verdict = self._log, verdict_of(self._log.onsets)
-        if self.onset is None and log.returned_mask:
-            verdict += "; the module returned -inf, but only where a mask put it"
-        return verdict + (f"; {log.unread:,} outputs could not be read" if log.unread else "")
+        return verdicts.verdict(self._log)
+
+    def _summary(self) -> str:
+        """An all-clear comes with its scope."""
+        is_clear = self._log.steps and self.onset is None
+        return f"{self._verdict()}. {self.scope}" if is_clear else self._verdict()
 
     def __repr__(self) -> str:
-        return f"<Watch of {self._log.name}: {self._verdict()}>"
+        return f"<Watch of {self._log.name}: {self._summary()}>"
 
     def _repr_html_(self) -> str:
-        return f"<p><b>{html.escape(self._verdict())}</b></p>"
+        return verdicts.as_html(self._log)

@@ -1,3 +1,6 @@
+import copy
+import functools
+import io
 import math
 import threading
 from dataclasses import make_dataclass
@@ -8,28 +11,9 @@ from torch import nn
 
 import llmlab
 from tests.inspect.pictures import marks, texts
+from tests.inspect.watching.modules import Fn, facts, mlp, watched
 
 LOWEST = torch.finfo(torch.float16).min
-
-
-class Fn(nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, *args):
-        return self.fn(*args)
-
-
-def watched(module, *args, **kwargs):
-    with llmlab.watch(module) as run:
-        module(*args, **kwargs)
-    return run
-
-
-def mlp():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 6), nn.ReLU(inplace=True), nn.Linear(6, 3))
 
 
 def test_an_overflow_has_its_module_op_step_and_true_value():
@@ -75,7 +59,7 @@ def _write(x, value):
         (lambda x: x / x, "div", "nan", "undefined"),
         (lambda x: _write(x, math.nan), "setitem", "nan", "undefined"),
         (lambda x: x.masked_fill(x >= 0, -math.inf).softmax(0), "softmax", "nan", "undefined"),
-        (lambda x: torch.from_numpy(x.numpy() + math.nan), "forward", "nan", "kernel"),
+        (lambda x: torch.from_numpy(x.numpy() + math.nan), "forward", "nan", "unknown"),
     ],
 )
 def test_causes(fn, op, kind, cause):
@@ -214,6 +198,8 @@ def test_nothing_stays_attached_even_after_an_interrupt():
         net(torch.ones(4))
     assert [vars(module) for module in net.modules()] == before
     assert torch._C._len_torch_function_stack() == 0
+    assert nn.Module.__call__ is nn.Module._wrapped_call_impl
+    assert not hasattr(nn.Sequential.forward, "__wrapped__")
     net[0](torch.ones(4))
     assert run.steps == 1
 
@@ -234,8 +220,89 @@ def test_parts_threads_hooks_and_direct_calls_are_seen():
 def test_what_cannot_be_watched_says_so(model):
     with pytest.raises(llmlab.LlmlabError, match=r"llmlab\.trace"), llmlab.watch(model):
         pass
-    net = mlp()
-    net[1]._compiled_call_impl = net[1].forward  # what `compile` sets, without its slow import
-    with pytest.raises(llmlab.LlmlabError, match="compiled"):
-        watched(net)
+    with (
+        pytest.raises(llmlab.LlmlabError, match="True or False"),
+        llmlab.watch(mlp(), backward="no"),
+    ):
+        pass
     assert "could not be read" in repr(watched(mlp().to("meta"), torch.ones(4, device="meta")))
+
+
+def _through(module, x):
+    return nn.Sequential.forward(module, x)
+
+
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_copies_made_inside_the_block_are_as_outside(own_forward):
+    net, x, file = mlp(), torch.ones(4), io.BytesIO()
+    if own_forward:  # as accelerate's hooks leave it
+        net.forward = functools.partial(_through, net)
+    held = dict(vars(net))
+    with llmlab.watch(net) as run:
+        twin = copy.deepcopy(net)
+        torch.save(net, file)
+        twin(x)
+        net.forward(x)
+    assert run.steps == 1
+    assert vars(net) == held
+    for other in (twin, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert {k: type(v) for k, v in vars(other).items()} == {k: type(v) for k, v in held.items()}
+        other[2].bias.data += 1
+        torch.testing.assert_close(other(x), net(x) + 1)
+
+
+def test_watches_may_overlap_and_close_in_any_order():
+    net = nn.Sequential(mlp(), Fn(lambda x: x / 0))
+    outer, inner = llmlab.watch(net), llmlab.watch(net[1])
+    whole, part = outer.__enter__(), inner.__enter__()
+    net(torch.ones(4))
+    outer.__exit__(None, None, None)
+    net(torch.ones(4))
+    inner.__exit__(None, None, None)
+    assert [facts(o) for o in whole.onsets] == [("1", "div", "undefined")]
+    assert [facts(o) for o in part.onsets] == [("", "div", "undefined")] * 2
+    assert nn.Module.__call__ is nn.Module._wrapped_call_impl
+
+
+def test_an_onset_is_the_verdict_when_the_module_raises():
+    def check(x):
+        raise ValueError("the probabilities are not finite")
+
+    net = Fn(lambda x: check(x / 0))
+    with pytest.raises(ValueError, match="probabilities"), llmlab.watch(net) as run:
+        net(torch.ones(2))
+    assert run.onset.op == "div"
+
+
+def test_an_all_clear_states_its_scope():
+    run = watched(mlp(), torch.ones(4))
+    for words in (repr(run), run._repr_html_(), texts(run.plot())):
+        assert "All finite" in words
+        assert "forward passes only" in words
+
+
+def test_the_headroom_table_has_true_values():
+    net = nn.Sequential(
+        Fn(lambda x: x * 2 + 1000), Fn(lambda x: x * 4), Fn(lambda x: x.float() * 0)
+    )
+    table = watched(net, torch.tensor([10_000.0, 1]).half()).headroom
+    assert table.site.tolist() == ["0", "1", "2"]
+    assert table.op.tolist() == ["add", "mul", "mul"]
+    assert table.absmax.tolist() == [20_992, 83_968, 0]
+    assert table.used.tolist() == table.of_float16.tolist() == [20_992 / 65_504, 83_968 / 65_504, 0]
+
+
+def test_the_report_is_one_file_that_escapes_what_it_shows(tmp_path):
+    net = nn.ModuleDict({"<script>": Fn(lambda x, w: (x * w).sqrt(), w=torch.ones(2))})
+    with llmlab.watch(net, backward=True) as run:
+        empty = run.report(tmp_path / "empty.html").path.read_text()
+        net["<script>"](torch.tensor([0.0, 1])).sum().backward()
+    page = run.report(tmp_path / "watch.html").path.read_text()
+    assert "has not been called" in empty
+    assert "the backward pass of sqrt" in page
+    assert "&lt;script&gt;" in page
+    assert page.count('<img src="data:image/png') == 2
+    assert "<script" not in page
+    assert "http" not in page.replace("http-equiv", "").split("base64")[0]
+    with pytest.raises(llmlab.LlmlabError):
+        run.report(tmp_path)

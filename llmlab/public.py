@@ -12,7 +12,8 @@ from llmlab.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from llmlab.inspect.audit import Audit, audit
+from llmlab.inspect.auditing.audit import audit
+from llmlab.inspect.auditing.result import Audit
 from llmlab.inspect.comparing.compare import compare
 from llmlab.inspect.comparing.comparison import Comparison, set_live_view
 from llmlab.inspect.diffing.diff import diff

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, is_number
-from llmlab.inspect.audit import audit
+from llmlab.inspect.auditing.audit import audit
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.records.divergence import NOTABLE_KL
 from llmlab.inspect.records.repair import Repair

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from llmlab.errors import CheckpointError, LlmlabError
@@ -20,9 +21,16 @@ from llmlab.models.files import as_path, read_json, refuse_broken_link
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
 _ADDRESS = re.compile(r"https?://[^/]+/([^/]+/[^/?#]+)(?:/(?:blob|resolve|tree)/[^/]+([^?#]*))?.*")
 
+Gguf = Callable[..., Source]  # takes what `GgufSource` takes
 
-def open_source(source: object, revision: str | None = None, *, outline: bool = False) -> Source:
-    """With `outline`, the caller needs only the model's shape, so no weights are downloaded."""
+
+def open_source(
+    source: object, revision: str | None = None, *, outline: bool = False, gguf: Gguf = GgufSource
+) -> Source:
+    """With `outline`, the caller needs only the model's shape, so no weights are downloaded.
+
+    `gguf` opens a GGUF file.
+    """
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
@@ -30,7 +38,7 @@ def open_source(source: object, revision: str | None = None, *, outline: bool = 
     refuse_broken_link(path)
     if not os.path.exists(path):
         if isinstance(source, str) and (on_hub := _hub_id(name)):
-            return _open_on_hub(name, *on_hub, revision, outline)
+            return _open_on_hub(name, *on_hub, revision, outline, gguf)
         if address := _ADDRESS.fullmatch(name):
             hub_id = address[1] + (address[2] or "").rstrip("/")
             raise CheckpointError(f"{name} is a web address. Give the hub id, {hub_id!r}.")
@@ -44,16 +52,16 @@ def open_source(source: object, revision: str | None = None, *, outline: bool = 
         return Source(name, path)
     if not path.is_file():
         raise CheckpointError(f"{path} is not an ordinary file. Give a folder or a file in one.")
-    return _open_file(name, path)
+    return _open_file(name, path, gguf)
 
 
-def _open_file(name: str, path: Path) -> Source:
+def _open_file(name: str, path: Path, gguf: Gguf) -> Source:
     if path.name == CONFIG:
         return Source(name, path.parent)
     if path.name == ADAPTER_CONFIG:
         raise adapter(name, read_json(path).get("base_model_name_or_path"))
     if is_gguf(path.name) or starts_as_gguf(path):
-        return GgufSource(name, Folder(str(path.parent), path.parent), path.name)
+        return gguf(name, Folder(str(path.parent), path.parent), path.name)
     if not is_weights(path.name):
         raise _not_a_checkpoint_file(path)
     return Source(name, path.parent, path)
@@ -72,7 +80,7 @@ def _hub_id(name: str) -> tuple[str, str] | None:
 
 
 def _open_on_hub(
-    name: str, hub_id: str, inside: str, revision: str | None, outline: bool
+    name: str, hub_id: str, inside: str, revision: str | None, outline: bool, gguf: Gguf
 ) -> Source:
     repository = Repository(hub_id, revision)
     listing = repository.listing()
@@ -85,9 +93,9 @@ def _open_on_hub(
     folder, file = posixpath.split(inside)
     if is_gguf(file):  # it holds its own config and tokenizer
         beside = HubSource(posixpath.join(hub_id, folder).rstrip("/"), repository, folder)
-        source = GgufSource(name, beside, file, outline=True)  # from the header: fails early
+        source = gguf(name, beside, file, outline=True)  # from the header: fails early
         if not outline:
-            source = GgufSource(name, beside, file)
+            source = gguf(name, beside, file)
             repository.use_offline()
         return source
     if file != CONFIG and not is_weights(file):

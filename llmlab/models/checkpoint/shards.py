@@ -22,13 +22,19 @@ USUAL_NAMES = (  # in transformers' order of preference
 _SHARD = re.compile(r".*-\d+-of-\d+\..*")
 
 
-def open_files(folder: Folder, config: Config, named: Path | None) -> dict[str, TensorFile]:
-    """The file that holds each tensor, by name. `named` is the file that the user gave, if any."""
+def open_files(
+    folder: Folder, config: Config, named: Path | None, *, runnable: bool = True
+) -> dict[str, TensorFile]:
+    """The file that holds each tensor, by name. `named` is the file that the user gave, if any.
+
+    With `runnable`, quantised weights and adapters are refused.
+    """
+    check = unsupported.check_tensors if runnable else lambda stored_as, name: None
     chosen = _choose(folder, config, named)
     shards = [chosen]
     if _INDEX.fullmatch(chosen):
         weight_map = _weight_map(folder.require(chosen))
-        unsupported.check_tensors(dict.fromkeys(weight_map, ""), folder.name)
+        check(dict.fromkeys(weight_map, ""), folder.name)
         shards, listing = sorted(set(weight_map.values())), folder.listing()
         absent = [s for s in shards if s not in listing and folder.find(s) is None]
         if absent:
@@ -38,10 +44,10 @@ def open_files(folder: Folder, config: Config, named: Path | None) -> dict[str, 
 
     files: dict[str, TensorFile] = {}
     for shard in shards:
-        unsupported.check_tensors(folder.preview(shard), folder.name)
+        check(folder.preview(shard), folder.name)
         path = folder.require(shard)
         file = READERS[path.suffix.lower()](path)
-        unsupported.check_tensors({n: e.stored_as for n, e in file.entries.items()}, folder.name)
+        check({n: e.stored_as for n, e in file.entries.items()}, folder.name)
         for name in file.entries:
             if files.setdefault(name, file) is not file:
                 raise CheckpointError(

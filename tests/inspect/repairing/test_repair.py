@@ -1,4 +1,4 @@
-"""`repair`, and the checks that go with it: `headroom` and `audit`."""
+"""`repair`, and `headroom`, the check that goes with it."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from llmlab.inspect.repairing.search import Search
 from llmlab.kernels import eager, registry
 from llmlab.models.model import engine_of
 from tests.inspect.pictures import texts
-from tests.support import DOWN, UP, edit_weight, editing_tensors, overflow_qk, tiny, use
+from tests.support import DOWN, UP, edit_weight, overflow_qk, tiny, use
 
 
 def overflow_mlp(model):
@@ -217,34 +217,3 @@ def test_headroom_needs_a_finite_run(model):
     edit_weight(model, UP, (3, 4), math.nan)
     with pytest.raises(llmlab.LlmlabError, match=r"pre_linear is not finite even in float32"):
         llmlab.headroom(model, "a")
-
-
-def test_audit_names_tensors_and_indices_as_the_checkpoint_does():
-    model = tiny("gpt2")
-    assert llmlab.audit(model).problems == ()
-    qkv, norm, bias = (
-        f"transformer.h.1.{n}" for n in ("attn.c_attn.weight", "ln_1.weight", "ln_2.bias")
-    )
-    with editing_tensors(model.path) as tensors:
-        tensors[qkv][5, 200] = math.inf
-        tensors[qkv][7, 1] = math.nan
-        tensors[qkv][9, 2] = -7e4
-        tensors[norm].fill_(1e-9)
-        tensors[bias].zero_()
-    result = llmlab.audit(model.path, dtype="float16")
-    assert list(map(str, result.problems)) == [
-        f"{qkv}[5, 200] is +inf (and 1 more)",
-        f"{qkv}[9, 2]: about -70,000 exceeds float16's 65,504 in magnitude",
-        f"{norm} is all zero in float16",
-        f"{bias} is all zero",
-    ]
-    assert result.tensors == len(model.weights)
-    assert llmlab.audit(model.path).table.problem.tolist() == ["non-finite", "all zero"]
-
-
-def test_audit_uses_each_units_dtype_and_what_was_set(model):
-    edit_weight(model, UP, (0, 0), 1e5)
-    model.cast("float16", "2-")
-    assert llmlab.audit(model).problems == ()
-    model.cast("float16", 1)
-    assert [(p.name, p.problem) for p in llmlab.audit(model).problems] == [(UP, "out of range")]

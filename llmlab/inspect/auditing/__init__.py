@@ -1,0 +1,1 @@
+"""`llmlab.audit`: problems in the weights of any model or checkpoint."""

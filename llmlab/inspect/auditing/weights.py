@@ -1,0 +1,122 @@
+"""The tensors of a model, a PyTorch module or a checkpoint, to be read one at a time."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from llmlab.dtypes import DTYPES
+from llmlab.errors import CheckpointError
+from llmlab.inspect.watching.tensors import FLOATS, local
+from llmlab.models.architecture.config import Config
+from llmlab.models.checkpoint.folder import CONFIG, Folder
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.gguf.parts import open_parts
+from llmlab.models.checkpoint.matching import match
+from llmlab.models.checkpoint.opening import open_source
+from llmlab.models.checkpoint.shards import open_files
+from llmlab.models.checkpoint.source import Source
+from llmlab.models.files import read_json
+from llmlab.models.model import Model, engine_of
+
+# Older checkpoints of transformers' models hold these buffers.
+_BUFFERS = (
+    *("mask", "masked_bias", "inv_freq", "position_ids", "running_mean", "num_batches_tracked"),
+    *(".attn.bias", ".attention.bias"),  # causal masks, despite the name
+)
+
+
+class Weight(NamedTuple):
+    read: Callable[[], Tensor] | None  # None if it holds no floating-point values that can be read
+    dtypes: Collection[torch.dtype]  # that it is used in; a tied tensor may be used in two
+    is_buffer: bool = False  # so it may be a mask, or zero
+
+
+Weights = tuple[str, dict[str, Weight]]  # a title, then the tensors by name
+
+
+def of_model(model: Model) -> Weights:
+    store = engine_of(model).store
+    dtypes: dict[str, dict[torch.dtype, None]] = {}
+    for unit, params in store.params.items():
+        for param in params.values():
+            dtypes.setdefault(param.name, {})[DTYPES[model.settings.dtypes[unit]]] = None
+    return model.name, {name: Weight(partial(store.read, name), dtypes[name]) for name in dtypes}
+
+
+def of_module(module: nn.Module) -> Weights:
+    weights = {}
+    for named, is_buffer in ((module.named_parameters(), False), (module.named_buffers(), True)):
+        for name, tensor in named:
+            x = local(tensor)
+            if x is not None and x.dtype in FLOATS and not x.is_meta:
+                weights[name] = Weight(partial(_values, x), (), is_buffer)
+            else:
+                weights[name] = Weight(None, (), is_buffer)
+    return str(getattr(module, "name_or_path", "") or type(module).__name__), weights
+
+
+def _values(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+
+
+def of_checkpoint(source: object, *, find_dtype: bool) -> Weights:
+    """Whatever its family. With `find_dtype`, each tensor is used in the config's dtype."""
+    opened = open_source(source, gguf=_AnyGguf)
+    dtypes: tuple[torch.dtype, ...] = ()
+    if isinstance(opened, _AnyGguf):
+        files = opened.tensors()
+    else:
+        path = opened.find(CONFIG)
+        config = Config(read_json(path) if path else {}, str(path))
+        if path is None and opened.weights_file is None and opened.checkpoints_within():
+            opened.config()  # raises, and names the checkpoints that the folder holds
+        if find_dtype and (config.values.get("dtype") or config.values.get("torch_dtype")):
+            dtypes = (config.dtype("auto"),)
+        files = open_files(opened, config, opened.weights_file, runnable=False)
+        _check_complete(opened, files)
+    return opened.name, {
+        name: Weight(
+            _reader(file, name),
+            dtypes,
+            name.endswith(_BUFFERS),
+        )
+        for name, file in files.items()
+    }
+
+
+def _check_complete(source: Source, files: Mapping[str, TensorFile]) -> None:
+    """Where llmlab knows the family, a missing or misshapen tensor is an error, as in `load`."""
+    try:
+        spec, layout = source.describe()
+    except CheckpointError:
+        return
+    if all(file.entries[name].dtype or name.endswith(_BUFFERS) for name, file in files.items()):
+        match(files, spec, layout, source.name, source.mismatch_advice)
+
+
+def _reader(file: TensorFile, name: str) -> Callable[[], Tensor] | None:
+    if file.entries[name].stored_as in ("F8_E4M3", "F8_E5M2"):
+        return partial(_float8, file.path, name)
+    return partial(file.read, name) if file.entries[name].dtype else None
+
+
+def _float8(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
+
+
+class _AnyGguf(Source):
+    """The tensors of a GGUF file, of any architecture."""
+
+    def __init__(self, name: str, folder: Folder, file: str, *, outline: bool = False) -> None:
+        super().__init__(name, folder.folder)
+        self._parts = open_parts(folder, file, outline=outline)
+
+    def tensors(self) -> Mapping[str, TensorFile]:
+        return {name: part for part in self._parts for name in part.entries}

@@ -2,6 +2,8 @@
 
 import difflib
 import numbers
+import operator
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeGuard
 
@@ -77,19 +79,40 @@ def unknown(kind: str, name: object, known: Iterable[str], advice: str = "") -> 
     return UnknownNameError(" ".join(parts))
 
 
+def as_int(value: Any) -> int | None:
+    """An integer of Python, NumPy or PyTorch as an int. Anything else, a bool too, gives `None`."""
+    try:
+        number = operator.index(value)
+    except (TypeError, RuntimeError):  # arrays and tensors have `__index__`, and mostly refuse it
+        return None
+    plain = value.item() if hasattr(value, "item") else value
+    return None if isinstance(plain, bool) else number
+
+
 def whole_number(name: str, value: object, minimum: int, maximum: int = 2**63 - 1) -> int:
     """`value` as an int, or an error that names the argument."""
-    index = getattr(value, "__index__", None)
-    if isinstance(value, bool) or index is None or not minimum <= index() <= maximum:
-        too_large = isinstance(value, int) and value > maximum
+    number = as_int(value)
+    if number is None or not minimum <= number <= maximum:
+        too_large = number is not None and number > maximum
         open_ended = maximum == 2**63 - 1 and not too_large
         limit = f"of at least {minimum}" if open_ended else f"from {minimum} to {maximum}"
-        raise LlmlabError(f"{name} must be a whole number {limit}, not {value!r}.")
-    return int(index())
+        raise LlmlabError(f"{name} must be a whole number {limit}, not {value!r:.80}.")
+    return number
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    """Whether it is a real number that `float` takes."""
+    if isinstance(value, int):
+        return not isinstance(value, bool) and abs(value) <= sys.float_info.max
+    return isinstance(value, numbers.Real)
+
+
+def flag(name: str, value: object) -> bool:
+    """`value`'s truth, or an error if it has none, as an array has not."""
+    try:
+        return bool(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise LlmlabError(f"{name} must be True or False, not {value!r:.80}.") from None
 
 
 def several(value: object) -> tuple[Any, ...]:

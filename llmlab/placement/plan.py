@@ -27,6 +27,10 @@ _PARTS = ["weights", "cache", "working", "total", "budget"]
 class Request(Protocol):
     """What a plan was made from."""
 
+    @property
+    def fused(self) -> bool:
+        """Whether it leaves no room for attention's score matrices."""
+
     def to_code(self) -> str: ...
 
 
@@ -72,7 +76,8 @@ class Plan:
         return self._request.to_code()
 
     def _title(self) -> str:
-        return f"{self.name} in {self.dtype}, {self.batch} × {self.context:,} tokens"
+        fused = ", with fused attention" if self._request and self._request.fused else ""
+        return f"{self.name} in {self.dtype}, {self.batch} × {self.context:,} tokens{fused}"
 
     def _readable(self) -> "pd.DataFrame":
         table = self.usage[_PARTS].map(format_size)

@@ -1,12 +1,11 @@
 """A model's units, and the selectors that name them."""
 
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Generic, TypeVar
 
-from llmlab.errors import LlmlabError, UnknownNameError, unknown
+from llmlab.errors import LlmlabError, UnknownNameError, as_int, unknown
 
 Unit = int | str  # a block's index, "embed" or "head"
 Selector = int | str
@@ -25,14 +24,14 @@ def describe_unit(unit: Unit) -> str:
 
 def select(selector: object, n_blocks: int) -> list[Unit]:
     """The units that a selector such as `"embed,0-5"` names, in model order."""
-    if not isinstance(selector, str | bool) and hasattr(selector, "__index__"):
-        selector = str(operator.index(selector))
+    if (block := as_int(selector)) is not None:
+        selector = str(block)
     advice = (
         f'A selector is a block from 0 to {n_blocks - 1}, a range such as "0-{n_blocks - 1}" or '
         f'"{n_blocks // 2}-", "embed", "head", "*", or several joined by commas.'
     )
     if not isinstance(selector, str):
-        raise LlmlabError(f"{selector!r} is not a selector. {advice}")
+        raise LlmlabError(f"{selector!r:.80} is not a selector. {advice}")
     chosen: set[Unit] = set()
     for part in (part.strip().lower() for part in selector.split(",")):
         if part == "*":

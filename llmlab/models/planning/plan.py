@@ -3,11 +3,12 @@
 import os
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
 from llmlab.dtypes import DTYPES, is_auto
-from llmlab.errors import LlmlabError, OutOfMemoryError, whole_number
+from llmlab.errors import LlmlabError, OutOfMemoryError, UnsupportedError, flag, whole_number
 from llmlab.kernels import registry
 from llmlab.models.architecture.layout import Params, parameters
 from llmlab.models.architecture.spec import Spec
@@ -27,6 +28,13 @@ from llmlab.placement.units import selector_for
 _CONTEXT = 2048
 
 
+class _Default(str):
+    """A default argument, which can be told from the same text given by the caller."""
+
+
+_EAGER_IF_IT_FITS = _Default("eager")
+
+
 def plan(
     source: str | os.PathLike[str],
     *,
@@ -35,7 +43,7 @@ def plan(
     context: int = _CONTEXT,
     batch: int = 1,
     balance: bool = False,
-    attention: str = "eager",
+    attention: str = _EAGER_IF_IT_FITS,
     placement: object = "auto",
     revision: str | None = None,
 ) -> Plan:
@@ -47,8 +55,9 @@ def plan(
     Devices fill in the order given, and what is left stays on disk. With `balance`, GPUs that hold
     the whole model fill to the same share instead. `context` counts prompt and new tokens, up to
     the model's own limit. Working memory is counted for the `attention` backend; `eager` needs the
-    most, so its plan survives any swap. A `placement` of your own, by selector, is sized and
-    checked in place of the planner's.
+    most, so its plan survives any swap. If you name no backend and `eager` cannot fit, the plan is
+    for fused attention, and says so. A `placement` of your own, by selector, is sized and checked
+    in place of the planner's.
     """
     budgets = parse_budgets(memory)
     context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
@@ -59,11 +68,32 @@ def plan(
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
     settings = default_settings(spec.n_blocks, chosen)
     workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
-    given = None if is_auto(placement) else _given(placement, workload, budgets)
-    request = PlanRequest(files.name, revision, files.modules(), workload, budgets, balance, given)
-    if passed_over := request.arrangement.passed_over:
+    modules, balance = files.modules(), flag("balance", balance)
+
+    def solve(workload: Workload) -> tuple[Plan, str]:
+        given = None if is_auto(placement) else _given(placement, workload, budgets)
+        request = PlanRequest(files.name, revision, modules, workload, budgets, balance, given)
+        return request.plan(), request.arrangement.passed_over
+
+    try:
+        found, passed_over = solve(workload)
+    except OutOfMemoryError as eager_error:
+        if attention is not _EAGER_IF_IT_FITS:
+            raise
+        try:
+            found, passed_over = solve(replace(workload, fused=True))
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error} These sizes are for fused attention.") from None
+        except UnsupportedError:
+            raise eager_error from None
+        warnings.warn(
+            "Eager attention does not fit, so this plan is for fused attention, such as sdpa, "
+            'which kernels="auto" chooses. Pass attention="sdpa" to ask for that.',
+            stacklevel=2,
+        )
+    if passed_over:
         warnings.warn(passed_over, stacklevel=2)
-    return request.plan()
+    return found
 
 
 def _given(where: object, workload: Workload, budgets: Budgets) -> Placement:

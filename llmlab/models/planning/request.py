@@ -25,6 +25,10 @@ class PlanRequest:
     balance: bool
     placement: Placement | None  # None leaves the split to the planner
 
+    @property
+    def fused(self) -> bool:
+        return self.workload.fused
+
     @cached_property
     def arrangement(self) -> Arrangement:
         if self.placement is None:

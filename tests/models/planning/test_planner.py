@@ -71,7 +71,7 @@ def test_what_cannot_fit_says_by_how_much(big):
     needed = int(llmlab.plan(big, memory={"cuda:0": "1TiB"}).usage.total.iloc[0])
     assert order(llmlab.plan(big, memory={"cuda:0": needed})) == ["cuda:0"]
     with pytest.raises(OutOfMemoryError, match=r"cuda:0 is 3\.00 GiB short"):
-        llmlab.plan(big, memory={"cuda:0": needed - 3 * 2**30})
+        llmlab.plan(big, memory={"cuda:0": needed - 3 * 2**30}, attention="eager")
     with pytest.raises(OutOfMemoryError, match=r"even with weights on disk\. cpu is .* short"):
         llmlab.plan(big, memory={"cpu": "1GiB"})
     with pytest.raises(OutOfMemoryError, match=r"disk is .* short"):
@@ -193,7 +193,7 @@ def test_a_plan_loads_whatever_its_devices_lack(model, lack):
 
 
 def test_a_refusal_says_what_would_fit_and_it_does(big):
-    options = {"memory": {"cuda:0": "155GiB"}, "context": 4096, "batch": 4}
+    options = {"memory": {"cuda:0": "155GiB"}, "context": 4096, "batch": 4, "attention": "eager"}
     with pytest.raises(OutOfMemoryError, match="Working memory is the cause") as error:
         llmlab.plan(big, **options)
     found = re.search(r"at most ([\d,]+) tokens, or with a batch of at most (\d)", str(error.value))
@@ -213,3 +213,28 @@ def test_a_placement_of_ones_own_is_sized_and_checked(big):
         llmlab.plan(big, memory=memory, placement="cuda:0")
     with pytest.raises(LlmlabError, match="uses cuda:1"):
         llmlab.plan(big, memory=memory, placement={0: "cuda:1"})
+
+
+TWO_CARDS = {"memory": {"cuda:0": "80GiB", "cuda:1": "80GiB"}, "context": 4096, "batch": 4}
+
+
+@pytest.mark.parametrize("placement", ["auto", {"*": "cuda:1", "embed,0-39": "cuda:0"}])
+def test_a_plan_is_for_fused_attention_where_eager_cannot_fit(big, placement):
+    with pytest.warns(UserWarning, match="this plan is for fused attention"):
+        plan = llmlab.plan(big, **TWO_CARDS, placement=placement)
+    asked = llmlab.plan(big, **TWO_CARDS, placement=placement, attention="sdpa")
+    assert plan == asked
+    assert plan.usage.equals(asked.usage)
+    assert "with fused attention" in repr(plan)
+    assert 'attention="sdpa"' in plan.to_code()
+    with pytest.raises(OutOfMemoryError, match="or with fused attention"):
+        llmlab.plan(big, **TWO_CARDS, placement=placement, attention="eager")
+
+
+def test_a_plan_is_for_eager_where_that_fits_and_fails_where_nothing_does(big):
+    short = TWO_CARDS | {"context": 512}
+    plan = llmlab.plan(big, **short)
+    assert plan.usage.equals(llmlab.plan(big, **short, attention="eager").usage)
+    assert "fused" not in repr(plan)
+    with pytest.raises(OutOfMemoryError, match="These sizes are for fused attention"):
+        llmlab.plan(big, **TWO_CARDS | {"batch": 64})

@@ -126,8 +126,13 @@ class Engine:
         states: Mapping[Unit, State],
         observer: Observer | None = None,
         selection: Selection | None = None,
+        *,
+        last_only: bool = False,
     ) -> Tensor:
-        """One pass. `selection` holds the sites that the observer counts on."""
+        """One pass. `selection` holds the sites that the observer counts on.
+
+        With `last_only`, the logits of all tokens but the last may be left out.
+        """
         with self.locked():
             program, hooks = self.program, list(self.hooks)
             by_site = hooks_by_site(hooks, program, strict=True)
@@ -153,7 +158,7 @@ class Engine:
                 with closing(WeightFeed(*weights, observer)) as feed:
                     watching = by_site, named, observer
                     whole = Pass(self.spec, program, batch, feed, states, *watching, tapes)
-                    return run_stage(whole, list(program.units))
+                    return run_stage(whole, list(program.units), last_only=last_only)
 
             self._passes += 1
             try:

@@ -8,17 +8,23 @@ from llmlab.errors import KernelError
 from llmlab.models.architecture import decoder
 from llmlab.models.forward import tape
 from llmlab.models.forward.dispatch import Pass
+from llmlab.models.forward.head import run_head
 from llmlab.models.program.events import Summariser
 from llmlab.placement.units import Unit
 
 
-def run_stage(whole: Pass, units: Sequence[Unit], x: Tensor | None = None) -> Tensor:
-    """Run consecutive units on `x`, which `embed` does without, and then commit their state."""
+def run_stage(
+    whole: Pass, units: Sequence[Unit], x: Tensor | None = None, *, last_only: bool = False
+) -> Tensor:
+    """Run consecutive units on `x`, which `embed` does without, and then commit their state.
+
+    `last_only` says that the caller reads only the last token's logits.
+    """
     end = whole.observer.end if isinstance(whole.observer, Summariser) else lambda: None
     try:
         index = 0
         while index < len(units):
-            done, x = _next_units(whole, units, index, x)
+            done, x = _next_units(whole, units, index, x, last_only)
             index += done
     except KernelError:
         end()
@@ -34,7 +40,7 @@ def run_stage(whole: Pass, units: Sequence[Unit], x: Tensor | None = None) -> Te
 
 
 def _next_units(
-    whole: Pass, units: Sequence[Unit], index: int, x: Tensor | None
+    whole: Pass, units: Sequence[Unit], index: int, x: Tensor | None, last_only: bool
 ) -> tuple[int, Tensor]:
     """One unit, or as many as the fused path takes together. Gives their number and output."""
     spec, unit = whole.spec, units[index]
@@ -43,5 +49,5 @@ def _next_units(
         return 1, decoder.embed(m, spec)
     x = m.receive(x)
     if not isinstance(unit, int):
-        return 1, decoder.head(m, spec, x)
+        return 1, run_head(m, x, last_only=last_only)
     return tape.replay(m, x) or (1, decoder.block(m, spec, spec.blocks[unit], x))

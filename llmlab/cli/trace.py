@@ -20,6 +20,7 @@ def add_to(add_parser: Callable[..., ArgumentParser]) -> None:
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--top-k", type=int)
     add("--top-p", type=float)
+    add("--repetition-penalty", type=float)
     add("--seed", type=int)
     add("--report", metavar="FILE", help="write an HTML report")
     add("--save", metavar="FILE", help="write the trace, for llmlab.load_trace")
@@ -28,7 +29,8 @@ def add_to(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def _trace(given: Namespace) -> int:
     model, prompt = options.model_of(given), options.prompt_of(given)
-    sampling = {name: getattr(given, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    names = "temperature", "top_k", "top_p", "repetition_penalty", "seed"
+    sampling = {name: getattr(given, name) for name in names}
     run = trace(model, prompt, max_new_tokens=given.max_new_tokens, **sampling)
 
     record = trace_record(run)

@@ -58,7 +58,6 @@ def load(
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
     tokenizer, eos_ids = files.vocabulary()
+    details = files.modules(), files.weights_file, files.generation_config()
     engine = Engine(spec, WeightStore(tensors, params), settings)
-    return Model(
-        files.name, files.folder, engine, tokenizer, eos_ids, files.modules(), files.weights_file
-    )
+    return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details)

@@ -17,6 +17,7 @@ from llmlab.models.engine.weight_map import Weights
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.run import Generation, Run, Token
 from llmlab.models.generation.sampling import Sampling
+from llmlab.models.generation.suggested import Suggested
 from llmlab.models.planning.plan import place
 from llmlab.models.program.choices import choose_kernels, idle_words
 from llmlab.models.program.hooks import Hook, HookFn
@@ -37,6 +38,7 @@ class Internals:
     eos_ids: frozenset[int]
     modules: Mapping[Unit, list[str]]  # each unit's modules in transformers' model
     weights_file: Path | None = None  # set if a file was loaded rather than a folder
+    suggested: Suggested = field(default_factory=lambda: Suggested({}))
     made_from: dict[str, str | None] = field(default_factory=dict)  # a tiny model's family and seed
 
 
@@ -56,9 +58,12 @@ class Model:
         eos_ids: frozenset[int],
         modules: Mapping[Unit, list[str]],
         weights_file: Path | None = None,
+        generation_config: Mapping[str, object] | None = None,
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
-        self._engine, self._internals = engine, Internals(engine, eos_ids, modules, weights_file)
+        suggested = Suggested(generation_config or {})
+        self._engine = engine
+        self._internals = Internals(engine, eos_ids, modules, weights_file, suggested)
 
     def __call__(self, prompt: PromptLike) -> Tensor:
         """Logits `[batch, tokens, vocab]`. Strings are left-padded; logits there mean nothing."""
@@ -76,12 +81,14 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop_at_eos: bool = True,
+        repetition_penalty: float | None = None,
     ) -> Generation | list[Generation]:
         """Continue a prompt: `model.generate("Once upon").text`. A batch gives a list.
 
-        A temperature of 0 is greedy. Non-finite logits raise `NonFiniteError`.
+        A temperature of 0 is greedy. `repetition_penalty` is transformers' option, and also applies
+        when greedy. Non-finite logits raise `NonFiniteError`.
         """
-        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
+        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos, repetition_penalty)
         run = start_run(self, prompt, max_new_tokens, sampling)
         for _ in run.tokens():
             pass
@@ -98,13 +105,14 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop_at_eos: bool = True,
+        repetition_penalty: float | None = None,
     ) -> Iterator[Token]:
         """`generate`, a token at a time. Settings may change between two; the cache is kept.
 
         for token in model.stream("Once upon"):
             print(token.text, end="")
         """
-        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos)
+        sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos, repetition_penalty)
         return start_run(self, prompt, max_new_tokens, sampling).tokens()
 
     def hook(self, sites: str | Sequence[str], fn: HookFn) -> AbstractContextManager[None]:
@@ -210,7 +218,10 @@ def engine_of(model: Model) -> Engine:
 
 def start_run(model: Model, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
     inner = internals_of(model)
-    return Run(inner.engine, model.tokenizer, inner.eos_ids, prompt, max_new_tokens, sampling)
+    run = Run(inner.engine, model.tokenizer, inner.eos_ids, prompt, max_new_tokens, sampling)
+    if run.max_new_tokens:
+        inner.suggested.warn_of_unapplied(model.name, run.sampling)
+    return run
 
 
 def token_text_of(model: Model) -> Callable[[int], str]:

@@ -24,7 +24,8 @@ class Source(Folder):
     """A checkpoint as transformers saves it: `config.json`, weights and tokenizer in one folder.
 
     A format that holds its own config and tokenizer, as GGUF does, is a subclass. It overrides
-    `config`, `tensors` and `vocabulary`, and also `describe` if it renames the tensors.
+    `config`, `tensors`, `vocabulary` and `generation_config`, and also `describe` if it renames
+    the tensors.
     """
 
     mismatch_advice = f"Check that {CONFIG} belongs to these weights."
@@ -65,6 +66,11 @@ class Source(Folder):
         """The tokenizer, and the ids that end a text."""
         config = self.config()
         return read_tokenizer(self, config), read_eos_ids(self, config)
+
+    def generation_config(self) -> Mapping[str, object]:
+        """The options with which transformers would generate."""
+        path = self.find("generation_config.json")
+        return read_json(path) if path else {}
 
     def tensors(self) -> Mapping[str, TensorFile]:
         """The file that holds each tensor, by name. This is where weights are downloaded."""

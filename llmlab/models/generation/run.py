@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
@@ -150,16 +151,18 @@ class Run:
         for index, finite in enumerate(np.isfinite(last.detach().numpy()).all(-1)):
             if not finite and not self._rows[index].done:
                 raise self._non_finite(index)
-        return [
-            self._extend(index, self.sampling.pick(last[index], row.generator))
-            for index, row in enumerate(self._rows)
-            if not row.done
-        ]
+        tokens = []
+        for index, (prompt, row) in enumerate(zip(self.prompt.rows, self._rows, strict=True)):
+            if not row.done:
+                self.sampling.penalise(last[index], chain(prompt, row.token_ids))
+                tokens.append(self._extend(index, self.sampling.pick(last[index], row.generator)))
+        return tokens
 
     def tokens(self) -> Iterator[Token]:
         with self:
             if not self.finished:
-                yield from chain.from_iterable(map(attrgetter("tokens"), self.steps(self.forward)))
+                forward = partial(self._engine.forward, states=self.states, last_only=True)
+                yield from chain.from_iterable(map(attrgetter("tokens"), self.steps(forward)))
 
     def generations(self) -> list[Generation]:
         for row in self._rows:

@@ -3,12 +3,13 @@
 import math
 import secrets
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, is_number, whole_number
+from llmlab.errors import LlmlabError, flag, is_number, whole_number
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Sampling:
     top_p: float | None = None
     seed: int | None = None
     stop_at_eos: bool = True
+    repetition_penalty: float | None = None
 
     def checked(self) -> "Sampling":
         """The same as plain numbers, with a seed drawn if sampling needs one."""
@@ -25,6 +27,9 @@ class Sampling:
             raise LlmlabError(f"temperature must be 0 (greedy) or more, not {self.temperature!r}.")
         if self.top_p is not None and not (is_number(self.top_p) and 0 < self.top_p <= 1):
             raise LlmlabError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        penalty = self.repetition_penalty
+        if penalty is not None and not (is_number(penalty) and 0 < penalty < math.inf):
+            raise LlmlabError(f"repetition_penalty must be above 0, not {penalty!r}.")
         seed = None if self.seed is None else whole_number("seed", self.seed, 0)
         if seed is None and self.temperature:
             seed = secrets.randbelow(2**31)
@@ -33,7 +38,8 @@ class Sampling:
             None if self.top_k is None else whole_number("top_k", self.top_k, 1),
             None if self.top_p is None else float(self.top_p),
             seed,
-            bool(self.stop_at_eos),
+            flag("stop_at_eos", self.stop_at_eos),
+            None if penalty is None else float(penalty),
         )
 
     def row_seeds(self, rows: list[list[int]]) -> list[int | None]:
@@ -44,6 +50,14 @@ class Sampling:
             seeds.append(None if self.seed is None else self.seed + seen[row])
             seen[row] += 1
         return seeds
+
+    def penalise(self, logits: Tensor, seen: Iterable[int]) -> None:
+        """Lower, in place, the logits `[vocab]` of the tokens in a row so far, prompt included."""
+        if (penalty := self.repetition_penalty) is not None:
+            ids = torch.tensor(list(set(seen)), device="cpu")
+            old = logits[ids]
+            # An extreme penalty can leave float32's range, and `pick` needs finite logits.
+            logits[ids] = torch.where(old < 0, old * penalty, old / penalty).nan_to_num()
 
     def pick(self, logits: Tensor, generator: torch.Generator) -> int:
         """One token from finite float32 logits `[vocab]`."""

@@ -82,6 +82,9 @@ class GgufSource(Source):
             )
         return self._tensors
 
+    def generation_config(self) -> Mapping[str, object]:
+        return {}  # a file beside this one may be another model's
+
     def vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
         return vocabulary.read(self._metadata, self._path)
 

@@ -1,7 +1,7 @@
 """A failing call as a file, and `llmlab.replay`."""
 
 import html
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name, parse_dtype
-from llmlab.errors import UnsupportedError
+from llmlab.errors import LlmlabError, OutOfMemoryError, UnsupportedError
 from llmlab.inspect import archive
 from llmlab.inspect.judging import errors
 from llmlab.inspect.judging.opcall import op_call, op_output, with_strides
@@ -24,7 +24,9 @@ from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import choice_refusal
 from llmlab.passing import Checked
 from llmlab.placement.devices import parse_device
-from llmlab.placement.memory import HOST
+from llmlab.placement.memory import HOST, Memory, reporting_no_memory
+
+_LONGEST_STRIDE = 2**40
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Replayed(Checked):
         return f"<p><b>{sentence}</b></p><p>Saved from: {recorded}</p>"
 
 
+@reporting_no_memory("this call", "Choose a larger device.")
 def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "cpu") -> Replayed:
     """Run a saved call on a backend's kernel, and judge the result. It needs no model.
 
@@ -115,7 +118,9 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
         options = {name: values[name] for name in KERNEL_OPS[op].options if name in values}
         call = OpCall(op, args, options, parse_dtype(document["dtype"]))
         strides, expected, idle = document["strides"], tensors["expected"], tensors.get("idle")
-        site, recorded = document["site"], document["verdict"]
+        site, recorded = str(document["site"]), str(document["verdict"])
+        _check_strides(strides, tensors)
+        _check_call(call, expected, idle)
 
     memory = parse_device(device).compute
     memory.check_present()
@@ -137,8 +142,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     def placed(name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        layout = tuple(strides.get(name, value.stride()))
-        return memory.claim(with_strides(value, layout, memory.torch_device))
+        return _laid_out(value, strides.get(name, value.stride()), memory)
 
     tap = KeepingTap()
     given = {name: placed(name, value) for name, value in options.items()} | {"tap": tap}
@@ -167,3 +171,43 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     return Replayed(
         op, kernel.backend, memory.name, passed, own, limit, recorded, output, expected, sentence
     )
+
+
+def _laid_out(tensor: Tensor, strides: Sequence[int], memory: Memory) -> Tensor:
+    """A copy in `memory` with these strides. A stride of 0 repeats one slice, as `expand` does."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    if span * tensor.itemsize > memory.available():
+        raise OutOfMemoryError(
+            f"The saved strides {list(strides)} spread a tensor over more memory than "
+            f"{memory.label} has free."
+        )
+    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    copy = with_strides(once, tuple(strides), memory.torch_device).expand(tensor.shape)
+    kept = copy.cpu()
+    if not ((kept == tensor) | (kept.isnan() & tensor.isnan())).all():
+        raise LlmlabError(
+            f"This saved call is damaged: with the strides {list(strides)}, different values would "
+            "share an address. Save it again."
+        )
+    return memory.claim(copy)
+
+
+def _check_strides(strides: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    for name, layout in strides.items():
+        whole = all(type(stride) is int and 0 <= stride < _LONGEST_STRIDE for stride in layout)
+        if not whole or len(layout) != tensors[name].ndim:
+            raise ValueError(f"{name} cannot have the strides {layout!r:.80}")
+
+
+def _check_call(call: OpCall, expected: Tensor, idle: Tensor | None) -> None:
+    """Raises if the arguments do not fit each other, so that no kernel is blamed for that."""
+    definition = KERNEL_OPS[call.op]
+    shape = tuple(definition.shape_for(call.args))
+    if expected.shape != shape or 0 in shape:
+        raise ValueError(f"its result has the shape {list(expected.shape)}, not {list(shape)}")
+    if idle is not None and (idle.dtype, idle.shape) != (torch.bool, (shape[0], shape[-2])):
+        raise ValueError("idle is not a mask of its tokens")
+    with plain_torch():
+        first_token = definition.plain(call, slice(0, 1))
+    if first_token.shape != (*shape[:-2], 1, shape[-1]):
+        raise ValueError("the shapes of its arguments do not fit each other")

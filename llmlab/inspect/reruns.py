@@ -9,10 +9,9 @@ from torch import Tensor
 
 from llmlab.inspect.records.divergence import counted, mean_kl
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.state import new_states
+from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.run import Run, Step
-from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import HOST
@@ -38,16 +37,6 @@ def unit_progress(label: str, spec: Spec, run: Run) -> Iterator[Reached]:
                 tick(f"step {batch.step}, {describe_unit(call.site.unit)}")
 
         yield reached
-
-
-def reference_run(
-    source: Snapshot, run: Run, observer: Observer | None = None
-) -> tuple[list[Batch], list[Tensor]]:
-    """The passes of `run` and their logits, in float32 with `eager`."""
-    program = Program(source.spec, reference_settings(source.spec.n_blocks))
-    states = new_states(source.spec, run.cache_limit)
-    passes = list(passes_of(run, lambda batch: source.forward(program, batch, states, observer)))
-    return [step.batch for step in passes], [step.logits for step in passes]
 
 
 def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:

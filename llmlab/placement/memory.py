@@ -1,6 +1,7 @@
 """A place where tensors live, and how much room it has."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -152,9 +153,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+@contextmanager
+def reporting_no_memory(task: str, advice: str) -> Iterator[None]:
+    """Turns a failed allocation into an `OutOfMemoryError`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LlmlabError) or not is_out_of_memory(error):
+            raise
+        # A notebook keeps the traceback, and would keep every tensor in its frames.
+        traceback.clear_frames(error.__traceback__)
+        raise OutOfMemoryError(
+            f"There is not enough memory for {task}. {advice} The allocator said: {error!r}"
+        ) from None
+
+
 def host_available(root: Path = Path("/")) -> int:
-    """Free RAM, or the room left under a container's limit if that is less."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root)]))
+    """Free RAM, or the room left under a container's or a process's limit if that is less."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root), *_rlimit_room()]))
+
+
+def _rlimit_room() -> list[int]:
+    """The room under `ulimit -v` and `ulimit -d`, which only Linux enforces."""
+    if not psutil.LINUX:
+        return []
+    process = psutil.Process()
+    used = process.memory_info()
+    return [
+        limit - n_bytes
+        for kind, n_bytes in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data))
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY
+    ]
 
 
 def _cgroup_room(root: Path) -> list[int]:

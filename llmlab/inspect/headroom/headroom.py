@@ -1,22 +1,22 @@
 """`llmlab.headroom`."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError
-from llmlab.inspect.records import stats
-from llmlab.inspect.reruns import Reached, reference_run, unit_progress
+from llmlab.inspect.headroom.meter import Meter
+from llmlab.inspect.reference_run import reference_run
+from llmlab.inspect.reruns import unit_progress
 from llmlab.inspect.tracing import keeping
 from llmlab.inspect.tracing.tracing import check_model
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model, engine_of, start_run
-from llmlab.models.program.events import Batch, Call, Observer
-from llmlab.models.program.program import Program
+from llmlab.placement.memory import reporting_no_memory
 
 if TYPE_CHECKING:
     from llmlab.inspect.headroom.result import Headroom
@@ -36,8 +36,9 @@ def headroom(
 
     It is a DataFrame of `site, block, absmax, used`, with the sites that fused attention hides.
     `used` is a share of the dtype's range, or of float32's where the family keeps a site in it.
+    `.masked` has the same columns for the cells of `attn.qk` that the mask hides.
     """
-    from llmlab.inspect.headroom.result import Headroom
+    from llmlab.inspect.headroom.result import Headroom, Row
 
     check_model("headroom", model)
     target, engine = parse_dtype(dtype), engine_of(model)
@@ -45,36 +46,20 @@ def headroom(
         start_run(model, prompt, max_new_tokens, Sampling()) as run,
         unit_progress("headroom", engine.spec, run) as reached,
         engine.locked(),
+        reporting_no_memory("headroom", "Use fewer tokens."),
     ):
-        reference_run(Snapshot(engine, live=True), run, meter := _Meter(reached))
+        meter = Meter(reached)
+        reference_run(Snapshot(engine, live=True), run, meter, meter.measure_scores)
+    if meter.not_finite:
+        raise LlmlabError(
+            f"{meter.not_finite} is not finite even in float32, so there is no headroom to "
+            "measure. llmlab.trace says why, and llmlab.audit checks the weights."
+        )
 
-    rows = []
-    for name, site in meter.program.sites.items():
-        if site.part_of is None:
-            holder = keeping.site_dtype(site, meter.program.units[site.unit], target)
-            absmax = meter.absmax[name]
-            rows.append((name, site.block, absmax, absmax / torch.finfo(holder).max))
-    return Headroom.of(rows, model.name, dtype_name(target))
+    def rows(absmax: dict[str, float]) -> Iterator[Row]:
+        for name, site in meter.program.sites.items():
+            if site.part_of is None and name in absmax:
+                holder = keeping.site_dtype(site, meter.program.units[site.unit], target)
+                yield name, site.block, absmax[name], absmax[name] / torch.finfo(holder).max
 
-
-class _Meter(Observer):
-    def __init__(self, reached: Reached) -> None:
-        self._reached = reached
-        self.absmax: dict[str, float] = {}
-
-    def begin(self, program: Program, batch: Batch) -> None:
-        self.program, self._batch = program, batch
-
-    def computed(self, call: Call, hooked: bool) -> None:
-        self._reached(call, self._batch)
-        self.replaced(call, call.output)
-
-    def replaced(self, call: Call, value: Tensor) -> None:
-        name = call.site.shown_as
-        absmax = stats.cells_of(value, call, self._batch).values.abs().max()
-        if not absmax.isfinite():
-            raise LlmlabError(
-                f"{name} is not finite even in float32, so there is no headroom to measure. "
-                "llmlab.trace says why, and llmlab.audit checks the weights."
-            )
-        self.absmax[name] = max(self.absmax.get(name, 0.0), float(absmax))
+    return Headroom.of(rows(meter.absmax), rows(meter.masked), model.name, dtype_name(target))

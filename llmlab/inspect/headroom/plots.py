@@ -1,5 +1,6 @@
 """The picture of `llmlab.headroom`."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -17,8 +18,10 @@ _STYLES = list(
 )
 
 
-def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: str) -> Figure:
-    """`used` is by site, in execution order."""
+def headroom_plot(
+    title: str, verdict: str, used: Mapping[str, float], masked: Mapping[int, float], dtype: str
+) -> Figure:
+    """`used` is by site, in execution order, and `masked` by block."""
     points: dict[str, list[tuple[int, float]]] = {}
     last = -1
     for site, share in used.items():
@@ -40,7 +43,11 @@ def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: st
         x, y = zip(*rest, strict=True)
         axes.plot(x, y, ".", color="#BBBBBB", markersize=5, label="other sites")
 
-    top = max(4.0, 3 * max(used.values()))
+    finite = [share for share in (*used.values(), *masked.values()) if share < math.inf]
+    top = max(4.0, 3 * max(finite))
+    if over := {block: min(share, top) for block, share in masked.items() if share > 1}:
+        x, y = zip(*over.items(), strict=True)
+        axes.plot(x, y, "x", color="black", label="attn.qk, masked", zorder=4, clip_on=False)
     limit = f"{dtype} overflows above {spell(torch.finfo(DTYPES[dtype]).max)}"
     axes.axhspan(1, top, color=colours.RED, alpha=0.1, linewidth=0)
     axes.axhline(1, color=colours.RED, lw=1.5, label=limit)
@@ -48,5 +55,5 @@ def headroom_plot(title: str, verdict: str, used: Mapping[str, float], dtype: st
     axes.set_ylim(top=top)
     label_log_axis(axes.yaxis, percent=True)
     depth_axis(axes, last + 1)
-    figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=4 if over else 6, frameon=False, fontsize=9)
     return figure

@@ -56,6 +56,7 @@ class Repair:
     holds_for: str | None = None
     _tightest: Tightest | None = None
     _faults: Sequence[str] = ()  # a sentence on each faulty kernel that it replaces
+    _unmeasured: str = ""  # what the reference shares with the run, so that the KL cannot show it
 
     @property
     def headroom(self) -> float | None:
@@ -87,7 +88,7 @@ def summary_of(repair: Repair) -> str:
 
 def notes_of(repair: Repair) -> list[str]:
     """What else a user should know before applying it, a sentence each."""
-    notes = []
+    notes = [repair._unmeasured] if repair._unmeasured else []
     if repair._faults:
         more = len(repair._faults) - 1
         others = f" It is one of {more + 1} such ops." if more else ""

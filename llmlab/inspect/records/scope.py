@@ -5,9 +5,9 @@ from llmlab.models.model import Model, engine_of, internals_of
 
 def edited_weights_note(model: Model) -> str:
     """A sentence for verdicts against the default reference. Empty if no weight has been set."""
-    first, *others = list(engine_of(model).store.overlay) or [None]
-    if first is None:
+    if not (overlay := engine_of(model).store.overlay):
         return ""
+    first, *others = overlay
     edited = f"{first} and {len(others):,} more were" if others else f"{first} was"
     # A GGUF file, or one of several files of weights, is not what its folder would load.
     file = internals_of(model).weights_file

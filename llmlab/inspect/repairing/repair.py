@@ -7,21 +7,25 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, is_number
+from llmlab.errors import LlmlabError, flag, is_number
 from llmlab.inspect.auditing.audit import audit
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.records.divergence import NOTABLE_KL
 from llmlab.inspect.records.repair import Repair
+from llmlab.inspect.records.scope import edited_weights_note
+from llmlab.inspect.reference_run import reference_run
 from llmlab.inspect.repairing.proof import Proof, prove
 from llmlab.inspect.repairing.search import Search
-from llmlab.inspect.reruns import Trials, is_finite, reference_run
+from llmlab.inspect.reruns import Trials, is_finite
 from llmlab.inspect.tracing.reproduce import literal
 from llmlab.inspect.tracing.tracing import check_model
 from llmlab.inspect.wording import spell_kl
 from llmlab.models.engine.private import Snapshot
+from llmlab.models.engine.room import check_room
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model, engine_of, start_run
+from llmlab.placement.memory import reporting_no_memory
 from llmlab.progress import Tick, progress_line
 
 _MOST_QUOTED = 60  # characters of the prompt
@@ -47,7 +51,7 @@ def repair(
     check_model("repair", model)
     if not is_number(max_kl) or not 0 <= max_kl < math.inf:
         raise LlmlabError(f"max_kl must be a finite number of 0 or more, not {max_kl!r}.")
-    with progress_line("repair", " tasks", progress) as tick:
+    with progress_line("repair", " tasks", flag("progress", progress)) as tick:
         return find_repair(model, Aim(prompt, max_new_tokens, max_kl=float(max_kl)), tick)
 
 
@@ -62,12 +66,14 @@ class Aim(NamedTuple):
     faults: Sequence[Fault] = ()  # that are known already
 
 
+@reporting_no_memory("repair", "Use fewer tokens.")
 def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
     engine = engine_of(model)
     start = partial(start_run, model, aim.prompt, aim.max_new_tokens, aim.sampling)
     tick("the reference")
     judged = start if aim.tokens is None else partial(start_run, model, aim.tokens, 0, Sampling())
     with judged() as run, engine.locked():
+        check_room(engine.program.units.values(), len(run.prompt.rows), run.prompt.length)
         batches, wanted = reference_run(Snapshot(engine, live=False), run)
         if not is_finite(wanted, batches):
             return _failure(math.inf, _why_not_finite(model))
@@ -89,6 +95,7 @@ def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
         holds_for=_scope(aim, proof),
         _tightest=proof.tightest,
         _faults=[str(fault) for fault in search.faults_in(frozenset())],
+        _unmeasured=edited_weights_note(model),
     )
 
 

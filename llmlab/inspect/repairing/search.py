@@ -209,6 +209,8 @@ class Search:
                 more = (each.kl(settings) for each in self._trials[1:] if kl <= self._max_kl)
                 return math.inf if math.inf in more else kl
             except (KernelError, OutOfMemoryError, UnsupportedError) as error:
+                if isinstance(error, OutOfMemoryError) and settings == self.base:
+                    raise  # an infinite KL would say that the model is broken
                 self.obstacle = LlmlabError(str(error))
                 return math.inf
 

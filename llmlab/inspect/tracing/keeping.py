@@ -12,8 +12,10 @@ from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Summary
 from llmlab.models.program.program import Program, UnitProgram
-from llmlab.placement.memory import HOST
+from llmlab.placement.memory import HOST, reporting_no_memory
 from llmlab.sizes import format_size
+
+_ADVICE = "Keep fewer sites, or use fewer tokens."
 
 
 def check_room(names: Iterable[str], program: Program, batch: int, tokens: int) -> int:
@@ -37,7 +39,8 @@ class Arena:
     """
 
     def __init__(self, n_bytes: int) -> None:
-        self._free = HOST.empty((n_bytes,), torch.uint8)
+        with reporting_no_memory("keep", _ADVICE):
+            self._free = HOST.empty((n_bytes,), torch.uint8)
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         n_bytes = numel * dtype.itemsize
@@ -103,6 +106,7 @@ def site_dtype(site: Site, unit: UnitProgram, dtype: torch.dtype) -> torch.dtype
     return inner_dtype(str(site.holds), dtype, unit.outline.nodes[site.local].options["upcast"])
 
 
+@reporting_no_memory("a copy of the kept values", _ADVICE)
 def join(site: Site, parts: list[Tensor]) -> Tensor:
     """Along the token axis. Keys later than a query read as masked: -inf as a score, else 0."""
     if len(parts) == 1:

@@ -85,7 +85,7 @@ class Trace:
                 f'{site.name} was not kept. Trace again with keep="{site.name}".'
             )
         if only is not None and whole_number("step", only, 0) in have:
-            return steps[only].kept[site.name].clone()
+            return keeping.join(site, [steps[only].kept[site.name]])
         if only is not None or len(have) < len(steps):
             raise UnknownNameError(
                 f"{site.name} exists only at the steps {have}. Ask for one of them, as in "

@@ -25,6 +25,7 @@ from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import CHUNK, Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.weights.residency import Key
+from llmlab.placement.memory import reporting_no_memory
 from llmlab.placement.units import Selector, Unit, select
 from llmlab.progress import Tick, progress_line
 
@@ -50,6 +51,7 @@ def zoom(model: Model, run: Trace, block: Selector, *, row: int | None = None) -
         return Zoom(zoom_in(model, record, units[0], row, tick))
 
 
+@reporting_no_memory("zoom", "Trace fewer tokens.")
 def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: Tick) -> ZoomRecord:
     engine, steps, row = engine_of(model), run.steps, run.chosen_row(row)
     programs = {i: Program(engine.spec, steps[i].settings) for i in (0, *changed_at(steps))}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from llmlab.kernels.modes import plain_torch
 from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.room import check_room
 from llmlab.models.forward.dispatch import Pass
 from llmlab.models.forward.stage import run_stage
 from llmlab.models.forward.state import State, new_states
@@ -18,6 +19,7 @@ from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings, default_settings
 from llmlab.models.weights.feed import WeightFeed
 from llmlab.models.weights.residency import Key
+from llmlab.placement.memory import reporting_no_memory
 from llmlab.placement.units import Unit
 
 
@@ -66,10 +68,12 @@ class Snapshot:
         held: dict[Key, Tensor] | None = None,
     ) -> Tensor:
         """Some units' part of a pass. Each weight is dropped after use, unless `held` keeps it."""
+        rows, tokens = batch.ids.shape
+        check_room((program.units[unit] for unit in units), rows, tokens, batch.past)
         hooks, feed = hooks_by_site(self.hooks, program, strict=False), _Feed(self, held)
         whole = Pass(self.spec, program, batch, feed, states, hooks, frozenset(), observer)
         try:
-            with plain_torch():
+            with plain_torch(), reporting_no_memory(f"step {batch.step}", "Use fewer tokens."):
                 return run_stage(whole, units, x)
         except BaseException:
             if engine := self._engine():

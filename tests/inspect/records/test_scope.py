@@ -33,3 +33,14 @@ def test_the_advised_call_finds_the_edit_and_nothing_else(request, tmp_path, on_
     assert (first.block, first.cause) == (1, "weights")
     del model.weights[name]
     assert eval(call, names).kl < 1e-9
+
+
+def test_nothing_to_repair_says_that_the_reference_has_the_edits(model):
+    assert "model.weights" not in repr(llmlab.repair(model, "Hello"))
+    for name, weight in model.weights.items():
+        step = weight.abs().max() / 7
+        model.weights[name] = (weight / step).round() * step
+    words = repr(llmlab.repair(model, "Hello"))
+    assert words.startswith("# Nothing to repair")
+    assert edited_weights_note(model) in words
+    assert llmlab.compare(model, "Hello", reference=model.path).first.cause == "weights"

@@ -4,7 +4,7 @@ import difflib
 import numbers
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeGuard
 
 
@@ -79,6 +79,13 @@ def unknown(kind: str, name: object, known: Iterable[str], advice: str = "") -> 
     return UnknownNameError(" ".join(parts))
 
 
+def one_of(kind: str, name: object, known: Collection[str]) -> str:
+    """`name`, or the error for a misspelt one."""
+    if not isinstance(name, str) or name not in known:
+        raise unknown(kind, name, known)
+    return name
+
+
 def as_int(value: Any) -> int | None:
     """An integer of Python, NumPy or PyTorch as an int. Anything else, a bool too, gives `None`."""
     try:
@@ -117,4 +124,5 @@ def flag(name: str, value: object) -> bool:
 
 def several(value: object) -> tuple[Any, ...]:
     """An argument that may be one thing or many. A string is one."""
-    return (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    return tuple(value) if isinstance(value, Iterable) and not scalar else (value,)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from llmlab.dtypes import dtype_name, parse_dtype
-from llmlab.errors import LlmlabError, several, unknown
+from llmlab.errors import LlmlabError, one_of, several, unknown
 from llmlab.kernels.direct import for_direct_calls
 from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
 
@@ -105,8 +105,7 @@ def register(
         raise LlmlabError(f"The backend name {backend!r} is llmlab's own. Choose another.")
     device_types = None if devices is None else several(devices)
     for device_type in device_types or ():
-        if device_type not in _DEVICE_TYPES:
-            raise unknown("device type", device_type, _DEVICE_TYPES)
+        one_of("device type", device_type, _DEVICE_TYPES)
     parsed = None if dtypes is None else tuple(map(parse_dtype, several(dtypes)))
     return lambda fn: _add(op, backend, fn, devices=device_types, dtypes=parsed)
 
@@ -142,7 +141,7 @@ def find(op: str, backend: str) -> Kernel:
 
 
 def ops_of(backend: object) -> list[str]:
-    if backend == AUTO:
+    if isinstance(backend, str) and backend == AUTO:
         return list(KERNEL_OPS)
     ops = [op for op in KERNEL_OPS if isinstance(backend, str) and (op, backend) in _kernels]
     if not ops:
@@ -152,7 +151,7 @@ def ops_of(backend: object) -> list[str]:
 
 def candidates(op: str, choice: str) -> list[Kernel]:
     """The kernels to try for a choice, in order. An explicit choice has no fallback."""
-    if choice != AUTO:
+    if not isinstance(choice, str) or choice != AUTO:
         return [find(op, choice)]
     return [_kernels[op, name] for name in _FASTEST_FIRST if (op, name) in _kernels]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from llmlab.errors import LlmlabError, unknown
+from llmlab.errors import LlmlabError, flag, unknown
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.model import Model, internals_of
 from llmlab.placement.devices import Device, parse_device
@@ -91,7 +91,7 @@ def from_device_map(
             )
         devices.append(found.pop())
     cards = [d.compute for d in given.values() if d.compute.torch_device.type == "cuda"]
-    if stream and cards:
+    if flag("stream", stream) and cards:
         devices = [Device(d.home, cards[0]) if d.compute == HOST else d for d in devices]
     return Placement(devices)
 
@@ -102,7 +102,7 @@ def to_llama_cpp(placed: Model | Plan, *, exact: bool = True) -> list[str]:
     llama.cpp always puts the first blocks on the CPU. With `exact=False` any placement converts, to
     flags that give each device as many layers as it has here.
     """
-    return llama_cpp_flags(_checked(placed).placement, exact=exact)
+    return llama_cpp_flags(_checked(placed).placement, exact=flag("exact", exact))
 
 
 def _checked(placed: Model | Plan) -> Model | Plan:

@@ -12,7 +12,7 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from llmlab.errors import unknown, whole_number
+from llmlab.errors import one_of, unknown, whole_number
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import NORMS, parameters
@@ -146,6 +146,8 @@ def tiny(family: str, *, seed: int = 0, **load_options: Any) -> Model:
     if name not in CONFIGS:
         raise unknown("family", family, CONFIGS)
     seed = whole_number("seed", seed, 0)
+    for option in load_options:
+        one_of("option", option, ["seed", *(load.__kwdefaults__ or ())])
     folder = Path(tempfile.mkdtemp(prefix=f"llmlab-{name}-"))
     atexit.register(_remove, folder, os.getpid())
     with torch.device("cpu"):

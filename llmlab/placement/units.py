@@ -1,7 +1,7 @@
 """A model's units, and the selectors that name them."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Generic, TypeVar
 
@@ -84,7 +84,7 @@ class UnitMap(Mapping[Unit, V], Generic[V]):
         self._values = dict(zip(all_units(len(ordered) - 2), ordered, strict=True))
 
     def __getitem__(self, unit: Unit) -> V:
-        if unit not in self._values:
+        if not isinstance(unit, Hashable) or unit not in self._values:
             raise UnknownNameError(
                 f'{unit!r} is not a unit. Use "embed", "head" or an int from 0 to {len(self) - 3}.'
             )

@@ -16,7 +16,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
-from llmlab.errors import LlmlabError, unknown, whole_number
+from llmlab.errors import LlmlabError, one_of, whole_number
 from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position, largest
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, blocks_of, spot_words
@@ -37,8 +37,7 @@ _MOST_ROWS = 6
 
 def picture(result: ComparisonRecord, kind: str, row: int | None) -> Figure:
     """What `Comparison.plot` draws."""
-    if kind not in (kinds := ["depth", "map", "position", "blame"]):
-        raise unknown("plot", kind, kinds)
+    one_of("plot", kind, ["depth", "map", "position", "blame"])
     if row is not None:
         if kind != "map":
             raise LlmlabError(f'Only the "map" is of one row. Leave row out for {kind!r}.')

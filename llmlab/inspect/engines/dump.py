@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import DTYPES
-from llmlab.errors import unknown
+from llmlab.errors import one_of, unknown
 from llmlab.inspect import archive
 from llmlab.inspect.engines.arithmetic import Arithmetic, Parameters
 from llmlab.inspect.engines.formats import typical_error
@@ -50,7 +50,8 @@ class Dump(Mapping[str, Tensor]):
         return {"token_ids": self.token_ids, **mask, **self.sites}
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._entries()[name]
+        entries = self._entries()
+        return entries[one_of("entry", name, entries)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries())

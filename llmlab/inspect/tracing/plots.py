@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from llmlab import colours, figures
-from llmlab.errors import unknown
+from llmlab.errors import one_of
 from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.onsets.onset import Onset
@@ -57,8 +57,7 @@ def picture(
     """`Trace.plot`, with what else is known about the run."""
     findings = findings or Findings()
     verdict = findings.verdict or trace.verdict()
-    if kind not in (kinds := [*METRICS, "memory", "kernels"]):
-        raise unknown("plot", kind, kinds)
+    one_of("plot", kind, [*METRICS, "memory", "kernels"])
     if kind == "memory":
         return memory(trace.name, trace.steps, trace.sizes)
     if kind == "kernels":

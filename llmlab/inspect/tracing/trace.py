@@ -93,8 +93,9 @@ class Trace:
             )
         return keeping.join(site, [step.kept[site.name] for step in steps])
 
-    def __contains__(self, site: str) -> bool:
-        return any(canonical(site) in step.kept for step in self._record.steps)
+    def __contains__(self, site: object) -> bool:
+        steps = self._record.steps
+        return isinstance(site, str) and any(canonical(site) in step.kept for step in steps)
 
     @property
     def stats(self) -> "pd.DataFrame":

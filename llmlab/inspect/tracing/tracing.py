@@ -100,7 +100,7 @@ class Tracing:
         self._model, self._prompt, self._run = model, prompt, run
         self._selection, kept_bytes = None, 0
         engine = engine_of(model)
-        if keep is not None and (isinstance(keep, str) or keep not in ([], ())):
+        if keep is not None and (not isinstance(keep, list | tuple) or keep):
             self._selection = Selection(keep, engine.program)
             kept_bytes = keeping.check_room(
                 self._selection.resolve(engine.program), engine.program, *extent(run)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from llmlab.errors import LlmlabError, unknown
+from llmlab.errors import LlmlabError, one_of
 from llmlab.inspect.archive import PathLike
 from llmlab.inspect.onsets.onset import Onset, Phase, first_unabsorbed
 from llmlab.inspect.watching import verdicts
@@ -63,8 +63,7 @@ class Watch:
         """A figure: block × token as the `"overview"` or of the `"gradients"`, or `"memory"`."""
         from llmlab.inspect.watching import plots
 
-        if kind not in (kinds := ["overview", "gradients", "memory"]):
-            raise unknown("plot", kind, kinds)
+        one_of("plot", kind, ["overview", "gradients", "memory"])
         if kind == "memory":
             return plots.memory(self._log)
         phase: Phase = "forward" if kind == "overview" else "backward"

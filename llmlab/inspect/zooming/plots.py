@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from llmlab import colours, figures
-from llmlab.errors import LlmlabError, unknown, whole_number
+from llmlab.errors import LlmlabError, one_of, whole_number
 from llmlab.figures.notation import label_log_axis, tick_labels
 from llmlab.inspect.pictures.drawing import cell_image, draw_non_finite, label_tokens, pooling_note
 from llmlab.inspect.pictures.site_bars import mark_limit, non_finite_counts, site_bars
@@ -27,8 +27,7 @@ def picture(
     zoom: ZoomRecord, kind: str = "sites", *, site: str | None = None, head: int | None = None
 ) -> Figure:
     """What `Zoom.plot` draws."""
-    if kind not in _KINDS:
-        raise unknown("plot", kind, _KINDS)
+    one_of("plot", kind, _KINDS)
     if site is not None and kind in ("sites", "attention"):
         raise LlmlabError(f"The plot {kind!r} takes no site.")
     if kind == "attention" and PATTERN not in zoom.summaries:

@@ -29,9 +29,13 @@ def check(
 
     By default it covers all its ops and dtypes, on the GPU if there is one that it runs on.
     """
+    ops = registry.ops_of(backend)
     if backend == registry.AUTO:
         raise LlmlabError(f"Name the backend to check: {', '.join(registry.backends())}.")
-    kernels = [registry.find(each, backend) for each in ([op] if op else registry.ops_of(backend))]
+    kernels = [
+        registry.find(each, backend)
+        for each in (ops if op is None or (isinstance(op, str) and not op) else [op])
+    ]
     dtypes = list(DTYPES.values()) if dtype is None else [parse_dtype(dtype)]
     where = _pick_device(device, kernels, dtypes)
     if where.type != "cpu" and (error := gpus.failure(where)):

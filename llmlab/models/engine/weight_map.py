@@ -34,6 +34,10 @@ class Weights(MutableMapping[str, Tensor]):
             raise LlmlabError(f"{name} must be set to a floating-point torch.Tensor, not {given}.")
         if tensor.shape != shape:
             raise LlmlabError(f"{name} has the shape {list(shape)}, not {list(tensor.shape)}.")
+        if tensor.is_meta:
+            raise LlmlabError(
+                f"{name} cannot be set to a tensor on the meta device, which has no values."
+            )
         with torch.inference_mode(False):
             self._engine.set_weight(name, HOST.take(tensor.detach().to_dense()))
 
@@ -45,7 +49,7 @@ class Weights(MutableMapping[str, Tensor]):
         self._engine.set_weight(name, None)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._store.shapes
+        return isinstance(name, str) and name in self._store.shapes
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._store.shapes)

@@ -77,7 +77,7 @@ def plain(prompt: object) -> Any:
 
 def _plain(value: object) -> Any:
     if isinstance(value, Tensor):
-        return value.tolist()
+        return value.to_dense().tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -115,7 +115,9 @@ def _from_tensor(ids: Tensor) -> list[list[int]]:
             f"Token ids must be an integer tensor [batch, tokens], not {ids.dtype} "
             f"{list(ids.shape)}.{hint}"
         )
-    return ids.tolist()
+    if ids.is_meta:
+        raise LlmlabError("These token ids are on the meta device, so they have no values.")
+    return ids.to_dense().tolist()
 
 
 def _from_text(prompt: object, tokenizer: Tokenizer | None) -> list[list[int]]:

@@ -45,7 +45,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a list, array or tensor of ids, including its special tokens."""
-        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        listed = _listed(ids)
         if isinstance(listed, str | Mapping) or not isinstance(listed, Iterable):
             raise LlmlabError(f"decode takes a list of token ids, as in [5, 7], not {ids!r:.80}.")
         return str(self._inner.decode(list(map(_token_id, listed)), skip_special_tokens=False))
@@ -77,8 +77,15 @@ def _token_id(value: Any) -> int:
     """An id beyond the vocabulary passes, since models pad their embeddings. It has no text."""
     with suppress(AttributeError, ValueError, RuntimeError):
         value = value.item()  # an array or a tensor of one element
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return whole_number("A token id", value, 0, _LARGEST_ID)
+    return whole_number("A token id", _listed(value), 0, _LARGEST_ID)
+
+
+def _listed(ids: Any) -> Any:
+    """An array or a tensor as Python's lists and numbers."""
+    try:
+        return ids.tolist() if hasattr(ids, "tolist") else ids
+    except RuntimeError as error:  # a sparse tensor, or one on the meta device
+        raise LlmlabError(f"Token ids cannot be read from this tensor: {error}") from None
 
 
 class TextStream:

@@ -1,10 +1,13 @@
 """One background thread, which exists only while there is work."""
 
 import atexit
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
+
+from llmlab.errors import LlmlabError, is_number
 
 _AFTER_CELL = 0.03  # seconds, in which "Run all" starts its next cell
 
@@ -74,6 +77,10 @@ class Worker:
 
     def wait(self, timeout: float | None = None, *, background: bool = True) -> bool:
         """Whether all the work was done in time."""
+        if timeout is not None:
+            if not is_number(timeout) or math.isnan(timeout):
+                raise LlmlabError(f"timeout is a number of seconds or None, not {timeout!r:.80}.")
+            timeout = None if timeout > threading.TIMEOUT_MAX / 2 else float(timeout)
 
         def done() -> bool:
             left = [*self._jobs.values(), *self._running]

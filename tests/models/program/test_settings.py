@@ -2,6 +2,7 @@ import copy
 import json
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -239,3 +240,13 @@ def test_a_copy_kernel_that_would_block_every_split_is_noticed_when_chosen(model
     llmlab.kernels.register("copy", "half", dtypes="float16")(llmlab.kernels.get("copy"))
     with pytest.warns(UserWarning, match="starts in 1-2 would be refused"):
         model.use_kernels("half", blocks="1-2")
+
+
+@pytest.mark.parametrize("odd", [np.array([0, 1]), torch.tensor(1.0), torch.tensor(True)])
+def test_an_array_that_is_no_integer_is_refused_as_a_block_or_a_count(model, odd):
+    with pytest.raises(llmlab.LlmlabError, match="is not a selector"):
+        model.cast("float16", blocks=odd)
+    with pytest.raises(llmlab.LlmlabError, match="must be a whole number"):
+        model.generate("a", max_new_tokens=odd)
+    model.cast("float16", blocks=torch.tensor(1))
+    assert model.settings.dtypes[1] == "float16"

@@ -5,6 +5,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import registry
+from llmlab.kernels.conformance import checking
 from tests.support import ALL_LAYOUTS
 
 _SLOW_LAYOUTS = set(ALL_LAYOUTS) - {"llama", "gpt2", "bloom"}  # `make quick` runs these three
@@ -29,6 +30,20 @@ def pytest_collection_modifyitems(items):
 def _own_registry(monkeypatch):
     """Kernels that a test registers are gone after it."""
     monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
+
+
+@pytest.fixture
+def short_cases(monkeypatch):
+    """The conformance check leaves out its long cases, which take most of its time."""
+    every = checking.cases_of
+    monkeypatch.setattr(checking, "cases_of", lambda op: [c for c in every(op) if not c.long])
+
+
+@pytest.fixture
+def long_cases(monkeypatch):
+    """The conformance check runs only its long cases."""
+    every = checking.cases_of
+    monkeypatch.setattr(checking, "cases_of", lambda op: [c for c in every(op) if c.long])
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from llmlab.kernels import eager, masks
 from llmlab.kernels.conformance.inputs import make_inputs
 from llmlab.kernels.ops import KERNEL_OPS
 
+pytestmark = pytest.mark.usefixtures("short_cases")  # test_long_cases.py has the others
 CASES = [case for op in KERNEL_OPS.values() for case in op.cases]
 
 
@@ -277,7 +279,7 @@ def test_cases_are_distinct_cover_every_option_and_stay_where_eager_is_finite():
     for op in KERNEL_OPS:
         covered = {name for case in CASES if case.op == op for name in case.options}
         assert covered == set(KERNEL_OPS[op].options) - {"tap"}
-    for case in CASES:
+    for case in (case for case in CASES if not case.long):
         for dtype in DTYPES.values() if not case.plant or math.isfinite(case.plant[2]) else ():
             args, options = make_inputs(case, dtype)
             assert kernels.get(case.op)(*args, **options).isfinite().all(), case
@@ -295,6 +297,59 @@ def test_the_report_shows_the_smallest_failure_and_where_it_is():
         assert "6 of 42 values are wrong, first at [0, 0, 6]" in shown
     assert report.matrix.loc["add", "float32"].endswith("failed, 2 passed")
     assert len(report.table) == len(report.results)
+
+
+def reusing(op, buffers):
+    """Right at each call, but it takes its output from a few buffers for each shape, in turn."""
+    rings = {}
+
+    def kernel(*args, **options):
+        out = kernels.get(op)(*args, **options)
+        key = out.shape, out.dtype
+        if key not in rings:
+            rings[key] = itertools.cycle([torch.empty_like(out) for _ in range(buffers)])
+        return next(rings[key]).copy_(out)
+
+    return kernel
+
+
+@pytest.mark.parametrize("buffers", [1, 2])
+@pytest.mark.parametrize("op", sorted(KERNEL_OPS.keys() - {"copy"}))
+def test_a_kernel_that_reuses_its_output_fails(op, buffers):
+    report = checked(op, reusing(op, buffers), dtype="float16")
+    assert len(report.failures) > 0.9 * len(report.results)
+    assert all("changed the result of an earlier one" in r.detail for r in report.failures)
+
+
+def test_a_kernel_that_returns_views_of_one_workspace_fails():
+    workspace = torch.zeros(2**16)
+    report = checked("add", lambda a, b: workspace[: a.numel()].view(a.shape).copy_(a + b))
+    assert {r.outcome for r in report.results if r.dtype == "float32"} == {"failed"}
+
+
+def test_a_kernel_that_takes_an_earlier_input_for_scratch_fails():
+    earlier = []
+
+    def recycles(a, b):
+        for spent in earlier:
+            spent.fill_(3)
+        earlier[:] = [a]
+        return a + b
+
+    report = checked("add", recycles, dtype="float32")
+    assert all("kept an earlier call's arguments" in r.detail for r in report.results)
+
+
+def test_scratch_that_is_kept_between_calls_is_no_fault():
+    scratch = {}
+
+    def add(a, b):
+        key = a.shape, a.dtype
+        if key not in scratch:
+            scratch[key] = a.new_empty(a.shape)  # made with guard zones, which it outlives
+        return torch.add(a, b, out=scratch[key]).clone()
+
+    assert checked("add", add).passed
 
 
 def test_not_supported_is_neither_a_pass_nor_a_failure():

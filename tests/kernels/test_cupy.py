@@ -58,6 +58,7 @@ def test_every_variant_compiles(file, arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.usefixtures("short_cases")
 def test_conformance(host, order):
     host.order = order
     report = kernels.check("cupy", device="cpu")
@@ -65,7 +66,15 @@ def test_conformance(host, order):
     assert set(host.launched) == {name for file in FILES for name in sources.variants(file)}
 
 
+@pytest.mark.full
+@pytest.mark.usefixtures("long_cases")
+def test_the_long_cases(host):
+    report = kernels.check("cupy", device="cpu")
+    assert {result.outcome for result in report.results} == {"passed"}, report
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_cases")
 def test_blocks_take_several_turns_when_the_grid_is_capped(host, monkeypatch):
     monkeypatch.setattr(launching, "MOST_BLOCKS", 2)
     host.order = "shuffled"
@@ -91,6 +100,7 @@ def test_whole_models(host, layout, dtype):
     ],
     ids=["first-barrier", "second-barrier", "32-bit-offset", "past-the-row"],
 )
+@pytest.mark.usefixtures("short_cases")
 def test_the_host_run_exposes_a_planted_fault(host, monkeypatch, op, old, new):
     monkeypatch.setattr(launching, "MOST_BLOCKS", 2)
     assert old in sources.source(sources.FILES[op])
@@ -99,6 +109,7 @@ def test_the_host_run_exposes_a_planted_fault(host, monkeypatch, op, old, new):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_cases")
 def test_the_host_run_exposes_a_misaligned_vector(host, monkeypatch):
     monkeypatch.setattr(launching, "_aligned", lambda tensor, strides: strides[3] == 1)
     (failure,) = kernels.check("cupy", "add", dtype="float16", device="cpu").failures

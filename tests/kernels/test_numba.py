@@ -19,6 +19,7 @@ def noise(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
 
 
+@pytest.mark.usefixtures("short_cases")
 def test_conformance(monkeypatch):
     monkeypatch.setattr(machine, "native_rows", lambda: 24)  # so that it covers the BLAS path
     report = kernels.check("numba", device="cpu")

@@ -25,7 +25,7 @@ def test_an_op_that_cannot_be_swapped_passes_its_own_cases(name):
 @pytest.mark.parametrize("name", WITH_CASES)
 def test_the_rule_and_the_partial_run_give_the_definitions_values(name):
     op = OPS[name]
-    for case in (case for case in op.cases if not case.plant and case.shape[-2] < 200):
+    for case in (case for case in op.cases if not case.plant and not case.long):
         args, options = make_inputs(case, torch.float64)
         call = OpCall(name, tuple(args), options, torch.float64)
         if case.source:  # it is meant to start from a narrower dtype

@@ -170,6 +170,7 @@ def test_bad_registration(op, backend, fn, words):
         kernels.register(op, backend)(fn)
 
 
+@pytest.mark.usefixtures("short_cases")
 def test_a_wrapper_can_pass_every_option_on_to_a_built_in_kernel():
     @kernels.register("attention", "wrapped")
     def wrapped(q, k, v, **options):

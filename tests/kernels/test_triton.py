@@ -13,7 +13,9 @@ import torch
 from llmlab import kernels
 from llmlab.inspect.judging.errors import judge
 from llmlab.kernels import liger
+from llmlab.kernels.conformance.running import run_case
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.triton import runtime
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import LAYOUTS
@@ -38,9 +40,29 @@ def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
 
 
 @interpreted
+@pytest.mark.usefixtures("short_cases")
 def test_conformance():
     report = kernels.check("triton")
     assert {result.outcome for result in report.results} == {"passed"}, report
+
+
+@interpreted
+@pytest.mark.full
+@pytest.mark.usefixtures("long_cases")
+def test_the_long_cases():
+    report = kernels.check("triton")
+    assert {result.outcome for result in report.results} == {"passed"}, report
+
+
+@interpreted
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["decoding after thousands", "queries after thousands"])
+def test_long_cases_with_the_tiles_of_a_gpu(name, monkeypatch):
+    monkeypatch.setattr(runtime, "needs_huge_tiles", lambda n_keys: False)
+    (case,) = (case for case in OPS["attention"].cases if case.name == f"all options, {name}")
+    kernel = kernels.registry.find("attention", "triton")
+    result = run_case(kernel, case, torch.float16, torch.device("cpu"))
+    assert result.outcome == "passed", result
 
 
 @interpreted
@@ -80,7 +102,7 @@ def test_ligers_rotary_runs_in_the_plain_interpreter():
     matrix = kernels.check("liger", dtype="float16").matrix["float16"]
     assert matrix.to_dict() == {
         "rms_norm": "not supported",
-        "rope": "15 passed, 10 not supported",
+        "rope": "16 passed, 11 not supported, 1 not run",
         "activation": "not supported",
     }
 
@@ -105,7 +127,7 @@ def fuller_interpreter(monkeypatch):
 
 
 @interpreted
-@pytest.mark.usefixtures("fuller_interpreter")
+@pytest.mark.usefixtures("fuller_interpreter", "short_cases")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_liger(dtype):
     report = kernels.check("liger", dtype=dtype)

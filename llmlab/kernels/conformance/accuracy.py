@@ -5,23 +5,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmlab.kernels.conformance.inputs import Inputs
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.op import Op
 from llmlab.kernels.contract.rounding import Precision
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # the order of an op's tolerances
+_SCORES = 2**19  # attention scores that are worked out at a time
 
 
-def judge(
-    op: Op, args: list[Any], options: dict[str, Any], out: Tensor
-) -> tuple[float, str | None]:
+def true_output(op: Op, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    """The op in float64, for a kernel whose output has `dtype`."""
+    call = OpCall(op.name, tuple(inputs.args), inputs.options, dtype)
+    if op.name == "attention":  # its rule also bounds the rounding, at many times the cost
+        return _true_attention(
+            op, call.mapped(lambda x: x.double() if x.is_floating_point() else x)
+        )
+    true = op.rule(call, slice(None), Precision.of(dtype)).value
+    # A copy must give the correctly rounded value.
+    return true if op.output_index is None else true.to(dtype).double()
+
+
+def _true_attention(op: Op, call: OpCall) -> Tensor:
+    """A few queries at a time, each against only the keys up to their last."""
+    (q, k, v), padding = call.args, call.options["padding"]
+    past, parts = k.shape[2] - q.shape[2], []
+    for queries in q.split(max(1, _SCORES // (q.shape[:2].numel() * k.shape[2])), 2):
+        past += queries.shape[2]
+        options = {**call.options, "padding": None if padding is None else padding[:, :past]}
+        parts.append(op.definition(queries, k[:, :, :past], v[:, :, :past], **options))
+    return torch.cat(parts, 2)
+
+
+def judge(op: Op, options: dict[str, Any], out: Tensor, true: Tensor) -> tuple[float, str | None]:
     """The worst row's error, and where `out` is wrong if it is."""
     dtype, got = out.dtype, out.cpu().double()
-    true = op.rule(
-        OpCall(op.name, tuple(args), options, dtype), slice(None), Precision.of(dtype)
-    ).value
-    if op.output_index is not None:  # a copy must give the correctly rounded value
-        true = true.to(dtype).double()
     if options.get("padding") is not None:  # a pad token's output is never used
         got = torch.where(options["padding"][:, None, -got.shape[2] :, None], true, got)
 
@@ -34,7 +52,7 @@ def judge(
         if wrong.any():
             return torch.inf, _describe(wrong, got, true)
 
-    # Below the dtype's normal range its steps stop shrinking.
+    # Subnormal numbers are evenly spaced, so a tiny row is judged as if it were at their limit.
     largest = true.masked_fill(~judged, 0).abs().amax(-1, keepdim=True)
     error = (got - true).masked_fill(~judged, 0).abs() / largest.clamp(min=torch.finfo(dtype).tiny)
     worst, allowed = float(error.max()), op.tolerances[_DTYPES.index(dtype)]

@@ -1,6 +1,7 @@
 """`llmlab.kernels.check`, and the quick form of it that `"auto"` makes."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -11,6 +12,7 @@ from llmlab.errors import LlmlabError
 from llmlab.kernels import registry
 from llmlab.kernels.conformance.report import Report
 from llmlab.kernels.conformance.running import Result, run_cases
+from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 
@@ -37,25 +39,24 @@ def check(
         for each in (ops if op is None or (isinstance(op, str) and not op) else [op])
     ]
     dtypes = list(DTYPES.values()) if dtype is None else [parse_dtype(dtype)]
-    where = _pick_device(device, kernels, dtypes)
-    if where.type != "cpu" and (error := gpus.failure(where)):
-        raise LlmlabError(
-            f"Cannot check on {where}, which fails every call ({error}). Restart Python, or the "
-            "notebook's kernel."
-        )
+    where = pick_device(device, kernels, dtypes)
     cases = [
         (kernel, case, each)
         for kernel in kernels
         for each in dtypes
-        for case in OPS[kernel.op].cases
+        for case in cases_of(kernel.op)
         if case.layout != "far" or each.itemsize == 2  # in float32 it would span 16 GiB
     ]
     return Report(backend, str(where), tuple(run_cases(cases, where)))
 
 
+def cases_of(op: str) -> Sequence[Case]:
+    return OPS[op].cases
+
+
 def quick_failure(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Result | None:
     """The first of a few small cases that the kernel fails, if any."""
-    cases = ((kernel, case, dtype) for case in OPS[kernel.op].cases if case.quick)
+    cases = ((kernel, case, dtype) for case in cases_of(kernel.op) if case.quick)
     return next((result for result in run_cases(cases, device) if result.outcome == "failed"), None)
 
 
@@ -72,7 +73,20 @@ def distrust(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | 
     return None
 
 
-def _pick_device(asked: object, kernels: list[Kernel], dtypes: list[torch.dtype]) -> torch.device:
+def pick_device(asked: object, kernels: list[Kernel], dtypes: list[torch.dtype]) -> torch.device:
+    """The working device that was asked for, or else the first that one of the kernels runs on."""
+    device = _named_or_first(asked, kernels, dtypes)
+    if device.type != "cpu" and (error := gpus.failure(device)):
+        raise LlmlabError(
+            f"Cannot check on {device}, which fails every call ({error}). Restart Python, or the "
+            "notebook's kernel."
+        )
+    return device
+
+
+def _named_or_first(
+    asked: object, kernels: list[Kernel], dtypes: list[torch.dtype]
+) -> torch.device:
     if asked is not None:
         name = str(asked).strip().lower()
         name = "cuda:0" if name == "cuda" else name

@@ -1,7 +1,7 @@
 """The seeded arguments of a case."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,15 @@ from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.ops import OPS
 
 
-def make_inputs(case: Case, dtype: torch.dtype) -> tuple[list[Any], dict[str, Any]]:
-    """Dense arguments on the CPU, and all of the op's options but `tap`."""
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{case.op} {case.name}".encode()))
+class Inputs(NamedTuple):
+    args: list[Any]  # dense, on the CPU
+    options: dict[str, Any]  # all of the op's but `tap`
+
+
+def make_inputs(case: Case, dtype: torch.dtype, variant: int = 0) -> Inputs:
+    """Each `variant` has other values in the same shapes."""
+    seed = zlib.crc32(f"{case.op} {case.name}".encode(), variant)
+    generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
@@ -25,9 +31,8 @@ def make_inputs(case: Case, dtype: torch.dtype) -> tuple[list[Any], dict[str, An
         argument, index, value = case.plant
         args[argument][index] = value
     dtypes = [case.source or dtype, *[dtype] * (len(args) - 1)]
-    return [
-        a.to(d) if isinstance(a, Tensor) else a for a, d in zip(args, dtypes, strict=True)
-    ], options
+    args = [a.to(d) if isinstance(a, Tensor) else a for a, d in zip(args, dtypes, strict=True)]
+    return Inputs(args, options)
 
 
 def place_inputs(case: Case, args: list[Any], device: torch.device) -> dict[int, Guarded]:

@@ -1,24 +1,25 @@
-"""Runs one case through one kernel."""
+"""Runs one case through one kernel, and says how it did."""
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from llmlab import gpus
 from llmlab.dtypes import dtype_name
-from llmlab.kernels.conformance.accuracy import judge
-from llmlab.kernels.conformance.buffers import GuardedAllocations, NoRoomError
-from llmlab.kernels.conformance.inputs import make_inputs, place_inputs
-from llmlab.kernels.contract.call import mismatch, same_bits
+from llmlab.kernels.conformance.accuracy import judge, true_output
+from llmlab.kernels.conformance.buffers import NoRoomError
+from llmlab.kernels.conformance.calling import BrokenContract, GuardedCall
+from llmlab.kernels.conformance.inputs import Inputs, make_inputs
+from llmlab.kernels.contract.call import same_bits
 from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
-from llmlab.kernels.taps import PlainTap
+from llmlab.kernels.triton.runtime import interpreting
 
 Outcome = Literal["passed", "failed", "not supported", "not run"]
 
@@ -41,32 +42,69 @@ class Result:
         return f"{words}: {self.detail}" if self.detail else words
 
 
-class _Fault(Exception):
-    pass
+class Trial:
+    """One case in one dtype. Its inputs and true output are made once, for all kernels."""
+
+    def __init__(self, case: Case, dtype: torch.dtype, device: torch.device) -> None:
+        self.case, self.dtype, self.device = case, dtype, device
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return self._make_inputs(0)
+
+    @cached_property
+    def _other_inputs(self) -> Inputs:
+        return self._make_inputs(1)
+
+    @cached_property
+    def _true(self) -> Tensor:
+        with torch.device("cpu"):
+            return true_output(OPS[self.case.op], self.inputs, self.dtype)
+
+    def _make_inputs(self, variant: int) -> Inputs:
+        with torch.device("cpu"):  # whatever the default device is
+            return make_inputs(self.case, self.dtype, variant)
+
+    def run(self, kernel: Kernel) -> Result:
+        case = self.case
+        result = partial(Result, case.op, dtype_name(self.dtype), case.name, case.shape)
+        if refusal := kernel.refusal(self.device, self.dtype, case.options):
+            return result("not supported", f"{kernel.backend} {refusal}")
+        if case.long and kernel.backend == "liger" and interpreting():  # one program for each row
+            return result("not run", "liger takes minutes on long cases in Triton's interpreter")
+        try:
+            with plain_torch():
+                first = GuardedCall(kernel, case, self.inputs, self.device)
+                error, problem = judge(OPS[case.op], self.inputs.options, first.output, self._true)
+                if problem:
+                    return result("failed", problem, error)
+                seconds = self._call_again(kernel, first)
+        except NoRoomError as reason:
+            return result("not run", str(reason))
+        except NotImplementedError as reason:
+            return result("not supported", f"{kernel.backend} raised {reason!r}")
+        except BrokenContract as fault:
+            return result("failed", str(fault))
+        return result("passed", "", error, seconds)
+
+    def _call_again(self, kernel: Kernel, first: GuardedCall) -> float:
+        """Calls it while the earlier results are still held, as a model holds q, k and v.
+
+        Gives the seconds of the last call, which has nothing left to compile.
+        """
+        held = [first]
+        if not self.case.long:
+            held.append(GuardedCall(kernel, self.case, self.inputs, self.device))
+            if not same_bits(first.output, held[-1].output):
+                raise BrokenContract("a second call on the same inputs gave other bits")
+        last = GuardedCall(kernel, self.case, self._other_inputs, self.device)
+        for call in held:
+            call.require_untouched()
+        return last.seconds
 
 
 def run_case(kernel: Kernel, case: Case, dtype: torch.dtype, device: torch.device) -> Result:
-    about = case.op, dtype_name(dtype), case.name, case.shape
-    if refusal := kernel.refusal(device, dtype, case.options):
-        return Result(*about, "not supported", f"{kernel.backend} {refusal}")
-    try:
-        with plain_torch():
-            with torch.device("cpu"):  # whatever the default device is
-                args, options = make_inputs(case, dtype)
-            out, _ = _call(kernel, case, args, options, device)
-            error, problem = judge(OPS[case.op], args, options, out)
-            if problem:
-                return Result(*about, "failed", problem, error)
-            again, seconds = _call(kernel, case, args, options, device)
-        if not same_bits(out, again):
-            raise _Fault("a second call on the same inputs gave other bits")
-    except NoRoomError as reason:
-        return Result(*about, "not run", str(reason))
-    except NotImplementedError as reason:
-        return Result(*about, "not supported", f"{kernel.backend} raised {reason!r}")
-    except _Fault as fault:
-        return Result(*about, "failed", str(fault))
-    return Result(*about, "passed", "", error, seconds)
+    return Trial(case, dtype, device).run(kernel)
 
 
 def run_cases(
@@ -86,49 +124,3 @@ def run_cases(
             )
             result = replace(result, detail=f"{result.detail}. {lost}")
         yield result
-
-
-def _call(
-    kernel: Kernel, case: Case, args: list[Any], options: dict[str, Any], device: torch.device
-) -> tuple[Tensor, float]:
-    """The output on the CPU, and the seconds taken. It is called as a model would call it."""
-    placed = place_inputs(case, args, device)
-    given = [placed[index].tensor if index in placed else arg for index, arg in enumerate(args)]
-    chosen = {
-        name: value.to(device, copy=True) if isinstance(value, Tensor) else value
-        for name, value in {**options, "tap": PlainTap()}.items()
-        if name in kernel.options
-    }
-    start = time.perf_counter()
-    try:
-        with GuardedAllocations() as allocations:
-            out = kernel.fn(*given, **chosen)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-    except NotImplementedError:
-        raise
-    except Exception as error:
-        words = str(error).partition("\nSearch for")[0]  # CUDA's errors go on with general advice
-        raise _Fault(f"it raised {type(error).__name__}: {words}") from error
-    seconds = time.perf_counter() - start
-
-    op = OPS[case.op]
-    like = given[op.output_index or 0]
-    out = out if op.output_index is None else like
-    if problem := mismatch(out, op.shape_for(args), like.dtype, like.device):
-        raise _Fault(f"it returned {problem}")
-    for index, guarded in placed.items():
-        name = list(op.arguments)[index]
-        if not guarded.intact():
-            raise _Fault(f"it wrote outside {name}")
-        if index != op.output_index and not same_bits(guarded.tensor.cpu(), args[index]):
-            raise _Fault(f"it changed its input {name}")
-    for name, value in chosen.items():
-        if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):
-            raise _Fault(f"it changed its option {name}")
-    for guarded in allocations.made:
-        if not guarded.intact():
-            raise _Fault(
-                f"it wrote outside a tensor of shape {list(guarded.tensor.shape)} that it made"
-            )
-    return out.detach().to("cpu", copy=True), seconds

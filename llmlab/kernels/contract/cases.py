@@ -38,7 +38,11 @@ class Case:
     optional: bool = True  # whether it has a bias or a gate
     source: torch.dtype | None = None  # what `copy` converts from
     quick: bool = False  # part of the check that "auto" makes before it trusts a GPU kernel
+    long: bool = False  # longer than any real tile, window or table, and so the slowest to run
 
+
+# Lengths just past the powers of two at which tiles, windows and tables tend to end.
+LONG, VERY_LONG = 8_300, 33_001
 
 VIEWS: tuple[Layout, ...] = ("offset", "rows", "columns", "transposed")
 
@@ -51,6 +55,8 @@ def by_row(op: str) -> Iterator[Case]:
     yield Case(op, "a wide row", (1, 2, 8456))
     yield Case(op, "one token", (1, 1, 96))
     yield Case(op, "many rows", (1, 67, 40))
+    yield Case(op, "a very wide row", (1, 2, VERY_LONG), long=True)
+    yield Case(op, "thousands of tokens", (1, LONG, 24), long=True)
     for layout in VIEWS:
         yield Case(op, f"{layout} view", (2, 3, 40), layout=layout)
     yield Case(op, "rows view, odd width", (2, 3, 37), layout="rows")

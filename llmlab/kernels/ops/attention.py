@@ -6,6 +6,7 @@ In order: the definition, its memory, its rounding rule, its conformance cases a
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, nan
 from typing import Any, Literal, Protocol
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from llmlab.dtypes import at_least_float32, dtype_name
 from llmlab.kernels import masks
 from llmlab.kernels.contract.call import OpCall
-from llmlab.kernels.contract.cases import VIEWS, Case, Noise
+from llmlab.kernels.contract.cases import LONG, VERY_LONG, VIEWS, Case, Noise
 from llmlab.kernels.contract.misreading import HALVES, BoundOp, Clues, Misreading, fixed, other_cap
 from llmlab.kernels.contract.op import WIDE, Extent, Op
 from llmlab.kernels.contract.rounding import U32, Intermediate, Precision, Truth, summing
@@ -328,6 +329,37 @@ def _cases() -> Iterator[Case]:
             op, f"+inf query, {n_keys} keys", shape, size=n_keys, plant=(0, (0, 1, 0, 4), inf)
         )
     yield Case(op, "NaN in the first key", (1, 2, 5, 16), plant=(1, (0, 0, 0, 4), nan))
+    yield from _long_cases()
+
+
+def _long_cases() -> Iterator[Case]:
+    """Each option has cases of its own, since a kernel may support any subset of them.
+
+    A whole prompt costs the square of its length, so the longest cases have few queries.
+    """
+    case = partial(Case, "attention", long=True)
+    # Mild scores, or the unluckiest of thousands of rows would use up bfloat16's tolerance.
+    prompt = partial(case, spread=0.7)
+    yield prompt("a prompt of thousands", (1, 1, 4_200, 16))
+    for name, value in {"window": 2_100, "padding": (1_100,), "slopes": True}.items():
+        yield prompt(f"{name}, a prompt of thousands", (1, 1, 2_300, 16), {name: value})
+
+    options = {"scale": 0.2, "window": 4_200, "padding": (0, 4_300), "slopes": True, "softcap": 2.0}
+    chosen = {f"{name}, ": {name: value} for name, value in options.items()}
+    for prefix, each in {"": {}, **chosen, "all options, ": options}.items():
+        cached = partial(case, options=each, layout="cache", size=LONG, kv_heads=1)
+        yield cached(f"{prefix}decoding after thousands", (2, 16, 1, 16))
+        yield cached(f"{prefix}queries after thousands", (2, 2, 20, 16))
+
+    cached = partial(case, layout="cache", kv_heads=1)
+    yield cached("decoding after tens of thousands", (1, 16, 1, 16), size=VERY_LONG)
+    yield cached("decoding after thousands, 2 KV heads", (1, 6, 1, 128), size=4_200, kv_heads=2)
+    yield cached("hundreds of queries after thousands", (1, 4, 270, 64), size=2_300, kv_heads=2)
+    yield cached("NaN far back in the keys", (1, 2, 1, 16), size=LONG, plant=(1, (0, 0, 9, 4), nan))
+    for name, at in (("an early", 5), ("a late", LONG - 50)):
+        peak = partial(cached, size=LONG, plant=(1, (0, 0, at, 3), 4_000))
+        yield peak(f"{name} peak, decoding", (1, 16, 1, 16))
+        yield peak(f"{name} peak, several queries", (1, 1, 20, 16))
 
 
 def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
@@ -335,12 +367,30 @@ def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
     n_keys = case.size or tokens
     k, v = (noise(batch, case.kv_heads or heads, n_keys, width) for _ in "kv")
     options["scale"] = options["scale"] or width**-0.5
+    if case.long:
+        _make_far_keys_count(k, v, options)
     if options["slopes"]:
-        options["slopes"] = 0.7 ** torch.arange(1, heads + 1, dtype=torch.float32)
+        head = torch.arange(heads, dtype=torch.float32)
+        # A steep slope would hide all but the last few keys of a long case.
+        options["slopes"] = 3 / n_keys * 2 ** (head % 4) if case.long else 0.7 ** (head + 1)
     if options["padding"]:
         options["padding"] = torch.arange(n_keys) < torch.tensor(options["padding"])[:, None]
         k, v = (x.masked_fill(options["padding"][:, None, :, None], 0) for x in (k, v))
     return [k, v]
+
+
+def _make_far_keys_count(k: Tensor, v: Tensor, options: Mapping[str, Any]) -> None:
+    """Over thousands of random keys, all tiles look alike and one key is lost in the rounding.
+
+    So the scores drift with position, up for some queries and down for others, which moves a tiled
+    kernel's running maximum. And the keys at each edge get values that show in the output.
+    """
+    n_keys = k.shape[2]
+    k[..., 0] += torch.linspace(-3, 3, n_keys)
+    edges = {0, n_keys, *(options["padding"] or ()), n_keys - (options["window"] or 0)}
+    edges |= {2**power for power in range(8, n_keys.bit_length())}
+    beside = {key for edge in edges for key in (edge - 1, edge) if 0 <= key < n_keys}
+    v[:, :, sorted(beside)] *= n_keys**0.5 / 2
 
 
 # Misreadings, of attention itself, its mask and its cache.

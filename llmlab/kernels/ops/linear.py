@@ -98,6 +98,7 @@ OP = Op(
         Case("linear", "no bias", (2, 3, 40), optional=False),
         nan_in_second_argument("linear", (2, 7)),
         Case("linear", "many features", (1, 2, 64), size=515),
+        Case("linear", "a vocabulary of features", (1, 2, 16), size=70_001, long=True),
     ),
     example=_example,
     tolerances=(1e-5, 1.5e-3, 1.2e-2),

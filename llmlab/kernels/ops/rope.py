@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.kernels.contract.call import OpCall
-from llmlab.kernels.contract.cases import VIEWS, Case, Noise
+from llmlab.kernels.contract.cases import LONG, VIEWS, Case, Noise
 from llmlab.kernels.contract.misreading import (
     HALVES,
     BoundOp,
@@ -55,6 +55,8 @@ def _cases() -> Iterator[Case]:
         for layout in VIEWS:
             yield Case("rope", f"{style}, {layout} view", (2, 3, 5, 16), options, layout)
         yield Case("rope", f"{style}, NaN", (2, 3, 5, 8), options, plant=(0, (1, 2, 3, 1), nan))
+        yield Case("rope", f"{style}, thousands of tokens", (1, 2, LONG, 16), options, long=True)
+    yield Case("rope", "many wide heads", (1, 130, 2, 264))
     yield Case("rope", "one token", (2, 3, 1, 16), layout="transposed")
     yield Case("rope", "offsets past 2^31", (3, 1, 2, 16), layout="far")
     yield Case("rope", "large values", (1, 2, 3, 16), spread=1000)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmlab.dtypes import at_least_float32
 from llmlab.kernels.contract.call import OpCall
-from llmlab.kernels.contract.cases import Case, by_row, minus_infinity
+from llmlab.kernels.contract.cases import VERY_LONG, Case, by_row, minus_infinity
 from llmlab.kernels.contract.op import Op
 from llmlab.kernels.contract.rounding import Precision, Truth, summing
 
@@ -39,6 +39,10 @@ OP = Op(
         Case("softmax", "a row of -inf", (2, 3, 9), plant=(0, (0, 1), -inf)),
         Case(
             "softmax", "wide, mostly masked", (1, 2, 9001), plant=(0, (0, 1, slice(0, 8500)), -inf)
+        ),
+        *(
+            Case("softmax", name, (1, 2, VERY_LONG), plant=(0, (0, 1, at), 100), long=True)
+            for name, at in (("an early peak", 5), ("a late peak", -5))
         ),
     ),
     timed_cases=(Case("softmax", "8 × 4096 × 4096", (1, 8, 4096, 4096)),),

@@ -65,6 +65,9 @@ def attention(
 
     out = q.new_empty((batch, n_queries, heads, dim)).transpose(1, 2)  # as `attn_out` reads it
     tiles = _tiles(n_queries, dim, q.itemsize, runtime.capability(q.device))
+    if runtime.needs_huge_tiles(k.shape[2]):
+        tiles["KEYS"] = runtime.HUGE_TILE
+        tiles["QUERIES"] = 16 if n_queries <= 32 else 128
     with runtime.launching_on(q.device):
         kernels.attention[(batch * heads * -(-n_queries // tiles["QUERIES"]),)](
             *(out, q, k, v, padding, slopes),

@@ -32,6 +32,9 @@ def attend(
     splits = max(1, min(wanted, _MOST_SPLITS, k.shape[2] // _FEWEST_KEYS))
     parts = q.new_empty((batch, heads, splits, dim + 2), dtype=torch.float32)
     out = q.new_empty(q.shape)
+    tiles = _tiles(dims * q.itemsize, q.itemsize, runtime.capability(q.device))
+    if runtime.needs_huge_tiles(k.shape[2]):
+        tiles["KEYS"] = runtime.HUGE_TILE
     with runtime.launching_on(q.device):
         kernels.decode[(*grid, splits)](
             *(parts, q, k, v, padding, slopes),
@@ -40,7 +43,7 @@ def attend(
             DIM=dim,
             DIMS=dims,
             HEADS=_HEADS,
-            **_tiles(dims * q.itemsize, q.itemsize, runtime.capability(q.device)),
+            **tiles,
         )
         kernels.join_splits[(batch * heads,)](
             out, parts, splits, DIM=dim, DIMS=dims, SPLITS=_MOST_SPLITS

@@ -12,6 +12,7 @@ import torch
 
 from llmlab.kernels.requirements import import_problem
 
+HUGE_TILE = 2048  # keys
 _HOW = "set TRITON_INTERPRET=1 before Python starts"
 _NEW_NUMPY = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
 
@@ -43,6 +44,11 @@ def capability(device: torch.device) -> int:
         return 80
     card = _properties(device)
     return int(10 * card.major + card.minor)
+
+
+def needs_huge_tiles(n_keys: int) -> bool:
+    """The interpreter takes milliseconds for a tile of any size, so a GPU's would take minutes."""
+    return interpreting() and n_keys > HUGE_TILE
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError
+from llmlab.kernels.timing.workloads import Workload
 from llmlab.models.engine.engine import Engine, Move
 from llmlab.models.engine.weight_map import Weights
 from llmlab.models.generation.prompts import PromptLike
@@ -23,6 +24,7 @@ from llmlab.models.program.choices import choose_kernels, idle_words
 from llmlab.models.program.hooks import Hook, HookFn
 from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
+from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.placement.placement import Placement, devices_of, simulated_of
 from llmlab.placement.simulated import simulated_home
@@ -186,6 +188,11 @@ class Model:
         self._engine.change(lambda now: choose_kernels(now, spec, backend, op, blocks))
         if words := idle_words(self._engine.program, spec, backend, op, blocks):
             warnings.warn(words, stacklevel=2)
+
+    def _workload_(self, op: str) -> Workload:
+        """The protocol through which `llmlab.kernels.bench` learns this model's shapes."""
+        engine = self._engine
+        return workload_of(self.name, engine.spec, engine.last_program, engine.store.params, op)
 
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))

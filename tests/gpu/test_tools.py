@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import llmlab
+from llmlab.kernels.timing import clock
 from tests.support import UP, assert_logits_match, edit_weight, overflow_qk, plant, tiny, use
 
 PROMPT = ["hi", "hello"]
@@ -21,7 +22,7 @@ def test_no_tool_is_left_out():
     """A new public call fails here until a test below runs it on the cards."""
     tools = {name for name in llmlab.__all__ if inspect.isfunction(getattr(llmlab, name))}
     methods = {name for name, _ in inspect.getmembers(llmlab.Model, inspect.isfunction)}
-    kernels = set(llmlab.kernels.__all__) - {"Report", "backends", "eager"}
+    kernels = set(llmlab.kernels.__all__) - {"Benchmark", "Report", "backends", "eager"}
     assert {name for name in tools | methods | kernels if name[0] != "_"} | {"Lab"} == TRIED
 
 
@@ -106,11 +107,22 @@ def test_repairing(overflowing):
 
 
 @tries("survey", "check")
+@pytest.mark.usefixtures("short_cases")
 def test_surveying(spread):
     options = {"dtypes": "float16", "max_new_tokens": 2, "prompt": "hi", "progress": False}
     survey = llmlab.survey("llama", placements=[spread], **options)
     assert [cell.status for cell in survey.cells] == ["ok", "ok"]
     assert llmlab.kernels.check("sdpa", dtype="float32", device=spread["2"]).passed
+
+
+@tries("bench")
+def test_timing_a_kernel(model, spread, monkeypatch):
+    monkeypatch.setattr(clock, "FLUSH_BYTES", 1024)
+    model.place(spread)
+    result = llmlab.kernels.bench("sdpa", "attention", model=model, tokens=8)
+    assert (result.passed, result.device) == (True, spread["embed,0"])
+    assert result.table.seconds.notna().all()
+    assert llmlab.kernels.bench("eager", "add", tokens=8).dtype == "float16"
 
 
 @tries("plan", "to_device_map", "from_device_map", "to_llama_cpp")

@@ -1,0 +1,1 @@
+"""Times kernels beside each other: `llmlab.kernels.bench`."""

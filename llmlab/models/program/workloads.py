@@ -1,0 +1,33 @@
+"""The shapes and options with which a model calls an op, for `llmlab.kernels.bench`."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from llmlab.kernels.timing.workloads import Usage, Workload
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.program.program import Program, UnitProgram
+from llmlab.placement.units import Unit
+
+
+def workload_of(
+    name: str, spec: Spec, program: Program, roles: Mapping[Unit, Collection[str]], op: str
+) -> Workload:
+    """`roles` are the weights that each unit has. The dtype and device are the first block's."""
+    if op == "copy":  # it runs wherever the model is split
+        usages = [Usage("transfer", ((1, 1, spec.d_model),) * 2)]
+    else:
+        units = program.units.values()
+        usages = [usage for unit in units for usage in _usages(unit, roles[unit.unit], op)]
+    block = program.units[0]
+    return Workload(name, tuple(usages), block.dtype, block.device.compute.torch_device)
+
+
+def _usages(unit: UnitProgram, roles: Collection[str], op: str) -> Iterator[Usage]:
+    for local, node in unit.outline.nodes.items():
+        inner = node.site.axes == "scores"  # qk and scores are part of attention's one call
+        if node.site.op != op or (inner and op == "attention"):
+            continue
+        # The outline has every bias that a model could have, and this one may lack some.
+        absent = {argument for argument, role in node.weights.items() if role not in roles}
+        named = zip(node.op.arguments, node.shapes, strict=True)
+        shapes = tuple(() if argument in absent else shape for argument, shape in named)
+        yield Usage(local, shapes, {} if inner else node.options, unit.unit == "head")

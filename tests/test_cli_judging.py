@@ -46,7 +46,10 @@ def arrays(model):
 def test_compare_passes_fails_or_cannot_judge(model, run, capsys):
     command = ["compare", str(model.path), "--kernels", "eager", "--prompt", "ab"]
     assert main(command) == 0
-    assert "\nEvery op is within rounding. KL 0" in capsys.readouterr().out
+    assert (
+        "\nEvery op is within rounding on 2 tokens, with no decoding. KL 0"
+        in capsys.readouterr().out
+    )
 
     Path("mine.py").write_text(
         "import llmlab\nprint('noise')\nllmlab.kernels.register('add', 'mine')(lambda a, b: a - b)"

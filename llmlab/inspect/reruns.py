@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from llmlab.inspect.records.divergence import counted, mean_kl
+from llmlab.kernels.registry import Known
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.run import Run, Step
@@ -45,16 +46,21 @@ def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:
 
 class Trials:
     def __init__(
-        self, source: Snapshot, batches: Sequence[Batch], reference: Sequence[Tensor] | None
+        self,
+        source: Snapshot,
+        batches: Sequence[Batch],
+        reference: Sequence[Tensor] | None,
+        known: Known | None = None,
     ) -> None:
         """With no `reference`, a run need only be finite, and its KL is then zero."""
         self._source, self._batches, self._reference = source, batches, reference
+        self._known = known
         # A unit's outputs, by how it and all the units before it ran. The oldest go first.
         self._outputs: OrderedDict[Hashable, list[Tensor]] = OrderedDict()
 
     def kl(self, settings: Settings, others: Mapping[Unit, Snapshot] | None = None) -> float:
         """The mean KL, which is infinite if the run is not finite. `others` lend their units."""
-        program = Program(self._source.spec, settings)
+        program = Program(self._source.spec, settings, self._known)
         values: list[Tensor] = []
         prefix: tuple[Hashable, ...] = ()
         memory = HOST
@@ -67,7 +73,11 @@ class Trials:
                 values = self._outputs[prefix]
             else:
                 values = [memory.take(x) for x in values]  # where the unit before left them
-                own = program if source is self._source else Program(source.spec, settings)
+                own = (
+                    program
+                    if source is self._source
+                    else Program(source.spec, settings, self._known)
+                )
                 outputs = source.run_steps(own, unit, self._batches, values)
                 values = [HOST.take(x) for x in outputs]
                 if unit != "head":

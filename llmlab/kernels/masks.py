@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 
-def distances(n_queries: int, n_keys: int, device: torch.device) -> Tensor:
-    """Query position minus key position, `[queries, keys]`."""
+def distances(
+    n_queries: int, n_keys: int, device: torch.device, some: slice | None = None
+) -> Tensor:
+    """Query position minus key position, `[queries, keys]`, for all the queries or for `some`."""
     keys = torch.arange(n_keys, device=device, dtype=torch.int32)
-    return keys[n_keys - n_queries :, None] - keys
+    queries = keys[n_keys - n_queries :, None]
+    return (queries if some is None else queries[some]) - keys
 
 
 def visible(distance: Tensor, padding: Tensor | None, window: int | None) -> Tensor:

@@ -65,7 +65,8 @@ class Kernel:
         return f"lacks the option {', '.join(missing)}" if missing else None
 
 
-_kernels: dict[tuple[str, str], Kernel] = {}
+Known = dict[tuple[str, str], Kernel]  # by op and backend
+_kernels: Known = {}
 _revision = 0
 
 
@@ -149,8 +150,15 @@ def ops_of(backend: object) -> list[str]:
     return ops
 
 
-def candidates(op: str, choice: str) -> list[Kernel]:
+def known_now() -> Known:
+    """The kernels as they are registered now, for a result that runs the model again later."""
+    return dict(_kernels)
+
+
+def candidates(op: str, choice: str, known: Known | None = None) -> list[Kernel]:
     """The kernels to try for a choice, in order. An explicit choice has no fallback."""
+    if known and (op, choice) in known:
+        return [known[op, choice]]
     if not isinstance(choice, str) or choice != AUTO:
         return [find(op, choice)]
     return [_kernels[op, name] for name in _FASTEST_FIRST if (op, name) in _kernels]

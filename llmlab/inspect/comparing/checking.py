@@ -1,7 +1,6 @@
 """Judges a run whose tokens are known, a unit at a time, so that other work can go in between."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.comparing.examiner import Examiner
-from llmlab.inspect.comparing.merging import CallLog, can_merge, merged_batch
+from llmlab.inspect.comparing.log import Log
 from llmlab.inspect.comparing.references import default_reference
+from llmlab.inspect.comparing.window import Window, follows_on
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.records.record import StepRecord, batches_of
@@ -22,7 +22,7 @@ from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.forward.state import cache_values, new_states
 from llmlab.models.model import Model, engine_of, token_text_of
-from llmlab.models.program.events import Batch, Observer
+from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.models.weights.residency import Key
@@ -32,13 +32,6 @@ from llmlab.sizes import format_size
 
 _MOST_MERGED = 64  # decoding passes that are judged together
 _LEAST_DRIFT = 1e-4  # by which two runs of a unit may always differ, as a share of its output
-
-
-class _Window(NamedTuple):
-    """Passes that follow one another under the same settings."""
-
-    program: Program
-    batches: list[Batch]
 
 
 class Checking:
@@ -62,13 +55,16 @@ class Checking:
         self._model, self._pause, self._recorded = model, pause, recorded
         self._source = Snapshot(engine, live=True)
         self._states = new_states(engine.spec, limit)
-        self._reference = default_reference(engine, limit)
-        self._examiner = Examiner(
-            self._reference, token_text_of(model), lambda *_: pause(), every_fault=True
-        )
-        self.check = Check(n_tokens, faults=self._examiner.faults)
         self._windows = _windows(passes, engine.spec)  # those that are left
         self._n_windows = len(self._windows)
+        self._log, self._reference = Log(limit), default_reference(engine)
+        self._reference.reset(limit)
+        self._examiner = Examiner(
+            *(self._source, self._windows[0].program, self._reference, token_text_of(model)),
+            pause=pause,
+            every_fault=True,
+        )
+        self.check = Check(n_tokens, faults=self._examiner.faults)
         self._depth = 0  # of the next unit
         self._values: list[Tensor] = []  # its input in each pass of the window
 
@@ -92,38 +88,35 @@ class Checking:
     def advance(self) -> None:
         """Judge one more unit."""
         window, depth = self._windows[0], self._depth
-        whole, unit = merged_batch(window.batches), list(window.program.units.values())[depth]
+        whole, unit = window.merged(), list(window.program.units.values())[depth]
         if depth == 0:
-            self._examiner.begin(window.program, whole)
+            self._found = self._examiner.start(window)
             self._errors = Peaks.blank((len(window.program.units), *whole.fresh(whole.ids).shape))
         with engine_of(self._model).locked():
             self._values = self._run(window, unit.unit, self._values)
-        site, found = next(reversed(self._examiner.steps[-1].items()))
-        total = whole.fresh(found.errors.total).float()
+            self._examiner.examine(unit.unit, self._log.take(unit.unit))
+        site = next(s for s in reversed(unit.sites.values()) if s.part_of is None)
+        total = whole.fresh(self._found.sites[site.name].errors.total).float()
         self._errors.values[depth] = np.where(total.isfinite(), total, np.nan)
-        self._errors.sites[depth] = site
-        if self._recorded and next(reversed(unit.sites.values())).name == site:
-            self._match(window.batches, site, total)
+        self._errors.sites[depth] = site.name
+        if self._recorded and site is unit.last_site:
+            self._match(window.batches, site.name, total)
         self._depth += 1
         if unit.unit == "head":
             self._finish(self._windows.pop(0), whole)
 
-    def _run(self, window: _Window, unit: Unit, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _run(self, window: Window, unit: Unit, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One unit's outputs, on the CPU."""
-        program, batches = window
-        order = list(program.units)
+        program, order = window.program, list(window.program.units)
         before = program.units[order[max(order.index(unit) - 1, 0)]].device.compute
-        log = CallLog() if len(batches) > 1 else None
-        observer: Observer = log or self._examiner
-        held: dict[Key, Tensor] | None = {} if log else None
+        held: dict[Key, Tensor] | None = {} if window.batches[1:] else None
         outputs = []
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(window.batches):
             self._pause()
+            self._log.begin(program, batch)
             x = before.take(inputs[index]) if inputs else None
-            x = self._source.run(program, [unit], batch, x, self._states, observer, held)
+            x = self._source.run(program, [unit], batch, x, self._states, self._log, held)
             outputs.append(HOST.take(x))
-        if log:
-            log.play(self._examiner)
         if unit in self._states:
             self._states[unit].move(HOST)
         return outputs
@@ -141,8 +134,8 @@ class Checking:
             if self.check.differs is None and (distance > allowed).any():
                 self.check.differs = site
 
-    def _finish(self, window: _Window, whole: Batch) -> None:
-        wanted, check = self._reference.logits(), self.check
+    def _finish(self, window: Window, whole: Batch) -> None:
+        wanted, check = self._reference.logits, self.check
         assert wanted is not None
         logits = torch.cat(self._values, 1) if self._values[1:] else self._values[0]
         kl = kl_by_token(whole.fresh(logits), whole.fresh(wanted))
@@ -150,22 +143,22 @@ class Checking:
         by_step = (np.split(each, len(window.batches), -1) for each in self._errors)
         check.errors += map(Peaks, *by_step)
         check.checked = whole.past + whole.ids.shape[1]
-        self._examiner.steps.clear()
         self._depth, self._values = 0, []
 
 
-def _windows(passes: Sequence[tuple[Batch, Settings]], spec: Spec) -> list[_Window]:
-    windows: list[_Window] = []
+def _windows(passes: Sequence[tuple[Batch, Settings]], spec: Spec) -> list[Window]:
+    """The prompt has a window of its own, so that its faults are shown first."""
+    groups: list[tuple[Program, list[Batch]]] = []
     for batch, settings in passes:
-        if not windows or windows[-1].program.settings != settings:
-            windows.append(_Window(Program(spec, settings), [batch]))
+        if not groups or groups[-1][0].settings != settings:
+            groups.append((Program(spec, settings), [batch]))
             continue
-        program, batches = windows[-1]
-        if len(batches) < _MOST_MERGED and can_merge(batches[-1], spec) and can_merge(batch, spec):
+        program, batches = groups[-1]
+        if len(batches) < _MOST_MERGED and batches[-1].past and follows_on(batches[-1], batch):
             batches.append(batch)
         else:
-            windows.append(_Window(program, [batch]))
-    return windows
+            groups.append((program, [batch]))
+    return [Window(*group) for group in groups]
 
 
 def _distance(step: StepRecord, site: str, value: Tensor) -> Tensor:
@@ -194,7 +187,7 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
         )
         weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")
         needs.append(4 * weights + 3 * values)  # the reference's values, the model's, and copies
-    caches = 2 * 4 * sum(cache_values(spec, unit, rows, length) for unit in program.units)
+    caches = 3 * 4 * sum(cache_values(spec, unit, rows, length) for unit in program.units)
     need, available = max(needs) + caches * (len(batches) > 1), HOST.available()
     if need > available:
         raise OutOfMemoryError(

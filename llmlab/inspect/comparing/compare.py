@@ -3,25 +3,34 @@
 import math
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from llmlab.errors import LlmlabError
+from llmlab.errors import LlmlabError, whole_number
+from llmlab.inspect.comparing import scope
+from llmlab.inspect.comparing.against_trace import TotalErrors, TraceReference
 from llmlab.inspect.comparing.comparison import Comparison, as_comparison
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position
 from llmlab.inspect.comparing.examiner import Examiner
-from llmlab.inspect.comparing.references import LiveReference, TraceReference, open_reference
+from llmlab.inspect.comparing.live import LiveJudging
+from llmlab.inspect.comparing.references import LiveReference, open_reference
 from llmlab.inspect.comparing.rerun import Rerun
+from llmlab.inspect.judging.fault import Fault, SiteErrors
 from llmlab.inspect.onsets.onset import first_unabsorbed
-from llmlab.inspect.records.divergence import kl_by_token
+from llmlab.inspect.records.divergence import NOTABLE_KL, kl_by_token
+from llmlab.inspect.records.scope import edited_weights_note
 from llmlab.inspect.reruns import Trials, passes_of, unit_progress
 from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.tracing.tracing import check_model, extent, sampling_of
 from llmlab.inspect.wording import distinct
+from llmlab.kernels import registry
 from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.prompts import PromptLike
@@ -30,7 +39,6 @@ from llmlab.models.model import Model, engine_of, start_run, token_text_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
-from llmlab.placement.memory import HOST
 from llmlab.placement.placement import devices_of
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
@@ -51,52 +59,125 @@ def compare(
 
     The model runs greedily, unless `sampling` has `generate`'s options, and the reference is fed
     the same tokens. By default it is the same checkpoint in float32 with `eager`, read one unit at
-    a time. It may also be `Settings`, another model, a checkpoint, or a trace or its file; a trace
-    supplies the tokens, and gives only the total error at the sites that it kept.
+    a time. It may also be `Settings`, another model, a checkpoint, or a trace or its file. A trace
+    supplies the tokens, by default of all its steps, and gives only the total error at the sites
+    that it kept.
     """
     check_model("compare", model)
     engine, token_text = engine_of(model), token_text_of(model)
-    positions: list[Position] = []
-    wanted: list[Tensor] = []
-    options = sampling_of(sampling, "reference")
-    with start_run(model, prompt, max_new_tokens, options) as run:
-        other = open_reference(model, reference, run.cache_limit)
-        with unit_progress("compare", engine.spec, run) as reached, engine.locked():
-            examiner = Examiner(other, token_text, reached)
-            recorder = Recorder(engine.store, token_text, None, 0)  # it finds onsets
-            settings, program, source = model.settings, engine.program, Snapshot(engine, live=True)
-            for batch, logits in _passes(engine, run, other, _Both(recorder, examiner)):
-                recorder.flush()
-                if (theirs := other.logits()) is not None:
-                    wanted.append(HOST.take(theirs))
-                    positions += _positions(batch, logits, wanted[-1], token_text)
-    if not any(examiner.steps):
+    options, other = sampling_of(sampling, "reference"), open_reference(model, reference)
+    length = whole_number("max_new_tokens", max_new_tokens, 0)
+    if isinstance(other, TraceReference) and not length and other.n_steps > 1:
+        length = other.n_steps
+    found = _Found(token_text)
+    with start_run(model, prompt, length, options) as run, engine.locked():
+        settings, program, source = model.settings, engine.program, Snapshot(engine, live=True)
+        recorder = Recorder(engine.store, token_text, None, 0)  # it finds onsets
+        if isinstance(other, TraceReference):
+            _beside_trace(engine, run, other, recorder, found)
+        else:
+            lead = scope.other_tokens(prompt, run.prompt, other, token_text)
+            examiner = Examiner(source, program, other, token_text)
+            _beside_run(engine, run, other, recorder, examiner, found)
+
+    batches, positions = found.batches, found.positions
+    kls = [position.kl for position in positions] or [math.nan]
+    record = ComparisonRecord(
+        first=found.first,
+        kl=math.inf if math.inf in kls else statistics.fmean(kls),
+        top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
+        title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
+        steps=found.steps,
+        spans=[(batch.past, batch.ids.shape) for batch in batches],
+        positions=positions,
+        run_blame=None,
+        clear=scope.all_clear(batches),
+        onset=first_unabsorbed(recorder.tracker.onsets),
+        values=Rerun(source, program, other, batches, found.steps).values,
+        texts=_texts(batches, token_text),
+        n_blocks=engine.spec.n_blocks,
+    )
+    if isinstance(other, TraceReference):
+        return as_comparison(record)
+
+    wanted, notes, arises = found.wanted, list[str](), ""
+    if record.first is None and record.onset is None:
+        if other.source.store.overlay is source.store.overlay and (
+            note := edited_weights_note(model)
+        ):
+            notes.append(note.rstrip("."))
+        notes += scope.unseen_config(program, source.spec, other.source.spec)
+        notes += scope.blind_spots(found.steps)
+        if NOTABLE_KL < record.kl < math.inf:
+            arises = scope.where_it_arises(record.kl, program, found.steps, wanted, batches)
+    if lead:
+        warnings.warn(f"{lead}.", stacklevel=2)
+    blame = partial(_blame, source, settings, other, batches, wanted, registry.known_now())
+    return as_comparison(
+        replace(record, run_blame=blame, notes=tuple(notes), lead=lead, arises=arises)
+    )
+
+
+@dataclass
+class _Found:
+    """What a run beside the reference has shown. It fills pass by pass."""
+
+    token_text: Callable[[int], str]
+    first: Fault | None = None
+    steps: Sequence[Mapping[str, SiteErrors]] = ()
+    batches: list[Batch] = field(default_factory=list)
+    wanted: list[Tensor] = field(default_factory=list)  # the reference's logits, if it has them
+    positions: list[Position] = field(default_factory=list)
+
+    def add(self, batch: Batch, logits: Tensor, wanted: Tensor | None) -> None:
+        self.batches.append(batch)
+        if wanted is not None:
+            self.wanted.append(wanted)
+            self.positions += _positions(batch, logits, wanted, self.token_text)
+
+
+def _beside_run(
+    engine: Engine,
+    run: Run,
+    other: LiveReference,
+    recorder: Recorder,
+    examiner: Examiner,
+    found: _Found,
+) -> None:
+    context, (_, length) = other.source.spec.context, extent(run)
+    if context is not None and length > context:
+        raise LlmlabError(
+            f"This run takes in {length} tokens, and the context length of {other.name} is "
+            f"{context}. Use a shorter prompt, or fewer new tokens."
+        )
+    run.history.include(other.source.spec)
+    other.reset(run.cache_limit)
+    total = (engine.spec.n_blocks + 2) * max(run.max_new_tokens, 1)
+    with progress_line("compare", " units", total=total) as tick:
+        judging = LiveJudging(examiner, other, recorder, run.cache_limit, tick, found.add)
+        deque(passes_of(run, partial(run.forward, observer=judging)), maxlen=0)
+        judging.flush()
+    other.reset(0)  # the result keeps the reference, but not its caches
+    found.first, found.steps = next(iter(examiner.faults), None), judging.steps
+
+
+def _beside_trace(
+    engine: Engine, run: Run, other: TraceReference, recorder: Recorder, found: _Found
+) -> None:
+    logits = engine.program.units["head"].last_site.name
+    with unit_progress("compare", engine.spec, run) as reached:
+        errors = TotalErrors(other, reached)
+        for batch in other.batches(run.next_batch(), run.max_new_tokens, engine.spec):
+            found.add(
+                batch, run.forward(batch, _Both(recorder, errors)), other.value(logits, batch)
+            )
+            recorder.flush()
+    found.steps = errors.steps
+    if not any(errors.steps):
         raise LlmlabError(
             "The model has none of the sites that this trace kept. Apply the trace's settings, or "
             'trace again with keep=["*.resid_post", "logits"].'
         )
-
-    blame = None
-    if isinstance(other, LiveReference):
-        blame = partial(
-            _blame, source, settings, other.source, other.settings, examiner.batches, wanted
-        )
-    kls = [position.kl for position in positions] or [math.nan]
-    record = ComparisonRecord(
-        first=next(iter(examiner.faults), None),
-        kl=math.inf if math.inf in kls else statistics.fmean(kls),
-        top1=statistics.fmean(p.top1 for p in positions) if positions else math.nan,
-        title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
-        steps=examiner.steps,
-        spans=[(batch.past, batch.ids.shape) for batch in examiner.batches],
-        positions=positions,
-        run_blame=blame,
-        onset=first_unabsorbed(recorder.tracker.onsets),
-        values=Rerun(source, program, other, examiner.batches, examiner.steps).values,
-        texts=_texts(examiner.batches, token_text),
-        n_blocks=engine.spec.n_blocks,
-    )
-    return as_comparison(record)
 
 
 class _Both(Observer):
@@ -116,25 +197,6 @@ class _Both(Observer):
     def replaced(self, call: Call, value: Tensor) -> None:
         for observer in self._observers:
             observer.replaced(call, value)
-
-
-def _passes(
-    engine: Engine, run: Run, other: LiveReference | TraceReference, observer: Observer
-) -> Iterator[tuple[Batch, Tensor]]:
-    """Each of the model's passes and its logits. A trace supplies the tokens."""
-    forward = partial(run.forward, observer=observer)
-    if isinstance(other, LiveReference):
-        context = other.source.spec.context
-        _, length = extent(run)
-        if context is not None and length > context:
-            raise LlmlabError(
-                f"This run takes in {length} tokens, and the context length of {other.name} is "
-                f"{context}. Use a shorter prompt, or fewer new tokens."
-            )
-        run.history.include(other.source.spec)
-        return ((step.batch, step.logits) for step in passes_of(run, forward))
-    batches = other.batches(run.next_batch(), run.max_new_tokens, engine.spec)
-    return ((batch, forward(batch)) for batch in batches)
 
 
 def _positions(
@@ -173,13 +235,13 @@ def _texts(batches: Sequence[Batch], token_text: Callable[[int], str]) -> list[l
 def _blame(
     source: Snapshot,
     settings: Settings,
-    other: Snapshot,
-    theirs: Settings,
+    other: LiveReference,
     batches: Sequence[Batch],
     wanted: Sequence[Tensor],
+    known: registry.Known,
 ) -> tuple[float, dict[Unit, float]]:
     """The KL as it is, and with each unit in turn taken from the reference."""
-    trials = Trials(source, batches, wanted)
+    trials, theirs = Trials(source, batches, wanted, known), other.settings
     with progress_line("blame", " runs", total=1 + len(settings.dtypes)) as tick:
         tick("as it is")
         before, after = trials.kl(settings), {}
@@ -189,5 +251,5 @@ def _blame(
             mixed = mixed.with_placement({unit: devices_of(theirs.placement)[unit]})
             for op, choices in theirs.kernels.items():
                 mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
-            after[unit] = trials.kl(mixed, {unit: other})
+            after[unit] = trials.kl(mixed, {unit: other.source})
     return before, after

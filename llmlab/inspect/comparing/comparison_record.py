@@ -55,6 +55,8 @@ class ComparisonRecord:
     # the reference. It is None when the reference is a trace, which cannot be run.
     run_blame: Callable[[], tuple[float, dict[Unit, float]]] | None
     clear: str = "Every op is within rounding"  # the verdict if nothing is wrong
+    lead: str = ""  # a difference that no op shows. It comes first, and rules out an all-clear
+    arises: str = ""  # where a large KL comes from, if no op is to blame
     # Given a site, row and token: the run's values and the right ones, each [heads or 1, width].
     values: Callable[[str, int, int], tuple[torch.Tensor, torch.Tensor]] | None = None
     texts: Sequence[Sequence[str]] = ()  # the text of each token, by row
@@ -63,7 +65,7 @@ class ComparisonRecord:
     @property
     def passed(self) -> bool:
         near = not self.positions or self.kl <= self._most_kl
-        return self.first is None and self.onset is None and self.judged and near
+        return not self.failed and self.judged and near
 
     @cached_property
     def table(self) -> "pd.DataFrame":
@@ -133,7 +135,8 @@ class ComparisonRecord:
     @property
     def failed(self) -> bool:
         """Something is wrong. With too little to go on, a run has neither failed nor passed."""
-        return self.first is not None or self.onset is not None or self.kl > self._most_kl
+        found = self.first is not None or self.onset is not None or bool(self.lead)
+        return found or self.kl > self._most_kl
 
     @property
     def colour(self) -> str:
@@ -142,6 +145,12 @@ class ComparisonRecord:
         return colours.GREEN if self.passed and not self.kl > NOTABLE_KL else colours.ORANGE
 
     def headline(self) -> str:
+        if not self.lead:
+            return self._about_ops()
+        clear = self.first is None and self.onset is None and self.kl <= NOTABLE_KL
+        return f"{self.lead}. {'On those, no op is at fault' if clear else self._about_ops()}"
+
+    def _about_ops(self) -> str:
         figures = f"KL {self.kl:.2g}, top-1 agreement {self.top1:.0%}"
         finite = math.isfinite(self.kl) or not self.positions
         if (failure := self.first or self.onset) is not None:
@@ -169,7 +178,8 @@ class ComparisonRecord:
             return f"{start}, as its roundings explain: {self._cost_words()}. No op is to blame"
         more = ", more than its roundings explain" * bool(self.costs)
         ours = any(each.device for each in self.steps[0].values())  # else another engine's run
-        return f"{start}{more}, and no op is to blame" + "; .blame shows which unit matters" * ours
+        where = f". {self.arises}" if self.arises else "; .blame shows which unit matters" * ours
+        return f"{start}{more}, and no op is to blame{where}"
 
     def _unjudged_words(self) -> str:
         if self.run_blame is None:

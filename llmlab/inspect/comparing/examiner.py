@@ -1,218 +1,265 @@
-"""The observer behind `compare`: it judges every op as the model runs."""
+"""Judges the ops of a logged run against a reference, a unit and a window of passes at a time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
-from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.references import LiveReference, TraceReference
-from llmlab.inspect.judging.errors import Errors, judge, total_only
-from llmlab.inspect.judging.fault import Fault, FaultCause, SiteErrors, unit_of
-from llmlab.inspect.judging.opcall import op_call, op_output
+from llmlab.inspect.comparing import causes
+from llmlab.inspect.comparing.calls import Logged, Side, UnitCalls
+from llmlab.inspect.comparing.causes import Reason
+from llmlab.inspect.comparing.log import UnitLog
+from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.window import Window
+from llmlab.inspect.comparing.window_errors import WindowErrors
+from llmlab.inspect.judging.errors import Errors, judge, relative_error
+from llmlab.inspect.judging.fault import Fault, unit_of
 from llmlab.inspect.judging.saved_calls import Case
-from llmlab.inspect.records import stats
 from llmlab.inspect.replaying.calls import explain_call
-from llmlab.inspect.reruns import Reached
 from llmlab.inspect.wording import percent, token_words
-from llmlab.kernels.contract.call import OpCall
-from llmlab.kernels.ops import OPS
-from llmlab.kernels.ops.attention import visibility
-from llmlab.models.program.events import Batch, Call, Observer
-from llmlab.models.program.program import Program
+from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.kernels.registry import OURS
+from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.sites import Site
+from llmlab.models.engine.private import Snapshot
+from llmlab.models.program.events import Batch
+from llmlab.models.program.program import Program, UnitProgram
 from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
 
-_WHY: dict[FaultCause, str] = {
-    "hook": "a hook changed it",
-    "weights": "its weights differ from the reference's",
-    "config": "its tables or options differ from the reference's, so compare the two configs",
-    "overflow": "it overflows {dtype}, as eager does",
-    "transfer": "the transfer changed it",
-    "kernel": "the {op} kernel is at fault",
-}
+# The rounding rules allow for values that are too small for the dtype. Losing them is a fault only
+# if the op is off by this much, and its unit's output is further from the reference by this much.
+_LOST, _HARM = 0.02, 0.01
 
 
-class Examiner(Observer):
+class _Suspect(NamedTuple):
+    """A site that is wrong in some of a stretch of passes."""
+
+    site: Site
+    passes: slice
+    errors: Errors
+    reason: Reason | None = None  # if it is known already
+
+
+class Examiner:
     """`faults` has the first, with its call. With `every_fault` it has the first of each unit, op
-    and cause instead, and no calls.
+    and cause instead, and no calls. `pause` is called before each op is judged.
     """
 
     def __init__(
         self,
-        reference: LiveReference | TraceReference,
+        source: Snapshot,
+        program: Program,
+        reference: LiveReference,
         token_text: Callable[[int], str],
-        reached: Reached,
         *,
+        pause: Callable[[], None] = lambda: None,
         every_fault: bool = False,
     ) -> None:
-        self.steps: list[dict[str, SiteErrors]] = []
-        self.batches: list[Batch] = []
+        """Make it before the run, under whose `program` it notes the state of the weights."""
         self.faults: list[Fault] = []
-        self._every_fault = every_fault
-        self._reference, self._token_text, self._reached = reference, token_text, reached
-        self._before_hooks: Tensor | None = None
-        self._scores: Tensor | None = None  # as the current attention kernel reported them
+        self._source, self._reference, self._token_text = source, reference, token_text
+        self._pause, self._every_fault = pause, every_fault
+        self._order = {unit: depth for depth, unit in enumerate(program.units)}
+        self._prompt: Batch | None = None
+        self._written_earlier = {
+            param
+            for unit in program.units.values()
+            for site in _with_users_kernels(unit)
+            for param in causes.written_over(self._model(unit), site)
+        }
 
-    def begin(self, program: Program, batch: Batch) -> None:
-        self._program, self._batch = program, batch
-        self._parts: dict[str, SiteErrors] = {}  # sums that have no site, by the site they lead to
-        self.steps.append({})
-        self.batches.append(batch)
-        self._reference.start(batch)
+    def start(self, window: Window) -> WindowErrors:
+        """Its units must then be examined in order. They fill what this returns."""
+        self._window, self._errors = window, WindowErrors(window)
+        self._prompt = self._prompt or window.batches[0]
+        self.output: Tensor | None = None  # of the latest unit, for all the window's tokens
+        self._drift = torch.zeros(window.merged().ids.shape, device="cpu")  # of that output
+        self._reference.start(window)
+        return self._errors
 
-    def computed(self, call: Call, hooked: bool) -> None:
-        self._reached(call, self._batch)
-        if hooked:  # a hook may write in place
-            self._before_hooks = HOST.take(call.output)
-        else:
-            self._examine(call, call.output, call.output)
+    def examine(self, unit: Unit, log: UnitLog) -> None:
+        calls = UnitCalls(self._window, self._window.program.units[unit], log, self.output)
+        names = {name for entries in log.passes for name in entries}
+        with self._reference.running(unit, names) as (theirs, wanted):
+            self.output, before = calls.output, self._drift
+            self._drift = relative_error(self.output, wanted[calls.unit.last_site.local])
+            harmed = self._drift > 2 * before + _HARM
+            suspects = [
+                suspect
+                for passes in calls.stretches()
+                for site in calls.sites(passes)
+                for suspect in self._judge(
+                    calls, calls.logged(site, passes), theirs, wanted, harmed
+                )
+            ]
+            suspects += self._unseen_writes(calls, suspects)
+            for suspect in sorted(suspects, key=self._first_pass):
+                self._report(calls, suspect, theirs)
 
-    def replaced(self, call: Call, value: Tensor) -> None:
-        assert self._before_hooks is not None
-        self._examine(call, self._before_hooks, value)
-        self._before_hooks = None
+    def _judge(
+        self,
+        calls: UnitCalls,
+        logged: Logged,
+        theirs: Side,
+        wanted: Mapping[str, Tensor],
+        harmed: Tensor,
+    ) -> Iterator[_Suspect]:
+        self._pause()
+        site, passes, window = logged.site, logged.passes, self._window
+        tokens, idle = window.tokens(passes), window.merged(passes).idle
+        call, right = calls.completed(logged, theirs), wanted.get(site.local)
+        if right is not None:
+            right = calls.unsplit(site, right)[..., tokens, : logged.value.shape[-1]]
+        errors = judge(call, logged.value, right).without(idle)
+        found = [_Suspect(site, passes, errors)]
 
-    def _examine(self, call: Call, computed: Tensor, value: Tensor) -> None:
-        site, reference = call.site, self._reference
-        wanted = reference.value(site)
-        if wanted is not None and wanted.shape != value.shape:
-            raise LlmlabError(
-                f"{site.name} has the shape {list(value.shape)} here and {list(wanted.shape)} in "
-                "the reference. Give a reference with the same architecture."
-            )
-        if isinstance(reference, TraceReference):
-            if wanted is not None:
-                seen = stats.cells_of(value, call, self._batch).counted
-                errors = total_only(value.cpu(), wanted, None if seen is None else seen.cpu())
-                self._record(call, site.op, errors)
+        lost = (errors.own > _LOST) & (errors.excess <= 1) & harmed[:, tokens]
+        if call.op not in ("attention", "softmax") and lost.any():
+            strict = judge(call, logged.before_hooks, underflow=False)
+            if (lost := lost & (strict.excess > 1)).any():
+                strict = errors._replace(limit=torch.where(lost, strict.limit, torch.inf))
+                reason = causes.of_underflow(logged, call, self._model(calls.unit))
+                found.append(_Suspect(site, passes, strict, reason))
+        for change in reversed(calls.log.changes):
+            if change.site is site and passes.start <= change.in_pass < passes.stop:
+                sizes = torch.zeros_like(errors.own)
+                within = window.tokens(slice(change.in_pass, change.in_pass + 1))
+                sizes[:, within.start - tokens.start : within.stop - tokens.start] = change.size
+                exact = errors._replace(own=sizes, limit=torch.zeros_like(sizes)).without(idle)
+                # It comes first, since a cache that is wrong makes attention seem wrong too.
+                found.insert(0, _Suspect(site, passes, exact, causes.of_change(change)))
+        for suspect in found:
+            errors = errors.worse(suspect.errors)
+        self._errors.add(calls.unit, logged, errors)
+        yield from (suspect for suspect in found if suspect.errors.excess.max() > 1)
+
+    def _unseen_writes(self, calls: UnitCalls, seen: list[_Suspect]) -> list[_Suspect]:
+        """A kernel that writes to its weight after using it spoils only later passes."""
+        model, last, found = self._model(calls.unit), len(self._window.batches) - 1, []
+        for site in _with_users_kernels(calls.unit):
+            params = set(causes.written_over(model, site)) - self._written_earlier
+            if params and all(suspect.site is not site for suspect in seen):
+                logged = calls.logged(site, slice(last, last + 1))
+                call = calls.completed(logged, model)
+                reason = causes.of_written_weights(model, site, call, list(params), ())
+                unknown = torch.full(self._window.batches[last].ids.shape, torch.nan, device="cpu")
+                found.append(_Suspect(site, logged.passes, Errors(*[unknown] * 4), reason))
+        return found
+
+    def _first_pass(self, suspect: _Suspect) -> int:
+        """Within the window."""
+        wrong = (suspect.errors.excess > 1).any(0).nonzero()
+        token = int(wrong[0]) if len(wrong) else 0
+        return self._window.pass_of(self._window.tokens(suspect.passes).start + token)
+
+    def _report(self, calls: UnitCalls, suspect: _Suspect, theirs: Side) -> None:
+        window, index = self._window, self._first_pass(suspect)
+        is_first = not self.faults or window.batches[index].step < self.faults[0].step
+        if not is_first and not self._every_fault:
             return
-
-        if site.holds == "scores":
-            self._scores = value
-        elif site.holds == "pattern":
-            call = self._answerable(call, computed)
-        ours = op_call(call) if site.op else OpCall("", (computed.cpu(),), {}, call.unit.dtype)
-        theirs = reference.restate(ours, site)
-        wanted = None if wanted is None else op_output(ours, wanted)
-        errors = self._record(call, ours.op, judge(theirs, op_output(ours, value), wanted))
-        if (self._every_fault or not self.faults) and errors.excess.max() > 1:
-            new = self._fault(call, ours, theirs, op_output(ours, computed), errors)
-            key = unit_of(new), new.op, new.cause
-            if all((unit_of(f), f.op, f.cause) != key for f in self.faults):
-                self.faults.append(new)
-
-    def _answerable(self, call: Call, pattern: Tensor) -> Call:
-        """An attention kernel answers for what it does to the scores after it reports them."""
-        reported, self._scores = self._scores, None
-        if reported is None or call.reported.get("scores") is reported:
-            return call
-        if judge(op_call(call), pattern.cpu()).excess.max() > 1:  # the softmax is at fault
-            return call
-        backend = call.unit.kernel("attention").backend
-        return replace(call, backend=backend, reported={**call.reported, "scores": reported})
-
-    def _record(self, call: Call, op: str | None, errors: Errors) -> Errors:
-        site, unit, idle = call.site, call.unit, self._batch.idle
-        if idle is not None:
-            errors = Errors(*(x.masked_fill(idle, torch.nan) for x in errors))
-        shown = self._program.sites[site.shown_as]
-        found = SiteErrors(
-            shown, op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype), errors
-        )
-        if site.part_of in self.steps[-1]:  # a step that comes after its site, as a clamp does
-            self._parts[shown.name], found = found, self.steps[-1][shown.name]
-        elif site.part_of is not None:
-            self._parts[site.part_of] = found
-            return errors
-        part = self._parts.pop(shown.name, None)
-        if part is not None and part.errors.excess.max() > found.errors.excess.max():
-            found = part._replace(
-                errors=found.errors._replace(own=part.errors.own, limit=part.errors.limit)
-            )
-        self.steps[-1][shown.name] = found
-        return errors
+        logged = calls.logged(suspect.site, slice(index, index + 1))
+        tokens, start = window.tokens(logged.passes), window.tokens(suspect.passes).start
+        errors = Errors(*(x[:, tokens.start - start : tokens.stop - start] for x in suspect.errors))
+        fault = self._fault(calls, logged, errors, suspect.reason, theirs, explain=is_first)
+        key = unit_of(fault), fault.op, fault.cause
+        if not self._every_fault:
+            self.faults[:] = [fault]
+        elif all((unit_of(f), f.op, f.cause) != key for f in self.faults):
+            self.faults.append(fault)
+            self.faults.sort(key=lambda each: (each.step, self._order[unit_of(each)]))
 
     def _fault(
-        self, call: Call, ours: OpCall, theirs: OpCall, computed: Tensor, errors: Errors
+        self,
+        calls: UnitCalls,
+        logged: Logged,
+        errors: Errors,
+        known: Reason | None,
+        theirs: Side,
+        *,
+        explain: bool,
     ) -> Fault:
-        batch, flagged = self._batch, errors.excess > 1
-        token, row = flagged.T.nonzero()[0].tolist()
+        unit, batch, flagged = calls.unit, self._window.merged(logged.passes), errors.excess > 1
+        token, row = flagged.T.nonzero()[0].tolist() if flagged.any() else (0, 0)
         own, limit = float(errors.own[row, token]), float(errors.limit[row, token])
-        cause = _cause(ours, theirs, computed, (row, token), own)
-        site = self._program.sites[call.site.shown_as]
-        dtype, count = dtype_name(call.unit.dtype), int(flagged.sum())
-        step = batch.step + (token if batch.past else 0)  # decoding passes may have been merged
+        model, site = self._model(unit), self._window.program.sites[logged.site.shown_as]
+        earlier = self._written_earlier
+        reason = known or causes.of_error(calls, logged, (row, token), model, theirs, earlier)
 
-        where = token_words(batch, row, token, self._token_text)
-        if count > 1:
-            where += f" (and {count - 1} more)"
-        actor = f"{call.backend} " if call.backend and cause != "hook" else ""
-        explanation = None
-        if cause in ("kernel", "config", "weights") and math.isfinite(own) and not self.faults:
-            assert isinstance(self._reference, LiveReference)
-            node = self._reference.node(call.site)
-            rotary = node.rotary if node else None
+        explanation, count = None, int(flagged.sum())
+        if explain and reason.explainable and math.isfinite(own):
+            assert self._prompt is not None
+            node, call = theirs.node(logged.site), calls.completed(logged, theirs)
+            rotary, output = node.rotary if node else None, logged.before_hooks
             explanation = explain_call(
-                theirs, call.site, computed, flagged, batch, rotary, self.batches[0]
+                call, logged.site, output, flagged, batch, rotary, self._prompt
             )
-        explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
-        size = f"off by {percent(own)}, where rounding explains {explained}"
-        sentence = (
-            f"Wrong at {site.name}, step {step}, {where}, {actor}on "
-            f"{call.unit.device.label}: {size if math.isfinite(own) else 'not finite'}; "
-            + _WHY[cause].format(op=ours.op, dtype=dtype)
-            + (f"; {explanation}" if explanation else "")
+        where = token_words(batch, row, token, self._token_text)
+        where += f" (and {count - 1} more)" * (count > 1)
+        actor = f"{logged.backend} " * (
+            bool(logged.backend) and reason.cause not in ("hook", "cache")
         )
+        sentence = (
+            f"Wrong at {site.name}, step {batch.step}, {where}, {actor}on {unit.device.label}: "
+            + "; ".join(filter(None, [_size(own, limit), reason.words, str(explanation or "")]))
+        )
+        saves = reason.cause not in ("hook", "cache") and not self._every_fault
         return Fault(
-            step=step,
+            step=batch.step,
             block=site.block,
             site=site.name,
-            op=ours.op or None,
-            backend=call.backend,
-            device=call.unit.device.name,
-            dtype=dtype,
+            op=logged.call.op or None,
+            backend=logged.backend,
+            device=unit.device.name,
+            dtype=dtype_name(unit.dtype),
             row=row,
             token=batch.past + token,
             count=count,
             own=own,
             limit=limit,
-            cause=cause,
+            cause=reason.cause,
             explanation=explanation,
-            _unit=call.site.unit,
+            _unit=logged.site.unit,
             _sentence=sentence,
-            _case=None if cause == "hook" or self._every_fault else Case.of(call, batch),
+            _case=_case(calls, logged, model, batch) if saves else None,
         )
 
-
-def _cause(
-    ours: OpCall, theirs: OpCall, computed: Tensor, at: tuple[int, int], own: float
-) -> FaultCause:
-    """Clears the suspects one by one. `computed` is the kernel's output, before any hook."""
-    if judge(theirs, computed).excess[at] <= 1:
-        return "hook"
-    if ours.op == "embedding":
-        fits = theirs.args[0][at].to(ours.dtype).isfinite().all()
-        return "weights" if fits else "overflow"
-    if judge(ours, computed).excess[at] <= 1:  # right for what it was given
-        op = OPS[ours.op]
-        weights = [theirs.args[i] for i in op.places("weight") if theirs.args[i] is not None]
-        if not all(weight.to(ours.dtype).isfinite().all() for weight in weights):
-            return "overflow"
-        same_numbers = all(ours.args[i] == theirs.args[i] for i in op.places("number"))
-        return "weights" if weights and same_numbers else "config"
-    if not math.isfinite(own) and not _eager_is_finite(ours, at):
-        return "overflow"
-    return "transfer" if ours.op == "copy" else "kernel"
+    def _model(self, unit: UnitProgram) -> Side:
+        load = partial(_load, self._source, unit.dtype)
+        return Side(self._source, unit, unit.dtype, load)
 
 
-def _eager_is_finite(call: OpCall, at: tuple[int, int]) -> bool:
-    row, token = at
-    one, tokens = call.whole().row(row), slice(token, token + 1)
-    if call.result not in ("qk", "scores"):
-        return bool(OPS[call.op].plain(one, tokens).isfinite().all())
-    # The softmax could absorb what went wrong, so it is this result that counts.
-    values = OPS[call.op].plain(replace(one, result=call.result), tokens)
-    return bool((values.isfinite() | ~visibility(one, tokens)[1]).all())
+def _load(source: Snapshot, dtype: torch.dtype, param: Param) -> Tensor:
+    return source.store.load(param, HOST, dtype)
+
+
+def _with_users_kernels(unit: UnitProgram) -> list[Site]:
+    """The sites at which a user's kernel is given weights."""
+    return [
+        site
+        for site in unit.sites.values()
+        if site.op in unit.bindings and unit.kernel(str(site.op)).backend not in OURS
+        if (node := unit.outline.nodes.get(site.local)) and node.weights
+    ]
+
+
+def _size(own: float, limit: float) -> str:
+    if not math.isfinite(own):
+        return "" if math.isnan(own) else "not finite"
+    explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
+    return f"off by {percent(own)}, where rounding explains {explained}"
+
+
+def _case(calls: UnitCalls, logged: Logged, model: Side, batch: Batch) -> Case | None:
+    """The kernel's call, to be saved."""
+    if logged.call.op not in KERNEL_OPS:
+        return None
+    call = calls.completed(logged, model).whole().mapped(HOST.take)
+    strides = calls.log.passes[logged.passes.start][logged.site.name].strides
+    named = zip(KERNEL_OPS[call.op].arguments, strides, strict=False)
+    layouts = {name: each for name, each in named if each and call.op != "softmax"}
+    return Case(call, layouts, batch.idle)

@@ -1,30 +1,36 @@
-"""What a model is compared with: a run that is made beside it, or a trace."""
+"""The run that a model is compared with. It is made a unit at a time, once the tokens are known."""
 
 import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect import archive
-from llmlab.inspect.records.record import batches_of
+from llmlab.inspect.comparing.against_trace import TraceReference
+from llmlab.inspect.comparing.calls import Side
+from llmlab.inspect.comparing.configs import differing_keys
+from llmlab.inspect.comparing.window import Window
+from llmlab.inspect.tracing.keeping import join
 from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
-from llmlab.inspect.tracing.trace_record import TraceRecord
-from llmlab.kernels import positions
-from llmlab.kernels.contract.call import OpCall
-from llmlab.models.architecture.outline import Node
+from llmlab.models.architecture.layout import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.engine.chunking import in_chunks
 from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.state import new_states
+from llmlab.models.forward.state import State, new_states
 from llmlab.models.load import load
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.program.hooks import hooks_by_site
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
+from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
@@ -32,127 +38,112 @@ from llmlab.placement.units import Unit
 _MOST_PADDING = 128  # rows that a GGUF converter may have cut from a vocabulary
 
 
-class LiveReference(Observer):
-    """Runs one unit ahead of the model, and holds only that unit's weights and values."""
+class LiveReference:
+    """It holds one unit's weights and values at a time, and its own KV caches."""
 
-    def __init__(self, name: str, source: Snapshot, settings: Settings, limit: int) -> None:
-        self.name, self.source, self.settings = name, source, settings
-        self._program = Program(source.spec, settings)
-        self._states = new_states(source.spec, limit)
-        self._unit: Unit | None = None
-        self._x: Tensor | None = None
-        self._values: dict[str, Tensor] = {}
-        self._held: dict[Key, Tensor] = {}
+    def __init__(
+        self, name: str, source: Snapshot, settings: Settings, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self.name, self.source, self.settings, self.tokenizer = name, source, settings, tokenizer
+        self.program = Program(source.spec, settings)
+        self._plain = _is_plain(self.program)
+        self.reset(0)
 
-    def start(self, batch: Batch) -> None:
-        self._batch, self._unit, self._x = batch, None, None
+    def reset(self, limit: int) -> None:
+        """Forget the run so far. `limit` is the most tokens of the next, or 0 for a single pass."""
+        self._states: dict[Unit, State] = new_states(self.source.spec, limit)
+        self._inputs: list[Tensor | None] = []
+        self.logits: Tensor | None = None  # of the latest window, once its head has run
 
-    def value(self, site: Site) -> Tensor | None:
-        """`None` where the reference has fused the site away."""
-        if site.unit != self._unit:
-            self._unit, self._held = site.unit, {}
-            self._values = {} if self._x is None else {"transfer": self._x}
-            self._x = self.source.run(
-                self._program, [site.unit], self._batch, self._x, self._states, self, self._held
+    def start(self, window: Window) -> None:
+        self._passes = self._passes_of(window)
+        self._inputs, self.logits = [None] * len(self._passes), None
+
+    @contextmanager
+    def running(
+        self, unit: Unit, names: Collection[str]
+    ) -> Iterator[tuple[Side, Mapping[str, Tensor]]]:
+        """Run the next unit. Gives its weights, and the values of these sites by local name."""
+        held: dict[Key, Tensor] = {}
+        keeper, bound = _Keeper(names), self.program.units[unit]
+        whole = {*names, *hooks_by_site(self.source.hooks, self.program, strict=False)}
+        given = [x.cpu() for x in self._inputs if x is not None]
+        for index, batch in enumerate(self._passes):
+            # Score matrices that nobody looks at are never held whole.
+            program = in_chunks(self.program, batch, whole, None) if self._plain else self.program
+            x = self._inputs[index]
+            self._inputs[index] = self.source.run(
+                program, [unit], batch, x, self._states, keeper, held
             )
-        return self._values.get(site.local)
+        values = {"transfer": torch.cat(given, 1)} if given else {}
+        values |= {site.local: join(site, parts) for site, parts in keeper.parts.items()}
+        if unit == "head":
+            self.logits, self._inputs = values[bound.last_site.local], []
+        del keeper, given
+        try:
+            yield self.side(unit, held), values
+        finally:
+            held.clear()
 
-    def logits(self) -> Tensor | None:
-        self._values, self._held = {}, {}
-        return self._x
+    def side(self, unit: Unit, held: Mapping[Key, Tensor]) -> Side:
+        """In float32, whatever the dtype in which the reference runs."""
 
-    def node(self, site: Site) -> Node | None:
-        """How the reference computes a site. A transfer has no node."""
-        return self._program.units[site.unit].outline.nodes.get(site.local)
+        def weight(param: Param) -> Tensor:
+            key = Key(param, HOST, torch.float32)
+            return held[key] if key in held else self.source.weight(key)
 
-    def restate(self, call: OpCall, site: Site) -> OpCall:
-        """The model's call, with the reference's weights, numbers, tables and options.
+        return Side(self.source, self.program.units[unit], torch.float32, weight)
 
-        Those are in float32, whatever the dtype in which the reference runs.
+    def _passes_of(self, window: Window) -> Sequence[Batch]:
+        """The passes to run. The plain reference takes all of a window's tokens in one.
+
+        A model that is itself run in that way should be off by exactly nothing, so then too the
+        passes are the model's.
         """
-        node = self.node(site)
-        if node is None or call.op != node.op.name:  # a softmax on its own has none of those
-            return call
-        args = dict(zip(node.op.arguments, call.args, strict=True)) | dict(node.numbers)
-        if node.index:
-            args["rows"] = self.source.rows(
-                node.weights["weight"], getattr(self._batch, node.index)
-            )
-        else:
-            args |= {name: self._weight(site, role) for name, role in node.weights.items()}
-        if node.rotary:
-            args["cos"], args["sin"] = positions.rotary_tables(node.rotary, self._batch.positions)
-        options = dict(self._program.units[site.unit].options[site.local])
-        if call.op == "attention":
-            options |= {"padding": self._batch.padding, "slopes": node.slopes()}
-        return replace(call, args=tuple(args.values()), options=options)
+        whole, spec = window.merged(), self.source.spec
+        limits = [rotary.threshold for rotary in spec.rotaries if rotary.threshold]
+        scaled = any(whole.positions.max() >= limit for limit in limits)
+        if scaled or self.source.hooks or not self._plain or _is_plain(window.program):
+            return window.batches
+        return [whole]
 
-    def _weight(self, site: Site, role: str) -> Tensor | None:
-        param = self.source.store.params[site.unit].get(role)
-        if param is None:
-            return None
-        key = Key(param, HOST, torch.float32)
-        return self._held[key] if key in self._held else self.source.weight(key)
 
-    # It observes its own run.
+class _Keeper(Observer):
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self.parts: dict[Site, list[Tensor]] = defaultdict(list)
 
     def computed(self, call: Call, hooked: bool) -> None:
-        self._values[call.site.local] = call.output
+        if not hooked:
+            self.replaced(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:
-        self._values[call.site.local] = value
+        if call.site.name in self._names:
+            self.parts[call.site].append(HOST.take(value))
 
 
-class TraceReference:
-    """The sites that a trace kept. The model is fed the trace's tokens."""
-
-    def __init__(self, trace: TraceRecord) -> None:
-        self.name, self._steps = f"a trace of {trace.name}", trace.steps
-        if not self._steps[0].kept:
-            raise LlmlabError(
-                "This trace kept no values, so there is nothing to compare with. Trace again with "
-                'keep=["*.resid_post", "logits"].'
-            )
-
-    def batches(self, first: Batch, max_new_tokens: int, spec: Spec) -> list[Batch]:
-        if first.ids.shape != self._steps[0].ids.shape or (first.ids != self._steps[0].ids).any():
-            raise LlmlabError(
-                "This trace was made from other tokens. Give its prompt, which is `trace.prompt`, "
-                "to a model with the same tokenizer."
-            )
-        return [first, *batches_of(self._steps[:max_new_tokens], spec)[1:]]
-
-    def start(self, batch: Batch) -> None:
-        self._kept, self._repeated = self._steps[batch.step].kept, batch.repeated
-
-    def value(self, site: Site) -> Tensor | None:
-        return self._value(site.name)
-
-    def logits(self) -> Tensor | None:
-        return self._value("logits")
-
-    def _value(self, name: str) -> Tensor | None:
-        """A trace has only a step's own tokens, so those that it ran again are unknown: NaN."""
-        value = self._kept.get(name)
-        if value is None or not self._repeated:
-            return value
-        return functional.pad(value, (0, 0, self._repeated, 0), value=torch.nan)
+def _is_plain(program: Program) -> bool:
+    """Whether it computes as the default reference does."""
+    return all(
+        (unit.device.compute, unit.dtype) == (HOST, torch.float32)
+        and all(binding.kernel.backend == "eager" for binding in unit.bindings.values())
+        for unit in program.units.values()
+    )
 
 
-def default_reference(engine: Engine, limit: int) -> LiveReference:
+def default_reference(engine: Engine) -> LiveReference:
     """The same weights in float32 with `eager`, and without the hooks."""
     plain = reference_settings(engine.spec.n_blocks)
-    return LiveReference("float32 with eager", Snapshot(engine, live=False), plain, limit)
+    return LiveReference("float32 with eager", Snapshot(engine, live=False), plain)
 
 
-def open_reference(model: Model, reference: object, limit: int) -> LiveReference | TraceReference:
-    """`limit` is the most tokens that a cache must hold, or 0 for none."""
+def open_reference(model: Model, reference: object) -> LiveReference | TraceReference:
     engine = engine_of(model)
     plain = reference_settings(engine.spec.n_blocks)
     if reference is None:
-        return default_reference(engine, limit)
+        return default_reference(engine)
     if isinstance(reference, Settings):
-        return LiveReference("the given settings", Snapshot(engine, live=False), reference, limit)
+        return LiveReference("the given settings", Snapshot(engine, live=False), reference)
     if isinstance(reference, str | os.PathLike) and archive.is_ours(reference):
         reference = load_trace(reference)
     if isinstance(reference, Trace):
@@ -171,11 +162,13 @@ def open_reference(model: Model, reference: object, limit: int) -> LiveReference
         _trim(source, engine.spec.vocab_size)
         name += f" (its first {engine.spec.vocab_size:,} logits)"
     if _structure(engine.spec) != _structure(source.spec):
+        keys = differing_keys(engine.spec, source.spec, _structure)
         raise LlmlabError(
             f"{model.name} and {other.name} differ in their blocks, sites or sizes, so their "
-            "values cannot be compared. Give a reference with the same architecture."
+            f"values cannot be compared{f': {keys}' * bool(keys)}. Give a reference with the same "
+            "architecture."
         )
-    return LiveReference(name, source, settings, limit)
+    return LiveReference(name, source, settings, other.tokenizer)
 
 
 def _trim(source: Snapshot, size: int) -> None:

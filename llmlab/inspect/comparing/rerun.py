@@ -1,24 +1,27 @@
 """The values behind one cell of `compare`'s map. No activation is kept, so the model runs again."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
-from llmlab.inspect.comparing.references import LiveReference, TraceReference
-from llmlab.inspect.judging.errors import judge, truth
+from llmlab.inspect.comparing.against_trace import TraceReference
+from llmlab.inspect.comparing.calls import Logged, UnitCalls
+from llmlab.inspect.comparing.log import Log, UnitLog
+from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.window import Window
+from llmlab.inspect.judging.errors import by_head, judge, truth
 from llmlab.inspect.judging.fault import SiteErrors
-from llmlab.inspect.judging.opcall import op_call, op_output
-from llmlab.inspect.records import stats
-from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels import masks
 from llmlab.kernels.ops.attention import align_scores
 from llmlab.models.engine.private import Snapshot
-from llmlab.models.program.events import Batch, Call, Observer
+from llmlab.models.forward.state import new_states
+from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
-from llmlab.placement.memory import HOST
+from llmlab.models.weights.residency import Key
 from llmlab.placement.units import Unit
 
 
@@ -26,6 +29,7 @@ class _Pair(NamedTuple):
     got: Tensor  # [heads or 1, width]
     right: Tensor
     excess: float  # above 1 where rounding does not explain the difference
+    own: float
 
 
 class Rerun:
@@ -40,14 +44,14 @@ class Rerun:
         steps: Sequence[Mapping[str, SiteErrors]],
     ) -> None:
         self._source, self._program, self._batches, self._steps = source, program, batches, steps
-        # Of a live reference only the recipe is kept, since it holds a cache and activations.
-        self._reference = _fresh(reference) if isinstance(reference, LiveReference) else reference
+        self._reference = reference
         self._last: tuple[object, dict[str, _Pair]] = None, {}  # a cell, and all of its sites
 
     def values(self, site: str, row: int, token: int) -> tuple[Tensor, Tensor]:
         """The run's values, and what the op gives for the same inputs in float64.
 
-        Against a trace, the second are the trace's.
+        Against a trace, the second are the trace's. Where code at this site wrote over another
+        value, they are that value's, after and before.
         """
         excess, step = max(  # a token that was run twice has the worse of its results
             (float(found[site].errors.excess[row, token - batch.past]), -step)
@@ -58,7 +62,11 @@ class Rerun:
         if cell != last:
             self._last = cell, (pairs := self._run(*cell))
         pair = pairs.get(site)
-        if pair is None or (pair.excess > 1) != (excess > 1):
+        # An underflow is within the usual limit, so there it is the same error that must recur.
+        own = float(self._steps[-step][site].errors.own[row, token - self._batches[-step].past])
+        if pair is None or (
+            (pair.excess > 1) != (excess > 1) and not math.isclose(pair.own, own, rel_tol=1e-6)
+        ):
             raise LlmlabError(
                 f"When the model ran again, {site} did not get the values that were judged. A hook "
                 "or a kernel gives other results from run to run, or has changed since."
@@ -66,76 +74,75 @@ class Rerun:
         return pair.got, pair.right
 
     def _run(self, unit: Unit, step: int, row: int, token: int) -> dict[str, _Pair]:
-        batches, reference = self._batches[: step + 1], self._reference
-        if isinstance(reference, LiveReference):
-            reference = _fresh(reference)
-        taker = _Taker(reference, row, token - batches[-1].past)
+        program, batches = self._program, self._batches[: step + 1]
+        window, pairs = Window(program, batches[-1:]), dict[str, _Pair]()
         inputs: Sequence[Tensor] = []
-        for each, bound in self._program.units.items():
+        for each, bound in program.units.items():
             # A site's parts may be in the unit before: a sum of embeddings is `blocks.0.resid_pre`.
-            if not any(self._program.sites[s.shown_as].unit == unit for s in bound.sites.values()):
-                inputs = self._source.run_steps(self._program, each, batches, inputs)
+            if not any(program.sites[site.shown_as].unit == unit for site in bound.sites.values()):
+                inputs = self._source.run_steps(program, each, batches, inputs)
                 continue
-            reference.start(taker.start(batches[-1]))
-            inputs = self._source.run_steps(self._program, each, batches, inputs, taker)
+            x = inputs[-1].to("cpu", copy=True) if inputs else None
+            inputs, log = self._logged(each, batches, inputs)
+            calls = UnitCalls(window, bound, log, x)
+            for site in calls.sites(only := slice(0, 1)):
+                logged = calls.logged(site, only)
+                for pair in self._pairs(calls, logged, row, token - batches[-1].past):
+                    if site.shown_as not in pairs or pair.excess > pairs[site.shown_as].excess:
+                        pairs[site.shown_as] = pair
             if each == unit:
                 break
-        return taker.pairs
+        return pairs
 
+    def _logged(
+        self, unit: Unit, batches: Sequence[Batch], inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], UnitLog]:
+        """A unit's output in every pass, and the log of the last."""
+        limit = (batches[-1].past + batches[-1].ids.shape[1]) * (len(batches) > 1)
+        log, states = Log(limit), new_states(self._source.spec, limit, [unit])
+        outputs, held = [], dict[Key, Tensor]()
+        for step, batch in enumerate(batches):
+            log.begin(self._program, batch)
+            x = inputs[step] if inputs else None
+            outputs.append(self._source.run(self._program, [unit], batch, x, states, log, held))
+            last = log.take(unit)
+        return outputs, last
 
-def _fresh(reference: LiveReference) -> LiveReference:
-    return LiveReference(reference.name, reference.source, reference.settings, 0)
+    def _pairs(self, calls: UnitCalls, logged: Logged, row: int, token: int) -> Iterator[_Pair]:
+        site, reference, at = logged.site, self._reference, slice(token, token + 1)
 
+        def pair(got: Tensor, right: Tensor, excess: float, own: float) -> _Pair:
+            heads = got.shape[1] if got.ndim == 4 else site.heads
+            got, right = (x[row].double().reshape(heads, -1).clone() for x in (got, right))
+            return _Pair(got, right, excess, own)
 
-class _Taker(Observer):
-    """Takes one token's values at each site, beside those that the `Examiner` held them to."""
-
-    def __init__(self, reference: LiveReference | TraceReference, row: int, token: int) -> None:
-        self.pairs: dict[str, _Pair] = {}
-        self._reference, self._row, self._token = reference, row, token  # within its pass
-        self._scores: Tensor | None = None  # as the attention kernel reported them
-
-    def start(self, batch: Batch) -> Batch:
-        self._batch = batch
-        return batch
-
-    def computed(self, call: Call, hooked: bool) -> None:
-        self._before_hooks = HOST.take(call.output) if hooked else call.output.cpu()
-        if not hooked:
-            self.replaced(call, call.output)
-
-    def replaced(self, call: Call, value: Tensor) -> None:
-        site, reference = call.site, self._reference
         if isinstance(reference, TraceReference):
-            if (kept := reference.value(site)) is not None:
-                both = (stats.cells_of(x.cpu(), call, self._batch).values for x in (value, kept))
-                got, right = (x[self._row, :, self._token].double().clone() for x in both)
-                self.pairs[site.name] = _Pair(got, right, 0.0)
+            if (kept := reference.value(site.name, calls.window.batches[0])) is not None:
+                got, right = (by_head(x)[..., at, :] for x in (site.shaped(logged.value), kept))
+                if site.axes == "scores":
+                    seen = _seen(calls, logged, at)
+                    got, right = got.masked_fill(~seen, 0), right.masked_fill(~seen, 0)
+                yield pair(got, right, 0.0, math.nan)
             return
-        calls = [call]
-        if site.holds == "scores":
-            self._scores = value
-        elif site.holds == "pattern" and self._scores is not None:
-            # The attention kernel answers for what it does to the scores after it reports them.
-            backend = call.unit.kernel("attention").backend
-            reported = {**call.reported, "scores": self._scores}
-            if call.reported.get("scores") is not self._scores:
-                calls.append(replace(call, backend=backend, reported=reported))
-        for each in calls:
-            ours = (
-                op_call(each) if site.op else OpCall("", (self._before_hooks,), {}, call.unit.dtype)
-            )
-            pair = self._pair(reference.restate(ours, site), op_output(ours, value), site.heads)
-            if site.shown_as not in self.pairs or pair.excess > self.pairs[site.shown_as].excess:
-                self.pairs[site.shown_as] = pair
-
-    def _pair(self, call: OpCall, output: Tensor, heads: int) -> _Pair:
-        at = slice(self._token, self._token + 1)
-        got, true = output[..., at, :].double(), truth(call, at)
+        call = calls.completed(logged, reference.side(site.unit, {}))
+        got, true = logged.value[..., at, :].double(), truth(call, at)
         if call.result == "scores":
             got, true = align_scores(got, true, call)
-        both = got, true.value
-        if true.counted is not None:  # masked cells mean nothing
-            both = torch.where(true.counted, got, 0), torch.where(true.counted, true.value, 0)
-        got, right = (x[self._row].reshape(heads, -1).clone() for x in both)
-        return _Pair(got, right, float(judge(call, output).excess[self._row, self._token]))
+        counted = torch.tensor(True, device="cpu") if true.counted is None else true.counted
+        errors = judge(call, logged.value)
+        own, excess = float(errors.own[row, token]), float(errors.excess[row, token])
+        yield pair(got.where(counted, 0), true.value.where(counted, 0), excess, own)
+        for change in calls.log.changes:
+            if change.site is site and change.size[row, token] > 0:
+                after, before = (by_head(x)[..., at, :] for x in change.values)
+                yield pair(after, before, math.inf, float(change.size[row, token]))
+
+
+def _seen(calls: UnitCalls, logged: Logged, at: slice) -> Tensor:
+    """The cells of a score site that are not masked."""
+    (*_, queries, keys), window = (
+        logged.value.shape,
+        calls.unit.options[logged.site.local]["window"],
+    )
+    distance = masks.distances(queries, keys, logged.value.device, at)
+    return masks.visible(distance, calls.window.batches[0].padding, window)

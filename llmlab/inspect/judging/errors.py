@@ -32,9 +32,22 @@ class Errors(NamedTuple):
         """Above 1 where rounding does not explain the own error."""
         return (self.own / self.limit).nan_to_num(0.0, torch.inf)
 
+    def without(self, idle: Tensor | None) -> "Errors":
+        """Unknown at these tokens, which are padding or come after a row's end."""
+        return self if idle is None else Errors(*(x.masked_fill(idle, torch.nan) for x in self))
 
-def truth(call: OpCall, tokens: slice) -> Truth:
+    def worse(self, other: "Errors") -> "Errors":
+        """With the other's `own` and `limit` at the tokens where those are worse."""
+        take = other.excess > self.excess
+        return self._replace(
+            own=other.own.where(take, self.own), limit=other.limit.where(take, self.limit)
+        )
+
+
+def truth(call: OpCall, tokens: slice, *, underflow: bool = True) -> Truth:
+    """With `underflow`, the loss of values that are too small for the dtype counts as rounding."""
     precision = Precision.of(call.dtype)
+    precision = precision if underflow else precision._replace(tiny=0.0)
     found = OPS[call.op].rule(call, tokens, precision)
     return found._replace(slack=found.slack + precision.tiny)
 
@@ -44,11 +57,13 @@ def expected(call: OpCall, like: Tensor) -> Tensor:
     return torch.cat([truth(call, tokens).value for tokens in chunks(call, like)], -2)
 
 
-def judge(call: OpCall, output: Tensor, reference: Tensor | None = None) -> Errors:
+def judge(
+    call: OpCall, output: Tensor, reference: Tensor | None = None, *, underflow: bool = True
+) -> Errors:
     return joined(
         measure(
             call,
-            truth(call, tokens),
+            truth(call, tokens, underflow=underflow),
             output[..., tokens, :],
             None if reference is None else reference[..., tokens, :],
         )
@@ -65,6 +80,12 @@ def total_only(output: Tensor, reference: Tensor, counted: Tensor | None) -> Err
     total = _relative(by_head(output.float()), by_head(reference.float()), counted)
     unknown = torch.full_like(total, torch.nan)
     return Errors(unknown, unknown, unknown, total)
+
+
+def relative_error(got: Tensor, wanted: Tensor) -> Tensor:
+    """The 2-norm of each token's difference, as a share of that of `wanted`: `[batch, tokens]`."""
+    wide = torch.promote_types(torch.promote_types(got.dtype, wanted.dtype), torch.float32)
+    return _relative(by_head(got.to(wide)), by_head(wanted.to(wide)), None)
 
 
 def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:

@@ -11,7 +11,16 @@ from llmlab.models.architecture.sites import Site
 from llmlab.placement.units import Unit
 
 FaultCause = Literal[
-    "hook", "weights", "config", "overflow", "transfer", "kernel", "code", "unknown"
+    "hook",
+    "weights",
+    "config",
+    "overflow",
+    "underflow",
+    "transfer",
+    "cache",
+    "kernel",
+    "code",
+    "unknown",
 ]
 
 

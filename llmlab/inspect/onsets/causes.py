@@ -1,6 +1,7 @@
 """Why an op turned finite inputs into a non-finite output."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from llmlab.errors import CheckpointError
 from llmlab.inspect.judging.errors import truth
 from llmlab.inspect.judging.opcall import op_call
+from llmlab.inspect.judging.probing import writes_to_weights
 from llmlab.inspect.onsets.onset import Cause, Cell
 from llmlab.inspect.wording import exceeds, spell
+from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import visibility
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.weights.store import WeightStore
+from llmlab.placement.memory import HOST
 
 # These backends set masked scores to -inf, or compute them in float32, so a product that overflows
 # in a masked cell cannot hurt them.
@@ -62,7 +66,9 @@ def explain(call: Call, batch: Batch, cell: Cell, bad: Tensor, store: WeightStor
 
     value = float(true[cell.column])
     if not math.isfinite(value):
-        return Finding("undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is")
+        return _spoiled_input(made, token) or Finding(
+            "undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is"
+        )
     plain = at_cell(op.plain(made, token))[cell.column]
     is_masked = made.result == "scores" and plain == -math.inf and value == 0
     is_definition = call.backend == "eager" and call.output.device.type == "cpu"
@@ -72,6 +78,20 @@ def explain(call: Call, batch: Batch, cell: Cell, bad: Tensor, store: WeightStor
             return Finding.overflow(value, dtype)
         return Finding.overflow_on_the_way(value)
     return Finding("kernel", f"this kernel is at fault, since the true value is {spell(value)}")
+
+
+def _spoiled_input(call: OpCall, token: slice) -> Finding | None:
+    """An input that is not finite, although no onset has reached it."""
+    op = OPS[call.op]
+    if any(not call.args[index].isfinite().all() for index in op.places("state")):
+        return Finding(
+            "cache", "the KV cache gave back a value that is not finite, and was given none"
+        )
+    inputs = (call.args[index] for index in op.places("activation", "table"))
+    if any(x is not None and not x[..., token, :].isfinite().all() for x in inputs):
+        words = "an input is no longer finite, as it was when it was made, so the cause is unknown"
+        return Finding("unknown", words)
+    return None
 
 
 def _subject(call: Call) -> str:
@@ -119,11 +139,28 @@ def _weights(call: Call, batch: Batch, cell: Cell, store: WeightStore) -> Findin
     except CheckpointError:  # the file has changed, so it can no longer say
         return Finding("weights", words)
     if torch.tensor(stored, dtype=torch.float64, device="cpu").to(call.unit.dtype).isfinite():
-        advice = "so a kernel has written over it. Load the model again"
-        return Finding("weights", f"{words} in memory but {spell(stored)} as stored, {advice}")
+        words += f" in memory but {spell(stored)} as stored, so a kernel has written over it"
+        if _writes_to_weights(call, store):
+            return Finding("kernel", f"{words}, as this one does. Load the model again")
+        return Finding("weights", f"{words}. Load the model again")
     if math.isfinite(stored):
         return Finding("weights", f"{words}, because {exceeds(stored, call.unit.dtype)}", stored)
     return Finding("weights", words)
+
+
+def _writes_to_weights(call: Call, store: WeightStore) -> bool:
+    """Whether a user's kernel changes its weights when it is given them afresh."""
+    site, unit = call.site, call.unit
+    if unit.kernel(str(site.op)).ours:
+        return False
+    node, made = unit.outline.nodes[site.local], op_call(call)
+    args = [
+        store.load(store.params[site.unit][node.weights[name]], HOST, unit.dtype)
+        if name in node.weights and arg is not None
+        else arg
+        for name, arg in zip(node.op.arguments, made.args, strict=True)
+    ]
+    return writes_to_weights(unit, replace(made, args=tuple(args)))
 
 
 def _first_non_finite(weight: Tensor, channel: int) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -17,6 +17,7 @@ Cause = Literal[
     "weights",
     "overflow",
     "underflow",
+    "cache",
     "transfer",
     "undefined",
     "kernel",
@@ -72,6 +73,11 @@ class Onset:
 def sentence_of(onset: Onset) -> str:
     """The onset as it prints, without the remark that it was absorbed."""
     return onset._sentence
+
+
+def without_call(onset: Onset) -> Onset:
+    """The same onset, without its copy of the failing call."""
+    return replace(onset, _case=None) if onset._case else onset
 
 
 def first_unabsorbed(onsets: Iterable[Onset]) -> Onset | None:

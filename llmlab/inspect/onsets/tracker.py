@@ -8,21 +8,25 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.judging.saved_calls import Case
+from llmlab.inspect.onsets import spreading
 from llmlab.inspect.onsets.causes import Finding, explain
-from llmlab.inspect.onsets.onset import Cell, Kind, Onset, first_cell, kind_of
-from llmlab.inspect.records.stats import Cells
+from llmlab.inspect.onsets.onset import Cell, Kind, Onset, first_cell, kind_of, without_call
+from llmlab.inspect.records.stats import Cells, cells_of
 from llmlab.inspect.wording import spell, token_words
+from llmlab.kernels.registry import OURS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import Program
 from llmlab.models.weights.store import WeightStore
 
-Taint = frozenset[int]  # the onsets, by index, that a site's non-finite values come from
-_CLEAN: Taint = frozenset()
+# The onsets, by index, that a site's non-finite values come from, and the cells that each reached.
+Taint = dict[int, Tensor]
 _MOST_CASES = 4  # onsets that keep a copy of their inputs, besides the verdict
 
 
 class Tracker:
+    """A non-finite cell is a new onset unless one among the op's inputs can have reached it."""
+
     def __init__(
         self,
         store: WeightStore,
@@ -32,71 +36,122 @@ class Tracker:
         self.onsets: list[Onset] = []
         self.spoiled = False  # a non-finite value has left its sublayer
         self._store, self._token_text, self._largest_so_far = store, token_text, largest_so_far
-        self._taints: dict[str, Taint] = {}
-        self._earlier: dict[str, Taint] = {}  # from earlier passes, which live on in the cache
+        self._sites: dict[str, Site] = {}
+        self._taints: dict[str, Taint] = {}  # only of the sites that have one
+        self._cached: dict[str, Taint] = {}  # from earlier passes: [batch, KV heads, 1, 1]
         self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
+        self._live: dict[str, tuple[Call, Tensor]] = {}  # values that a user's code could reach
+        self._nan_before_hooks: Tensor | None = None
 
     def begin(self, program: Program, batch: Batch) -> None:
-        self._sites, self._batch = program.sites, batch
         for name, taint in self._taints.items():
-            if taint:
-                self._earlier[name] = self._earlier.get(name, _CLEAN) | taint
-        self._taints = {}
+            for index, cells in taint.items() if self._sites[name].cached else ():
+                self._cached.setdefault(name, {})[index] = cells.any((2, 3), keepdim=True)
+        self._sites, self._batch = program.sites, batch
+        self._taints, self._live = {}, {}
         if not batch.past:  # the caches start afresh
-            self._earlier = {}
+            self._cached = {}
 
     def computed(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what an op produced."""
-        site = call.site
+        site, taint = call.site, Taint()
         if site.holds != "scores":
             self._spared = None
-        taint = _CLEAN if finite else self._inherited(site)
-        if site.op == "copy" and not taint:
-            taint = self._check_transfer(call, cells)
-        elif not finite and not taint and (bad := self._fresh(cells)).any():
-            cell = first_cell(bad)
+        if call.backend is not None and call.backend not in OURS:
+            self._check_live(call, Finding("kernel", f"the {site.op} kernel"))
+        if not finite:
+            taint = self._inherited(call, bad := ~cells.values.isfinite())
+        if site.op == "copy":
+            taint |= self._check_transfer(call, cells)
+        elif not finite and (fresh := self._unexplained(bad, taint, cells)).any():
+            cell = first_cell(fresh)
             finding = self._cache_overflow(call) or explain(
-                call, self._batch, cell, bad, self._store
+                call, self._batch, cell, fresh, self._store
             )
-            taint = self._add(call, cells, bad, cell, finding)
-        self._settle(call, cells, finite, taint)
+            taint |= self._add(call, cells, fresh, cell, finding)
+        self._nan_before_hooks = None if finite else cells.values.isnan()
+        self._settle(call, cells, taint)
 
     def replaced(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what the hooks made of it."""
-        taint = _CLEAN if finite else self._taints[call.site.name]
-        if not finite and not taint and (bad := self._fresh(cells)).any():
-            finding = Finding("hook", "a hook put it there")
-            taint = self._add(call, cells, bad, first_cell(bad), finding)
-        self._settle(call, cells, finite, taint)
+        self._check_live(call, Finding("hook", "a hook"))
+        taint, now, before = Taint(), cells.values, self._nan_before_hooks
+        if not finite:
+            taint = _within(self._taints.get(call.site.name, {}), ~now.isfinite())
+            # A hook may spread a NaN that it is given over its token, as taking a mean does.
+            if before is not None:
+                tokens = {i: (own & before).any((1, 3), keepdim=True) for i, own in taint.items()}
+                taint = {i: own | (tokens[i] & now.isnan()) for i, own in taint.items()}
+            if (fresh := self._unexplained(~now.isfinite(), taint, cells)).any():
+                finding = Finding("hook", "a hook put it there")
+                taint |= self._add(call, cells, fresh, first_cell(fresh), finding)
+        self._settle(call, cells, taint)
 
-    def all_finite(self, last: Site) -> None:
-        """A whole unit, which ends at `last`, was finite."""
-        self._taints[last.name] = _CLEAN
-
-    def passed_on(self, site: Site) -> None:
+    def passed_on(self, call: Call, value: Tensor) -> None:
         """The site's value is final."""
-        for index in _CLEAN if site.in_sublayer else self._taints[site.name]:
+        site, unit = call.site, call.unit
+        for index in () if site.in_sublayer else self._taints.get(site.name, ()):
             if self.onsets[index].absorbed:
                 self.onsets[index] = replace(self.onsets[index], absorbed=False)
             self.spoiled = True
+        if site is unit.last_site:  # the next unit reads no other, and the cache keeps its own
+            self._live = {}
+            for each in unit.sites.values() if self._taints else ():
+                if each is not site and not each.cached:
+                    self._taints.pop(each.name, None)
+        elif site.axes != "scores":  # those are the attention kernel's own
+            self._live[site.name] = call, value
 
-    def _inherited(self, site: Site) -> Taint:
-        taint = _CLEAN
-        for name in site.reads:
-            source = self._sites[name]
-            taint |= self._taints[name] if name in self._taints else self._inherited(source)
-            if site.op == "attention" and source.cached:
-                taint |= self._earlier.get(name, _CLEAN)
-        return taint
+    def _inherited(self, call: Call, bad: Tensor) -> Taint:
+        reached = Taint()
+        for name, reach in spreading.inputs_of(call):
+            found = {
+                i: reach(cells.to(bad.device)) for i, cells in self._taints.get(name, {}).items()
+            }
+            for index, cells in self._cached.get(name, {}).items():
+                found[index] = spreading.in_cache(self._sites[name], bad.shape[1], cells)[
+                    ..., None
+                ].to(bad.device)
+            for index, cells in found.items():
+                reached[index] = cells | reached[index] if index in reached else cells
+        return _within(reached, bad)
 
-    def _fresh(self, cells: Cells) -> Tensor:
-        bad = ~cells.values.isfinite()
+    def _unexplained(self, bad: Tensor, taint: Taint, cells: Cells) -> Tensor:
+        for owned in taint.values():
+            bad = bad & ~owned
         return bad if self._spared is None else bad & ~(self._spared & cells.values.isneginf())
 
-    def _settle(self, call: Call, cells: Cells, finite: bool, taint: Taint) -> None:
-        if not finite and _feeds_softmax(call.site) and not _fatal_scores(call, cells).any():
-            taint, self._spared = _CLEAN, None if _feeds_cap(call) else cells.values.isneginf()
-        self._taints[call.site.name] = taint
+    def _settle(self, call: Call, cells: Cells, taint: Taint) -> None:
+        if (
+            _feeds_softmax(call.site)
+            and (taint or self._spared is not None)
+            and cells.counted is not None
+        ):
+            fatal = _fatal_scores(call, cells)
+            self._spared = None if _feeds_cap(call) else cells.values.isneginf() & ~fatal
+            taint = _within(taint, fatal)
+        self._taints.pop(call.site.name, None)
+        if taint:
+            self._taints[call.site.name] = taint
+
+    def _check_live(self, call: Call, culprit: Finding) -> None:
+        """A user's code has just run. It may have spoiled a value that a later op will read."""
+        for name in call.unit.still_needed(call.site):
+            made, value = self._live.get(name, (None, None))
+            if made is None or value is None or value.sum(dtype=torch.float32).isfinite():
+                continue
+            cells, taint = cells_of(value, made, self._batch), self._taints.get(name, {})
+            fresh = ~cells.values.isfinite()
+            for owned in taint.values():
+                fresh = fresh & ~owned
+            if fresh.any():
+                victim = self._sites[name].shown_as
+                words = (
+                    f"{culprit.words} here wrote it into {victim}, which a later op had yet to read"
+                )
+                finding = culprit._replace(words=words)
+                added = self._add(call, cells, fresh, first_cell(fresh), finding, within=made.site)
+                self._taints[name] = taint | added
 
     def _check_transfer(self, call: Call, cells: Cells) -> Taint:
         """Compare with a cast done on the CPU, which no device's copy has touched."""
@@ -104,8 +159,8 @@ class Tracker:
         expected = source.to(got.dtype)
         if cells.counted is not None:
             expected = expected.masked_fill(~cells.counted.cpu(), 0)
-        changed = (got != expected) & ~(got.isnan() & expected.isnan())
-        overflowed, taint = ~expected.isfinite() & ~changed, _CLEAN
+        changed = (got != expected) & ~(got.isnan() & expected.isnan()) & source.isfinite()
+        overflowed, taint = source.isfinite() & ~expected.isfinite() & ~changed, Taint()
         if changed.any():
             cell = first_cell(changed)
             words = (
@@ -114,12 +169,12 @@ class Tracker:
             )
             added = self._add(call, cells, changed, cell, Finding("transfer", words), "changed")
             self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
-            taint = _CLEAN if got[changed].isfinite().all() else added
+            taint = _within(added, ~got.isfinite())
         if overflowed.any():
             cell = first_cell(overflowed)
             finding = explain(call, self._batch, cell, overflowed, self._store)
             taint |= self._add(call, cells, overflowed, cell, finding)
-        return taint
+        return {index: mask.to(cells.values.device) for index, mask in taint.items()}
 
     def _cache_overflow(self, call: Call) -> Finding | None:
         """A cast between two passes can overflow what is in the cache, and no site sees that."""
@@ -143,9 +198,11 @@ class Tracker:
         cell: Cell,
         finding: Finding,
         kind: Kind | None = None,
+        within: Site | None = None,
     ) -> Taint:
-        site, batch, value = call.site, self._batch, float(cells.values[cell])
-        shown = self._sites[site.shown_as]
+        """The cells are those of the call's own site, or of the one that it wrote `within`."""
+        site, batch, value = within or call.site, self._batch, float(cells.values[cell])
+        shown = self._sites[call.site.shown_as]
         what = "Changed values" if kind else spell(value)
         where = self._where(site, cell)
         actor = "" if finding.cause == "hook" or not call.backend else f"{call.backend} "
@@ -165,7 +222,7 @@ class Tracker:
             step=batch.step,
             block=shown.block,
             site=shown.name,
-            op=site.op,
+            op=call.site.op,
             backend=call.backend,
             device=call.unit.device.name,
             dtype=dtype_name(cells.values.dtype),
@@ -182,20 +239,26 @@ class Tracker:
             _case=None if finding.cause == "hook" else self._case(call),
         )
         self.onsets.append(onset)
-        return frozenset({len(self.onsets) - 1})
+        return {len(self.onsets) - 1: bad}
 
     def _case(self, call: Call) -> Case | None:
         """A copy of the call, if its onset is among the first or may yet be the verdict."""
         if len(self.onsets) >= _MOST_CASES and not all(onset.absorbed for onset in self.onsets):
             return None
         for index, onset in enumerate(self.onsets[_MOST_CASES:], _MOST_CASES):
-            if onset._case and (onset.step, onset.block) != (self._batch.step, call.site.block):
-                self.onsets[index] = replace(onset, _case=None)
+            if (onset.step, onset.block) != (self._batch.step, call.site.block):
+                self.onsets[index] = without_call(onset)
         return Case.of(call, self._batch)
 
     def _where(self, site: Site, cell: Cell) -> str:
         part = f"channel {cell.column}" if site.axes == "channels" else f"head {cell.head}"
         return f"{token_words(self._batch, cell.row, cell.token, self._token_text)}, {part}"
+
+
+def _within(taint: Taint, cells: Tensor) -> Taint:
+    """The onsets that reach some of these cells, each with those that it reaches."""
+    narrowed = {index: reached & cells for index, reached in taint.items()}
+    return {index: reached for index, reached in narrowed.items() if reached.any()}
 
 
 def _feeds_softmax(site: Site) -> bool:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {  # each cell also says its status in words
     "ok": "#CDEBDD",
+    "far": "#FBE3B2",
     "wrong": "#F7C59F",
     "non-finite": "#F4A9A0",
     "not implemented": "#FBF0B2",
@@ -47,8 +48,8 @@ class SurveyCell:
     detail: str
 
     def __str__(self) -> str:
-        if self.status == "ok":
-            return f"ok, {spell_kl(self.kl)}"
+        if self.status in ("ok", "far"):
+            return f"{self.status}, {spell_kl(self.kl)}"
         if self.step is not None:
             return f"{self.status}: step {self.step}, {self.site}"
         if self.status == "not implemented":
@@ -60,7 +61,8 @@ class SurveyCell:
 class Survey:
     """What works: a cell for each source × dtype × backend × placement.
 
-    A cell's `status` is "ok", "wrong", "non-finite", "not implemented", "not used" or "error".
+    A cell's `status` is "ok", "far" (no op is wrong, but the KL is above 0.05), "wrong",
+    "non-finite", "not implemented", "not used" or "error".
     """
 
     cells: tuple[SurveyCell, ...]

@@ -156,6 +156,8 @@ def _try(
         return Outcome("wrong", result.kl, fault.op, fault.step, fault.site, str(fault))
     if not math.isfinite(result.kl):
         return Outcome("error", result.kl, detail=comparison_record(result).verdict())
+    if not result.passed:
+        return Outcome("far", result.kl, detail=comparison_record(result).verdict())
     return Outcome("ok", result.kl)
 
 

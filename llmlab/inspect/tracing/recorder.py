@@ -108,12 +108,11 @@ class Recorder(Summariser):
         self._finish(call, value, measurement)
 
     def summarised(self, summary: Summary) -> bool:
-        sites, backends, values, measurements, seconds, unit_seconds = summary
+        sites, backends, values, measurements, seconds, unit_seconds, *_ = summary
         if self._batch.idle is not None:
             measurements[:, :, self._batch.idle.numpy()] = 0
         if measurements[:, stats.NAN :].any():
             return False
-        self.tracker.all_finite(sites[-1])
         self._step.unread.append(Stretch(sites, backends, values[0].dtype, measurements, seconds))
         first = int(sites[0].unit)
         for block, total in enumerate(unit_seconds, first):
@@ -179,7 +178,6 @@ class Recorder(Summariser):
                     continue
                 seconds = seconds_between(*each.span)
                 self._step.times[each.site.unit].compute += seconds
-                self.tracker.all_finite(each.site)
                 self._record(each.site, each.backend, each.dtype, seconds, each.nbytes, measurement)
 
     def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
@@ -219,7 +217,7 @@ class Recorder(Summariser):
 
     def _finish(self, call: Call, value: Tensor, measurement: stats.Measurement) -> None:
         site = call.site
-        self.tracker.passed_on(site)
+        self.tracker.passed_on(call, value)
         value = self._batch.fresh(value, -2)
         self._record(site, call.backend, value.dtype, call.seconds, value.nbytes, measurement)
         if site.name in self._kept:

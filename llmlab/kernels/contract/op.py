@@ -51,6 +51,7 @@ class Op:
     # What it computes.
     definition: Callable[..., Tensor]  # plain PyTorch, which is also the `eager` backend
     output_shape: Callable[[Sequence[Shape]], Shape] = lambda shapes: shapes[0]
+    elementwise: bool = False  # each cell of the output depends on that cell of the inputs alone
     # The options that make no difference to a call in this dtype, whose rows have this width.
     moot: Callable[[Mapping[str, Any], torch.dtype, int], Iterable[str]] = lambda *_: ()
     scratch: Callable[[Extent], int] = lambda extent: 0  # bytes of temporaries, at most

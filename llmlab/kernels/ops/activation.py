@@ -78,6 +78,7 @@ OP = Op(
     arguments={"x": "activation", "gate": "activation"},
     options={"kind": "silu"},
     definition=activation,
+    elementwise=True,
     scratch=lambda extent: extent.itemsize * extent.cells,
     rule=_rule,
     cases=tuple(_cases()),

@@ -21,6 +21,7 @@ OP = Op(
     name="add",
     arguments={"a": "activation", "b": "activation"},
     definition=add,
+    elementwise=True,
     rule=_rule,
     cases=(*by_row("add"), nan_in_second_argument("add", (1, 0, 7)), minus_infinity("add")),
     timed_cases=(timed_rows("add"),),

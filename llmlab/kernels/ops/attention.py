@@ -115,7 +115,7 @@ def visibility(call: OpCall, tokens: slice) -> tuple[Tensor, Tensor]:
     The option `mask` stands for a faulty mask. It maps the distances and the right mask to its own.
     """
     q, k, _ = call.args
-    distance = masks.distances(q.shape[2], k.shape[2], q.device)[tokens]
+    distance = masks.distances(q.shape[2], k.shape[2], q.device, tokens)
     seen = masks.visible(distance, call.options.get("padding"), call.options.get("window"))
     return distance, call.options["mask"](distance, seen) if "mask" in call.options else seen
 

@@ -17,6 +17,7 @@ OP = Op(
     arguments={"x": "activation", "slots": "output"},
     swappable=False,
     definition=cache_write,
+    elementwise=True,
     rule=exact_but_for_a_cast,
     cases=(Case("cache_write", "into a cache", (2, 3, 5, 16), layout="cache"),),
     example=lambda case, noise, options: [torch.full(case.shape, 7.0)],

@@ -26,6 +26,7 @@ OP = Op(
     arguments={"x": "activation", "bound": "number"},
     swappable=False,
     definition=clamp,
+    elementwise=True,
     rule=_rule,
     cases=tuple(by_row("clamp")),
     example=lambda case, noise, options: [0.7],

@@ -35,6 +35,7 @@ OP = Op(
     name="copy",
     arguments={"src": "activation", "dst": "output"},
     definition=copy,
+    elementwise=True,
     rule=exact_but_for_a_cast,
     cases=tuple(_cases()),
     timed_cases=(timed_rows("copy"),),

@@ -35,6 +35,7 @@ OP = Op(
     arguments={"rows": "table"},
     swappable=False,
     definition=lambda rows: rows,
+    elementwise=True,
     rule=exact_but_for_a_cast,
     tables=_rows,
     misreadings=_misreadings,

@@ -8,5 +8,6 @@ OP = Op(
     arguments={"x": "activation"},
     swappable=False,
     definition=lambda x: x,
+    elementwise=True,
     rule=exact_but_for_a_cast,
 )

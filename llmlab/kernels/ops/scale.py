@@ -23,6 +23,7 @@ OP = Op(
     arguments={"x": "activation", "factor": "number"},
     swappable=False,
     definition=scale,
+    elementwise=True,
     rule=_rule,
     cases=tuple(by_row("scale")),
     example=lambda case, noise, options: [0.22],

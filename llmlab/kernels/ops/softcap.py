@@ -34,6 +34,7 @@ OP = Op(
     arguments={"x": "activation", "cap": "number"},
     swappable=False,
     definition=softcap,
+    elementwise=True,
     rule=_rule,
     cases=tuple(by_row("softcap")),
     example=lambda case, noise, options: [2.5],

@@ -24,5 +24,6 @@ OP = Op(
     arguments={"x": "activation", "padding": "table"},
     swappable=False,
     definition=zero_padding,
+    elementwise=True,
     rule=_rule,
 )

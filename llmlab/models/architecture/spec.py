@@ -1,7 +1,7 @@
 """A model, described by its features. No field is named after a family."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from llmlab.kernels.ops.attention import Upcast
@@ -70,6 +70,9 @@ class Spec:
 
     logit_scale: float | None = None
     logit_softcap: float | None = None
+
+    # The config.json that it was made from, so that a verdict can name a key.
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def n_blocks(self) -> int:

@@ -136,8 +136,7 @@ class Recording:
             options = {name: options[name] for name in options.keys() & kernel.options}
             step = Apart(kernel.fn, given, options, given[0].new_empty(OPS[op].shape_for(given)))
         out = site.shaped(step.output)
-        if site.part_of is None:  # an overflow on the way to a site shows in that site
-            self.sites.append(Recorded(site, kernel.backend, out, len(self.steps)))
+        self.sites.append(Recorded(site, kernel.backend, out, len(self.steps)))
         self._add(step)
         return Buffer(out)
 

@@ -5,6 +5,7 @@ the instructions. Here they are packed, pointed at the KV caches for each token,
 """
 
 import time
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import cast
 
@@ -29,6 +30,7 @@ _MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native cod
 # order of `CacheStandIns`.
 _KINDS = range(9)
 _KEYS, _VALUES, _NEW_KEY, _NEW_VALUE, _PADDING, _PADDING_STRIDE, _ROW, _HEAD, _N_KEYS = _KINDS
+_Room = tuple[Tensor, int, int]  # a cache's buffer, and the range of its slots in use
 
 
 def replay(m: UnitPass, x: Tensor) -> tuple[int, Tensor] | None:
@@ -81,10 +83,15 @@ class Tape:
         for recording.unit in blocks:
             block = spec.blocks[int(recording.unit.program.unit)]
             stream = decoder.block(recording, spec, block, stream)
-        self._output, self._recording = stream.tensor, recording  # it keeps the tensors alive
+        # Not the recording itself, which holds on to the pass, with its observer and its caches.
+        self._output, self._tables, self._caches = stream.tensor, recording.tables, recording.caches
+        self._steps = recording.steps  # they keep their tensors alive
 
         self._count = len(recording.steps)
-        self._sites, self._backends, self._values, makers = zip(*recording.sites, strict=True)
+        self._computed = [(each.site, each.backend, each.value) for each in recording.sites]
+        # An overflow in a step that is no site shows in the site that it is part of.
+        named = (each for each in recording.sites if each.site.part_of is None)
+        self._sites, self._backends, self._values, makers = zip(*named, strict=True)
         self._makers = np.array([self._count if maker is None else maker for maker in makers])
         self._owners = np.array(recording.blocks) - recording.blocks[0]
         self._measured = x.new_empty((len(self._sites), 6, len(x), 1), dtype=torch.float32)
@@ -99,7 +106,7 @@ class Tape:
         """Lay out each run of instructions after a header, and note which words to patch."""
         numbers = {  # by a stand-in's address: where its block's numbers start, and its kind
             tensor.data_ptr(): (order * len(_KINDS), kind)
-            for order, stand_ins in enumerate(self._recording.caches.values())
+            for order, stand_ins in enumerate(self._caches.values())
             for kind, tensor in enumerate(stand_ins)
             if tensor is not None
         }
@@ -122,9 +129,15 @@ class Tape:
     def run(self, m: UnitPass, x: Tensor) -> Tensor | None:
         """The last block's output, or `None` if the observer wants the blocks run op by op."""
         observer = m.whole.observer
-        self._words[self._patched] = np.array(self._cache_numbers(m, x))[self._sources]
+        rooms = {
+            block: cast(KVCache, m.whole.states[block]).reserve(
+                len(x), 1, x.dtype, m.memory, m.batch.past
+            )
+            for block in self._caches
+        }
+        self._words[self._patched] = np.array(_cache_numbers(m, rooms.values()))[self._sources]
         self._input.copy_(x)
-        for rotary, tables in self._recording.tables.items():
+        for rotary, tables in self._tables.items():
             for table, now in zip(tables, m.rotary_tables(rotary), strict=True):
                 table.copy_(now)
         for block in self.blocks if observer else ():
@@ -141,33 +154,38 @@ class Tape:
                 program[call + words.COUNT] = (len(times) if observer else self._count) - index
             program[call + words.TIMES] = times_address + 16 * index if observer else 0
             machine.start(address + 8 * call, x.dtype, threads)
-        if observer and not cast(Summariser, observer).summarised(self._summary()):
+        if observer and not cast(Summariser, observer).summarised(self._summary(rooms)):
             return None
         return self._output.clone()
 
-    def _cache_numbers(self, m: UnitPass, x: Tensor) -> list[int]:
-        """Make room in each block's cache for this token, and give its number of each kind."""
-        padding, past, size = m.padding(), m.batch.past, x.itemsize
-        padding_end = 0 if padding is None else padding.data_ptr() + past + 1
-        numbers: list[int] = []
-        for block in self._recording.caches:
-            cache = cast(KVCache, m.whole.states[block])
-            buffer, start, end = cache.reserve(len(x), 1, x.dtype, m.memory, past)
-            to_values, row, head, slot, _ = buffer.stride()
-            keys = buffer.data_ptr() + start * slot * size
-            new, to_values = keys + (end - start - 1) * slot * size, to_values * size
-            numbers += (keys, keys + to_values, new, new + to_values, padding_end - (end - start))
-            numbers += (past + 1, row * size, head * size, end - start)
-        return numbers
+    def _summary(self, rooms: Mapping[int, _Room]) -> Summary:
+        def cached(block: int) -> tuple[Tensor, Tensor]:
+            buffer, start, end = rooms[block]
+            return buffer[0, :, :, start:end], buffer[1, :, :, start:end]
 
-    def _summary(self) -> Summary:
         stamps = self._times[: self._count + 1]  # each step's start, and then the end of the last
         seconds = np.diff(stamps[:, 0] * 10**9 + stamps[:, 1]) / 1e9
         return Summary(
             *(self._sites, self._backends, self._values, self._measured.numpy().copy()),
             seconds=np.append(seconds, 0)[self._makers],
             unit_seconds=np.bincount(self._owners, seconds).tolist(),
+            computed=self._computed,
+            cached=cached,
         )
+
+
+def _cache_numbers(m: UnitPass, rooms: Iterable[_Room]) -> list[int]:
+    """For each block in turn, its number of each kind at this token."""
+    padding, n_tokens, size = m.padding(), m.batch.past + 1, m.program.dtype.itemsize
+    padding_end = 0 if padding is None else padding.data_ptr() + n_tokens
+    numbers: list[int] = []
+    for buffer, start, end in rooms:
+        to_values, row, head, slot, _ = buffer.stride()
+        keys = buffer.data_ptr() + start * slot * size
+        new, to_values = keys + (end - start - 1) * slot * size, to_values * size
+        numbers += (keys, keys + to_values, new, new + to_values, padding_end - (end - start))
+        numbers += (n_tokens, row * size, head * size, end - start)
+    return numbers
 
 
 def _patches(

@@ -1,6 +1,6 @@
 """What a pass tells whoever listens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -78,6 +78,8 @@ class Summary(NamedTuple):
     measurements: npt.NDArray[np.float32]  # [sites, 6, batch, 1]
     seconds: npt.NDArray[np.float64]  # by site
     unit_seconds: Sequence[float]  # by block, with the steps that are no sites
+    computed: Sequence[tuple[Site, str | None, Tensor]]  # those too, each with backend and value
+    cached: Callable[[int], tuple[Tensor, Tensor]]  # the keys and values that a block read
 
 
 class RunAgain(Exception):

@@ -5,7 +5,7 @@ Building a `Program` is what validates settings. It touches no weights.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -45,13 +45,32 @@ class UnitProgram:
     def kernel(self, op: str) -> Kernel:
         return self.bindings[op].kernel if op in self.bindings else registry.FIXED[op]
 
+    @cached_property
+    def last_site(self) -> Site:
+        return next(reversed(self.sites.values()))
+
+    def still_needed(self, site: Site) -> tuple[str, ...]:
+        """The unit's sites before this one that an op after it reads."""
+        return self._still_needed[site.name]
+
+    @cached_property
+    def _still_needed(self) -> dict[str, tuple[str, ...]]:
+        needed: dict[str, tuple[str, ...]] = {}
+        later: set[str] = set()
+        for site in reversed(self.sites.values()):
+            later.discard(site.name)
+            needed[site.name] = tuple(sorted(later))
+            later.update(site.reads)
+        return needed
+
     def site_holding(self, holds: Holds) -> Site:
         """The last site of the unit that holds this."""
         return next(site for site in reversed(self.sites.values()) if site.holds == holds)
 
 
 class Program:
-    def __init__(self, spec: Spec, settings: Settings) -> None:
+    def __init__(self, spec: Spec, settings: Settings, known: registry.Known | None = None) -> None:
+        """`known` are kernels to take in place of those that are registered now."""
         if len(settings.dtypes) != spec.n_blocks + 2:
             raise LlmlabError(
                 f"These settings are for {len(settings.dtypes) - 2} blocks, and the model has "
@@ -62,7 +81,7 @@ class Program:
         self.units: dict[Unit, UnitProgram] = {}
         previous = None
         for unit in settings.dtypes:
-            previous = self.units[unit] = _bind_unit(spec, settings, unit, previous)
+            previous = self.units[unit] = _bind_unit(spec, settings, unit, previous, known)
         self.sites = {s.name: s for unit in self.units.values() for s in unit.sites.values()}
         self.reads_disk = any(unit.device.home is None for unit in self.units.values())
 
@@ -94,14 +113,18 @@ def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
 
 
 def _bind_unit(
-    spec: Spec, settings: Settings, unit: Unit, previous: UnitProgram | None
+    spec: Spec,
+    settings: Settings,
+    unit: Unit,
+    previous: UnitProgram | None,
+    known: registry.Known | None,
 ) -> UnitProgram:
     device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
     device.compute.check_present()
     transfer = previous is not None and (previous.device, previous.dtype) != (device, dtype)
 
     def bind(op: str) -> Binding:
-        binding = _bind(spec, settings, unit, op)
+        binding = _bind(spec, settings, unit, op, known)
         if isinstance(binding, str):
             raise _cannot_run(spec, settings, unit, op, binding)
         return binding
@@ -119,12 +142,14 @@ def _bind_unit(
     return UnitProgram(unit, device, dtype, bindings, by_name, outline, _options(outline, dtype))
 
 
-def _bind(spec: Spec, settings: Settings, unit: Unit, op: str) -> Binding | str:
+def _bind(
+    spec: Spec, settings: Settings, unit: Unit, op: str, known: registry.Known | None = None
+) -> Binding | str:
     """The kernel for an op, or why the choice has none that can run."""
     device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
     choice, needed = settings.kernels[op][unit], _needed(outline_of(spec, unit), op, dtype)
     passed_over: list[str] = []
-    for kernel in registry.candidates(op, choice):
+    for kernel in registry.candidates(op, choice, known):
         refusal = choice_refusal(kernel, choice, device.compute.torch_device, dtype, needed)
         if refusal is None:
             return Binding(kernel, tuple(passed_over))

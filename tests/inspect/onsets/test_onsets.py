@@ -320,4 +320,6 @@ def test_a_weight_overwritten_in_memory_is_not_blamed_on_the_checkpoint(model):
         return eager.linear(x, weight, bias)
 
     model.use_kernels("scribbler", blocks="head")
-    assert "a kernel has written over it" in str(verdict(model))
+    onset = verdict(model)
+    assert onset.cause == "kernel"
+    assert "a kernel has written over it, as this one does" in str(onset)

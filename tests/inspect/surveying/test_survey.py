@@ -3,7 +3,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import eager
-from tests.support import ALL_LAYOUTS, overflow_qk
+from tests.support import ALL_LAYOUTS, overflow_qk, tiny
 
 
 def test_each_kind_of_cell(model, tmp_path):
@@ -67,3 +67,11 @@ def test_by_default_every_family_works():
     assert set(zip(refused.source, refused.kernels, refused.status, strict=True)) == {
         ("gemma2", "sdpa", "not implemented")
     }
+
+
+def test_predictions_that_are_far_off_are_not_ok():
+    model = tiny("gptj")
+    model.weights["lm_head.bias"] += 800
+    survey = llmlab.survey(model, dtypes=["float32", "bfloat16"], kernels="eager")
+    assert [cell.status for cell in survey.cells] == ["ok", "far"]
+    assert "It arises in the head" in survey.cells[1].detail

@@ -1,10 +1,13 @@
 """A replayed block must be indistinguishable from one that runs op by op."""
 
+import weakref
+
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
 import llmlab
+from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels.numba import machine
 from llmlab.models.forward import tape
 from tests.support import DOWN, DTYPES, LAYOUTS, edit_weight, tiny
@@ -101,3 +104,11 @@ def test_all_the_blocks_of_a_step_are_one_native_call(monkeypatch):
     monkeypatch.setattr(machine, "start", lambda *args: calls.append(1) or start(*args))
     next(stream)
     assert len(calls) == 1 + 2  # and the head's norm and product
+
+
+def test_a_tape_does_not_keep_the_run_that_it_was_recorded_in():
+    model = tiny()
+    run = llmlab.trace(model, "hi", max_new_tokens=3, stop_at_eos=False)
+    step = weakref.ref(trace_record(run).steps[0])
+    del run
+    assert step() is None

@@ -64,7 +64,7 @@ def test_compare_blame_and_headroom_count_each_unit_once(half, counted):
         assert len(llmlab.compare(half, "hi", max_new_tokens=2).blame) == len(UNITS)
         llmlab.headroom(half, "hi")
     assert counted == {
-        ("compare", 12): TWO_PASSES,
+        ("compare", 12): [f"step {step}, {unit}" for unit in UNITS for step in (0, 1)],
         ("blame", 7): ["as it is", *UNITS],
         ("headroom", 6): TWO_PASSES[:6],
     }

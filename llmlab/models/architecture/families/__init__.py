@@ -1,6 +1,7 @@
 """Each family translates its `config.json` into a `Spec` and names its tensors in a `Layout`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import (
@@ -71,7 +72,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     for attention in (block.mixer for block in spec.blocks):
         problem = "the KV heads must divide the attention heads"
         config.quotient(attention.n_heads, attention.n_kv_heads, problem)
-    return spec, layout
+    return replace(spec, config=config.values), layout
 
 
 def foreign_code(config: Config) -> str | None:

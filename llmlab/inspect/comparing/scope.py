@@ -1,0 +1,110 @@
+"""What a comparison did and did not cover, and what it can say when no op is to blame."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from llmlab.dtypes import dtype_name
+from llmlab.errors import LlmlabError
+from llmlab.inspect.comparing.configs import differing_keys, op_at
+from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.judging.fault import SiteErrors
+from llmlab.inspect.records.divergence import mean_kl
+from llmlab.models.architecture.spec import Spec
+from llmlab.models.generation.prompts import Prompt, PromptLike, read_prompt
+from llmlab.models.program.events import Batch
+from llmlab.models.program.program import Program
+from llmlab.placement.units import describe_unit
+
+_COARSE, _FEW_TOKENS = 0.25, 0.05  # a limit that could hide a gross fault, and a share of tokens
+
+
+def all_clear(batches: Sequence[Batch]) -> str:
+    counts = [
+        batch.fresh(batch.ids).numel()
+        - (0 if batch.idle is None else int(batch.fresh(batch.idle).sum()))
+        for batch in batches
+    ]
+    total, decoded = sum(counts), sum(counts[1:])
+    tokens = f"{total:,} token{'s' * (total > 1)}"
+    which = f"{decoded:,} of them decoded" if decoded else "with no decoding"
+    return f"Every op is within rounding on {tokens}, {which}"
+
+
+def other_tokens(
+    given: PromptLike, prompt: Prompt, reference: LiveReference, text: Callable[[int], str]
+) -> str:
+    """A sentence if the reference's tokenizer reads the prompt differently, which no op shows."""
+    tokenizer = reference.tokenizer
+    if tokenizer is None:
+        return ""
+    try:
+        theirs = read_prompt(given, reference.source.spec, tokenizer, 0).rows
+    except LlmlabError as error:
+        return f"The reference's tokenizer cannot read this prompt: {str(error).rstrip('.')}"
+
+    def named(token_id: int | None, text: Callable[[int], str]) -> str:
+        return "nothing" if token_id is None else f"{token_id} {text(token_id)!r}"
+
+    for row, (a, b) in enumerate(zip(prompt.rows, theirs, strict=True)):
+        for at, (here, there) in enumerate(zip_longest(a, b)):
+            if here != there:
+                which = f"row {row}" if theirs[1:] else "the prompt"
+                return (
+                    f"The tokenizers differ: {which} has {len(a):,} tokens here and {len(b):,} in "
+                    f"the reference. They part at token {at}, which is {named(here, text)} here "
+                    f"and {named(there, tokenizer.token_text)} there. Both models were given this "
+                    "model's tokens"
+                )
+    return ""
+
+
+def unseen_config(program: Program, ours: Spec, theirs: Spec) -> list[str]:
+    """For a run with no fault: a difference of the configs that its tokens did not bring out."""
+    for site in program.sites.values() if ours != theirs else ():
+        if op_at(site)(ours) != op_at(site)(theirs):
+            keys = differing_keys(ours, theirs, op_at(site)) or "the options differ"
+            return [f"These tokens do not show it, but at {site.shown_as} {keys}"]
+    return []
+
+
+def blind_spots(steps: Sequence[Mapping[str, SiteErrors]]) -> list[str]:
+    """Sites of the prefill at which rounding explains so much that an all-clear says little."""
+    coarse = [
+        name
+        for name, found in steps[0].items()
+        if (found.errors.limit > _COARSE).sum() > _FEW_TOKENS * found.errors.limit.isfinite().sum()
+    ]
+    if not coarse:
+        return []
+    others = f" and {len(coarse) - 1} more" * (len(coarse) > 1)
+    return [
+        f"At {coarse[0]}{others}, rounding explains over {_COARSE:.0%} at some tokens, so a fault "
+        "there could hide: compare in float32 too"
+    ]
+
+
+def where_it_arises(
+    kl: float,
+    program: Program,
+    steps: Sequence[Mapping[str, SiteErrors]],
+    wanted: Sequence[Tensor],
+    batches: Sequence[Batch],
+) -> str:
+    """For a large KL with no op at fault: a clause on the unit that it comes from."""
+    dtype = program.units["head"].dtype
+    rounding = mean_kl([logits.to(dtype) for logits in wanted], wanted, batches)
+    if rounding > kl / 2:
+        return (
+            f"It arises in the head: only rounding the reference's logits to {dtype_name(dtype)} "
+            f'costs KL {rounding:.2g}. Try model.cast("float32", "head")'
+        )
+    growth, before = {}, 0.0
+    for name, unit in program.units.items():
+        totals = torch.cat([step[unit.last_site.shown_as].errors.total for step in steps], 1)
+        after = float(totals.nanmean())
+        growth[name], before = after - before, after
+    worst = describe_unit(max(growth, key=growth.__getitem__))
+    return f"The total error grows most in {worst}; .blame shows which unit matters"

@@ -136,9 +136,9 @@ def _try(
         if not _runs_any(Program(spec, settings), kernels):
             return Outcome("not used", detail="None of this backend's ops runs in this model.")
         engine = Engine(spec, store, settings)
-        model = Model(
-            base.name, base.path, engine, base.tokenizer, frozenset(), internals_of(base).modules
-        )
+        inner = internals_of(base)
+        details = frozenset[int](), inner.modules, inner.weights_file
+        model = Model(base.name, base.path, engine, base.tokenizer, *details)
         onset = trace(model, prompt, max_new_tokens=max_new_tokens).onset
         if onset is not None and onset.kind != "changed":
             return Outcome("non-finite", math.inf, onset.op, onset.step, onset.site, str(onset))

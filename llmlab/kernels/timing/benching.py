@@ -41,7 +41,7 @@ def bench(
     SmolLM2-135M's, or GPT-2's for `layer_norm`. Prefill is one prompt of `tokens`, and decoding is
     one token with as many keys. Each result is checked first, and a wrong one gets no time.
     """
-    if backend == registry.AUTO:
+    if isinstance(backend, str) and backend == registry.AUTO:
         raise LlmlabError(f"Name the backend to time: {', '.join(registry.backends(op))}.")
     kernel, workload = registry.find(op, backend), _workload(model, op)
     tokens = whole_number("tokens", tokens, 1, _MOST_TOKENS)

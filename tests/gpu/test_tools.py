@@ -150,6 +150,25 @@ def test_watching(gpu_pair):
     assert (run.onset.op, run.onset.device, run.onset.value) == ("matmul", gpu_pair[1], 720_000)
 
 
+@tries("watch")
+def test_watching_masks_and_weights(gpu_pair):
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            hidden = torch.ones(3, 3, dtype=torch.bool, device=x.device).triu(1)
+            scores = (x * self.weight).masked_fill(hidden, -torch.inf)
+            return (scores - scores.amax(-1, keepdim=True)).exp().cumsum(-1).cpu()
+
+    module, x, weight = Attention(), torch.ones(3, 3).to(gpu_pair[0]), torch.ones(3, 3)
+    weight[1, 0] = torch.nan
+    with llmlab.watch(module) as run:
+        module.weight = x
+        module(x)
+        module.weight = weight.to(gpu_pair[0])
+        module(x)
+    assert [(onset.step, onset.op, onset.absorbed) for onset in run.onsets] == [(1, "mul", False)]
+    assert run._verdict().endswith("the weight weight[1, 0] is NaN")
+
+
 @tries("Lab")
 def test_the_lab(overflowing, spread):
     pytest.importorskip("anywidget", reason="the tests of a real GPU need no Jupyter")

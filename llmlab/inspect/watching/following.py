@@ -52,11 +52,14 @@ def masked(call: TorchCall, held: Held, out: Tensor) -> Tensor | None:
     if call.name not in ops.MOVE_MASKS or not large.any():
         return None
     try:
-        without = call.replay(lambda x: _replaced(x, kept[id(x)] > 0) if id(x) in kept else x)
+        # A row's largest score is no mask's if its one visible score has overflowed to -inf.
+        masks_alone = call.replay(without_faults(held))
+        neither = call.replay(lambda x: _replaced(x, held[id(x)] > 0) if id(x) in held else x)
     except CannotReplay:
         return None
     label = max(int(labels.max()) for labels in kept.values())
-    return (large & (without.to(out.device) != out) & (out < 0)).int() * label
+    cells = (masks_alone < masks.LEVEL) & (masks_alone != neither)
+    return (cells.to(out.device) & large).int() * label
 
 
 def inherited(call: TorchCall, held: Held, out: Tensor, bad: Tensor, ledger: Ledger) -> Tensor:

@@ -17,6 +17,7 @@ from llmlab.inspect.watching.record import Log, Scene
 from llmlab.inspect.watching.tensors import (
     FLOATS,
     UNREADABLE,
+    dispatch_guard,
     floats,
     leaves,
     local,
@@ -63,9 +64,12 @@ class Observer:
         out = func(*args, **kwargs)
         if before is args and role is not _WRITE and args and out is args[0]:
             return out
-        if type(out) is not Tensor:
+        is_plain = type(out) is Tensor and (
+            role is not _CAST or not args or type(args[0]) is Tensor
+        )
+        if not is_plain:
             wait_for(out)
-        with no_function_modes(), no_dispatch_modes():
+        with no_function_modes(), no_dispatch_modes() if is_plain else dispatch_guard((args, out)):
             try:
                 if role is _MOVE and args and _is_view(args[0], out):
                     return out
@@ -76,7 +80,7 @@ class Observer:
 
     def see(self, call: TorchCall, out: object) -> None:
         """Judge the result of something that counts as one op, such as a compiled module."""
-        with no_function_modes(), no_dispatch_modes():
+        with no_function_modes(), dispatch_guard(out):
             try:
                 self._computed(call, out)
             except UNREADABLE:
@@ -214,7 +218,7 @@ class Observer:
         """The arguments, with a copy of each that the op is about to overwrite."""
         copies = {}
         wait_for(targets)
-        with no_function_modes(), no_dispatch_modes():
+        with no_function_modes(), dispatch_guard(targets):
             try:
                 for target in floats(targets):
                     copy = copies[id(target)] = target.detach().clone()

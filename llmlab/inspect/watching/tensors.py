@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 REALS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -26,6 +27,7 @@ _LEAVES = {
     type(None),
     torch.dtype,
 }  # common ones
+_PYTHON = torch._C.DispatchKey.Python
 
 # Other modes must not see our reads: they may count ops, or cache them for a recomputation.
 no_function_modes = torch._C.DisableTorchFunction
@@ -33,10 +35,24 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 
 
 @contextmanager
-def unobserved() -> Iterator[None]:
-    """For work on what `local` gave. Neither autograd nor any mode sees it."""
-    with no_function_modes(), no_dispatch_modes(), torch.inference_mode():
+def unobserved(value: object = None) -> Iterator[None]:
+    """For reading the tensors in `value`. Neither autograd nor any mode sees it."""
+    with no_function_modes(), dispatch_guard(value), torch.inference_mode():
         yield
+
+
+def dispatch_guard(value: object) -> AbstractContextManager[object]:
+    """Turns Python's dispatch off, unless a tensor in `value` can be read only through it."""
+    for x in leaves(value):
+        if type(x) not in _LEAVES and isinstance(x, Tensor) and _dispatches_itself(x):
+            return nullcontext()
+    return no_dispatch_modes()
+
+
+def _dispatches_itself(x: Tensor) -> bool:
+    """A subclass with ops of its own. One that is made of several tensors is not read as one."""
+    is_composite = hasattr(x, "__tensor_flatten__") or isinstance(x, FakeTensor)
+    return not is_composite and torch._C._dispatch_keys(x).has(_PYTHON)
 
 
 def local(x: Tensor) -> Tensor | None:
@@ -50,9 +66,12 @@ def local(x: Tensor) -> Tensor | None:
             return local(shard)
         if hasattr(x, "trigger_wait"):  # the result of an asynchronous collective
             return local(x.elem)  # type: ignore[attr-defined]
-        is_wrapper = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
-        if is_wrapper or nn.parameter.is_lazy(x):
+        if nn.parameter.is_lazy(x):
             return None
+        if torch._C._dispatch_keys(x).has(_PYTHON):
+            is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON)
+            if is_off or not _dispatches_itself(x):
+                return None
     return x if x.layout is torch.strided and not x.is_nested else None
 
 

@@ -1,6 +1,7 @@
 """Judges the outputs that are not plainly finite, and finds where non-finite values start."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.onsets.causes import Finding
 from llmlab.inspect.watching import conversions, following, masks, ops
-from llmlab.inspect.watching.calls import TorchCall
+from llmlab.inspect.watching.calls import CannotReplay, TorchCall
 from llmlab.inspect.watching.causes import explain
 from llmlab.inspect.watching.compiled import CompiledCall
 from llmlab.inspect.watching.following import Held
@@ -216,6 +217,9 @@ class Tracker:
                     (labels > 0) & values.isinf(), self.labels.mask(origin), labels
                 )
         if (made := masks.made(call, values)) is not None:
+            if any(its.max() >= ONSET for its in held.values()):
+                with suppress(CannotReplay):  # a -inf that was there before is not the fill's
+                    made &= call.replay(following.without_faults(held)).to(made.device) == values
             label = self.labels.mask(f"{here} wrote")
             labels = made.int() * label if labels is None else torch.where(made, label, labels)
         return labels

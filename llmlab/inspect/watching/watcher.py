@@ -102,7 +102,7 @@ class Watcher:
             log.steps.append(scene.step)
             log.calls += 1
             wait_for(given)
-            with self._reading():
+            with self._reading(given):
                 inputs = floats(given)
                 first = next((x for x in leaves(given) if isinstance(x, Tensor)), None)
                 tracker.admit(scene, floats(first), inputs)
@@ -134,7 +134,7 @@ class Watcher:
     def _finish(self, scene: Scene, out: object, left_blocks: set[int]) -> None:
         """Settle which of the step's onsets were absorbed."""
         ledger = self._tracker.ledger
-        with self._reading():
+        with self._reading(out):
             outputs = floats(out)
             labels = {n for x in outputs for n in self._tracker.account_for(scene, "forward", x)}
             self._log.returned_mask |= any(label < ONSET for label in labels)
@@ -179,7 +179,7 @@ class Watcher:
             outputs = [x for x in floats(out) if x is not observer.checked]
         if not outputs:
             return
-        with self._reading():
+        with self._reading(outputs):
             for x in outputs:
                 labels = self._tracker.account_for(scene, "forward", x)
                 if scene.place.is_block:
@@ -210,7 +210,7 @@ class Watcher:
         """Run it unwatched. Only if that is not finite, run it again to see why."""
         name = type(part).__name__
         out, finite = self._unwatched(observer, run, given, name), True
-        with self._reading():
+        with self._reading(out):
             finite = all(map(is_finite, floats(out)))
         again: object = ()
         if not finite:
@@ -224,9 +224,9 @@ class Watcher:
         return out
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, value: object) -> Iterator[None]:
         """For looking at tensors between ops. One that cannot be read was counted at its op."""
-        with unobserved(), suppress(*UNREADABLE):
+        with unobserved(value), suppress(*UNREADABLE):
             yield
 
 

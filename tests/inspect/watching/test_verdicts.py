@@ -269,6 +269,16 @@ def test_a_row_with_no_visible_key(softmax):
     assert watched(Fn(attend), torch.ones(1, 3, 3), keep).onsets == []
 
 
+@pytest.mark.parametrize(
+    "softmax", [lambda s: s.softmax(-1), lambda s: (s - s.amax(-1, keepdim=True)).exp()]
+)
+def test_a_row_whose_only_visible_score_overflows_is_not_called_masked(softmax):
+    scores = torch.ones(3, 3).half()
+    scores[0, 0] = -40_000
+    (onset,) = watched(Fn(lambda s: softmax((s * 2).masked_fill(KEEP == 0, -INF))), scores).onsets
+    assert facts(onset, "op", "cause", "absorbed") == ("mul", "overflow", False)
+
+
 def test_a_row_of_padding_in_pytorchs_own_attention():
     net, x = nn.MultiheadAttention(8, 2, batch_first=True), torch.ones(2, 3, 8)
     padding = torch.tensor([[False] * 3, [True] * 3])

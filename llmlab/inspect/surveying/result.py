@@ -116,9 +116,9 @@ class Survey:
         return header, [(list(labels), list(cells.values())) for labels, cells in rows.items()]
 
     def _notes(self) -> list[str]:
-        """An error's cell is too small to say what happened."""
-        errors = (cell for cell in self.cells if cell.status == "error")
-        return list(dict.fromkeys(f"{cell.source}: {cell.detail}" for cell in errors))
+        """A cell is too small for an error's message, or for the kernels that never ran."""
+        noted = (c for c in self.cells if c.detail and c.status in ("error", "not used", "ok"))
+        return list(dict.fromkeys(f"{cell.source}: {cell.detail}" for cell in noted))
 
     def __str__(self) -> str:
         return self.to_markdown()

@@ -14,7 +14,7 @@ import torch
 from llmlab.dtypes import DTYPES, dtype_name, is_auto, parse_dtype
 from llmlab.errors import KernelError, LlmlabError, UnsupportedError, several, whole_number
 from llmlab.inspect.comparing.compare import compare
-from llmlab.inspect.comparing.comparison import comparison_record
+from llmlab.inspect.comparing.comparison import Comparison, comparison_record
 from llmlab.inspect.surveying.result import Outcome, Survey, SurveyCell
 from llmlab.inspect.tracing.tracing import trace
 from llmlab.kernels import registry
@@ -33,6 +33,7 @@ from llmlab.progress import progress_line
 _NOT_IMPLEMENTED = re.compile(r"NotImplementedError|not (currently )?implemented")
 
 Kernels = str | Mapping[str, str]
+KernelName = tuple[str, str]  # the op and the backend
 Source = Model | str | os.PathLike[str]
 
 
@@ -133,8 +134,9 @@ def _try(
         for op, backend in _choices(kernels):
             settings = settings.with_kernels(backend, op=op)
         settings = place(settings, placement, spec, store.params, Counter())
-        if not _runs_any(Program(spec, settings), kernels):
-            return Outcome("not used", detail="None of this backend's ops runs in this model.")
+        chosen, running = _chosen(kernels), _bound(Program(spec, settings))
+        if chosen and chosen.isdisjoint(running):
+            return Outcome("not used", detail=_never_ran(chosen))
         engine = Engine(spec, store, settings)
         inner = internals_of(base)
         details = frozenset[int](), inner.modules, inner.weights_file
@@ -158,11 +160,39 @@ def _try(
         return Outcome("error", result.kl, detail=comparison_record(result).verdict())
     if not result.passed:
         return Outcome("far", result.kl, detail=comparison_record(result).verdict())
-    return Outcome("ok", result.kl)
+    if not _ran_softmax(result, running):
+        running = {(op, backend) for op, backend in running if op != "softmax"}
+    unused = chosen - running
+    # A backend that is chosen by its name alone may have ops that no one model runs all of.
+    if unused and (isinstance(kernels, Mapping) or unused == chosen):
+        return Outcome("not used", detail=_never_ran(unused))
+    users = {(op, backend) for op, backend in unused if backend not in registry.OURS}
+    return Outcome("ok", result.kl, detail=_never_ran(users) if users else "")
 
 
-def _runs_any(program: Program, kernels: Kernels) -> bool:
-    """Otherwise "ok" would vouch for a backend that never ran."""
-    chosen = {backend for _, backend in _choices(kernels)} - {registry.AUTO}
-    bound = {b.kernel.backend for unit in program.units.values() for b in unit.bindings.values()}
-    return not chosen or bool(chosen & bound)
+def _chosen(kernels: Kernels) -> set[KernelName]:
+    return {
+        (each, backend)
+        for op, backend in _choices(kernels)
+        if backend != registry.AUTO
+        for each in ([op] if op else registry.ops_of(backend))
+    }
+
+
+def _bound(program: Program) -> set[KernelName]:
+    """The kernels of the ops that this model has."""
+    units = program.units.values()
+    return {(op, each.kernel.backend) for unit in units for op, each in unit.bindings.items()}
+
+
+def _ran_softmax(result: Comparison, bound: set[KernelName]) -> bool:
+    """An attention kernel calls the softmax kernel through `tap`, or may do without it."""
+    sites = comparison_record(result).steps[0].values()
+    return any(
+        each.site.holds == "pattern" and ("softmax", each.backend) in bound for each in sites
+    )
+
+
+def _never_ran(kernels: set[KernelName]) -> str:
+    names = ", ".join(f"{backend!r} for {op}" for op, backend in sorted(kernels))
+    return f"These kernels never ran, so they were not checked: {names}."

@@ -75,3 +75,42 @@ def test_predictions_that_are_far_off_are_not_ok():
     survey = llmlab.survey(model, dtypes=["float32", "bfloat16"], kernels="eager")
     assert [cell.status for cell in survey.cells] == ["ok", "far"]
     assert "It arises in the head" in survey.cells[1].detail
+
+
+@pytest.mark.parametrize(
+    ("layout", "choice", "unused"),
+    [
+        ("llama", {"softmax": "bad", "attention": "sdpa"}, "softmax"),
+        ("llama", {"softmax": "bad", "attention": "own softmax"}, "softmax"),
+        ("bloom", {"attention": "eager", "rope": "bad"}, "rope"),
+    ],
+)
+def test_a_chosen_kernel_that_never_ran_is_not_ok(layout, choice, unused):
+    llmlab.kernels.register("softmax", "bad")(lambda x: 3 * x.softmax(-1))
+    llmlab.kernels.register("rope", "bad")(lambda x, cos, sin: x.clone())
+
+    @llmlab.kernels.register("attention", "own softmax")
+    def attention(q, k, v, *, tap, **options):
+        def passing(name, x):
+            return tap(name, x)
+
+        passing.softmax = lambda x: tap("pattern", x.softmax(-1))
+        return eager.attention(q, k, v, tap=passing, **options)
+
+    result = llmlab.survey(layout, dtypes="float32", kernels=choice, max_new_tokens=0)
+    assert [cell.status for cell in result.cells] == ["not used"]
+    assert f"not checked: 'bad' for {unused}." in result.to_markdown()
+
+
+def test_a_kernel_that_ran_is_judged_beside_one_that_did_not():
+    llmlab.kernels.register("softmax", "bad")(lambda x: 3 * x.softmax(-1))
+    llmlab.kernels.register("rms_norm", "mine")(
+        lambda x, weight, eps: eager.rms_norm(x, weight, eps)
+    )
+    llmlab.kernels.register("layer_norm", "mine")(lambda x, weight, bias, eps: x.clone())
+    eager_softmax = {"attention": "eager", "softmax": "eager"}
+    choices = [eager_softmax | {"softmax": "bad", "layer_norm": "mine"}, "mine", eager_softmax]
+    cells = llmlab.survey("llama", dtypes="float32", kernels=choices, max_new_tokens=0).cells
+    assert [cell.status for cell in cells] == ["wrong", "ok", "ok"]
+    assert cells[1].detail.endswith("not checked: 'mine' for layer_norm.")
+    assert not cells[2].detail

@@ -71,6 +71,7 @@ def _misreadings_at(
         if each.kind != "weight_transposed" or site.unit != "head":
             yield each
     yield from wiring.of_residual_sum(operation)
+    yield from wiring.of_update_scale(operation)
     if is_last and order is not None:
         yield wiring.reordered(operation, order)
     if is_last:
@@ -81,6 +82,9 @@ def _misreadings_at(
         # A factor on queries or keys is also an attention scale, and is reported as that.
         has_scores = any(each.op == "attention" for each in chain.operations[index:])
         is_scaled &= not (has_scores and site.holds in ("queries", "keys"))
+        # A factor before a site's closing `scale` op is also one after it, and is tried there.
+        last = chain.operations[-1]
+        is_scaled &= not (last.op == "scale" and site.part_of == last.site.name)
     if is_scaled:
         yield from wiring.scalings(operation)
     if site.holds in _GATED and _GATED.issubset(each.site.holds for each in chain.operations):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from llmlab.inspect.replaying.operation import Operation
+from llmlab.inspect.wording import spell
 from llmlab.kernels.contract.misreading import Misreading, fixed
 
 
@@ -20,6 +21,14 @@ def scalings(operation: Operation) -> Iterator[Misreading]:
     for what, change in changes.items():
         words = f"it matches {what} multiplied by {{}}"
         yield Misreading("scale_factor", words, change, (0, 0.1, 0.5, 2, 10, 1000), 1.0, "linear")
+
+
+def of_update_scale(op: Operation) -> Iterator[Misreading]:
+    """One constant scales every sublayer's output before the residual sum, so all err alike."""
+    if op.op == "scale" and op.site.part_of is not None:
+        own = spell(op.constants["factor"])
+        words = f"it matches a sublayer's output multiplied by {{}}, on top of the model's {own}"
+        yield next(scalings(op))._replace(words=words)
 
 
 def both_scaled(operation: Operation) -> Misreading:

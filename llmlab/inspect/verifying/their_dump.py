@@ -1,19 +1,26 @@
 """Turns what `verify` is given into a dump that fits the reference."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
 from llmlab.errors import LlmlabError
+from llmlab.inspect import archive
+from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.engines.capture import checked, is_engine, run_engine
-from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.engines.dump import Dump, load_dump
+from llmlab.inspect.engines.names import translate
 from llmlab.inspect.engines.reading import read_dump
 from llmlab.inspect.engines.transformers.structure import describe_module
+from llmlab.inspect.verifying.extra_sites import extra_sites
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.model import Model, engine_of
+
+T = TypeVar("T")
 
 
 def run_if_engine(
@@ -62,17 +69,37 @@ def _same_sizes(theirs: Spec, right: Spec) -> None:
 
 def fitted_dump(
     given: object, names: Mapping[str, str | None] | None, spec: Spec, sites: Mapping[str, Site]
-) -> Dump:
-    """An engine whose settings are not the reference's may have other sites, and other sizes."""
-    if not isinstance(given, Dump) or given.parameters is None:
-        return read_dump(given, names, spec, sites)
-    if not (mismatches := given.parameters.mismatches(spec)):
-        return read_dump(given, names, spec, sites)
-    shared = {name: x for name, x in given.sites.items() if name in sites}
+) -> tuple[Dump, Sequence[Mismatch]]:
+    """The dump with only the reference's sites, and the engine's settings that are not the same.
+
+    In a user's arrays, a site that the reference lacks is a wrong name. In what `capture` recorded,
+    it is a finding: the engine has a feature that it should not have.
+    """
+    if isinstance(given, str | os.PathLike) and archive.is_ours(path := archive.as_path(given)):
+        given = load_dump(path)
+    if not isinstance(given, Dump):
+        return read_dump(given, names, spec, sites), ()
+    if given.parameters and (mismatches := given.parameters.mismatches(spec)):
+        extra = given.sites.keys() - sites.keys()
+    else:
+        kept = translate(given.sites, names).items()
+        recorded = {ours: given.sites[ours] for ours, theirs in kept if ours == theirs}
+        extra, mismatches = extra_sites(recorded, sites)
     try:
-        return read_dump(replace(given, sites=shared), names, spec, sites)
+        return read_dump(_without(given, extra), names, spec, sites), mismatches
     except LlmlabError as error:
+        if not mismatches:
+            raise
         raise LlmlabError(
             f"The engine runs another architecture: {mismatches[0].words}. Give the checkpoint "
             "that it was made from."
         ) from error
+
+
+def _without(dump: Dump, names: Collection[str]) -> Dump:
+    def rest(by_site: Mapping[str, T]) -> dict[str, T]:
+        return {name: value for name, value in by_site.items() if name not in names}
+
+    known = dump.arithmetic
+    arithmetic = replace(known, weights=rest(known.weights), inputs=rest(known.inputs))
+    return replace(dump, sites=rest(dump.sites), arithmetic=arithmetic)

@@ -3,7 +3,7 @@
 import math
 import os
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, whole_number
 from llmlab.inspect.comparing.comparison import Comparison, as_comparison
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position
+from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.engines.capture import Engine
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.judging.errors import Errors, by_head
@@ -64,9 +65,9 @@ def verify(
     with _on_the_cpu():
         source = Snapshot(engine_of(model), live=False)
         sites = Program(source.spec, reference_settings(source.spec.n_blocks)).sites
-        dump = fitted_dump(given, names, source.spec, sites)
+        dump, settings = fitted_dump(given, names, source.spec, sites)
         reference = Reference(source, dump, precision_of(dump, sites, stated))
-        return _comparison(Examination(reference, dump), dump, model)
+        return _comparison(Examination(reference, dump), dump, settings, model)
 
 
 @contextmanager
@@ -88,10 +89,11 @@ def _reference_model(against: object) -> Model:
     return load(against, dtype="float32", placement="disk", kernels="eager")
 
 
-def _comparison(exam: Examination, dump: Dump, model: Model) -> Comparison:
+def _comparison(
+    exam: Examination, dump: Dump, settings: Sequence[Mismatch], model: Model
+) -> Comparison:
     reference, run = exam.reference, TheirRun.of(dump, token_text_of(model))
     onset = first_onset(exam, run)
-    settings = dump.parameters.mismatches(reference.spec) if dump.parameters else ()
     cut, widths = other_width(exam, dump, run)
     finder = FaultFinder(exam, run, [*settings, *cut])
     first = finder.first(onset)

@@ -1,11 +1,17 @@
 """`llmlab.verify` of live transformers models: no false alarm, and each planted fault found."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
 import llmlab
+from llmlab.inspect.verifying.extra_sites import FEATURES
+from llmlab.models.architecture import families
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.outline import unit_sites
 from llmlab.models.tiny import CONFIGS
 from tests.inspect.engines.live_models import (
     ATTENTIONS,
@@ -19,6 +25,7 @@ from tests.inspect.engines.live_models import (
 )
 from tests.models.oracle import save_random
 from tests.support import (
+    ALL_LAYOUTS,
     BANANA,
     DTYPES,
     GPT2,
@@ -26,6 +33,7 @@ from tests.support import (
     LONGROPE,
     PYTHIA,
     SMOLLM,
+    editing_config,
     load_config,
     random_ids,
 )
@@ -235,3 +243,63 @@ def test_positions_that_ignore_padding():
 def test_a_capture_can_be_judged_elsewhere(tmp_path):
     llmlab.capture(quantised("NF4"), PROMPTS, max_new_tokens=3).save(tmp_path / "run.safetensors")
     llmlab.verify(tmp_path / "run.safetensors", ours()).assert_passed()
+
+
+def misconfigured(folder, layout, attention="sdpa", **changes):
+    """The layout's weights in transformers, under another config."""
+    shutil.copytree(ours(layout).path, folder / "model")
+    with editing_config(folder / "model") as config:
+        config.update(changes)
+    return load_theirs(folder / "model", attention)
+
+
+@pytest.mark.parametrize(("attention", "site"), [("sdpa", "attn.z"), ("eager", "attn.qk")])
+def test_rotary_in_a_block_that_should_have_none(tmp_path, attention, site):
+    module = misconfigured(tmp_path, "smollm3", attention, no_rope_layers=[1] * 4)
+    llmlab.capture(module, IDS).save(saved := tmp_path / "run.safetensors")
+    for result in (verify(module, "smollm3"), llmlab.verify(saved, ours("smollm3"))):
+        assert (result.first.site, result.first.cause) == (f"blocks.2.{site}", "config")
+        assert "applies rotary positions in block 2, and the config says not to" in str(
+            result.first
+        )
+
+    module.model.layers[2].self_attn.use_rope = False  # now only its config is wrong
+    verify(module, "smollm3").assert_passed()
+
+
+def test_a_sequential_block_that_should_be_parallel(tmp_path):
+    module = misconfigured(tmp_path, "gpt_neox", use_parallel_residual=False)
+    first = verify(module, "gpt_neox").first
+    assert (first.site, first.cause) == ("blocks.0.ln2", "config")
+    assert "gives attention's output to the MLP in block 0" in str(first)
+
+
+def test_every_optional_site_is_known_as_a_feature():
+    specs = [
+        families.describe(Config({"vocab_size": 257, **CONFIGS[name]}, name))[0]
+        for name in ALL_LAYOUTS
+    ]
+    having = [
+        {
+            site.local
+            for unit in ("embed", 0, "head")
+            for site in unit_sites(spec, unit, None, transfer=False, fused=False)
+            if site.part_of is None
+        }
+        for spec in specs
+    ]
+    assert set.union(*having) - set.intersection(*having) == FEATURES.keys()
+
+
+@pytest.mark.parametrize(
+    ("key", "site", "power"),
+    [
+        ("residual_multiplier", "blocks.0.resid_mid", -1),
+        ("embedding_multiplier", "embed", -1),
+        ("logits_scaling", "logits", 1),
+    ],
+)
+def test_an_ignored_multiplier_is_explained(tmp_path, key, site, power):
+    result = verify(misconfigured(tmp_path, "granite", **{key: 1.0}), "granite")
+    assert found(result) == (site, "scale_factor")
+    assert result.first.explanation.value == pytest.approx(CONFIGS["granite"][key] ** power, 1e-4)

@@ -1,0 +1,70 @@
+"""Sites that a captured engine computed, and that the reference's architecture does not have."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.inspect.engines.arithmetic import Mismatch
+from llmlab.models.architecture.sites import Site
+
+
+class Feature(NamedTuple):
+    """An optional part of the decoder. Within a block, sites go by their local names."""
+
+    does: str  # what an engine that has it does
+    readers: tuple[str, ...]  # the first of these that the reference has is the first to differ
+    inputs: tuple[str, ...] = ()  # if the site equals one of these, the feature did nothing
+
+
+_ROTARY, _QK_NORM = "applies rotary positions", "normalises the queries and keys"
+# Every site that some families have and others lack.
+FEATURES = {
+    "pos_embed": Feature("adds learned positions", ("blocks.0.resid_pre",)),
+    "embed_ln": Feature("normalises the embedding", ("blocks.0.resid_pre",), ("embed",)),
+    "ln1": Feature("normalises attention's input", ("attn.q",), ("resid_pre",)),
+    "attn.q_norm": Feature(_QK_NORM, ("attn.rot_q", "attn.qk"), ("attn.q",)),
+    "attn.k_norm": Feature(_QK_NORM, ("attn.rot_k", "attn.qk"), ("attn.k",)),
+    "attn.rot_q": Feature(_ROTARY, ("attn.qk",), ("attn.q", "attn.q_norm")),
+    "attn.rot_k": Feature(_ROTARY, ("attn.qk",), ("attn.k", "attn.k_norm")),
+    "ln1_post": Feature(
+        "normalises attention's output", ("resid_mid", "resid_post"), ("attn_out",)
+    ),
+    "resid_mid": Feature("gives attention's output to the MLP", ("ln2", "mlp.pre"), ("resid_pre",)),
+    "ln2": Feature("has a norm for the MLP's input alone", ("mlp.pre",), ("ln1", "resid_mid")),
+    "mlp.pre_linear": Feature("gates the MLP", ("mlp.post",)),
+    "ln2_post": Feature("normalises the MLP's output", ("resid_post",), ("mlp_out",)),
+}
+
+
+def extra_sites(
+    recorded: Mapping[str, Tensor], sites: Mapping[str, Site]
+) -> tuple[set[str], list[Mismatch]]:
+    """The recorded sites of features that the reference lacks, and a mismatch for each feature.
+
+    A module need not follow its own config, so a feature counts only if it changed the values.
+    """
+    extra: set[str] = set()
+    affected: dict[str, list[str]] = defaultdict(list)  # the reference's sites, by the words
+    for name in sorted(recorded.keys() - sites.keys()):
+        block = re.match(r"blocks\.(\d+)\.", name)
+        prefix, place = (block[0], f" in block {block[1]}") if block else ("", "")
+        if (feature := FEATURES.get(name.removeprefix(prefix))) is None:
+            continue
+        readers = [prefix + each for each in feature.readers if prefix + each in sites]
+        if not readers:  # the reference has no such block
+            continue
+        extra.add(name)
+        inputs = (recorded[prefix + each] for each in feature.inputs if prefix + each in recorded)
+        if not any(_same(recorded[name], each) for each in inputs):
+            words = f"the engine {feature.does}{place}, and the config says not to"
+            affected[words].append(readers[0])
+    place_of = list(sites).index
+    return extra, [Mismatch(min(names, key=place_of), words) for words, names in affected.items()]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.float(), b.float(), 0, 0, equal_nan=True)

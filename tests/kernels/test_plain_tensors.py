@@ -161,3 +161,12 @@ def test_a_hook_may_change_only_the_values_in_place(spoil):
     model = tiny()
     with model.hook("blocks.1.ln1", hook), pytest.raises(LlmlabError, match="turned its tensor"):
         model("hi")
+
+
+@pytest.mark.parametrize("stage", ["qk", "scores", "softmax"])
+def test_a_negated_view_is_resolved_before_hooks_and_observers_see_it(stage):
+    model, seen = tiny(), []
+    use(model, "attention", tapping(negated, stage), "1")
+    with model.hook("blocks.1.attn.*", lambda x, site: seen.append(x.is_neg())):
+        assert llmlab.compare(model, "hi").passed
+    assert set(seen) == {False}

@@ -1,6 +1,7 @@
 """Calls a kernel, and holds it to its op's contract."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,42 @@ class Stopwatch:
         return self._started, self._stopped
 
 
+class InputGuard:
+    """Notices whether a kernel writes to its inputs.
+
+    PyTorch counts most in-place writes. In a traced pass, the inputs of a user's kernel are also
+    copied, to catch the writes that it does not count, such as those through NumPy.
+    """
+
+    def __init__(self, kernel: Kernel, args: tuple[Any, ...], *, traced: bool) -> None:
+        filled = OPS[kernel.op].output_index
+        self.inputs = [arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and i != filled]
+        self._copies_inputs = traced and not kernel.ours
+        self._written = False
+        self._remember()
+
+    def written(self) -> bool:
+        """Whether the kernel has written to them. Those that were copied get their values back."""
+        for tensor, before in self._saved:
+            if not same_bits(tensor, before):
+                tensor.copy_(before)
+                self._written = True
+        self._written |= self._versions != [_version(tensor) for tensor in self.inputs]
+        return self._written
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For code that runs in the middle of the kernel and is not its own, as a hook does."""
+        self.written()
+        yield
+        self._remember()
+
+    def _remember(self) -> None:
+        self._versions = [_version(tensor) for tensor in self.inputs]
+        # Weight matrices are left out, since copying one costs more than multiplying by it.
+        self._saved = [(t, t.clone()) for t in self.inputs if self._copies_inputs and t.ndim != 2]
+
+
 def call_kernel(
     kernel: Kernel,
     site: str,
@@ -49,11 +86,12 @@ def call_kernel(
     args: tuple[Any, ...],
     options: Mapping[str, Any],
     stopwatch: Stopwatch | None = None,
+    guard: InputGuard | None = None,
 ) -> Tensor:
     """The kernel's result as a plain tensor, or a `KernelError`.
 
-    A `stopwatch` means that the pass is traced. The call is then timed, and a user's kernel is also
-    checked for writes to its inputs that PyTorch does not count, such as those through NumPy.
+    A `stopwatch` means that the pass is traced, and the call is timed. Give a `guard` of `args`
+    only to be able to pause it.
     """
     op = OPS[kernel.op]
     if kernel.op == "softmax":  # the only op whose input comes straight from another kernel's code
@@ -61,11 +99,8 @@ def call_kernel(
             raise kernel_error(kernel, site, (), f"was given {what} by the attention kernel")
         args = (resolved(args[0]),)
     filled = op.output_index
-    inputs = [arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and i != filled]
-    versions = [_version(tensor) for tensor in inputs]
-    # Weight matrices are left out, since copying one costs more than multiplying by it.
-    saved = [(t, t.clone()) for t in inputs if stopwatch and not kernel.ours and t.ndim != 2]
-    if kernel.op != "copy" and not all(map(memory.holds, inputs)):
+    guard = guard or InputGuard(kernel, args, traced=stopwatch is not None)
+    if kernel.op != "copy" and not all(map(memory.holds, guard.inputs)):
         raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
 
     passing = None
@@ -85,10 +120,7 @@ def call_kernel(
     if passing:
         raise passing.pop()
 
-    for tensor, before in saved:
-        if not same_bits(tensor, before):
-            tensor.copy_(before)  # which also counts as a write
-    if versions != [_version(tensor) for tensor in inputs]:
+    if guard.written():
         raise kernel_error(kernel, site, args, "changed one of its inputs in place")
     like = args[filled or 0]
     out = out if filled is None else like

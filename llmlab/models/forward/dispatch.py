@@ -1,6 +1,7 @@
 """Runs the decoder on tensors: each op through its kernel, then past the observer and the hooks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -11,13 +12,20 @@ from torch import Tensor
 from llmlab.errors import UnsupportedError
 from llmlab.kernels import positions
 from llmlab.kernels.contract.call import mismatch
+from llmlab.kernels.contract.plain import not_plain, resolved
 from llmlab.kernels.ops.attention import INNER_RESULTS
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.positions import Alibi, Rotary
 from llmlab.models.architecture.machine import At, Index
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.forward.calling import PassThrough, Stopwatch, call_kernel, kernel_error
+from llmlab.models.forward.calling import (
+    InputGuard,
+    PassThrough,
+    Stopwatch,
+    call_kernel,
+    kernel_error,
+)
 from llmlab.models.forward.state import KVCache, State
 from llmlab.models.program.events import Batch, Call, Observer, with_dropped_keys
 from llmlab.models.program.hooks import HookFn, run_hooks
@@ -102,7 +110,7 @@ class UnitPass:
         sites = {str(each.holds): self.program.sites[each.name] for each in inner}
         tap = _Tap(self, sites, args := (q, k, v), options)
         z = call_kernel(
-            kernel, site.name, self.memory, args, options | {"tap": tap}, self.stopwatch
+            kernel, site.name, self.memory, args, options | {"tap": tap}, self.stopwatch, tap.guard
         )
         for result, each in () if kernel.fused else sites.items():
             if result not in tap.reported and each.name in self.whole.named:
@@ -204,7 +212,9 @@ class _Tap:
         options: dict[str, Any],
     ) -> None:
         self._m, self._sites, self._args, self._options = m, sites, args, options
-        self._backend = m.program.kernel("attention").backend
+        kernel = m.program.kernel("attention")
+        self._backend = kernel.backend
+        self.guard = InputGuard(kernel, args, traced=m.stopwatch is not None)
         self.reported: dict[str, Tensor] = {}
 
     def __call__(self, stage: str, value: Tensor) -> Tensor:
@@ -216,6 +226,7 @@ class _Tap:
             )
         if problem := mismatch(value, (*q.shape[:3], k.shape[2]), None, q.device):
             raise ValueError(f"for {result!r}, tap got {problem}")
+        value = resolved(value)
         how = self._backend, self._args, self._options, self.reported
         return self._report(
             result, lambda: m.emit(self._sites[result], m.memory.claim(value), *how)
@@ -225,6 +236,8 @@ class _Tap:
         m, site, kernel = self._m, self._sites["pattern"], self._m.program.kernel("softmax")
         if "scores" not in self.reported:
             scores = self("scores", scores)
+        elif isinstance(scores, Tensor) and not not_plain(scores):  # or `call_kernel` refuses it
+            scores = resolved(scores)
 
         def run() -> Tensor:
             out = call_kernel(
@@ -240,8 +253,11 @@ class _Tap:
         return self._report("pattern", run)
 
     def _report(self, result: str, run: Callable[[], Tensor]) -> Tensor:
+        # A hook may write to q, k or v, which another hook kept. That is not the kernel's doing.
+        is_hooked = self._sites[result].name in self._m.whole.hooks
         try:
-            self.reported[result] = run()
+            with self.guard.paused() if is_hooked else nullcontext():
+                self.reported[result] = run()
         except Exception as error:
             raise PassThrough(error) from None
         return self.reported[result]

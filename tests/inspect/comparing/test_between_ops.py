@@ -137,3 +137,39 @@ def test_a_built_in_kernel_that_is_wrong_only_once_has_no_known_cause(monkeypatc
     first = llmlab.compare(model, "hello").first
     assert (first.site, first.backend, first.cause) == ("blocks.0.mlp.pre", "numba", "unknown")
     assert "right in float32 when run again" in str(first)
+
+
+def wrapped_attention(q, k, v, *, tap, **options):
+    return eager.attention(q, k, v, tap=tap, **options)
+
+
+@pytest.mark.parametrize("is_users", [False, True])
+@pytest.mark.parametrize("inner", ["qk", "scores", "pattern"])
+def test_a_hook_inside_attention_that_writes_to_the_values(inner, is_users):
+    model, site = tiny(kernels="eager"), f"blocks.1.attn.{inner}"
+    if is_users:
+        use(model, "attention", wrapped_attention, 1)
+    right = model("hello")
+    with spoiling(model, "blocks.1.attn.v", site, lambda x: x.mul_(2)):
+        assert not torch.equal(model("hello"), right)
+        first = llmlab.compare(model, "hello").first
+    assert (first.site, first.cause) == (site, "hook")
+    assert "wrote over blocks.1.attn.v" in str(first)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_hook_inside_attention_does_not_hide_the_kernels_own_write(model, when):
+    def attention(q, k, v, *, tap, **options):
+        if when == "before":
+            q.mul_(2)
+        out = wrapped_attention(q, k, v, tap=tap, **options)
+        if when == "after":
+            q.mul_(2)
+        return out
+
+    use(model, "attention", attention, 1)
+    with (
+        model.hook("blocks.1.attn.pattern", lambda x, site: None),
+        pytest.raises(llmlab.KernelError, match="changed one of its inputs in place"),
+    ):
+        model("hello")

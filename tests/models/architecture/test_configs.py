@@ -225,7 +225,17 @@ def refusal(folder, layout, change, call):
         ("llama", {"rope_parameters": {FULL: {"rope_theta": 5}}}, "by layer type"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [4, 4]}}, "mrope_section"),
-        ("qwen2", {"layer_types": [SLIDING] * 4}, "needs a sliding_window"),
+        ("qwen2", {"layer_types": [SLIDING] * 4}, "Set use_sliding_window to true"),
+        (
+            "smollm3",
+            {"layer_types": [SLIDING] * 4, "sliding_window": 6, "use_sliding_window": False},
+            "Set use_sliding_window to true",
+        ),
+        (
+            "mistral",
+            {"layer_types": [SLIDING] * 4, "sliding_window": None},
+            "needs a sliding_window, and none is in use",
+        ),
         ("mistral", {"layer_types": [FULL]}, "each of the 4 blocks"),
         ("mistral", {"layer_types": ["chunked_attention"] * 4}, "layer_types"),
         ("phi3", {"rope_scaling": {"type": "su", **FACTORS, "long_factor": [1]}}, "list of 6"),

@@ -62,10 +62,18 @@ def sizes(config: Config) -> Sizes:
 
 
 def windows(
-    config: Config, n_blocks: int, slides: Callable[[int], bool] = lambda block: True
+    config: Config,
+    n_blocks: int,
+    slides: Callable[[int], bool] = lambda block: True,
+    *,
+    has_switch: bool = False,
 ) -> list[int | None]:
-    """Each block's window. `slides` says which blocks have one, unless `layer_types` does."""
-    window = config.size("sliding_window", default=0) or None
+    """Each block's window. `slides` says which blocks have one, unless `layer_types` does.
+
+    A family that `has_switch` has no windows unless `use_sliding_window` is true.
+    """
+    switched_off = has_switch and not config.flag("use_sliding_window", default=False)
+    window = None if switched_off else config.size("sliding_window", default=0) or None
     types = config.values.get("layer_types")
     if types is None:
         return [window if slides(block) else None for block in range(n_blocks)]
@@ -73,6 +81,12 @@ def windows(
         raise config.error("layer_types", f"must have an entry for each of the {n_blocks} blocks")
     if not all(kind in (FULL, SLIDING) for kind in types):
         raise config.error("layer_types", f"is not implemented. llmlab has: {FULL}, {SLIDING}")
+    if SLIDING in types and switched_off:
+        raise config.error(
+            "layer_types",
+            "needs a sliding_window, but use_sliding_window is off. Set use_sliding_window to "
+            f"true, or make every layer {FULL}",
+        )
     if SLIDING in types and window is None:
         raise config.error("layer_types", "needs a sliding_window, and none is in use. Set one")
     return [window if kind == SLIDING else None for kind in types]

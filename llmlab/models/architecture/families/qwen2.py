@@ -12,8 +12,6 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config = config.defaulting(
         num_key_value_heads=32, sliding_window=4096, max_position_embeddings=32_768
     )
-    if not config.flag("use_sliding_window", default=False):
-        config = config.overriding(sliding_window=None)
     spec, first = llama.base_spec(config), config.size("max_window_layers", default=28, least=0)
-    windows = common.windows(config, spec.n_blocks, lambda block: block >= first)
+    windows = common.windows(config, spec.n_blocks, lambda block: block >= first, has_switch=True)
     return spec.with_mixers(window=windows), replace(llama.LAYOUT, biased=QKV)

@@ -24,9 +24,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
             "no_rope_layers", f"must have a 0 or 1 for each of {spec.n_blocks} blocks"
         )
 
-    if not config.flag("use_sliding_window", default=False):
-        config = config.overriding(sliding_window=None)
     return spec.with_mixers(
         rotary=[block.mixer.rotary if rotates[i] else None for i, block in enumerate(spec.blocks)],
-        window=common.windows(config, spec.n_blocks, lambda block: not rotates[block]),
+        window=common.windows(
+            config, spec.n_blocks, lambda block: not rotates[block], has_switch=True
+        ),
     ), layout

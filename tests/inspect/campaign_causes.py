@@ -34,9 +34,14 @@ def _use(model, op, kernel, block):
     model.use_kernels(name, op=op, blocks=block)
 
 
+def _clamps(model):
+    """Then each projection is read, into a new tensor, before the next is made."""
+    return any(site.op == "clamp" for site in engine_of(model).program.sites.values())
+
+
 def reused_buffer(model, block, rng, stack):
     _use(model, "linear", reusing("linear"), block)
-    return Planted(block, "kernel")
+    return None if _clamps(model) else Planted(block, "kernel")
 
 
 def written_weight(model, block, rng, stack):
@@ -51,7 +56,7 @@ def hook_between_ops(model, block, rng, stack):
     factor = rng.choice([1.01, 0.5, -1.0])
     sites = (f"blocks.{block}.{each}" for each in (kept, later))
     stack.enter_context(spoiling(model, *sites, lambda x: x.mul_(factor)))
-    return Planted(block, "hook", later)
+    return None if kept == "attn.q" and _clamps(model) else Planted(block, "hook", later)
 
 
 def hook_at_its_site(model, block, rng, stack):
@@ -71,16 +76,27 @@ def wrong_kernel(model, block, rng, stack):
 
 
 def underflow(model, block, rng, stack):
-    """The values' weights are too small for float16, and the output projection makes up for it."""
-    params = engine_of(model).store.params[block]
-    model.cast("float16", block)
-    for role, factor in (("attn.v.weight", 3e-7), ("attn.v.bias", 0), ("attn_out.weight", 1e5)):
+    """The values' weights are too small for float16. The ops on either side make up for that."""
+    engine = engine_of(model)
+    params, sites = engine.store.params[block], engine.program.sites
+
+    def scale(role, factor=None, largest=None):
         if param := params.get(role):
-            weight = model.weights[param.name]
-            param.view(weight).mul_(factor)
+            part = param.view(weight := model.weights[param.name])
+            part.mul_(largest / part.abs().max() if factor is None else factor)
             model.weights[param.name] = weight
-    # A hook brings attention's output back to its usual size, so that losing it matters.
-    stack.enter_context(model.hook(f"blocks.{block}.attn_out", lambda x, _: x * 100))
+
+    model.cast("float16", block)
+    linears = [site for site in sites.values() if (site.unit, site.op) == (block, "linear")]
+    before = sites[linears[0].reads[0]]
+    if before.unit == block and before.op in ("rms_norm", "layer_norm"):
+        scale(f"{before.local}.weight", 50)
+        scale(f"{before.local}.bias", 50)
+        for site in (site for site in linears if before.name in site.reads):
+            scale(f"{site.local}.weight", 1 / 50)
+    scale("attn.v.weight", largest=1.6e-7)
+    scale("attn.v.bias", 0)
+    scale("attn_out.weight", largest=6e4)
     return Planted(block, "underflow", "attn.v")
 
 
@@ -100,7 +116,10 @@ def _is(found, planted):
 
 
 def compared(seed, folder):
-    """One fault or two, in different blocks. The first must be the verdict, and both must show."""
+    """One fault or two, in different blocks. The first must be the verdict, and both must show.
+
+    An underflow counts only where its harm is proven, so behind another fault it need not show.
+    """
     model, rng = _model(seed, folder / "model"), random.Random(seed)
     blocks = sorted(rng.sample(range(4), rng.choice([1, 2])))
     kinds = [rng.choice(KINDS) for _ in blocks]
@@ -110,8 +129,12 @@ def compared(seed, folder):
         ]
         ids = random_ids(rng.choice([1, 2]), N_TOKENS, seed=seed)
         result = llmlab.compare(model, ids, max_new_tokens=3, stop_at_eos=False)
+    planted = [each for each in planted if each]  # the others do no harm, and must pass
     shown = set(result.table[result.table.wrong].block.dropna())
-    right = _is(result.first, min(planted, key=lambda each: each.step)) and shown == set(blocks)
+    needed = planted[:1] + [each for each in planted[1:] if each.cause != "underflow"]
+    right = {each.block for each in needed} <= shown <= {each.block for each in planted} and (
+        _is(result.first, min(planted, key=lambda each: each.step)) if planted else not result.first
+    )
     return " and ".join(kind.__name__ for kind in kinds), right, result.first
 
 

@@ -61,6 +61,15 @@ def test_what_cannot_fit_is_refused_before_it_runs(monkeypatch):
     assert calls == []
 
 
+def test_a_repair_passes_over_eager_attention_that_cannot_fit(monkeypatch):
+    model = tiny(dtype="float16", kernels="sdpa")
+    model.weights["model.layers.1.mlp.down_proj.weight"] *= 1e5
+    monkeypatch.setattr(memory, "host_available", lambda: 2**26)
+    fix = llmlab.repair(model, random_ids(1, 1700))
+    assert fix.found
+    assert all(change.dtype for change in fix.changes)
+
+
 @pytest.mark.parametrize("tool", [llmlab.headroom, llmlab.repair])
 def test_a_failed_allocation_is_our_error(half, tool):
     overflow_qk(half.weights)
@@ -86,6 +95,7 @@ try:
 except llmlab.OutOfMemoryError as error:
     print(error)
 print(llmlab.headroom(model, ids)._repr_html_()[:50])
+print(llmlab.repair(model, ids[:, :5000]))  # whole, even these scores would not fit
 """
 
 
@@ -95,5 +105,5 @@ def test_20_000_tokens_under_a_cap(tmp_path):
     command = [sys.executable, "-c", CAPPED, str(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    for words in ("keep would take", "Nothing overflows"):
+    for words in ("keep would take", "Nothing overflows", "Nothing to repair"):
         assert words in done.stdout

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -108,14 +108,15 @@ def compare(
             notes.append(note.rstrip("."))
         notes += scope.unseen_config(program, source.spec, other.source.spec)
         notes += scope.blind_spots(found.steps)
+        if recorder.tracker.onsets:
+            notes += scope.not_judged(found.steps, batches)
         if NOTABLE_KL < record.kl < math.inf:
             arises = scope.where_it_arises(record.kl, program, found.steps, wanted, batches)
     if lead:
         warnings.warn(f"{lead}.", stacklevel=2)
     blame = partial(_blame, source, settings, other, batches, wanted, registry.known_now())
-    return as_comparison(
-        replace(record, run_blame=blame, notes=tuple(notes), lead=lead, arises=arises)
-    )
+    record = replace(record, run_blame=_no_blame if found.changed else blame)
+    return as_comparison(replace(record, notes=tuple(notes), lead=lead, arises=arises))
 
 
 @dataclass
@@ -125,6 +126,7 @@ class _Found:
     token_text: Callable[[int], str]
     first: Fault | None = None
     steps: Sequence[Mapping[str, SiteErrors]] = ()
+    changed: bool = False  # the model's settings or weights, during the run
     batches: list[Batch] = field(default_factory=list)
     wanted: list[Tensor] = field(default_factory=list)  # the reference's logits, if it has them
     positions: list[Position] = field(default_factory=list)
@@ -154,11 +156,12 @@ def _beside_run(
     other.reset(run.cache_limit)
     total = (engine.spec.n_blocks + 2) * max(run.max_new_tokens, 1)
     with progress_line("compare", " units", total=total) as tick:
-        judging = LiveJudging(examiner, other, recorder, run.cache_limit, tick, found.add)
+        judging = LiveJudging(engine, examiner, other, recorder, run.cache_limit, tick, found.add)
         deque(passes_of(run, partial(run.forward, observer=judging)), maxlen=0)
         judging.flush()
     other.reset(0)  # the result keeps the reference, but not its caches
     found.first, found.steps = next(iter(examiner.faults), None), judging.steps
+    found.changed = judging.changed
 
 
 def _beside_trace(
@@ -230,6 +233,13 @@ def _texts(batches: Sequence[Batch], token_text: Callable[[int], str]) -> list[l
                 for at in range(batch.repeated, len(ids))
             ]
     return rows
+
+
+def _no_blame() -> NoReturn:
+    raise LlmlabError(
+        "The model's settings or weights changed during this run, so blame cannot repeat it. "
+        "Compare again with the model as it is now."
+    )
 
 
 def _blame(

@@ -32,7 +32,8 @@ from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
 # The rounding rules allow for values that are too small for the dtype. Losing them is a fault only
-# if the op is off by this much, and its unit's output is further from the reference by this much.
+# if the op is off by this much, and its unit's output is further from the reference by this much
+# with no other fault to account for that.
 _LOST, _HARM = 0.02, 0.01
 
 
@@ -62,7 +63,8 @@ class Examiner:
     ) -> None:
         """Make it before the run, under whose `program` it notes the state of the weights."""
         self.faults: list[Fault] = []
-        self._source, self._reference, self._token_text = source, reference, token_text
+        self.source = source  # replaced, between windows, if a weight is set during the run
+        self._reference, self._token_text = reference, token_text
         self._pause, self._every_fault = pause, every_fault
         self._order = {unit: depth for depth, unit in enumerate(program.units)}
         self._prompt: Batch | None = None
@@ -88,26 +90,21 @@ class Examiner:
         with self._reference.running(unit, names) as (theirs, wanted):
             self.output, before = calls.output, self._drift
             self._drift = relative_error(self.output, wanted[calls.unit.last_site.local])
-            harmed = self._drift > 2 * before + _HARM
+            sites = [(site, passes) for passes in calls.stretches() for site in calls.sites(passes)]
             suspects = [
                 suspect
-                for passes in calls.stretches()
-                for site in calls.sites(passes)
-                for suspect in self._judge(
-                    calls, calls.logged(site, passes), theirs, wanted, harmed
-                )
+                for each in sites
+                for suspect in self._judge(calls, calls.logged(*each), theirs, wanted)
             ]
             suspects += self._unseen_writes(calls, suspects)
+            harmed = (self._drift > 2 * before + _HARM) & ~self._reached_by(suspects)
+            for each in sites if harmed.any() else ():
+                suspects += self._underflows(calls, calls.logged(*each), theirs, harmed)
             for suspect in sorted(suspects, key=self._first_pass):
                 self._report(calls, suspect, theirs)
 
     def _judge(
-        self,
-        calls: UnitCalls,
-        logged: Logged,
-        theirs: Side,
-        wanted: Mapping[str, Tensor],
-        harmed: Tensor,
+        self, calls: UnitCalls, logged: Logged, theirs: Side, wanted: Mapping[str, Tensor]
     ) -> Iterator[_Suspect]:
         self._pause()
         site, passes, window = logged.site, logged.passes, self._window
@@ -117,14 +114,6 @@ class Examiner:
             right = calls.unsplit(site, right)[..., tokens, : logged.value.shape[-1]]
         errors = judge(call, logged.value, right).without(idle)
         found = [_Suspect(site, passes, errors)]
-
-        lost = (errors.own > _LOST) & (errors.excess <= 1) & harmed[:, tokens]
-        if call.op not in ("attention", "softmax") and lost.any():
-            strict = judge(call, logged.before_hooks, underflow=False)
-            if (lost := lost & (strict.excess > 1)).any():
-                strict = errors._replace(limit=torch.where(lost, strict.limit, torch.inf))
-                reason = causes.of_underflow(logged, call, self._model(calls.unit))
-                found.append(_Suspect(site, passes, strict, reason))
         for change in reversed(calls.log.changes):
             if change.site is site and passes.start <= change.in_pass < passes.stop:
                 sizes = torch.zeros_like(errors.own)
@@ -137,6 +126,30 @@ class Examiner:
             errors = errors.worse(suspect.errors)
         self._errors.add(calls.unit, logged, errors)
         yield from (suspect for suspect in found if suspect.errors.excess.max() > 1)
+
+    def _reached_by(self, suspects: list[_Suspect]) -> Tensor:
+        """`[batch, tokens]`: from a fault's token on, it may be what harms the unit's output."""
+        wrong = torch.zeros(self._drift.shape, dtype=torch.bool, device="cpu")
+        for suspect in suspects:
+            wrong[:, self._window.tokens(suspect.passes)] |= suspect.errors.excess > 1
+        return wrong.cumsum(1) > 0
+
+    def _underflows(
+        self, calls: UnitCalls, logged: Logged, theirs: Side, harmed: Tensor
+    ) -> Iterator[_Suspect]:
+        """Judge an op again, with no allowance for values that are too small for the dtype."""
+        harmed = harmed[:, self._window.tokens(logged.passes)]
+        if logged.call.op in ("attention", "softmax") or not harmed.any():
+            return
+        self._pause()
+        call = calls.completed(logged, theirs)
+        strict = judge(call, logged.before_hooks, underflow=False)
+        strict = strict.without(self._window.merged(logged.passes).idle)
+        if (lost := harmed & (strict.own > _LOST) & (strict.excess > 1)).any():
+            strict = strict._replace(limit=torch.where(lost, strict.limit, torch.inf))
+            self._errors.worsen(logged, strict)
+            reason = causes.of_underflow(logged, call, self._model(calls.unit))
+            yield _Suspect(logged.site, logged.passes, strict, reason)
 
     def _unseen_writes(self, calls: UnitCalls, seen: list[_Suspect]) -> list[_Suspect]:
         """A kernel that writes to its weight after using it spoils only later passes."""
@@ -229,8 +242,8 @@ class Examiner:
         )
 
     def _model(self, unit: UnitProgram) -> Side:
-        load = partial(_load, self._source, unit.dtype)
-        return Side(self._source, unit, unit.dtype, load)
+        load = partial(_load, self.source, unit.dtype)
+        return Side(self.source, unit, unit.dtype, load)
 
 
 def _load(source: Snapshot, dtype: torch.dtype, param: Param) -> Tensor:

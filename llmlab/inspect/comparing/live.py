@@ -16,6 +16,8 @@ from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.tracing.keeping import site_dtype
 from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.models.architecture.sites import Site
+from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch, Call, Summariser, Summary
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
@@ -34,6 +36,7 @@ class LiveJudging(Summariser):
 
     def __init__(
         self,
+        engine: Engine,
         examiner: Examiner,
         reference: LiveReference,
         recorder: Recorder,
@@ -42,7 +45,8 @@ class LiveJudging(Summariser):
         judged: Callable[[Batch, Tensor, Tensor], None],
     ) -> None:
         self.steps: list[Mapping[str, SiteErrors]] = []
-        self._judged = judged
+        self.changed = False  # whether the model's settings or weights changed during the run
+        self._engine, self._judged = engine, judged
         self._examiner, self._reference, self._recorder = examiner, reference, recorder
         self._log, self._tick = Log(limit), tick
         self._room = min(_MOST_BYTES, HOST.available() // 8)
@@ -52,8 +56,12 @@ class LiveJudging(Summariser):
         self._at_once = False  # a pass too large to log whole is judged a unit at a time
 
     def begin(self, program: Program, batch: Batch) -> None:
+        if self._engine.store.overlay is not self._examiner.source.store.overlay:
+            self.flush()
+            self._examiner.source, self.changed = Snapshot(self._engine, live=True), True
         if program is not self._program:
             self.flush()
+            self.changed |= self._program is not None and self._program.settings != program.settings
             self._program, self._sizes = program, _sizes(program)
         by_token, by_key = self._sizes
         size = batch.ids.numel() * (by_token + by_key * (batch.past + batch.ids.shape[1]))

@@ -13,7 +13,7 @@ from llmlab.inspect.comparing.calls import Logged, UnitCalls
 from llmlab.inspect.comparing.log import Log, UnitLog
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.window import Window
-from llmlab.inspect.judging.errors import by_head, judge, truth
+from llmlab.inspect.judging.errors import by_head, judge, measure, truth
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.kernels import masks
 from llmlab.kernels.ops.attention import align_scores
@@ -29,7 +29,7 @@ class _Pair(NamedTuple):
     got: Tensor  # [heads or 1, width]
     right: Tensor
     excess: float  # above 1 where rounding does not explain the difference
-    own: float
+    own: float  # with no allowance for underflow
 
 
 class Rerun:
@@ -129,8 +129,9 @@ class Rerun:
         if call.result == "scores":
             got, true = align_scores(got, true, call)
         counted = torch.tensor(True, device="cpu") if true.counted is None else true.counted
-        errors = judge(call, logged.value)
-        own, excess = float(errors.own[row, token]), float(errors.excess[row, token])
+        excess = float(judge(call, logged.value).excess[row, token])
+        strict = measure(call, truth(call, at, underflow=False), logged.value[..., at, :])
+        own = float(strict.own[row, 0])
         yield pair(got.where(counted, 0), true.value.where(counted, 0), excess, own)
         for change in calls.log.changes:
             if change.site is site and change.size[row, token] > 0:

@@ -86,6 +86,16 @@ def blind_spots(steps: Sequence[Mapping[str, SiteErrors]]) -> list[str]:
     ]
 
 
+def not_judged(steps: Sequence[Mapping[str, SiteErrors]], batches: Sequence[Batch]) -> list[str]:
+    """For a run that absorbed a NaN or an infinity: the first site that this left unjudged."""
+    for step, batch in zip(steps, batches, strict=True):
+        for name, found in step.items():
+            unknown = found.errors.own.isnan()
+            if (unknown if batch.idle is None else unknown & ~batch.idle).any():
+                return [f"From {name} on, ops whose inputs were not finite could not be judged"]
+    return []
+
+
 def where_it_arises(
     kl: float,
     program: Program,

@@ -44,6 +44,13 @@ class WindowErrors:
                 range(logged.passes.start, logged.passes.stop)
             )
 
+    def worsen(self, logged: Logged, errors: Errors) -> None:
+        """A second judgement of a call that has been added. Each token keeps the worse."""
+        found, tokens = self.sites[logged.site.shown_as].errors, self._window.tokens(logged.passes)
+        merged = Errors(*(x[:, tokens] for x in found)).worse(errors)
+        for whole, part in zip(found, merged, strict=True):
+            whole[:, tokens] = part
+
     def by_pass(self) -> list[Mapping[str, SiteErrors]]:
         self.passes = dict(sorted(self.passes.items(), key=lambda item: self._order[item[0]]))
         return [

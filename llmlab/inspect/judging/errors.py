@@ -111,8 +111,13 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     value, slack = by_head(true.value), by_head(true.slack)
     if true.counted is not None:
         got, value, slack = (torch.where(true.counted, x, 0) for x in (got, value, slack))
-    # Where the truth is not finite, the inputs were not, and the op cannot be blamed.
-    sound = (value.abs() + slack).amax(-1, keepdim=True) < torch.inf  # [batch, heads, tokens, 1]
+    # Where the truth is not finite, the inputs were not, and the op cannot be blamed. Nor can it
+    # for spreading such a value along that token, but the token's finite cells are still judged.
+    bound = value.abs() + slack
+    sound = bound.amax(-1, keepdim=True) < torch.inf  # [batch, heads, tokens, 1]
+    if not sound.all():
+        finite = bound.isfinite() & got.isfinite()
+        sound = sound | (finite if true.counted is None else finite & true.counted)
     if true.counted is not None:
         sound = sound & true.counted.any(-1, keepdim=True)
     error = (got - value).abs().nan_to_num(torch.inf, torch.inf)
@@ -128,7 +133,7 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     size = torch.maximum(_norm(value), allowed).clamp(min=1e-300)
     own = errors.norm(dim=1) / size
     limit = torch.where(excess.isfinite() & (excess > 0), own / excess, allowed / size)
-    judged = sound.any(1)[..., 0]
+    judged = sound.any(-1).any(1)
     own, limit = (x.masked_fill(~judged, torch.nan) for x in (own, limit))
     return Errors(own, limit, inherited, total)
 

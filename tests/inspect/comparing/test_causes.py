@@ -25,6 +25,7 @@ def test_a_weight_that_underflows(backend):
     result = llmlab.compare(model, "hello")
     assert (result.first.site, result.first.cause) == ("blocks.1.mlp.pre_linear", "underflow")
     assert f"{UP} is too small for float16" in str(result.first)
+    assert result.first.own > 0.95
     assert result.table[result.table.wrong].site.iloc[0] == result.first.site
     model.cast("bfloat16")
     assert llmlab.compare(model, "hello").first is None
@@ -47,6 +48,63 @@ def test_an_underflow_that_does_no_harm_is_no_fault_and_hides_none(half):
     use(half, "add", lambda a, b: a + 1.5 * b, 1)
     first = llmlab.compare(half, "hello").first
     assert (first.site, first.cause) == ("blocks.1.resid_mid", "kernel")
+
+
+def test_a_harmless_underflow_takes_no_blame_for_a_later_fault_in_its_block(half):
+    half.weights["model.layers.1.self_attn.v_proj.weight"] *= 1e-7
+    with half.hook("blocks.1.mlp_out", lambda x, site: x * 3):
+        first = llmlab.compare(half, "hello").first
+    assert (first.site, first.cause) == ("blocks.1.mlp_out", "hook")
+
+
+@pytest.fixture
+def absorbing(tmp_path):
+    """One bias is -inf, and ReLU makes zero of it."""
+    model = load_config(tmp_path, CONFIGS["gpt2"] | {"activation_function": "relu"})
+    bias = model.weights[name := "transformer.h.1.mlp.c_fc.bias"]
+    bias[7] = -torch.inf
+    model.weights[name] = bias
+    return model
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "site"),
+    [
+        ("linear", lambda x, w, b: eager.linear(x, w, b) * (1.4 if len(w) == 384 else 1), "pre"),
+        ("activation", lambda x, gate, kind="relu": x.relu() * 1.4, "post"),
+    ],
+)
+def test_an_absorbed_infinity_hides_no_fault_in_the_other_channels(absorbing, op, kernel, site):
+    assert llmlab.compare(absorbing, "hello").passed
+    use(absorbing, op, kernel, 1)
+    first = llmlab.compare(absorbing, "hello").first
+    assert (first.site, first.cause) == (f"blocks.1.mlp.{site}", "kernel")
+
+
+def test_an_all_clear_names_what_an_absorbed_value_left_unjudged(absorbing):
+    assert not any("could not be judged" in note for note in llmlab.compare(absorbing, "hi").notes)
+    bias = absorbing.weights[name := "transformer.h.1.mlp.c_fc.bias"]
+    absorbing.weights[name] = bias.fill_(-torch.inf)
+    assert "From blocks.1.mlp.pre on" in " ".join(llmlab.compare(absorbing, "hi").notes)
+
+
+@pytest.mark.parametrize("cause", ["weights", "kernel"])
+def test_a_change_during_the_run_is_the_cause_and_blame_refuses(model, cause):
+    llmlab.kernels.register("add", "wrong")(lambda a, b: a - b)
+    passes = []
+
+    def change(x, site):
+        passes.append(site)
+        if len(passes) == 2 and cause == "weights":
+            model.weights[UP] *= 2
+        elif len(passes) == 2:
+            model.use_kernels("wrong", blocks=1)
+
+    with model.hook("logits", change):
+        result = llmlab.compare(model, "hello", max_new_tokens=5)
+    assert (result.first.block, result.first.step, result.first.cause) == (1, 2, cause)
+    with pytest.raises(llmlab.LlmlabError, match="changed during this run"):
+        _ = result.blame
 
 
 def test_an_intermediate_that_overflows_to_a_finite_result(model):

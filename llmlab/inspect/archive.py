@@ -44,6 +44,13 @@ def library_versions() -> dict[str, str]:
     return found | {"python": platform.python_version()}
 
 
+def versions_with_model_libraries() -> dict[str, str]:
+    """For a report on someone else's module: also the libraries that may have made it."""
+    names = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")
+    loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in names}
+    return library_versions() | {name: version for name, version in loaded.items() if version}
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary file to write, which replaces `path` only if the block finishes."""

@@ -1,7 +1,6 @@
 """A diff as one HTML file that needs nothing else: no script, no font and no network."""
 
 import math
-import sys
 from collections.abc import Sequence
 
 from llmlab import markup
@@ -12,7 +11,6 @@ from llmlab.inspect.tracing.report import Report, document, write_page
 from llmlab.inspect.wording import percent
 
 _MOST_LINES = 30  # of a table
-_LIBRARIES = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")
 
 
 def write_report(result: DiffRecord, path: archive.PathLike) -> Report:
@@ -20,8 +18,7 @@ def write_report(result: DiffRecord, path: archive.PathLike) -> Report:
 
 
 def _page(result: DiffRecord) -> str:
-    loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in _LIBRARIES}
-    versions = [pair for pair in (archive.library_versions() | loaded).items() if pair[1]]
+    versions = list(archive.versions_with_model_libraries().items())
     nearest = sorted(result.rows, key=lambda row: -row.own / row.limit if row.limit > 0 else 0)
     figure = plots.by_call("", "", result.rows, result.first)
     sections = {

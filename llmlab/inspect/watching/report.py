@@ -1,7 +1,5 @@
 """A watch as one HTML file that needs nothing else: no script, no font and no network."""
 
-import sys
-
 from llmlab import markup
 from llmlab.inspect import archive
 from llmlab.inspect.onsets.onset import Phase, first_unabsorbed
@@ -12,7 +10,6 @@ from llmlab.inspect.wording import distinct, percent, spell
 from llmlab.sizes import format_size
 
 _MOST_ONSETS, _MOST_SITES = 20, 12
-_LIBRARIES = ("transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "timm")
 
 
 def write_report(log: Log, path: archive.PathLike) -> Report:
@@ -20,8 +17,7 @@ def write_report(log: Log, path: archive.PathLike) -> Report:
 
 
 def _page(log: Log) -> str:
-    loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in _LIBRARIES}
-    versions = [pair for pair in (archive.library_versions() | loaded).items() if pair[1]]
+    versions = list(archive.versions_with_model_libraries().items())
     held = [(device, format_size(size)) for device, size in log.weights.items()]
     sections = {
         "Forward passes": _picture(log, "forward"),

@@ -1,6 +1,7 @@
 """Why an op turned finite inputs into a non-finite output."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
-from llmlab.inspect.judging.errors import truth
+from llmlab.inspect.judging.errors import chunks, truth
 from llmlab.inspect.judging.opcall import op_call
 from llmlab.inspect.judging.probing import writes_to_weights
-from llmlab.inspect.onsets.onset import Cause, Cell
+from llmlab.inspect.onsets.onset import Cause, first_cell
 from llmlab.inspect.wording import exceeds, spell
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import visibility
+from llmlab.kernels.registry import OURS
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.weights.store import WeightStore
 from llmlab.placement.memory import HOST
@@ -40,10 +42,66 @@ class Finding(NamedTuple):
         return Finding("overflow", words, true)
 
 
-def explain(call: Call, batch: Batch, cell: Cell, bad: Tensor, store: WeightStore) -> Finding:
-    """The first cause that applies at `cell`. `bad` marks the non-finite outputs."""
-    if finding := _weights(call, batch, cell, store):
-        return finding
+def by_cause(
+    call: Call, batch: Batch, bad: Tensor, store: WeightStore
+) -> list[tuple[Tensor, Finding]]:
+    """Splits the non-finite outputs that `bad` marks by their causes, since one may be harmless.
+
+    Weights come first, then what fails in the op's definition too, and last the kernel.
+    """
+    node = call.unit.outline.nodes.get(call.site.local)
+    if node is not None and node.weights and node.index:  # an embedding lookup
+        cell = first_cell(bad)
+        index = int(getattr(batch, node.index)[cell.row, cell.token]), cell.column
+        value = float(call.output[cell.row, cell.token, cell.column])
+        return [(bad, _blame_weight(call, "weight", index, value, store))]
+
+    plain = None if _is_definition(call) else _by_definition(call, bad)
+    # An infinite weight does not explain a NaN where the definition gives an infinity, if the
+    # kernel too gives one for other tokens.
+    worse, got = torch.zeros_like(bad), call.output.reshape(bad.shape)
+    if plain is not None and call.backend not in OURS:
+        worse = plain.isinf() & got.isnan() & (bad & got.isinf()).any((0, 2), keepdim=True)
+    parts = []
+    for name, weight, channels in _non_finite_weights(call):
+        reached = channels.to(bad.device).view(-1, 1, bad.shape[3])  # [heads or 1, 1, width]
+        if (own := bad & reached & ~worse).any():
+            cell = first_cell(own)
+            row = (cell.head * bad.shape[3] + cell.column) % len(weight)
+            at = (row, int((~weight[row].isfinite()).view(-1).nonzero()[0]))[: weight.ndim]
+            parts.append((own, _blame_weight(call, name, at, float(weight[at]), store)))
+            bad = bad & ~own
+    parts.sort(key=lambda part: ((cell := first_cell(part[0])).token, cell))
+
+    # Near the dtype's limit, rounding decides which kernels overflow.
+    avoidable = worse
+    if plain is not None:
+        avoidable = worse | (plain.abs() <= torch.finfo(call.output.dtype).max / 2)
+    rest = [(own, explain(call, own)) for own in (bad & ~avoidable, bad & avoidable) if own.any()]
+    if len(rest) == 2 and rest[0][1].cause == rest[1][1].cause:
+        rest = [(bad, explain(call, bad))]
+    return parts + rest
+
+
+def _is_definition(call: Call) -> bool:
+    return call.backend == "eager" and call.output.device.type == "cpu"
+
+
+def _by_definition(call: Call, bad: Tensor) -> Tensor:
+    """What `eager` gives on the CPU, in the shape of `bad`. Tokens that it skips are zero."""
+    made, out = op_call(call), torch.zeros(bad.shape, dtype=call.output.dtype, device="cpu")
+    for tokens in chunks(made, out):
+        if bad[:, :, tokens].any():
+            found = OPS[made.op].plain(made, tokens)
+            if found.ndim == 3:  # a projection has not been split into heads
+                found = found.unflatten(2, (bad.shape[1], -1)).transpose(1, 2)
+            out[:, :, tokens] = found
+    return out.to(bad.device)
+
+
+def explain(call: Call, bad: Tensor) -> Finding:
+    """The cause, other than a weight, of the first of the non-finite outputs that `bad` marks."""
+    cell = first_cell(bad)
 
     def at_cell(x: Tensor) -> Tensor:
         """From one token's values, those of the cell's head, whether or not they are split."""
@@ -65,14 +123,15 @@ def explain(call: Call, batch: Batch, cell: Cell, bad: Tensor, store: WeightStor
             return Finding.overflow(value, holder, f"in {words}, ")
 
     value = float(true[cell.column])
-    if not math.isfinite(value):
+    plain = at_cell(op.plain(made, token))[cell.column]
+    got = at_cell(call.output[cell.row, ..., cell.token, :])[cell.column]
+    is_worse = float(plain) == value and bool(got.isnan())  # NaN, where an infinity is right
+    if not (math.isfinite(value) or is_worse):
         return _spoiled_input(made, token) or Finding(
             "undefined", f"{call.site.op} is undefined for these inputs, as 0/0 is"
         )
-    plain = at_cell(op.plain(made, token))[cell.column]
     is_masked = made.result == "scores" and plain == -math.inf and value == 0
-    is_definition = call.backend == "eager" and call.output.device.type == "cpu"
-    if is_definition or not (plain.isfinite() or is_masked):
+    if _is_definition(call) or not (plain.isfinite() or is_masked or is_worse):
         # The op's own definition fails too, so the backend is not to blame.
         if abs(value) > torch.finfo(dtype).max / 2:
             return Finding.overflow(value, dtype)
@@ -107,28 +166,26 @@ def _beyond(values: Tensor, dtype: torch.dtype) -> float | None:
     return float(over[0]) if len(over) else None
 
 
-def _weights(call: Call, batch: Batch, cell: Cell, store: WeightStore) -> Finding | None:
-    site, node = call.site, call.unit.outline.nodes.get(call.site.local)
+def _non_finite_weights(call: Call) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The argument's name, the weight, and the output channels that its bad values feed."""
+    node = call.unit.outline.nodes.get(call.site.local)
     if node is None or not node.weights:
-        return None
-    shared = call.args[0].ndim == 4  # a norm of each head, all with one weight
-    channel = cell.column if shared else cell.head * site.width + cell.column
-    suspects: list[tuple[str, tuple[int, ...], float]] = []
-    if node.index:
-        row = int(getattr(batch, node.index)[cell.row, cell.token])
-        value = float(call.output[cell.row, cell.token, channel])
-        suspects.append(("weight", (row, channel), value))
+        return
     for name, weight in zip(node.op.arguments, call.args, strict=True):
-        if (
-            name in node.weights
-            and weight is not None
-            and (at := _first_non_finite(weight, channel))
-        ):
-            suspects.append((name, at, float(weight[at])))
-    if not suspects:
-        return None
+        if name not in node.weights or weight is None:
+            continue
+        channels = ~weight.isfinite().reshape(len(weight), -1).all(1)
+        if name == "bias":  # a ReLU absorbs -inf, and not the others
+            yield name, weight, weight.isneginf()
+            channels &= ~weight.isneginf()
+        yield name, weight, channels
 
-    name, index, value = min(suspects, key=lambda suspect: suspect[1][0] != channel)
+
+def _blame_weight(
+    call: Call, name: str, index: tuple[int, ...], value: float, store: WeightStore
+) -> Finding:
+    site = call.site
+    node = call.unit.outline.nodes[site.local]
     param = store.params[site.unit][node.weights[name]]
     index = param.stored_index(index)
     words = f"the weight {param.name}{list(index)} is {spell(value)}"
@@ -161,13 +218,3 @@ def _writes_to_weights(call: Call, store: WeightStore) -> bool:
         for name, arg in zip(node.op.arguments, made.args, strict=True)
     ]
     return writes_to_weights(unit, replace(made, args=tuple(args)))
-
-
-def _first_non_finite(weight: Tensor, channel: int) -> tuple[int, ...] | None:
-    """Preferably in the row that computes `channel`."""
-    bad = ~weight.isfinite().reshape(len(weight), -1)
-    rows = bad.any(1)
-    if not rows.any():
-        return None
-    row = channel if rows[channel] else int(rows.nonzero()[0])
-    return (row, int(bad[row].nonzero()[0]))[: weight.ndim]

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.judging.saved_calls import Case
 from llmlab.inspect.onsets import spreading
-from llmlab.inspect.onsets.causes import Finding, explain
+from llmlab.inspect.onsets.causes import Finding, by_cause, explain
 from llmlab.inspect.onsets.onset import Cell, Kind, Onset, first_cell, kind_of, without_call
 from llmlab.inspect.records.stats import Cells, cells_of
 from llmlab.inspect.wording import spell, token_words
@@ -38,7 +39,8 @@ class Tracker:
         self._store, self._token_text, self._largest_so_far = store, token_text, largest_so_far
         self._sites: dict[str, Site] = {}
         self._taints: dict[str, Taint] = {}  # only of the sites that have one
-        self._cached: dict[str, Taint] = {}  # from earlier passes: [batch, KV heads, 1, 1]
+        self._cached: dict[str, Taint] = {}  # of earlier passes: [batch, KV heads, tokens, 1]
+        self._batch: Batch
         self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
         self._live: dict[str, tuple[Call, Tensor]] = {}  # values that a user's code could reach
         self._nan_before_hooks: Tensor | None = None
@@ -46,7 +48,9 @@ class Tracker:
     def begin(self, program: Program, batch: Batch) -> None:
         for name, taint in self._taints.items():
             for index, cells in taint.items() if self._sites[name].cached else ():
-                self._cached.setdefault(name, {})[index] = cells.any((2, 3), keepdim=True)
+                cached = self._cached.setdefault(name, {})
+                keys = functional.pad(cells.any(3, keepdim=True).cpu(), (0, 0, self._batch.past, 0))
+                cached[index] = keys | _extended(cached.get(index, keys), keys.shape[2])
         self._sites, self._batch = program.sites, batch
         self._taints, self._live = {}, {}
         if not batch.past:  # the caches start afresh
@@ -64,11 +68,12 @@ class Tracker:
         if site.op == "copy":
             taint |= self._check_transfer(call, cells)
         elif not finite and (fresh := self._unexplained(bad, taint, cells)).any():
-            cell = first_cell(fresh)
-            finding = self._cache_overflow(call) or explain(
-                call, self._batch, cell, fresh, self._store
+            finding = self._cache_overflow(call)
+            parts = (
+                [(fresh, finding)] if finding else by_cause(call, self._batch, fresh, self._store)
             )
-            taint |= self._add(call, cells, fresh, cell, finding)
+            for part, finding in parts:
+                taint |= self._add(call, cells, part, first_cell(part), finding)
         self._nan_before_hooks = None if finite else cells.values.isnan()
         self._settle(call, cells, taint)
 
@@ -105,14 +110,11 @@ class Tracker:
     def _inherited(self, call: Call, bad: Tensor) -> Taint:
         reached = Taint()
         for name, reach in spreading.inputs_of(call):
-            found = {
-                i: reach(cells.to(bad.device)) for i, cells in self._taints.get(name, {}).items()
-            }
-            for index, cells in self._cached.get(name, {}).items():
-                found[index] = spreading.in_cache(self._sites[name], bad.shape[1], cells)[
-                    ..., None
-                ].to(bad.device)
-            for index, cells in found.items():
+            found = list(self._taints.get(name, {}).items())
+            for index, keys in self._cached.get(name, {}).items():
+                found.append((index, _extended(keys, self._batch.past + bad.shape[2])))
+            for index, source in found:
+                cells = reach(source.to(bad.device))
                 reached[index] = cells | reached[index] if index in reached else cells
         return _within(reached, bad)
 
@@ -171,9 +173,8 @@ class Tracker:
             self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
             taint = _within(added, ~got.isfinite())
         if overflowed.any():
-            cell = first_cell(overflowed)
-            finding = explain(call, self._batch, cell, overflowed, self._store)
-            taint |= self._add(call, cells, overflowed, cell, finding)
+            finding = explain(call, overflowed)
+            taint |= self._add(call, cells, overflowed, first_cell(overflowed), finding)
         return {index: mask.to(cells.values.device) for index, mask in taint.items()}
 
     def _cache_overflow(self, call: Call) -> Finding | None:
@@ -210,7 +211,7 @@ class Tracker:
             f"{what} at {shown.name}, step {batch.step}, {where}, "
             f"{actor}on {call.unit.device.label}: {finding.words}"
         )
-        if _feeds_softmax(site) and (fatal := _fatal_scores(call, cells)).any():
+        if _feeds_softmax(site) and (fatal := _fatal_scores(call, cells) & bad).any():
             worst = first_cell(fatal)
             if worst[:3] != cell[:3]:
                 absorber = "cap" if _feeds_cap(call) else "softmax"
@@ -259,6 +260,11 @@ def _within(taint: Taint, cells: Tensor) -> Taint:
     """The onsets that reach some of these cells, each with those that it reaches."""
     narrowed = {index: reached & cells for index, reached in taint.items()}
     return {index: reached for index, reached in narrowed.items() if reached.any()}
+
+
+def _extended(keys: Tensor, n_tokens: int) -> Tensor:
+    """A mask of cached keys or values, with the later tokens unmarked."""
+    return functional.pad(keys, (0, 0, 0, n_tokens - keys.shape[2]))
 
 
 def _feeds_softmax(site: Site) -> bool:

@@ -16,24 +16,33 @@ from llmlab.inspect.wording import spell
 
 
 def first_onset(runner: Runner, exams: list[Examination]) -> Onset | None:
-    """`watch` names the op. Where that sees none, as in compiled code, the recording's module."""
+    """`watch` names the op and its cause. Where it sees none, the recording names the module."""
     outputs = (x for e in exams for c in e.recording.calls.values() for x in c.outputs.values())
     if all(x.itemsize == 1 or x.isfinite().all() for x in outputs):
         return None
     if any(isinstance(part, torch.jit.ScriptModule) for part in runner.module.modules()):
         return _in_recording(runner, exams[0], "TorchScript hides its ops")
+    onset = _watched(runner, as_it_is=False)
+    if onset is None and exams[1:] and not _in_recording(runner, exams[0], ""):
+        # `watch` blames compiled code only if that gives a finite value uncompiled, on the same
+        # inputs. A run that differs is no proof: the module may not repeat itself.
+        why = "a run without compiled or fused code is finite, but no op was seen to make it"
+        if seen := _in_recording(runner, exams[1], why):
+            return _watched(runner, as_it_is=True) or seen
+    return onset
+
+
+def _watched(runner: Runner, as_it_is: bool) -> Onset | None:
     found = []
 
     def watched(
         site: str, part: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        with watch(plain := _uncompiled(part)) as seen:
-            plain(*args, **kwargs)
+        with watch(module := part if as_it_is else _uncompiled(part)) as seen:
+            module(*args, **kwargs)
         found.append(seen.onset)
 
-    runner({"": runner.module}, watched)
-    if found[0] is None and exams[1:] and not _in_recording(runner, exams[0], ""):
-        return _in_recording(runner, exams[1], "only its compiled or fused code makes it")
+    runner({"": runner.module}, watched, as_it_is=as_it_is)
     return found[0]
 
 
@@ -72,7 +81,10 @@ def _in_recording(runner: Runner, exam: Examination, why: str) -> Onset | None:
         channel=channel,
         count=int(bad.sum()),
         absorbed=False,
-        cause="kernel",
+        cause="unknown",
         value=None,
-        _sentence=f"{spell(value)} in the output of {site or 'the top module'}: {why}",
+        _sentence=(
+            f"{spell(value)} in the output of {site or 'the top module'}. "
+            f"The cause is unknown: {why}"
+        ),
     )

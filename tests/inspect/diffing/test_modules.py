@@ -222,7 +222,34 @@ def test_a_fault_that_only_the_compiler_makes(factor):
     result = llmlab.diff(module, reference, X)
     assert found(result) == ("1", "code")
     assert "only when compiled" in str(result.first)
-    assert (result.onset and result.onset.site) == (None if factor > 1 else "1")
+    onset = result.onset and (result.onset.site, result.onset.cause)
+    assert onset == (None if factor > 1 else ("1", "kernel"))
+
+
+def test_an_overflow_after_wrong_compiled_code_is_not_called_a_kernels():
+    def backend(graph, inputs):
+        return lambda *args: [x * 1e4 for x in graph(*args)]
+
+    class Exp(nn.Module):
+        def forward(self, x):
+            return x.exp()
+
+    torch.compiler.reset()
+    reference = nn.Sequential(stack()[0], Exp())
+    module = twin(reference)
+    module[0] = torch.compile(module[0], backend=backend)
+    onset = llmlab.diff(module, reference, X).onset
+    assert (onset.site, onset.cause) == ("1", "overflow")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_cause_of_a_nan_in_torchscript_is_unknown():
+    reference = nn.Sequential(nn.Linear(X.shape[-1], 4))
+    module = twin(reference)
+    module[0].weight.data[1, 2] = torch.nan
+    onset = llmlab.diff(torch.jit.script(module), reference, X).onset
+    assert onset.cause == "unknown"
+    assert "TorchScript hides its ops" in str(onset)
 
 
 def test_training_mode_and_nothing_changes():

@@ -31,10 +31,11 @@ Phase = Literal["forward", "backward", "optimizer"]
 class Onset:
     """An op that made finite inputs non-finite, or a transfer that changed a value.
 
-    `token` indexes the token axis of the trace, padding included. Sites with heads give `head`,
-    the others `channel`. `count` is the number of values affected, and `value` the true value
-    behind an overflow. `phase` is `"forward"`, except under `watch(module, backward=True)`, where
-    it can be `"backward"` or `"optimizer"`. It prints as one sentence.
+    `token` indexes the token axis of the trace, padding included. It is `None` only where `watch`
+    finds no token axis in an op's output. Sites with heads give `head`, the others `channel`.
+    `count` is the number of values affected, and `value` the true value behind an overflow.
+    `phase` is `"forward"`, except under `watch(module, backward=True)`, where it can be
+    `"backward"` or `"optimizer"`. It prints as one sentence.
     """
 
     step: int
@@ -46,7 +47,7 @@ class Onset:
     dtype: str
     kind: Kind
     row: int
-    token: int
+    token: int | None
     head: int | None
     channel: int | None
     count: int

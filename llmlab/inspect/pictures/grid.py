@@ -50,6 +50,7 @@ def spot_of(failure: Onset | Fault, n_units: int) -> Spot:
     ends = 0 if "embed" in failure.site else n_units - 1
     depth = ends if failure.block is None else failure.block + 1
     kind = failure.kind if isinstance(failure, Onset) else FAULT
+    assert failure.token is not None  # every site has a token axis; `watch` makes its own spots
     return Spot(depth, failure.token, kind, failure.site)
 
 

@@ -94,7 +94,7 @@ class Ledger:
             kind=kind,
             row=at.row,
             # Unlike a site of a trace, an op may have no token axis.
-            token=cast(int, None if at.token is None else step.past + at.token),
+            token=None if at.token is None else step.past + at.token,
             head=at.head,
             channel=at.channel,
             count=int(cells.sum()),

@@ -34,8 +34,8 @@ def of_change(change: Change) -> Reason:
     waiting = f"{change.victim}, which a later op had yet to read"
     if change.by == "hook":
         return Reason("hook", f"a hook here wrote over {waiting}")
-    advice = "as one does that returns the same buffer twice"
-    return Reason("kernel", f"the {change.site.op} kernel wrote over {waiting}, {advice}")
+    advice = "a kernel does that if it returns the same buffer twice"
+    return Reason("kernel", f"the {change.site.op} kernel wrote over {waiting} ({advice})")
 
 
 def written_over(model: Side, site: Site) -> list[Param]:

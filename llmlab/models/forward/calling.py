@@ -13,6 +13,10 @@ from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, Moment, is_out_of_memory
 
+# The tests hold these backends to the contract on every machine. Checking each call again would
+# cost a tenth of a small model's time, so that is done only in a traced pass.
+_PROVEN = frozenset({"eager", "sdpa", "numba"})
+
 
 class PassThrough(BaseException):
     """Carries an error that is not the kernel's, such as a hook's, out through the kernel."""
@@ -93,22 +97,44 @@ def call_kernel(
     A `stopwatch` means that the pass is traced, and the call is timed. Give a `guard` of `args`
     only to be able to pause it.
     """
-    op = OPS[kernel.op]
     if kernel.op == "softmax":  # the only op whose input comes straight from another kernel's code
         if what := not_plain(args[0]):
             raise kernel_error(kernel, site, (), f"was given {what} by the attention kernel")
         args = (resolved(args[0]),)
-    filled = op.output_index
-    guard = guard or InputGuard(kernel, args, traced=stopwatch is not None)
-    if kernel.op != "copy" and not all(map(memory.holds, guard.inputs)):
-        raise kernel_error(kernel, site, args, f"got a tensor that is not on {memory.label}")
+    if kernel.op != "copy":
+        for arg in args:
+            if isinstance(arg, Tensor) and not memory.holds(arg):
+                problem = f"got a tensor that is not on {memory.label}"
+                raise kernel_error(kernel, site, args, problem)
+        if stopwatch is None and kernel.backend in _PROVEN:
+            return memory.claim(_call(kernel, site, args, options, None))
 
+    guard = guard or InputGuard(kernel, args, traced=stopwatch is not None)
+    out = _call(kernel, site, args, options, stopwatch)
+    if guard.written():
+        raise kernel_error(kernel, site, args, "changed one of its inputs in place")
+    op = OPS[kernel.op]
+    like = args[op.output_index or 0]
+    out = out if op.output_index is None else like
+    if wrong := mismatch(out, op.shape_for(args), like.dtype, like.device):
+        raise kernel_error(kernel, site, args, f"returned {wrong}")
+    return memory.claim(resolved(out.detach() if out.requires_grad else out))
+
+
+def _call(
+    kernel: Kernel,
+    site: str,
+    args: tuple[Any, ...],
+    options: Mapping[str, Any],
+    stopwatch: Stopwatch | None,
+) -> Tensor:
     passing = None
-    options = {name: value for name, value in options.items() if name in kernel.options}
+    if options:
+        options = {name: value for name, value in options.items() if name in kernel.options}
     try:
         if stopwatch:
             stopwatch.start()
-        out = kernel.fn(*args, **options)
+        out: Tensor = kernel.fn(*args, **options)
         if stopwatch:
             stopwatch.stop()
     except PassThrough as carrier:
@@ -119,15 +145,7 @@ def call_kernel(
         raise kernel_error(kernel, site, args, f"raised {type(error).__name__}: {error}") from error
     if passing:
         raise passing.pop()
-
-    if guard.written():
-        raise kernel_error(kernel, site, args, "changed one of its inputs in place")
-    like = args[filled or 0]
-    out = out if filled is None else like
-    problem = mismatch(out, op.shape_for(args), like.dtype, like.device)
-    if problem:
-        raise kernel_error(kernel, site, args, f"returned {problem}")
-    return memory.claim(resolved(out.detach() if out.requires_grad else out))
+    return out
 
 
 def kernel_error(kernel: Kernel, site: str, args: tuple[Any, ...], problem: str) -> KernelError:

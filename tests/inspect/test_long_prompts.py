@@ -61,6 +61,7 @@ def test_what_cannot_fit_is_refused_before_it_runs(monkeypatch):
     assert calls == []
 
 
+@pytest.mark.full
 def test_a_repair_passes_over_eager_attention_that_cannot_fit(monkeypatch):
     model = tiny(dtype="float16", kernels="sdpa")
     model.weights["model.layers.1.mlp.down_proj.weight"] *= 1e5

@@ -57,7 +57,9 @@ def test_every_variant_compiles(file, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    "order", [pytest.param(o, marks=() if o == "shuffled" else pytest.mark.full) for o in ORDERS]
+)
 @pytest.mark.usefixtures("short_cases")
 def test_conformance(host, order):
     host.order = order

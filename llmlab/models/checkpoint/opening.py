@@ -34,8 +34,8 @@ def open_source(
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")
-    if not isinstance(revision, str | None):
-        raise LlmlabError(f"revision is a branch, a tag or a commit, not {revision!r:.80}.")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise LlmlabError(f"revision must name a branch, tag or commit, not be {revision!r:.80}.")
     path = as_path(name, CheckpointError).absolute()
     refuse_broken_link(path)
     if not os.path.exists(path):

@@ -113,14 +113,16 @@ def test_one_gguf_file_of_a_repository(hub, tmp_path, monkeypatch):
         load(NAME)
     with pytest.raises(CheckpointError, match=r"no file or folder m\.Q5\.gguf.*Q4_K_M.*Q8_0"):
         load(f"{NAME}/m.Q5.gguf")
-    monkeypatch.setattr(opening, "GgufSource", lambda _, at, file, **__: at.find(file).read_text())
+    open_as_text = partial(
+        opening.open_source, gguf=lambda _, at, file, **__: at.find(file).read_text()
+    )
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         for file in ("m.Q8_0.gguf", "large/m.F16.gguf"):
-            assert opening.open_source(f"{NAME}/{file}") == file
+            assert open_as_text(f"{NAME}/{file}") == file
     assert hub.downloads == ["m.Q8_0.gguf", "large/m.F16.gguf"]
     with pytest.raises(CheckpointError, match=r"Q4_K_M\.gguf.*Offline mode"):
-        load(f"{NAME}/m.Q4_K_M.gguf")
+        open_as_text(f"{NAME}/m.Q4_K_M.gguf")
 
 
 def test_a_mistyped_path_or_a_web_address_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch):

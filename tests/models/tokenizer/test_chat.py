@@ -8,6 +8,7 @@ import transformers
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
+from llmlab.inspect.tracing.trace import trace_record
 from tests.support import SMOLLM, load, plant
 from tests.vocabularies import CHATML
 
@@ -103,7 +104,7 @@ def test_a_trace_of_messages_is_reported_and_repeated(model, tmp_path, prompt):
     saved, scope = llmlab.load_trace(tmp_path / "trace"), {}
     exec(saved.to_code(), scope)
     assert scope["run"].token_ids == run.token_ids
-    assert "Hi &lt;é&gt;" in saved._text_html()
+    assert "Hi &lt;é&gt;" in trace_record(saved).text_html()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from llmlab.errors import CheckpointError, LlmlabError
+from llmlab.errors import CheckpointError
 from llmlab.models.checkpoint.hub.errors import explain
 from llmlab.progress import download_options
 
@@ -24,8 +24,6 @@ class Repository:
         from huggingface_hub import constants, errors, model_info
         from huggingface_hub.file_download import repo_folder_name
 
-        if revision is not None and not (isinstance(revision, str) and revision):
-            raise LlmlabError(f"revision must name a branch, tag or commit, not be {revision!r}.")
         self.name, self._revision = name, revision or "main"
         self.failure: str | None = None
         self._remote: set[str] = set()

@@ -109,7 +109,7 @@ def test_compare_shows_which_block_a_quantisation_costs(original, draft, path):
 def test_an_exact_lookup_is_allowed_no_error(original, draft, path):
     model = load(draft.quantise("Q8_0").write(path), kernels="eager")
     first = llmlab.compare(model, PROMPT, reference=original).first
-    assert "where rounding explains none; its weights differ" in str(first)
+    assert "where rounding explains none; its weight token_embd.weight differs" in str(first)
 
 
 def test_a_plan_counts_widened_weights(original, draft, path):

@@ -12,6 +12,7 @@ from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import align_scores
 
 _CELLS = 2**22  # judged at a time, in float64
+_SCORE_COPIES = 4  # attention's rule holds so many times the working tensors of the other ops
 
 
 class Errors(NamedTuple):
@@ -91,7 +92,7 @@ def relative_error(got: Tensor, wanted: Tensor) -> Tensor:
 def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
     """Runs of tokens that are few enough to judge at once."""
     n_tokens = output.shape[-2]
-    width = call.args[1].shape[2] if call.op == "attention" else output.shape[-1]
+    width = _SCORE_COPIES * call.args[1].shape[2] if call.op == "attention" else output.shape[-1]
     size = max(1, _CELLS // (output.shape[:-2].numel() * width))
     return (slice(start, start + size) for start in range(0, n_tokens, size))
 

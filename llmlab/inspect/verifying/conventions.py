@@ -59,7 +59,7 @@ def conventions(exam: Examination, site: Site, found: Explanation | None) -> Ite
             if site.holds == first:
                 group = _holding(exam, site, first, then)
                 yield Convention(_scaled(found.value), factors=dict.fromkeys(group, found.value))
-    elif kind == "gate_up_swapped" and site.op == "linear":
+    elif kind == "gate_up_swapped" and site.holds in ("gate", "up"):
         gate, up = _holding(exam, site, "gate", "up")
         yield Convention(f"has changed names with {up}", sources={gate: up, up: gate})
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from llmlab.kernels import heap
 from llmlab.models.architecture.layout import Param, Params
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.placement.memory import HOST, Memory
@@ -52,7 +53,7 @@ class WeightStore:
         # reach it, so those can stay where they are.
         in_place = view.is_contiguous() and (dtype.itemsize == 2 or view.data_ptr() % 64 == 0)
         if view.dtype != dtype or not in_place or param.name in self.overlay:
-            view = HOST.take(view, dtype)
+            view = heap.empty(view.shape, dtype).copy_(view)
         return view.view(param.shape)
 
     def rows(self, param: Param, ids: Tensor) -> Tensor:

@@ -32,7 +32,9 @@ def for_direct_calls(
         if not native or not isinstance(value, Tensor):
             return value
         ready = plain(value)
-        if op.arguments.get(name) == "output" and value.is_neg():  # it would fill only a copy
+        if (
+            op.arguments.get(name) in ("output", "next") and value.is_neg()
+        ):  # it would fill only a copy
             raise NotPlainError(f"The {backend} {op.name} kernel cannot fill a negated view.")
         return ready
 

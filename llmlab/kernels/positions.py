@@ -22,6 +22,9 @@ class Rotary:
     long_divisors: tuple[float, ...] = field(default=(), hash=False)
     dynamic_factor: float | None = None
 
+    # With (beta, length), the tables are multiplied by 1 + beta * ln(1 + position // length).
+    growth: tuple[float, int] | None = None
+
 
 @dataclass(frozen=True)
 class Alibi:
@@ -40,6 +43,12 @@ def rotary_tables(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
         lengths = (positions[:, -1] + 1).tolist()
         frequencies = torch.stack([frequencies_of(rotary, length) for length in lengths])[:, None]
     angles = positions[..., None].float() * frequencies
+    if rotary.growth:
+        beta, length = rotary.growth
+        gain = rotary.amplitude * (
+            1 + beta * (positions[..., None].abs() // length).float().log1p()
+        )
+        return angles.cos() * gain, angles.sin() * gain
     if rotary.amplitude == 1:
         return angles.cos(), angles.sin()
     return angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude

@@ -188,7 +188,7 @@ def _options_of(op: str, fn: Callable[..., Any]) -> frozenset[str]:
     known = KERNEL_OPS[op].options
     options = {name for name in known if name in signature.parameters}
     if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        options |= set(known) - {"tap"}  # naming `tap` is what marks a kernel as unfused
+        options |= set(known) - set(KERNEL_OPS[op].must_name)
     try:
         signature.bind(*KERNEL_OPS[op].arguments, **dict.fromkeys(options))
     except TypeError as error:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from llmlab.kernels.ops.softmax import softmax
+from llmlab.kernels.ops.softmax import pattern_of
 
 
 class PlainTap:
@@ -11,8 +11,8 @@ class PlainTap:
     def __call__(self, stage: str, value: Tensor) -> Tensor:
         return value
 
-    def softmax(self, scores: Tensor) -> Tensor:
-        return self("pattern", softmax(scores))
+    def softmax(self, scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return self("pattern", pattern_of(scores, sinks))
 
 
 class KeepingTap(PlainTap):

@@ -8,22 +8,21 @@ from torch import Tensor
 from llmlab.kernels.conformance.inputs import Inputs
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.op import Op
-from llmlab.kernels.contract.rounding import Precision
+from llmlab.kernels.contract.rounding import Precision, Truth
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # the order of an op's tolerances
 _SCORES = 2**19  # attention scores that are worked out at a time
 
 
-def true_output(op: Op, inputs: Inputs, dtype: torch.dtype) -> Tensor:
-    """The op in float64, for a kernel whose output has `dtype`."""
-    call = OpCall(op.name, tuple(inputs.args), inputs.options, dtype)
+def true_result(op: Op, inputs: Inputs, dtype: torch.dtype, result: str = "z") -> Truth:
+    """The op in float64, in a unit of `dtype`. Its slack is not used: the op's tolerances are."""
+    call = OpCall(op.name, tuple(inputs.args), inputs.options, dtype, result)
     if op.name == "attention":  # its rule also bounds the rounding, at many times the cost
-        return _true_attention(
-            op, call.mapped(lambda x: x.double() if x.is_floating_point() else x)
-        )
-    true = op.rule(call, slice(None), Precision.of(dtype)).value
+        wide = call.mapped(lambda x: x.double() if x.is_floating_point() else x)
+        return Truth(_true_attention(op, wide), torch.zeros(()))
+    true = op.rule(call, slice(None), Precision.of(dtype))
     # A copy must give the correctly rounded value.
-    return true if op.output_index is None else true.to(dtype).double()
+    return true if op.output_index is None else true._replace(value=true.value.to(dtype).double())
 
 
 def _true_attention(op: Op, call: OpCall) -> Tensor:
@@ -37,9 +36,11 @@ def _true_attention(op: Op, call: OpCall) -> Tensor:
     return torch.cat(parts, 2)
 
 
-def judge(op: Op, options: dict[str, Any], out: Tensor, true: Tensor) -> tuple[float, str | None]:
+def judge(
+    op: Op, options: dict[str, Any], out: Tensor, truth: Truth, dtype: torch.dtype
+) -> tuple[float, str | None]:
     """The worst row's error, and where `out` is wrong if it is."""
-    dtype, got = out.dtype, out.cpu().double()
+    got, true = truth.settled(out.cpu().double()), truth.value
     if options.get("padding") is not None:  # a pad token's output is never used
         got = torch.where(options["padding"][:, None, -got.shape[2] :, None], true, got)
 
@@ -47,7 +48,8 @@ def judge(op: Op, options: dict[str, Any], out: Tensor, true: Tensor) -> tuple[f
     lost = ~finite & got.isfinite()
     if op.non_finite == "same":
         lost |= ~finite & (got != true) & ~(got.isnan() & true.isnan())
-    judged = finite & finite.all(-1, keepdim=True) if op.non_finite == "row" else finite
+    spreads = {"row": (-1,), "head": (-2, -1)}.get(op.non_finite)
+    judged = finite & finite.all(spreads, keepdim=True) if spreads else finite
     for wrong in (lost, judged & ~got.isfinite()):
         if wrong.any():
             return torch.inf, _describe(wrong, got, true)

@@ -31,7 +31,7 @@ def options_for(kernel: Kernel, options: Mapping[str, Any], device: torch.device
 
 
 class GuardedCall:
-    """One call, which raises `BrokenContract` or gives `output` (a CPU copy) and `seconds`.
+    """One call, which raises `BrokenContract` or gives CPU copies of its results, and `seconds`.
 
     It keeps the very tensors that went in and came out, to see if a later call writes to them.
     """
@@ -57,7 +57,8 @@ class GuardedCall:
 
         like = given[op.output_index or 0]
         self._returned: Tensor = out if op.output_index is None else like
-        if problem := mismatch(self._returned, op.shape_for(args), like.dtype, like.device):
+        dtype = op.output_dtype(like.dtype)
+        if problem := mismatch(self._returned, op.shape_for(args), dtype, like.device):
             raise BrokenContract(f"it returned {problem}")
         if damage := self._damage_to_inputs():
             raise BrokenContract(f"it {damage}")
@@ -66,6 +67,7 @@ class GuardedCall:
                 shape = list(guarded.tensor.shape)
                 raise BrokenContract(f"it wrote outside a tensor of shape {shape} that it made")
         self.output = self._read_result()
+        self.states = [given[index].to("cpu", copy=True) for index in op.places("next")]
 
     def require_untouched(self) -> None:
         """After later calls, this one's result and inputs must still be as it left them."""
@@ -90,7 +92,7 @@ class GuardedCall:
             name = list(self._op.arguments)[index]
             if not guarded.intact():
                 return f"wrote outside {name}"
-            if index != self._op.output_index and not same_bits(guarded.tensor.cpu(), args[index]):
+            if index not in self._op.filled and not same_bits(guarded.tensor.cpu(), args[index]):
                 return f"changed its input {name}"
         for name, value in self._options.items():
             if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):

@@ -30,7 +30,8 @@ def make_inputs(case: Case, dtype: torch.dtype, variant: int = 0) -> Inputs:
     if case.plant:
         argument, index, value = case.plant
         args[argument][index] = value
-    dtypes = [case.source or dtype, *[dtype] * (len(args) - 1)]
+    dtypes = [op.argument_dtype(name, dtype) for name in op.arguments]
+    dtypes[0] = case.source or dtypes[0]
     args = [a.to(d) if isinstance(a, Tensor) else a for a, d in zip(args, dtypes, strict=True)]
     return Inputs(args, options)
 
@@ -43,5 +44,5 @@ def place_inputs(case: Case, args: list[Any], device: torch.device) -> dict[int,
         if isinstance(arg, Tensor):
             follows = index == 0 if case.layout == "far" else index in per_token
             layout = case.layout if follows or case.layout == "offset" else "dense"
-            placed[index] = lay_out(arg, layout, device, output=index == op.output_index)
+            placed[index] = lay_out(arg, layout, device, output=index in op.filled)
     return placed

@@ -6,16 +6,17 @@ from functools import cached_property, partial
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from llmlab import gpus
 from llmlab.dtypes import dtype_name
-from llmlab.kernels.conformance.accuracy import judge, true_output
+from llmlab.kernels.conformance.accuracy import judge, true_result
 from llmlab.kernels.conformance.buffers import NoRoomError
 from llmlab.kernels.conformance.calling import BrokenContract, GuardedCall
 from llmlab.kernels.conformance.inputs import Inputs, make_inputs
 from llmlab.kernels.contract.call import same_bits
 from llmlab.kernels.contract.cases import Case
+from llmlab.kernels.contract.recurrence import as_site
+from llmlab.kernels.contract.rounding import Truth
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
@@ -57,9 +58,20 @@ class Trial:
         return self._make_inputs(1)
 
     @cached_property
-    def _true(self) -> Tensor:
+    def _true(self) -> dict[str, Truth]:
+        op = OPS[self.case.op]
         with torch.device("cpu"):
-            return true_output(OPS[self.case.op], self.inputs, self.dtype)
+            results = ["z", "state"] if op.state_shape else ["z"]
+            return {each: true_result(op, self.inputs, self.dtype, each) for each in results}
+
+    def _judge(self, call: GuardedCall) -> tuple[float, str | None]:
+        """Its output, and then a recurrent op's next state."""
+        against = partial(judge, OPS[self.case.op], self.inputs.options, dtype=self.dtype)
+        error, problem = against(call.output, self._true["z"])
+        if problem or not call.states:
+            return error, problem
+        in_state, problem = against(as_site(call.states[0]), self._true["state"])
+        return max(error, in_state), problem and f"in next_state, {problem}"
 
     def _make_inputs(self, variant: int) -> Inputs:
         with torch.device("cpu"):  # whatever the default device is
@@ -75,7 +87,7 @@ class Trial:
         try:
             with plain_torch():
                 first = GuardedCall(kernel, case, self.inputs, self.device)
-                error, problem = judge(OPS[case.op], self.inputs.options, first.output, self._true)
+                error, problem = self._judge(first)
                 if problem:
                     return result("failed", problem, error)
                 seconds = self._call_again(kernel, first)

@@ -16,7 +16,9 @@ class OpCall:
     args: tuple[Any, ...]
     options: Mapping[str, Any]
     dtype: torch.dtype  # the unit's, which sets how coarsely a correct kernel may round
-    result: str = "z"  # for attention, the one in question: "qk", "scores", "pattern" or "z"
+    # The result in question. "z" is any op's output. Attention also has "qk", "scores" and
+    # "pattern", and a recurrent op has "state".
+    result: str = "z"
     reported: Mapping[str, Tensor] = field(default_factory=dict)  # attention's results before it
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "OpCall":
@@ -33,13 +35,6 @@ class OpCall:
     def whole(self) -> "OpCall":
         """The kernel's call, without attention's inner results."""
         return replace(self, result="z", reported={})
-
-    def row(self, row: int) -> "OpCall":
-        """The call for one row of the batch. Weights have at most two axes, and stay whole."""
-        one = self.mapped(lambda x: x[row, None] if x.ndim > 2 else x)
-        if (padding := self.options.get("padding")) is None:
-            return one
-        return replace(one, options={**one.options, "padding": padding[row, None]})
 
 
 def mismatch(

@@ -92,10 +92,8 @@ def dropped_bias(op: BoundOp) -> Iterator[Misreading]:
         yield fixed("bias_dropped", words, op.with_constants(bias=None))
 
 
-def of_norms(op: BoundOp, other_op: str, other_words: str) -> Iterator[Misreading]:
-    """What both kinds of norm have. The other kind is one of the misreadings."""
-    weight, right = op.constants["weight"], op.options.get("offset", 0.0)
-    yield Misreading(
+def other_eps(op: BoundOp) -> Misreading:
+    return Misreading(
         "eps",
         "it matches an epsilon of {}, and the config says {right}",
         lambda eps: op.with_constants(eps=eps),
@@ -103,6 +101,12 @@ def of_norms(op: BoundOp, other_op: str, other_words: str) -> Iterator[Misreadin
         op.constants["eps"],
         "log",
     )
+
+
+def of_norms(op: BoundOp, other_op: str, other_words: str) -> Iterator[Misreading]:
+    """What both kinds of norm have. The other kind is one of the misreadings."""
+    weight, right = op.constants["weight"], op.options.get("offset", 0.0)
+    yield other_eps(op)
     yield Misreading(
         "norm_offset",
         "it matches a norm that adds {} to its weight, and the model adds {right}",

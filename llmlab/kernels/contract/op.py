@@ -1,13 +1,14 @@
 """Everything that llmlab needs to know about one op."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from llmlab.dtypes import at_least_float32
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.cases import Case, Noise
 from llmlab.kernels.contract.misreading import BoundOp, Clues, Misreading
@@ -19,7 +20,10 @@ Role = Literal[
     "table",  # a row for each token that does not depend on earlier ops, such as rotary cosines
     "weight",  # a parameter of the model
     "number",  # a constant from the config
+    "size",  # a whole number from the config that the output's shape depends on
     "output",  # a tensor that the op fills
+    "carried",  # a recurrent op's state before these tokens: [batch, heads, n, m] in float32
+    "next",  # a tensor like that, which the op fills with the state after them
 ]
 Shape = tuple[int, ...]
 WIDE = 4  # bytes in a float32, which is what kernels' temporaries are
@@ -28,7 +32,7 @@ WIDE = 4  # bytes in a float32, which is what kernels' temporaries are
 class Extent(NamedTuple):
     """The size of one call over whole prompts, for working out its memory."""
 
-    shapes: Sequence[Shape]  # of the arguments; one that is no tensor has ()
+    shapes: Sequence[Shape]  # of the arguments; see `Op.shape_of`
     itemsize: int
     options: Mapping[str, Any]
     fused: bool  # attention does not show its inner results
@@ -47,10 +51,14 @@ class Op:
     arguments: Mapping[str, Role]
     options: Mapping[str, Any] = field(default_factory=dict)  # each with its default
     swappable: bool = True  # users may choose its kernel; otherwise `definition` always runs
+    must_name: tuple[str, ...] = ()  # options that a kernel does not claim by taking `**options`
+    wide: bool = False  # its output is float32, whatever the unit's dtype
+    wide_arguments: tuple[str, ...] = ()  # and so are these
 
     # What it computes.
     definition: Callable[..., Tensor]  # plain PyTorch, which is also the `eager` backend
     output_shape: Callable[[Sequence[Shape]], Shape] = lambda shapes: shapes[0]
+    state_shape: Callable[[Sequence[Shape]], Shape] | None = None  # of a recurrent op
     elementwise: bool = False  # each cell of the output depends on that cell of the inputs alone
     # The options that make no difference to a call in this dtype, whose rows have this width.
     moot: Callable[[Mapping[str, Any], torch.dtype, int], Iterable[str]] = lambda *_: ()
@@ -69,8 +77,8 @@ class Op:
     # float32, float16 and bfloat16. One rounding is 6e-8, 4.9e-4 and 3.9e-3 in those.
     tolerances: tuple[float, float, float] = (0.0, 0.0, 0.0)
     # What a kernel must give where an input is not finite: the very same value, any non-finite
-    # value in the same cell, or that and anything at all in the rest of the row.
-    non_finite: Literal["same", "cell", "row"] = "cell"
+    # value in the same cell, or that and anything at all in the rest of the row, or of the head.
+    non_finite: Literal["same", "cell", "row", "head"] = "cell"
 
     # For `verify`: how to make its tables for a run, and how code is known to get it wrong.
     tables: Callable[[BoundOp], Sequence[Tensor]] = lambda op: ()
@@ -86,12 +94,42 @@ class Op:
         """The place of the argument that it fills, if it has one."""
         return next(iter(self.places("output")), None)
 
+    @cached_property
+    def filled(self) -> list[int]:
+        """The places of all the arguments that it writes to."""
+        return self.places("output", "next")
+
     def places(self, *roles: Role) -> list[int]:
         """The positions of the arguments that have one of these roles."""
         return [index for index, role in enumerate(self.arguments.values()) if role in roles]
 
+    def shape_of(self, argument: str, value: object) -> Shape:
+        """A tensor's shape. A "size" has `(value,)`, and anything else has `()`."""
+        if isinstance(value, Tensor):
+            return value.shape
+        return (value,) if self.arguments[argument] == "size" and isinstance(value, int) else ()
+
     def shape_for(self, args: Sequence[Any]) -> Shape:
-        return self.output_shape([a.shape if isinstance(a, Tensor) else () for a in args])
+        return self.output_shape(list(map(self.shape_of, self.arguments, args)))
+
+    def output_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return at_least_float32(dtype) if self.wide else dtype
+
+    def argument_dtype(self, argument: str, dtype: torch.dtype) -> torch.dtype:
+        wide = argument in self.wide_arguments or self.arguments[argument] in ("carried", "next")
+        return at_least_float32(dtype) if wide else dtype
+
+    def row(self, call: OpCall, row: int) -> OpCall:
+        """The call for one row of the batch."""
+        weights, options = self.places("weight"), dict(call.options)
+        args = (
+            arg[row, None] if isinstance(arg, Tensor) and index not in weights else arg
+            for index, arg in enumerate(call.args)
+        )
+        if options.get("padding") is not None:
+            options["padding"] = options["padding"][row, None]
+        reported = {name: value[row, None] for name, value in call.reported.items()}
+        return replace(call, args=tuple(args), options=options, reported=reported)
 
     def needs(self, options: Mapping[str, Any], dtype: torch.dtype, width: int) -> list[str]:
         """The options without which a kernel would compute something else."""

@@ -6,6 +6,7 @@ ill-conditioned. It assumes that a kernel may round any intermediate to the unit
 up long sums in float32. Errors that are independent are added in quadrature.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,15 @@ class Truth(NamedTuple):
     value: Tensor  # float64
     slack: Tensor  # the error that rounding explains, in each cell
     counted: Tensor | None = None  # the cells that mean something; None is all
+    # A choice has several right answers at a near tie. This tells the tokens at which a given
+    # output is one of them, as `[batch, tokens, 1]`.
+    accepts: Callable[[Tensor], Tensor] | None = None
+
+    def settled(self, output: Tensor) -> Tensor:
+        """An output to measure against `value`, which takes its place where it is as right."""
+        if self.accepts is None:
+            return output
+        return torch.where(self.accepts(output), self.value.to(output.dtype), output)
 
 
 class Intermediate(NamedTuple):

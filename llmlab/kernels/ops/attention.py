@@ -21,7 +21,7 @@ from llmlab.kernels.contract.misreading import HALVES, BoundOp, Clues, Misreadin
 from llmlab.kernels.contract.op import WIDE, Extent, Op
 from llmlab.kernels.contract.rounding import U32, Intermediate, Precision, Truth, summing
 from llmlab.kernels.ops.linear import product_dtype
-from llmlab.kernels.ops.softmax import softmax, softmax_slack
+from llmlab.kernels.ops.softmax import pattern_of, softmax_slack, with_sinks
 
 INNER_RESULTS: tuple[Literal["qk", "scores", "pattern"], ...] = ("qk", "scores", "pattern")
 FUSED_QUERIES = 256  # that share one explicit mask, in a fused kernel that needs one
@@ -36,7 +36,7 @@ class Tap(Protocol):
     def __call__(self, stage: str, value: Tensor) -> Tensor:
         """Report `"qk"`, `"scores"` or `"pattern"`. Go on with the tensor that comes back."""
 
-    def softmax(self, scores: Tensor) -> Tensor:
+    def softmax(self, scores: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Run the block's chosen softmax kernel, and report the result as `"pattern"`."""
 
 
@@ -75,6 +75,7 @@ def attention(
     slopes: Tensor | None = None,
     softcap: float | None = None,
     upcast: Upcast = False,
+    sinks: Tensor | None = None,
     tap: Tap | None = None,
 ) -> Tensor:
     qk_dtype, scores_dtype = (inner_dtype(each, q.dtype, upcast) for each in ("qk", "scores"))
@@ -87,7 +88,10 @@ def attention(
     scores = scale_scores(qk, distance, scale, slopes, softcap).to(scores_dtype)
     scores.masked_fill_(~masks.visible(distance, padding, window), -torch.inf)
 
-    pattern = softmax(scores) if tap is None else tap.softmax(tap("scores", scores))
+    if tap is None:
+        pattern = pattern_of(scores, sinks)
+    else:  # a tap of a user's own need not know of sinks
+        pattern = tap.softmax(tap("scores", scores), *([] if sinks is None else [sinks]))
     return grouped_product(pattern.to(v.dtype), v)
 
 
@@ -103,7 +107,7 @@ def _partly(call: OpCall, tokens: slice) -> Tensor:
         scores = _scaled(call, found["qk"], distance).to(inner_dtype("scores", q.dtype, upcast))
         found["scores"] = scores.masked_fill(~seen, -torch.inf)
     if call.result not in found and "pattern" not in found:
-        found["pattern"] = softmax(found["scores"])
+        found["pattern"] = pattern_of(found["scores"], call.options.get("sinks"))
     if call.result in found:
         return found[call.result]
     return grouped_product(found["pattern"].to(v.dtype), v)
@@ -151,7 +155,7 @@ def _scratch(extent: Extent) -> int:
         return widened + 3 * mask * (heads if by_head else 1)
     inner = WIDE if has("upcast") else extent.itemsize
     per_cell = 2 * WIDE if inner < WIDE or has("slopes") else 0  # the softmax's input and output
-    per_cell += 2 * inner if has("softcap") else 0
+    per_cell += 2 * inner if has("softcap") or has("sinks") else 0
     return widened + batch * heads * tokens * keys * per_cell + tokens * keys * WIDE
 
 
@@ -177,11 +181,16 @@ def _rule(call: OpCall, tokens: slice, p: Precision) -> Truth:
             return Truth(scores, 3 * doubt, seen)
         scores, doubt = scores.masked_fill(~seen, -torch.inf), doubt.masked_fill(~seen, 0)
 
+    keys = slice(scores.shape[-1])
+    if (sinks := call.options.get("sinks")) is not None:  # a kernel may round them too
+        doubt = with_sinks(torch.zeros_like(scores) if doubt is None else doubt, p.u * sinks.abs())
+        scores = with_sinks(scores, sinks)
     pattern = scores.softmax(-1)
     moved = None if doubt is None else _pattern_range(scores, pattern, doubt)
     if call.result == "pattern":
-        return Truth(pattern, softmax_slack(scores, pattern, p) + (0 if moved is None else moved))
-    return _mix(call, pattern, moved, p)
+        slack = softmax_slack(scores, pattern, p) + (0 if moved is None else moved)
+        return Truth(pattern[..., keys], slack[..., keys])
+    return _mix(call, pattern[..., keys], moved, p)
 
 
 def align_scores(scores: Tensor, truth: Truth, call: OpCall) -> tuple[Tensor, Truth]:
@@ -237,7 +246,7 @@ def _pattern_range(scores: Tensor, pattern: Tensor, doubt: Tensor) -> Tensor:
 
 
 def _mix(call: OpCall, pattern: Tensor, moved: Tensor | None, p: Precision) -> Truth:
-    """The weighted sum of the values. `moved` is the doubt in the weights, which still sum to 1."""
+    """The weighted sum of the values. `moved` is the doubt in the weights, a sink's included."""
     v = call.args[2].double()
     z, squares = grouped_product(pattern, v), v.square()
     weights = (pattern + p.tiny / p.u * (pattern != 0)).square()
@@ -246,8 +255,9 @@ def _mix(call: OpCall, pattern: Tensor, moved: Tensor | None, p: Precision) -> T
     if "pattern" not in call.reported:  # the softmax's own rounding
         slack = slack + (p.u + 32 * U32) * (terms + z.abs())
     if moved is not None:
-        m = moved.square()
-        spread = grouped_product(m, squares) - 2 * z * grouped_product(m, v)
+        m = moved.square()  # the weights still sum to 1, and a sink's value is zero
+        of_keys = m[..., : v.shape[2]]
+        spread = grouped_product(of_keys, squares) - 2 * z * grouped_product(of_keys, v)
         slack = slack.hypot((spread + z.square() * m.sum(-1, keepdim=True)).clamp(min=0).sqrt())
     # A non-finite key or value reaches the other tokens in a way that differs between kernels.
     sound = (call.args[1].isfinite() & call.args[2].isfinite()).flatten(1).all(1)
@@ -312,6 +322,10 @@ def _cases() -> Iterator[Case]:
         yield Case(op, f"{name}, decoding", (2, 2, 1, 16), {name: value}, "cache", size=20)
     yield Case(op, "all options", (2, 4, 9, 16), options, size=14, kv_heads=2, quick=True)
     yield Case(op, "all options, decoding", (2, 4, 1, 16), options, size=14, kv_heads=2)
+    yield Case(op, "sinks, prompt", (2, 4, 20, 16), {"sinks": True}, kv_heads=2)
+    yield Case(op, "sinks, decoding", (2, 4, 1, 16), {"sinks": True}, "cache", size=70, kv_heads=2)
+    masked = {"sinks": True, "window": 8, "padding": (0, 3)}
+    yield Case(op, "sinks, window and padding", (2, 4, 20, 16), masked, kv_heads=2, quick=True)
     far_back = {"window": 70, "padding": (0, 90)}
     yield Case(op, "decoding, many masked keys", (2, 1, 1, 16), far_back, "cache", size=140)
     yield Case(op, "a window past the first tile", (1, 1, 140, 16), {"window": 40})
@@ -373,6 +387,8 @@ def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
         head = torch.arange(heads, dtype=torch.float32)
         # A steep slope would hide all but the last few keys of a long case.
         options["slopes"] = 3 / n_keys * 2 ** (head % 4) if case.long else 0.7 ** (head + 1)
+    if options["sinks"]:
+        options["sinks"] = 2 + noise(heads)
     if options["padding"]:
         options["padding"] = torch.arange(n_keys) < torch.tensor(options["padding"])[:, None]
         k, v = (x.masked_fill(options["padding"][:, None, :, None], 0) for x in (k, v))
@@ -418,6 +434,8 @@ def _misreadings(op: BoundOp, clues: Clues) -> Iterator[Misreading]:
     if cap:
         words = f"it matches scores without their cap of {cap:g}"
         yield fixed("softcap", words, op.with_options(softcap=None))
+    if options.get("sinks") is not None:
+        yield fixed("sinks", "it matches attention without its sinks", op.with_options(sinks=None))
     if options.get("slopes") is not None:
         yield from _alibi(op, clues)
     yield from _masks(op, clues)
@@ -504,8 +522,11 @@ OP = Op(
         "slopes": None,
         "softcap": None,
         "upcast": False,
+        "sinks": None,
         "tap": None,
     },
+    # Naming `tap` marks a kernel as unfused. One that was written without `sinks` would drop them.
+    must_name=("tap", "sinks"),
     definition=attention,
     moot=_moot,
     scratch=_scratch,

@@ -1,5 +1,6 @@
 """Softmax over the last axis. It runs as an op of its own only where attention is not fused."""
 
+from collections.abc import Callable
 from math import inf
 
 import torch
@@ -14,6 +15,20 @@ from llmlab.kernels.contract.rounding import Precision, Truth, summing
 
 def softmax(x: Tensor) -> Tensor:
     return torch.softmax(x, -1, dtype=at_least_float32(x.dtype)).to(x.dtype)
+
+
+def with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
+    """Scores `[batch, heads, queries, keys]`, and each head's sink as one more key."""
+    return torch.cat(
+        [scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1
+    )
+
+
+def pattern_of(
+    scores: Tensor, sinks: Tensor | None, kernel: Callable[[Tensor], Tensor] = softmax
+) -> Tensor:
+    """A sink takes its share of the softmax and is then dropped, so a row sums to less than 1."""
+    return kernel(scores) if sinks is None else kernel(with_sinks(scores, sinks))[..., :-1]
 
 
 def softmax_slack(scores: Tensor, pattern: Tensor, p: Precision) -> Tensor:

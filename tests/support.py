@@ -5,15 +5,23 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import llmlab
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 
-ALL_LAYOUTS = list(CONFIGS)
-# Those that most per-layout tests run on. test_layouts.py checks that they have every feature, and
-# parity, the survey and the campaign run them all.
+ALL_LAYOUTS = list(CONFIGS)  # parity, the survey and the campaign run them all
+# Those whose every block is ordinary attention and one MLP.
+DENSE_LAYOUTS = ALL_LAYOUTS[: ALL_LAYOUTS.index("granitemoe")]
+# The dense ones that most per-layout tests run on.
 LAYOUTS = [
     *("llama", "gemma2", "gemma3_text", "phi3", "granite", "smollm3", "olmo3"),
     *("gpt2", "gpt_bigcode", "gptj", "gpt_neox", "falcon_rw", "bloom", "mpt_clipped"),
 ]
+# Mixtures, hybrids, latent attention and Gemma 4.
+MIXED_LAYOUTS = [
+    *("granitemoe", "gpt_oss", "qwen3_5_moe", "lfm2_moe", "nemotron_h"),
+    *("gemma4", "gemma4_moe", "deepseek_v3"),
+]
+EVERY_FEATURE = [*LAYOUTS, *MIXED_LAYOUTS]  # test_layouts.py checks that
 CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
 LONGROPE = {  # its positions change when a row gets its 13th token
     **CONFIGS["phi3"],
@@ -25,6 +33,7 @@ DTYPES = ["float32", "float16", "bfloat16"]
 BANANA = "This is a description of what a banana is:"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-160m"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import ALL_LAYOUTS, LAYOUTS
 
 

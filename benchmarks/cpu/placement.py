@@ -11,7 +11,8 @@ import transformers
 from timing import medians
 
 import llmlab
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

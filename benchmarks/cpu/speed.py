@@ -16,7 +16,8 @@ import transformers
 from timing import medians, peak_growth
 
 import llmlab
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.models.weights.store import WeightStore
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

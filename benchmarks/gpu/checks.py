@@ -12,7 +12,8 @@ from benchmarks.gpu.report import NOT_RUN
 from llmlab import gpus
 from llmlab.dtypes import DTYPES
 from llmlab.inspect.comparing.comparison import Comparison
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect import campaign
 from tests.kernels.whole_model import TOLERANCES
 from tests.support import CAPPED_LAYOUTS, LAYOUTS, random_ids, tiny

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from llmlab.kernels import registry
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 
 # The shape of Llama 3.2 1B.
 ONE_BILLION: dict[str, Any] = {

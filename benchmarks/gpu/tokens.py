@@ -17,7 +17,7 @@ from benchmarks.gpu.common import ONE_BILLION, Table, arguments, refusal
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import parameters
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import random_ids
 
 Generate = Callable[[torch.Tensor, int], object]  # a prompt, and the number of new tokens

@@ -13,6 +13,14 @@ from torch import Tensor
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError
 from llmlab.kernels.timing.workloads import Workload
+from llmlab.models.architecture.spec import (
+    Attention,
+    DeltaRule,
+    LatentAttention,
+    Mamba,
+    ShortConv,
+    Spec,
+)
 from llmlab.models.engine.engine import Engine, Move
 from llmlab.models.engine.weight_map import Weights
 from llmlab.models.generation.prompts import PromptLike
@@ -32,6 +40,8 @@ from llmlab.placement.units import Selector, Unit, spans
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_RECURRENT = {DeltaRule: "delta rule", Mamba: "Mamba-2", ShortConv: "short convolution"}
 
 
 @dataclass(frozen=True)
@@ -202,14 +212,29 @@ class Model:
         spec, engine = self._engine.spec, self._engine
         params = {param for unit in engine.store.params.values() for param in unit.values()}
         size = f"{sum(param.numel for param in params) / 1e6:,.1f}M parameters"
-        heads = " or ".join(dict.fromkeys(str(block.mixer.n_heads) for block in spec.blocks))
-        shape = f"{spec.n_blocks} blocks, width {spec.d_model:,}, {heads} heads"
+        shape = ", ".join([f"{spec.n_blocks} blocks", f"width {spec.d_model:,}", *_parts(spec)])
         rows = running(engine.program)
         return (
             markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")
             + markup.device_strip(list(rows["device"].values()))
             + markup.table([], [(name, spans(row)) for name, row in rows.items()])
         )
+
+
+def _parts(spec: Spec) -> list[str]:
+    """Its kinds of mixer and of mixture, in a few words each."""
+    words = []
+    for block in spec.blocks:
+        match block.mixer:
+            case Attention(n_heads=heads):
+                words.append(f"{heads} heads")
+            case LatentAttention(n_heads=heads):
+                words.append(f"{heads} heads of latent attention")
+            case DeltaRule() | Mamba() | ShortConv():
+                words.append(_RECURRENT[type(block.mixer)])
+        if block.experts:
+            words.append(f"{block.experts.router.k} of {block.experts.router.n_experts} experts")
+    return list(dict.fromkeys(words))
 
 
 # What the tools need of a model, and users do not.

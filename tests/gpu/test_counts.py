@@ -8,7 +8,7 @@ import llmlab
 from llmlab.inspect.tracing.tracing import Tracing
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import start_run
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import load_config, tiny
 
 

@@ -15,7 +15,8 @@ import torch
 
 import llmlab
 from llmlab.models.model import engine_of
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect.faults import reusing, scribbling, spoiling
 from tests.support import ALL_LAYOUTS, DTYPES, load, plant, random_ids
 

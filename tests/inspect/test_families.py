@@ -7,7 +7,7 @@ import llmlab
 from llmlab import LlmlabError, NonFiniteError, UnsupportedError, kernels
 from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.kernels import eager
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.models.oracle import reference
 from tests.support import LONGROPE, edit_weight, editing_tensors, load, load_config, plant, tiny
 

@@ -9,7 +9,7 @@ import torch
 import llmlab
 from llmlab import OutOfMemoryError
 from llmlab.models.engine import chunking
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.placement import memory
 from tests.support import LONGROPE, load_config, overflow_qk, random_ids, tiny
 

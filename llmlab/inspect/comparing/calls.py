@@ -15,8 +15,8 @@ from llmlab.inspect.tracing.keeping import join
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.positions import rotary_tables
-from llmlab.models.architecture.layout import Param
 from llmlab.models.architecture.outline import Node
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.program import UnitProgram
@@ -173,7 +173,7 @@ class UnitCalls:
         assert self.log.cached is not None
         last = self.window.batches[passes.stop - 1]
         k, v = (x[:, :, : last.past + last.ids.shape[1]] for x in self.log.cached)
-        q = self._read(site, unit.site_holding("queries").name, passes)
+        q = self._read(site, unit.attended[0].name, passes)
         reported = {result: self._value(name, passes) for result, name in inner.items()}
         call = OpCall("attention", (q, k, v), {}, unit.dtype, str(site.holds), reported)
         return call, unit.kernel("attention").backend

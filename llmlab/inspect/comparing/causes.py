@@ -17,7 +17,7 @@ from llmlab.inspect.judging.probing import run_again, writes_to_weights
 from llmlab.inspect.wording import exceeds, percent, spell
 from llmlab.kernels.contract.call import OpCall, same_bits
 from llmlab.kernels.ops import OPS
-from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.weights.residency import Key
 
@@ -47,7 +47,7 @@ def written_over(model: Side, site: Site) -> list[Param]:
         param
         for param in model.params(site).values()
         if not same_bits(
-            model.source.weight(Key(param, home, model.dtype)).cpu(), model.weight(param)
+            model.source.weight(Key.of(param, home, model.dtype)).cpu(), model.weight(param)
         )
     ]
 
@@ -85,7 +85,7 @@ def of_error(
         return _of_difference(site, ours, theirs, at, model, reference)
 
     op, dtype = OPS[ours.op], dtype_name(ours.dtype)
-    one = ours.row(at[0])
+    one = op.row(ours, at[0])
     if judge(one, op.plain(one)).excess[0, at[1]] > 1:  # the definition is no better
         return _of_arithmetic(one, at[1])
     if ours.op == "copy":

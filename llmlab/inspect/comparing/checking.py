@@ -20,7 +20,7 @@ from llmlab.inspect.tracing.keeping import site_bytes
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.state import cache_values, new_states
+from llmlab.models.forward.state import new_states, state_bytes
 from llmlab.models.model import Model, engine_of, token_text_of
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
@@ -187,7 +187,7 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
         )
         weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")
         needs.append(4 * weights + 3 * values)  # the reference's values, the model's, and copies
-    caches = 3 * 4 * sum(cache_values(spec, unit, rows, length) for unit in program.units)
+    caches = 3 * sum(state_bytes(spec, unit, rows, length, torch.float32) for unit in program.units)
     need, available = max(needs) + caches * (len(batches) > 1), HOST.available()
     if need > available:
         raise OutOfMemoryError(

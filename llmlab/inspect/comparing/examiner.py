@@ -23,7 +23,7 @@ from llmlab.inspect.replaying.calls import explain_call
 from llmlab.inspect.wording import percent, token_words
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import OURS
-from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch

@@ -146,7 +146,7 @@ class Log(Observer):
     def _check_cache(self, site: Site, keys: Tensor, values: Tensor) -> None:
         """Add this pass's keys and values to our own cache, and compare what attention got."""
         unit, batch, self._remembered = self._program.units[site.unit], self._batch, True
-        k, v = (self._current(unit.site_holding(each).name) for each in ("keys", "values"))
+        k, v = (self._current(each.name) for each in unit.attended[1:])
         if not batch.past and batch.padding is not None:
             k, v = (zero_padding(x, batch.padding[:, None, :, None]) for x in (k, v))
         shape = unit.outline.cache

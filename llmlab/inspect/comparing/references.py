@@ -17,7 +17,7 @@ from llmlab.inspect.comparing.configs import differing_keys
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.tracing.keeping import join
 from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
-from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.chunking import in_chunks

@@ -92,6 +92,8 @@ def relative_error(got: Tensor, wanted: Tensor) -> Tensor:
 def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
     """Runs of tokens that are few enough to judge at once."""
     n_tokens = output.shape[-2]
+    if OPS[call.op].state_shape:  # each token needs all those before it
+        return iter([slice(0, n_tokens)])
     width = _SCORE_COPIES * call.args[1].shape[2] if call.op == "attention" else output.shape[-1]
     size = max(1, _CELLS // (output.shape[:-2].numel() * width))
     return (slice(start, start + size) for start in range(0, n_tokens, size))
@@ -106,6 +108,8 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
         visible = true.counted if call.result in ("qk", "scores") else None
         inherited = _relative(by_head(true.value), wanted, visible)
         total = _relative(got, wanted, visible)
+    if true.accepts is not None:
+        got = by_head(true.settled(output.double()))
     if call.result == "scores":
         got, true = align_scores(got, true, call)
 

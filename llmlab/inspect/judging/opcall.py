@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.ops import OPS
 from llmlab.models.program.events import Call
 
 
@@ -12,19 +13,22 @@ def op_call(call: Call) -> OpCall:
     call = call.with_all_keys()
     site, dtype = call.site, call.unit.dtype
     chosen = site.op == "softmax" and call.backend == call.unit.kernel("softmax").backend
-    if chosen and "scores" in call.reported:  # otherwise the attention kernel did its own softmax
+    # Without reported scores, the attention kernel did its own softmax.
+    if chosen and "scores" in call.reported and call.options.get("sinks") is None:
         return OpCall("softmax", (call.reported["scores"].cpu(),), {}, dtype)
     if site.op in ("attention", "softmax"):
         found = OpCall("attention", call.args, call.options, dtype, str(site.holds), call.reported)
     else:
-        found = OpCall(site.op or "", call.args or (call.output,), call.options, dtype)
+        result = "state" if site.axes == "state" else "z"
+        found = OpCall(site.op or "", call.args or (call.output,), call.options, dtype, result)
     return found.mapped(Tensor.cpu)
 
 
 def op_output(call: OpCall, value: Tensor) -> Tensor:
     """A site's value as its kernel returned it: a projection has not been split into heads."""
     value = value.detach().cpu()
-    return value.transpose(1, 2).flatten(2) if (call.args[0].ndim, value.ndim) == (3, 4) else value
+    split = call.result == "z" and value.ndim > len(OPS[call.op].shape_for(call.args))
+    return value.transpose(1, 2).flatten(2) if split else value
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:

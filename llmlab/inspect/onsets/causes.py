@@ -108,7 +108,8 @@ def explain(call: Call, bad: Tensor) -> Finding:
         return x.reshape(call.site.heads, -1)[cell.head]
 
     here, dtype = bad[cell.row, cell.head, cell.token].cpu(), call.output.dtype
-    made, token = op_call(call).row(cell.row), slice(cell.token, cell.token + 1)
+    made, token = op_call(call), slice(cell.token, cell.token + 1)
+    made = OPS[made.op].row(made, cell.row)
     op, exact = OPS[made.op], truth(made, token)
     true = exact.value
     if made.result in ("qk", "scores"):  # a masked cell has no true value
@@ -187,12 +188,12 @@ def _blame_weight(
     site = call.site
     node = call.unit.outline.nodes[site.local]
     param = store.params[site.unit][node.weights[name]]
-    index = param.stored_index(index)
-    words = f"the weight {param.name}{list(index)} is {spell(value)}"
-    if param.name in store.overlay:
+    tensor, index = param.locate(index)
+    words = f"the weight {tensor}{list(index)} is {spell(value)}"
+    if tensor in store.overlay:
         words += " (set through model.weights)"
     try:
-        stored = float(store.read(param.name)[index])
+        stored = float(store.read(tensor)[index])
     except CheckpointError:  # the file has changed, so it can no longer say
         return Finding("weights", words)
     if torch.tensor(stored, dtype=torch.float64, device="cpu").to(call.unit.dtype).isfinite():

@@ -47,10 +47,10 @@ def _of_attention(call: Call) -> Iterator[tuple[str, Reach]]:
     if inner:
         yield inner[-1].name, (lambda cells: cells) if by_key else whole_row
     else:
-        yield unit.site_holding("queries").name, whole_row
-        yield unit.site_holding("keys").name, partial(_of_keys, call)
+        yield unit.attended[0].name, whole_row
+        yield unit.attended[1].name, partial(_of_keys, call)
     if site.holds == "z":
-        yield unit.site_holding("values").name, every_query
+        yield unit.attended[2].name, every_query
 
 
 def _still_held(cells: Tensor, held: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _BLOCK = 32  # weights that share a scale, in most formats
 def allowed(operation: Operation, inputs: Sequence[Tensor]) -> tuple[OpCall, Truth]:
     call = operation.call(inputs)
     parts = [truth(call, tokens) for tokens in chunks(call, call.args[0])]
-    value, slack = (_joined([part[field] for part in parts]) for field in (0, 1))
+    value, slack = _joined([part.value for part in parts]), _joined([part.slack for part in parts])
     counted = parts[0].counted
     if call.result in ("qk", "scores"):
         counted = _joined([part.counted for part in parts])

@@ -25,7 +25,8 @@ from llmlab.models.model import Model, engine_of, internals_of
 from llmlab.models.planning.plan import place
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import default_settings
-from llmlab.models.tiny import CONFIGS, layout_name, tiny
+from llmlab.models.tiny import layout_name, tiny
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.placement.devices import parse_device
 from llmlab.placement.plan import Plan
 from llmlab.progress import progress_line

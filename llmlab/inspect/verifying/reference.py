@@ -13,8 +13,8 @@ from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.verifying.precision import coarsest
 from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
 from llmlab.kernels.contract.misreading import Tokens
-from llmlab.models.architecture.layout import Param
 from llmlab.models.architecture.outline import Node
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.program.program import Program

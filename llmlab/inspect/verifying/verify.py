@@ -112,7 +112,7 @@ def _comparison(
 
     def values(site: str, row: int, token: int) -> tuple[Tensor, Tensor]:
         with _on_the_cpu():
-            got, (right, _, counted) = exam.recorded[site], truth(site)
+            got, (right, _, counted, _) = exam.recorded[site], truth(site)
             if counted is not None:  # whatever a masked score is, it is not wrong
                 right = torch.where(counted, right, got)
         pair = got, right

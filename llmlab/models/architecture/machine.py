@@ -27,23 +27,36 @@ class At(NamedTuple):
     # and what to call the step in a verdict.
     part_of: str | None = None
     words: str = ""
+    routed: bool = False  # the chosen experts compute it
 
 
 class Machine(Protocol[V]):
     def run(self, at: At, op: str, *args: V | float | None, **options: Any) -> V:
-        """One op of `kernels/ops`. This and `attend` are the only arithmetic there is."""
+        """One op of `kernels/ops`. This, `attend` and `carry` are all the arithmetic there is."""
 
     def attend(self, at: At, inner: tuple[At, ...], q: V, k: V, v: V, **options: Any) -> V:
         """Attention, whose `inner` results are sites too unless its kernel is fused."""
+
+    def carry(self, at: At, state: At, op: str, *args: V | None, **options: Any) -> V:
+        """A recurrent op, which gets its last two arguments from the block's state.
+
+        Padding is zeroed in its inputs. The state that it leaves is shown at a site too.
+        """
 
     def show(self, at: At, x: V) -> V:
         """A site for a value that is passed on as it is."""
 
     def remember(self, k: V, v: V) -> tuple[V, V]:
-        """Add keys and values to the block's KV cache, and give all that its queries can see."""
+        """Add keys and values to the block's KV cache, and give all that its queries can see.
+
+        If `v` is `k`, they are stored once.
+        """
 
     def weight(self, role: str, *shape: int) -> V | None:
         """A parameter, such as `"attn.q.weight"`. A bias that the model lacks is `None`."""
+
+    def experts(self, role: str, chosen: V, *shape: int) -> V | None:
+        """A parameter whose first axis is the experts. Only those in `chosen` will be read."""
 
     def rows(self, role: str, index: Index, *shape: int) -> V:
         """Each token's row of an embedding table."""

@@ -4,7 +4,7 @@ It runs once for each kind of unit. The sites, the shapes of the weights, the op
 kernels must have, and the planner's bound on working memory all come from the result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class CacheShape(NamedTuple):
     kv_heads: int
     d_head: int
     window: int | None
+    planes: int = 2  # 1 if the keys serve as the values too
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,10 @@ class Outline:
     weights: Mapping[str, Shape]  # by role, with every bias that a model could have
     cache: CacheShape | None
     joined: tuple[int, ...]  # the width of each copy that joins heads
+    attended: tuple[str, ...]  # the sites that attention takes as q, k and v, if there is any
+    carried: Mapping[str, Shape]  # each recurrent state of one row, by its site
+    wide: frozenset[str]  # the weights that stay in float32
+    routed: frozenset[str]  # the weights that have an axis of experts
 
 
 def outline_of(spec: Spec, unit: Unit) -> Outline:
@@ -73,19 +78,22 @@ def unit_sites(
     spec: Spec, unit: Unit, previous: str | None, *, transfer: bool, fused: bool
 ) -> tuple[Site, ...]:
     """A unit's sites in execution order. `previous` is the last site of the unit before."""
-    return _placed(outline_of(spec, unit), unit, previous, spec.d_model if transfer else 0, fused)
+    transferred = spec.width_into(unit) if transfer else 0
+    return _placed(outline_of(spec, unit), unit, previous, transferred, fused)
 
 
 @lru_cache(maxsize=1024)
 def _outline(spec: Spec, kind: Block | str) -> Outline:
-    m, x = _Outliner(), _Value((1, 1, spec.d_model), _INPUT)
+    riders = kind.riders_in if isinstance(kind, Block) else ()
+    m, x = _Outliner(), _Value((1, 1, spec.d_model + sum(n for _, n in riders)), _INPUT)
     if isinstance(kind, Block):
         decoder.block(m, spec, kind, x)
     elif kind == "embed":
         decoder.embed(m, spec)
     else:
         decoder.head(m, spec, x)
-    return Outline(m.nodes, m.weights, m.cache, tuple(m.joined))
+    roles = frozenset(m.wide), frozenset(m.routed)
+    return Outline(m.nodes, m.weights, m.cache, tuple(m.joined), m.attended, m.carried, *roles)
 
 
 @lru_cache(maxsize=1024)
@@ -131,16 +139,21 @@ class _Outliner:
         self.weights: dict[str, Shape] = {}
         self.cache: CacheShape | None = None
         self.joined: list[int] = []
+        self.attended: tuple[str, ...] = ()
+        self.carried: dict[str, Shape] = {}
+        self.wide: set[str] = set()
+        self.routed: set[str] = set()
 
     def run(self, at: At, op: str, *args: _Value | float | None, **options: Any) -> _Value:
         named = dict(zip(OPS[op].arguments, args, strict=True))
         values = {name: arg for name, arg in named.items() if isinstance(arg, _Value)}
-        shapes = tuple(arg.size if isinstance(arg, _Value) else () for arg in args)
+        shapes = _shapes(OPS[op], args)
         size = OPS[op].output_shape(shapes)
         if at.heads and len(size) == 3:
             size = (1, at.heads, 1, size[-1] // at.heads)
         table = next((value.made_from for value in values.values() if value.made_from), None)
         roles = {name: value.role for name, value in values.items() if value.role}
+        self.wide.update(roles[name] for name in OPS[op].wide_arguments if name in roles)
         self.nodes[at.name] = Node(
             self._site(at, op or None, list(values.values()), size),
             shapes,
@@ -155,23 +168,39 @@ class _Outliner:
     def attend(
         self, at: At, inner: tuple[At, ...], q: _Value, k: _Value, v: _Value, **options: Any
     ) -> _Value:
-        shapes, inputs = (q.size, k.size, v.size), [q, k]
+        shapes, inputs, weights = (q.size, k.size, v.size), [q, k], {}
+        self.attended = tuple(str(value.source) for value in (q, k, v))
+        if sinks := options.get("sinks"):
+            options, weights = options | {"sinks": True}, {"sinks": sinks.role}
+            self.wide.add(sinks.role)
         for each in inner:
             op = "softmax" if each.holds == "pattern" else "attention"
             site = self._site(each, op, inputs, (*q.size[:3], 0))
-            self.nodes[each.name] = Node(site, shapes, options=options)
+            self.nodes[each.name] = Node(site, shapes, weights, options=options)
             inputs = [_Value((), each.name)]
         site = self._site(at, "attention", [*inputs, v], q.size)
-        self.nodes[at.name] = Node(site, shapes, options=options)
+        self.nodes[at.name] = Node(site, shapes, weights, options=options)
         if self.cache:
             self.cache = self.cache._replace(window=options.get("window"))
         return _Value(q.size, at.name)
+
+    def carry(self, at: At, state: At, op: str, *args: _Value | None, **options: Any) -> _Value:
+        state_shape = OPS[op].state_shape
+        assert state_shape is not None
+        held = _Value(state_shape(_shapes(OPS[op], args)))
+        out = self.run(at, op, *args, held, held, **options)
+        _, heads, n, m = held.size
+        site = self._site(state, op, [arg for arg in args if arg], (1, heads, 1, n * m))
+        site = replace(site, axes="state", wide=True)
+        self.nodes[state.name] = replace(self.nodes[at.name], site=site)
+        self.carried[state.name] = heads, n, m
+        return out
 
     def show(self, at: At, x: _Value) -> _Value:
         return self.run(at, "", x)
 
     def remember(self, k: _Value, v: _Value) -> tuple[_Value, _Value]:
-        self.cache = CacheShape(k.size[1], k.size[3], None)
+        self.cache = CacheShape(k.size[1], k.size[3], None, 1 if v is k else 2)
         for name in (str(k.source), str(v.source)):
             node = self.nodes[name]
             self.nodes[name] = replace(node, site=replace(node.site, cached=True))
@@ -180,6 +209,10 @@ class _Outliner:
     def weight(self, role: str, *shape: int) -> _Value:
         self.weights[role] = shape
         return _Value(shape, role=role)
+
+    def experts(self, role: str, chosen: _Value, *shape: int) -> _Value:
+        self.routed.add(role)
+        return self.weight(role, *shape)
 
     def rows(self, role: str, index: Index, *shape: int) -> _Value:
         self.weights[role] = shape
@@ -209,4 +242,13 @@ class _Outliner:
             part_of=at.part_of,
             holds=holds,
             words=at.words,
+            routed=at.routed,
+            wide=OPS[op or ""].wide,
         )
+
+
+def _shapes(op: Op, args: Sequence[object]) -> tuple[Shape, ...]:
+    return tuple(
+        arg.size if isinstance(arg, _Value) else op.shape_of(name, arg)
+        for name, arg in zip(op.arguments, args, strict=False)
+    )

@@ -16,6 +16,7 @@ Axes = Literal[
     "channels",  # [batch, tokens, width]
     "heads",  # [batch, heads, tokens, width]
     "scores",  # [batch, heads, tokens, keys]
+    "state",  # [batch, heads, 1, width]: one value for a whole pass, as of its last token
 ]
 # What a site's values are. The decoder states it, and the tools ask this and not the site's name.
 Holds = Literal[
@@ -33,6 +34,13 @@ Holds = Literal[
     "gate",  # the activation function's input
     "up",  # what a gated MLP multiplies that function's output by
     "hidden",  # the input of the down projection
+    "router logits",
+    "choice",  # the numbers of each token's experts
+    "router weights",  # the weight of each of those
+    "expert outputs",  # before they are weighted and summed
+    "state",  # what a recurrent op hands to the next pass
+    "inner",  # any other value within a sublayer
+    "stream",  # the residual stream, and then values that later blocks need
     "update",  # a sublayer's output, on its way into the residual stream
     "raw logits",  # before they are scaled or capped
     "logits",
@@ -54,6 +62,8 @@ class Site:
     holds: Holds | None = None  # None only in a saved trace, which does not record it
     cached: bool = False  # its values go into the KV cache
     words: str = ""  # what a verdict calls a step that has no name
+    routed: bool = False  # the chosen experts compute it, and its second axis is their k places
+    wide: bool = False  # it is float32, whatever the unit's dtype
 
     @property
     def block(self) -> int | None:
@@ -67,7 +77,7 @@ class Site:
     @property
     def in_sublayer(self) -> bool:
         """Whether a later op of its sublayer can still absorb a value that is not finite."""
-        return self.holds not in ("tokens", "positions", "residual", "update", "logits")
+        return self.holds not in ("tokens", "positions", "residual", "stream", "update", "logits")
 
     def shaped(self, out: Tensor) -> Tensor:
         """Its op's output, split into heads where the op does not know of them."""

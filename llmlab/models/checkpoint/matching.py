@@ -4,11 +4,14 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from fnmatch import filter as matching
+from functools import partial
 
 import torch
 
 from llmlab.errors import CheckpointError
-from llmlab.models.architecture.layout import Layout, Param, Params, parameters
+from llmlab.models.architecture.layout import Layout, parameters
+from llmlab.models.architecture.param import Param, Params, stored_shapes
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.formats.mapped_file import Span
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
@@ -24,7 +27,7 @@ def match(
     """The model's parameters under this checkpoint's names. Any mismatch is an error."""
     wrapper = _wrapper(files)
     layout = _as_saved(layout, {tensor.removeprefix(wrapper) for tensor in files}, wrapper)
-    params = parameters(spec, layout)
+    params = max((parameters(spec, each) for each in layout.spellings()), key=partial(_fit, files))
     ignored = {
         layout.prefix + layout.block.format(block) + junk
         for block in range(spec.n_blocks)
@@ -32,6 +35,7 @@ def match(
     }
     ignored |= {tensor for tensor in files if tensor.endswith(_ROTARY_TABLES)}
     ignored |= {tensor for tensor in files if layout.is_sibling(tensor.removeprefix(wrapper))}
+    ignored |= {tensor for glob in layout.skipped for tensor in matching(files, wrapper + glob)}
 
     embed = params["embed"]["embed.weight"]
     head = replace(embed, name=f"{layout.head}.weight")
@@ -45,7 +49,7 @@ def match(
             params["head"]["logits.weight"] = head
             differs = True
 
-    expected = {p.name: p.stored_shape for unit in params.values() for p in unit.values()}
+    expected = stored_shapes(params)
     entries = {tensor: files[tensor].entries[tensor] for tensor in expected if tensor in files}
     problems = {
         "Missing": [tensor for tensor in expected if tensor not in files],
@@ -69,6 +73,17 @@ def match(
             stacklevel=3,
         )
     return params
+
+
+def _fit(files: Mapping[str, TensorFile], params: Params) -> float:
+    """How well the checkpoint has the experts' tensors: by their names, and then their shapes."""
+    experts = [param for unit in params.values() for param in unit.values() if param.routed]
+    firsts = {param.names[0]: param.stored_shape for param in experts}
+    return sum(
+        1 + (files[name].entries[name].shape == shape)
+        for name, shape in firsts.items()
+        if name in files
+    ) / max(1, len(firsts))
 
 
 def _wrapper(names: Iterable[str]) -> str:

@@ -217,7 +217,7 @@ class Engine:
             before = self.store.overlay
             overlay = {other: t for other, t in before.items() if other != name}
             keys = self.residency.keys(self._program)
-            stale = [key for key in keys if key.param.name == name]
+            stale = [key for key in keys if name in key.param.names]
             try:
                 self.store.overlay = overlay if tensor is None else {**overlay, name: tensor}
                 self.residency.drop(stale)

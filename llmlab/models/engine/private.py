@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,11 +67,18 @@ class Snapshot:
         states: Mapping[Unit, State],
         observer: Observer | None = None,
         held: dict[Key, Tensor] | None = None,
+        imposed: Mapping[str, Tensor] | None = None,
     ) -> Tensor:
-        """Some units' part of a pass. Each weight is dropped after use, unless `held` keeps it."""
+        """Some units' part of a pass. Each weight is dropped after use, unless `held` keeps it.
+
+        `imposed` has values that replace those of some sites, such as another run's choice of
+        experts. The observer sees both, as it does with a hook.
+        """
         rows, tokens = batch.ids.shape
         check_room((program.units[unit] for unit in units), rows, tokens, batch.past)
         hooks, feed = hooks_by_site(self.hooks, program, strict=False), _Feed(self, held)
+        for site, value in (imposed or {}).items():
+            hooks = {**hooks, site: [*hooks.get(site, ()), partial(_impose, program, value)]}
         whole = Pass(self.spec, program, batch, feed, states, hooks, frozenset(), observer)
         try:
             with plain_torch(), reporting_no_memory(f"step {batch.step}", "Use fewer tokens."):
@@ -115,6 +123,10 @@ class Snapshot:
         return outputs
 
 
+def _impose(program: Program, value: Tensor, own: Tensor, site: str) -> Tensor:
+    return program.units[program.sites[site].unit].device.compute.take(value, own.dtype)
+
+
 class _Feed(WeightFeed):
     """Fetches a weight when its op asks for it, straight to the device that computes."""
 
@@ -128,7 +140,7 @@ class _Feed(WeightFeed):
         param = self._source.store.params[unit.unit].get(role)
         if param is None:
             return None
-        key, held = Key(param, unit.device.compute, unit.dtype), self._held
+        key, held = Key.of(param, unit.device.compute, unit.dtype), self._held
         if held is None:
             return self._source.weight(key)
         if key not in held:

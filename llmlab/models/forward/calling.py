@@ -55,9 +55,14 @@ class InputGuard:
     """
 
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], *, traced: bool) -> None:
-        filled = OPS[kernel.op].output_index
-        self.inputs = [arg for i, arg in enumerate(args) if isinstance(arg, Tensor) and i != filled]
-        self._copies_inputs = traced and not kernel.ours
+        op = OPS[kernel.op]
+        given = {i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor)}
+        self.inputs = [arg for i, arg in given.items() if i not in op.filled]
+        self._copied: list[Tensor] = []
+        if traced and not kernel.ours:
+            # Weight matrices are left out, since copying one costs more than multiplying by it.
+            matrices = [i for i in op.places("weight") if i in given and given[i].ndim > 1]
+            self._copied = [arg for i, arg in given.items() if i not in (*op.filled, *matrices)]
         self._written = False
         self._remember()
 
@@ -79,8 +84,7 @@ class InputGuard:
 
     def _remember(self) -> None:
         self._versions = [_version(tensor) for tensor in self.inputs]
-        # Weight matrices are left out, since copying one costs more than multiplying by it.
-        self._saved = [(t, t.clone()) for t in self.inputs if self._copies_inputs and t.ndim != 2]
+        self._saved = [(tensor, tensor.clone()) for tensor in self._copied]
 
 
 def call_kernel(
@@ -116,7 +120,7 @@ def call_kernel(
     op = OPS[kernel.op]
     like = args[op.output_index or 0]
     out = out if op.output_index is None else like
-    if wrong := mismatch(out, op.shape_for(args), like.dtype, like.device):
+    if wrong := mismatch(out, op.shape_for(args), op.output_dtype(like.dtype), like.device):
         raise kernel_error(kernel, site, args, f"returned {wrong}")
     return memory.claim(resolved(out.detach() if out.requires_grad else out))
 

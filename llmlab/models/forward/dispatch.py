@@ -9,11 +9,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from llmlab.errors import UnsupportedError
+from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import positions
 from llmlab.kernels.contract.call import mismatch
 from llmlab.kernels.contract.plain import not_plain, resolved
+from llmlab.kernels.contract.recurrence import as_site
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import INNER_RESULTS
+from llmlab.kernels.ops.softmax import pattern_of
+from llmlab.kernels.ops.top_k import well_formed
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.positions import Alibi, Rotary
 from llmlab.models.architecture.machine import At, Index
@@ -26,7 +30,7 @@ from llmlab.models.forward.calling import (
     call_kernel,
     kernel_error,
 )
-from llmlab.models.forward.state import KVCache, State
+from llmlab.models.forward.state import KVCache, RecurrentState, State
 from llmlab.models.program.events import Batch, Call, Observer, with_dropped_keys
 from llmlab.models.program.hooks import HookFn, run_hooks
 from llmlab.models.program.program import Program, UnitProgram
@@ -84,7 +88,39 @@ class UnitPass:
         site, kernel = self.program.sites[at.name], self.program.kernel(op)
         options = self.program.options[at.name]
         out = call_kernel(kernel, site.shown_as, self.memory, args, options, self.stopwatch)
-        return self.emit(site, site.shaped(out), kernel.backend, args, options)
+        if site.holds != "choice":
+            return self.emit(site, site.shaped(out), kernel.backend, args, options)
+        # Later kernels index the weights by these numbers, so a bad one must not reach them.
+        n_experts = self.program.site_holding("router logits").width
+        if not kernel.ours and (problem := _no_expert(out, n_experts)):
+            raise kernel_error(kernel, site.name, args, f"returned {problem}")
+        out = self.emit(site, out, kernel.backend, args, options)
+        if site.name in self.whole.hooks and (problem := _no_expert(out, n_experts)):
+            raise LlmlabError(f"A hook on {site.name} left {problem}. Give experts' numbers.")
+        return out
+
+    def carry(self, at: At, state: At, op: str, *args: Tensor | None, **_: Any) -> Tensor:
+        program, batch, given = self.program, self.batch, list(args)
+        if not batch.past and (padding := self.padding()) is not None:
+            for index in OPS[op].places("activation"):
+                given[index] = self._zeroed(cast(Tensor, given[index]), padding)
+        kept = cast(RecurrentState, self.whole.states.get(program.unit) or RecurrentState())
+        shape = (len(batch.ids), *program.outline.carried[state.name])
+        before, after = kept.pair(state.name, shape, self.memory, batch.past)
+        if not program.kernel(op).ours:  # what it fails to write is then the same every time
+            after.zero_()
+        out = self.run(at, op, *given, before, after)
+
+        site, hooked = program.sites[state.name], state.name in self.whole.hooks
+        if self.stopwatch:
+            self.stopwatch.skip()
+        # A hook may keep what it is given, and a later pass writes over this tensor.
+        shown = self.memory.claim(as_site(after.clone() if hooked else after))
+        how = program.kernel(op).backend, (*given, before, after), program.options[at.name]
+        shown = self.emit(site, shown, *how)
+        if hooked:
+            after.copy_(shown.reshape(shape))
+        return out
 
     def attend(
         self, at: At, inner: tuple[At, ...], q: Tensor, k: Tensor, v: Tensor, **given: Any
@@ -106,6 +142,7 @@ class UnitPass:
             **self.program.options[at.name],
             "padding": self.padding(dropped),
             "slopes": self.slopes(given.get("slopes"), q.shape[1]),
+            "sinks": given.get("sinks"),
         }
         sites = {str(each.holds): self.program.sites[each.name] for each in inner}
         tap = _Tap(self, sites, args := (q, k, v), options)
@@ -125,11 +162,14 @@ class UnitPass:
 
     def remember(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self.batch.past and (padding := self.padding()) is not None:
-            k, v = (self.memory.claim(zero_padding(x, padding[:, None, :, None])) for x in (k, v))
+            k, v = self._zeroed(k, padding), self._zeroed(v, padding)
         cache = cast(KVCache | None, self.whole.states.get(self.program.unit))
         return (k, v) if cache is None else cache.extend(k, v, self.memory, self.batch.past)
 
     def weight(self, role: str, *shape: int) -> Tensor | None:
+        return self.whole.feed.get(self.program, role)
+
+    def experts(self, role: str, chosen: Tensor, *shape: int) -> Tensor | None:
         return self.whole.feed.get(self.program, role)
 
     def rows(self, role: str, index: Index, *shape: int) -> Tensor:
@@ -189,6 +229,10 @@ class UnitPass:
             self.stopwatch.start()
         return value
 
+    def _zeroed(self, x: Tensor, padding: Tensor) -> Tensor:
+        by_token = padding[:, None, :, None] if x.ndim == 4 else padding[..., None]
+        return self.memory.claim(zero_padding(x, by_token))
+
     def _send(self, table: Tensor) -> Tensor:
         """A table that was just made on the CPU, on this unit's device."""
         return self.memory.claim(self.memory.send(table))
@@ -199,6 +243,14 @@ class UnitPass:
             tables[self.memory, key] = make()
         table: T = tables[self.memory, key]
         return table
+
+
+def _no_expert(chosen: Tensor, n_experts: int) -> str:
+    """Words for the first value that is not an expert's number, if there is one."""
+    wrong = chosen[~well_formed(chosen, n_experts)]
+    return (
+        f"the value {wrong[0]:g}, where the experts are 0 to {n_experts - 1}" if len(wrong) else ""
+    )
 
 
 class _Tap:
@@ -232,17 +284,18 @@ class _Tap:
             result, lambda: m.emit(self._sites[result], m.memory.claim(value), *how)
         )
 
-    def softmax(self, scores: Tensor) -> Tensor:
+    def softmax(self, scores: Tensor, sinks: Tensor | None = None) -> Tensor:
         m, site, kernel = self._m, self._sites["pattern"], self._m.program.kernel("softmax")
         if "scores" not in self.reported:
             scores = self("scores", scores)
         elif isinstance(scores, Tensor) and not not_plain(scores):  # or `call_kernel` refuses it
             scores = resolved(scores)
 
+        def chosen(x: Tensor) -> Tensor:
+            return call_kernel(kernel, site.name, m.memory, (m.memory.claim(x),), {}, m.stopwatch)
+
         def run() -> Tensor:
-            out = call_kernel(
-                kernel, site.name, m.memory, (m.memory.claim(scores),), {}, m.stopwatch
-            )
+            out = m.memory.claim(pattern_of(scores, sinks, chosen))
             backend, reported = kernel.backend, {**self.reported, "scores": scores}
             altered = m.stopwatch and scores is not self.reported["scores"]
             if altered and not scores.amax(-1).isfinite().all():

@@ -81,6 +81,9 @@ class Recording:
             at, "attention", (q, k, v), {**self.unit.program.options[at.name], **tables}
         )
 
+    def carry(self, at: At, state: At, op: str, *args: Buffer | None, **_: Any) -> Buffer:
+        raise UnrecordableError(f"{op} has a recurrent state, which cannot be recorded.")
+
     def show(self, at: At, x: Buffer) -> Buffer:
         self.sites.append(Recorded(self.unit.program.sites[at.name], None, x.tensor, None))
         return x
@@ -97,6 +100,9 @@ class Recording:
     def weight(self, role: str, *shape: int) -> Buffer | None:
         weight = self.unit.weight(role)
         return None if weight is None else Buffer(weight, constant=True)
+
+    def experts(self, role: str, chosen: Buffer, *shape: int) -> Buffer | None:
+        return self.weight(role)
 
     def rows(self, role: str, index: Index, *shape: int) -> Buffer:
         raise UnrecordableError("A block looks up rows of a table, which cannot be recorded.")
@@ -126,6 +132,7 @@ class Recording:
 
     def _record(self, at: At, op: str, args: tuple[Any, ...], options: dict[str, Any]) -> Buffer:
         site, kernel = self.unit.program.sites[at.name], self.unit.program.kernel(op)
+        options = {name: options[name] for name in options.keys() & kernel.options}
         step: Instruction | Apart
         if op in ENCODERS:
             step = _encoded(op, args, options)
@@ -133,7 +140,6 @@ class Recording:
             raise UnrecordableError(f"{op} reads a cache and has no native instruction.")
         else:
             given = tuple(map(_unwrapped, args))
-            options = {name: options[name] for name in options.keys() & kernel.options}
             step = Apart(kernel.fn, given, options, given[0].new_empty(OPS[op].shape_for(given)))
         out = site.shaped(step.output)
         self.sites.append(Recorded(site, kernel.backend, out, len(self.steps)))

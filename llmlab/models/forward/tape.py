@@ -67,6 +67,9 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
 
 def _is_native(unit: UnitProgram) -> bool:
     """Whether each op runs as an instruction, or else has none and is not a user's."""
+    cache = unit.outline.cache
+    if not cache or cache.planes == 1 or any(site.wide for site in unit.sites.values()):
+        return False
     return all(
         binding.kernel.backend == "numba" if op in ENCODERS else binding.kernel.ours
         for op, binding in unit.bindings.items()

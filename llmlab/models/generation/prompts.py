@@ -56,16 +56,18 @@ def read_prompt(
                 )
     checked = Prompt(rows)
     if spec.context is not None:
+        reason = spec.context_reason and f"{spec.context_reason} "
         if checked.length > spec.context:
             raise LlmlabError(
                 f"The prompt has {checked.length} tokens, and this model's context length is "
-                f"{spec.context}. Shorten it."
+                f"{spec.context}. {reason}Shorten it."
             )
         room = spec.context - checked.length + 1  # the last new token is never fed back
         if max_new_tokens > room:
             raise LlmlabError(
                 f"{checked.length} tokens of prompt and {max_new_tokens} new ones go past this "
-                f"model's context length of {spec.context}. Use max_new_tokens={room} or less."
+                f"model's context length of {spec.context}. {reason}Use max_new_tokens={room} or "
+                "less."
             )
     return checked
 

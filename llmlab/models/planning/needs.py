@@ -9,10 +9,11 @@ import torch
 from llmlab.dtypes import DTYPES
 from llmlab.kernels.contract.op import WIDE, Extent
 from llmlab.kernels.ops.attention import inner_dtype
-from llmlab.models.architecture.layout import Param, Params
+from llmlab.models.architecture.layout import TABLES
 from llmlab.models.architecture.outline import Node, Outline, outline_of
+from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.forward.state import cache_values
+from llmlab.models.forward.state import state_bytes
 from llmlab.models.program.events import CHUNK
 from llmlab.models.program.settings import Settings
 from llmlab.placement.planner import Need
@@ -28,15 +29,20 @@ def unit_needs(
     needs = []
     for unit, name in settings.dtypes.items():
         dtype = DTYPES[name]
-        sizes = {param: param.numel * dtype.itemsize for param in params[unit].values()}
-        fetched = {p: n for p, n in sizes.items() if unit != "embed" or len(p.shape) == 1}
+        sizes = {
+            param: param.numel * param.dtype_in(dtype).itemsize for param in params[unit].values()
+        }
+        fetched = {
+            param: sizes[param] for role, param in params[unit].items() if role not in TABLES
+        }
         shares = unit == "head" and name == settings.dtypes["embed"]
-        stream = 2 * batch * context * spec.d_model * dtype.itemsize  # before and after a transfer
+        # The unit's input, before and after a transfer.
+        stream = 2 * batch * context * spec.width_into(unit) * dtype.itemsize
         inside = _working(outline_of(spec, unit), dtype, context, batch, fused)
         needs.append(
             Need(
                 weights=sum(sizes.values()),
-                cache=cache_values(spec, unit, batch, context) * dtype.itemsize,
+                cache=state_bytes(spec, unit, batch, context, dtype),
                 working=tables + stream + inside,
                 streamed=sum(fetched.values()),
                 largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
@@ -59,8 +65,9 @@ def _working(outline: Outline, dtype: torch.dtype, context: int, batch: int, fus
     Every op's output counts, since a trace on a GPU holds them all so as to measure them in one
     launch. An op's temporaries are gone before the next op starts, so only the largest count.
     """
-    # sdpa has no cap on the scores, so on a GPU such a block may come down to eager.
-    fused = fused and not any(node.options.get("softcap") for node in outline.nodes.values())
+    # sdpa has no cap on the scores and no sinks, so on a GPU such a block may come down to eager.
+    options = [node.options for node in outline.nodes.values()]
+    fused = fused and not any(each.get("softcap") or each.get("sinks") for each in options)
     nodes = [
         node
         for node in outline.nodes.values()
@@ -79,7 +86,8 @@ def _output_bytes(node: Node, dtype: torch.dtype, context: int, batch: int) -> i
     site = node.site
     if site.axes == "scores":
         dtype = inner_dtype(str(site.holds), dtype, node.options["upcast"])
-    return batch * site.heads * context * (site.width or context) * dtype.itemsize
+    tokens, itemsize = 1 if site.axes == "state" else context, WIDE if site.wide else dtype.itemsize
+    return batch * site.heads * tokens * (site.width or context) * itemsize
 
 
 def _temporaries(
@@ -87,14 +95,16 @@ def _temporaries(
 ) -> Iterator[int]:
     """Those of the node's op, and those of a trace that measures its output."""
     site, op = node.site, node.op
-    if site.axes != "scores":
+    if site.axes not in ("scores", "state"):
         per_token = op.places("activation", "state", "table")
         shapes = [
             (batch, *shape[1:-2], context, shape[-1]) if index in per_token and shape else shape
             for index, shape in enumerate(node.shapes)
         ]
-        yield op.scratch(Extent(shapes, dtype.itemsize, node.options, fused))
+        # A recurrent op gets copies of its inputs, with their padding zeroed.
+        zeroed = WIDE * sum(math.prod(shapes[i]) for i in per_token) if op.state_shape else 0
+        yield zeroed + op.scratch(Extent(shapes, dtype.itemsize, node.options, fused))
     cells = batch * site.heads * (site.width or context)  # at one token
     masked = batch > 1 or site.axes == "scores"  # then it is measured in a copy
-    statistics = 4 * WIDE * min(context * cells, max(CHUNK, cells))
+    statistics = 4 * WIDE * min((1 if site.axes == "state" else context) * cells, max(CHUNK, cells))
     yield statistics + masked * _output_bytes(node, dtype, context, batch)

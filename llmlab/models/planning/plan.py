@@ -10,7 +10,8 @@ import torch
 from llmlab.dtypes import DTYPES, is_auto
 from llmlab.errors import LlmlabError, OutOfMemoryError, UnsupportedError, flag, whole_number
 from llmlab.kernels import registry
-from llmlab.models.architecture.layout import Params, parameters
+from llmlab.models.architecture.layout import parameters
+from llmlab.models.architecture.param import Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.planning.needs import unit_needs

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from llmlab.errors import OutOfMemoryError, UnsupportedError
-from llmlab.models.architecture.layout import Params
+from llmlab.models.architecture.param import Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.planning.needs import unit_needs
 from llmlab.models.program.lacks import Lack, first_lack

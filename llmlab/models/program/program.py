@@ -63,6 +63,11 @@ class UnitProgram:
             later.update(site.reads)
         return needed
 
+    @cached_property
+    def attended(self) -> tuple[Site, ...]:
+        """The sites that its attention takes as queries, keys and values, if it has any."""
+        return tuple(self.sites[name] for name in self.outline.attended)
+
     def site_holding(self, holds: Holds) -> Site:
         """The last site of the unit that holds this."""
         return next(site for site in reversed(self.sites.values()) if site.holds == holds)
@@ -129,7 +134,7 @@ def _bind_unit(
             raise _cannot_run(spec, settings, unit, op, binding)
         return binding
 
-    fused = isinstance(unit, int) and bind("attention").kernel.fused
+    fused = bool(outline_of(spec, unit).attended) and bind("attention").kernel.fused
     last = list(previous.sites.values())[-1].name if previous else None
     sites = unit_sites(spec, unit, last, transfer=transfer, fused=fused)
     running = {site.op for site in sites if not site.hidden}

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.program.events import Observer
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.weights.residency import Key
@@ -18,7 +19,7 @@ from llmlab.models.weights.uploader import Upload, Uploader
 from llmlab.placement.devices import CPU, DISK
 from llmlab.placement.memory import HOST
 
-_TAKE_WEIGHTS = ("linear", "rms_norm", "layer_norm")
+_TAKE_WEIGHTS = frozenset(name for name, op in KERNEL_OPS.items() if op.places("weight"))
 
 
 class WeightFeed:
@@ -59,7 +60,7 @@ class WeightFeed:
         if param is None or self._uploaded:
             return self._uploaded.get(role)
         if unit.device.home is not None:
-            return self._resident[Key(param, unit.device.home, unit.dtype)]
+            return self._resident[Key.of(param, unit.device.home, unit.dtype)]
         start = time.perf_counter()
         weight = self._store.borrow(param, unit.dtype)
         if any(not b.kernel.ours for op, b in unit.bindings.items() if op in _TAKE_WEIGHTS):

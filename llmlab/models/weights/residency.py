@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
-from llmlab.models.architecture.layout import TABLES, Param
+from llmlab.models.architecture.layout import TABLES
+from llmlab.models.architecture.param import Param
 from llmlab.models.program.program import Program
 from llmlab.models.weights.store import WeightStore
 from llmlab.placement import pinned
@@ -24,6 +25,10 @@ class Key(NamedTuple):
     param: Param
     memory: Memory
     dtype: torch.dtype
+
+    @staticmethod
+    def of(param: Param, memory: Memory, unit_dtype: torch.dtype) -> "Key":
+        return Key(param, memory, param.dtype_in(unit_dtype))
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +47,7 @@ class Residency:
 
     def keys(self, program: Program) -> list[Key]:
         keys = (
-            Key(param, unit.device.home, unit.dtype)
+            Key.of(param, unit.device.home, unit.dtype)
             for unit in program.units.values()
             if unit.device.home is not None
             for param in self.store.params[unit.unit].values()
@@ -86,7 +91,7 @@ class Residency:
     def pin(self, program: Program) -> None:
         """Keep the weights that stream from RAM to CUDA in pinned memory, and no others."""
         wanted = {
-            Key(param, HOST, unit.dtype)
+            Key.of(param, HOST, unit.dtype)
             for unit in program.units.values()
             if unit.device.to_cuda and unit.device.home == HOST
             for role, param in self.store.params[unit.unit].items()

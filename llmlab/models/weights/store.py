@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels import heap
-from llmlab.models.architecture.layout import Param, Params
+from llmlab.models.architecture.param import Param, Params, stored_shapes
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.placement.memory import HOST, Memory
 
@@ -14,7 +14,7 @@ from llmlab.placement.memory import HOST, Memory
 class WeightStore:
     def __init__(self, files: Mapping[str, TensorFile], params: Params) -> None:
         self.params = params
-        self.shapes = {p.name: p.stored_shape for unit in params.values() for p in unit.values()}
+        self.shapes = stored_shapes(params)
         self.overlay: dict[str, Tensor] = {}
         self._files = {name: files[name] for name in self.shapes}
         self._distinct_files = set(self._files.values())
@@ -32,15 +32,26 @@ class WeightStore:
         return self.overlay[name].clone() if name in self.overlay else self._files[name].read(name)
 
     def load(self, param: Param, memory: Memory, dtype: torch.dtype) -> Tensor:
-        """A parameter that `memory` owns."""
+        """A parameter that `memory` owns, for a unit of `dtype`."""
+        dtype = param.dtype_in(dtype)
+        if param.scattered:
+            whole = memory.empty(param.shape, dtype)
+            for expert in range(len(whole)):
+                whole[expert].copy_(self.load(param.of_expert(expert), HOST, dtype))
+            return whole
         stored = self.read(param.name)
         view = param.view(stored)
         if memory == HOST and stored.dtype == dtype and view is stored:
-            return stored
+            return stored if stored.shape == param.shape else stored.view(param.shape)
         return memory.take(view, dtype).view(param.shape)
 
     def view(self, param: Param) -> Tensor:
-        """`param.view` of the stored tensor, without reading it. Call `verify` first."""
+        """`param.view` of the stored tensor, without reading it. Call `verify` first.
+
+        Experts that are stored one by one have to be copied side by side.
+        """
+        if param.scattered:
+            return torch.stack([self.view(param.of_expert(e)) for e in range(param.shape[0])])
         name = param.name
         return param.view(
             self.overlay[name] if name in self.overlay else self._files[name].view(name)
@@ -48,7 +59,7 @@ class WeightStore:
 
     def borrow(self, param: Param, dtype: torch.dtype) -> Tensor:
         """A parameter for one use on the CPU, copied only where it must be."""
-        view = self.view(param)
+        view, dtype = self.view(param), param.dtype_in(dtype)
         # The BLAS's bits depend on alignment. Half-precision weights are widened before they
         # reach it, so those can stay where they are.
         in_place = view.is_contiguous() and (dtype.itemsize == 2 or view.data_ptr() % 64 == 0)

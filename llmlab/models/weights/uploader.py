@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.models.architecture.layout import TABLES, Param
+from llmlab.models.architecture.layout import TABLES
+from llmlab.models.architecture.param import Param
 from llmlab.models.program.program import UnitProgram
 from llmlab.models.weights.residency import Key
 from llmlab.models.weights.store import WeightStore
@@ -42,23 +43,27 @@ class Uploader:
         rooms = self._rooms(params, unit.dtype) if home is None and unit.device.to_cuda else {}
         with memory.side_stream():
             for role, param in params.items():
+                dtype = param.dtype_in(unit.dtype)
                 if home is None:
                     before, view = time.perf_counter(), store.view(param)
-                    room = rooms[role] if rooms else view.new_empty(param.numel, dtype=unit.dtype)
+                    room = rooms[role] if rooms else view.new_empty(param.numel, dtype=dtype)
                     source = room.view(view.shape).copy_(view).view(param.shape)
                     reading += time.perf_counter() - before
                 else:
-                    source = resident[Key(param, home, unit.dtype)]
-                weights[role] = memory.empty(param.shape, unit.dtype)
+                    source = resident[Key.of(param, home, unit.dtype)]
+                weights[role] = memory.empty(param.shape, dtype)
                 weights[role].copy_(source, non_blocking=unit.device.to_cuda)
         return Upload(weights, reading, time.perf_counter() - start - reading)
 
     def _rooms(self, params: Mapping[str, Param], dtype: torch.dtype) -> dict[str, Tensor]:
         """A piece of the staging buffer for each weight, since CUDA must copy from pinned RAM."""
-        sizes = [param.numel for param in params.values()]
-        if not (n_bytes := sum(sizes) * dtype.itemsize):
+        widest_first = sorted(params, key=lambda role: not params[role].wide)  # so each is aligned
+        dtypes = {role: params[role].dtype_in(dtype) for role in widest_first}
+        sizes = [params[role].numel * each.itemsize for role, each in dtypes.items()]
+        if not (n_bytes := sum(sizes)):
             return {}
         if self._staging is None or len(self._staging) < n_bytes:
             self._staging = None  # the old one goes first
             self._staging = pinned.empty((n_bytes,), torch.uint8)
-        return dict(zip(params, self._staging[:n_bytes].view(dtype).split(sizes), strict=True))
+        pieces = zip(dtypes.items(), self._staging[:n_bytes].split(sizes), strict=True)
+        return {role: piece.view(each) for (role, each), piece in pieces}

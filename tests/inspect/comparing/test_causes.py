@@ -9,7 +9,7 @@ import llmlab
 from llmlab.inspect.comparing import live
 from llmlab.kernels import eager
 from llmlab.models.engine import chunking
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.models.weights.store import WeightStore
 from tests.support import DOWN, UP, editing_config, load, load_config, random_ids, tiny, use
 

@@ -13,7 +13,7 @@ from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.records.baseline import OUTPUTS
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels import eager
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.placement.memory import Memory
 from tests.support import LAYOUTS, LONGROPE, load_config, plant, tiny, use
 

@@ -20,7 +20,7 @@ from llmlab.inspect.engines.reading import read_dump
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.outline import unit_sites
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import tiny
 
 FIXTURE = Path(__file__).parents[2] / "data" / "dump-v1.safetensors"

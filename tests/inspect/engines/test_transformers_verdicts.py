@@ -12,7 +12,7 @@ from llmlab.inspect.verifying.extra_sites import FEATURES
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.outline import unit_sites
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect.engines.live_models import (
     ATTENTIONS,
     IDS,

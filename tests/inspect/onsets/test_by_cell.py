@@ -9,7 +9,7 @@ import torch
 
 import llmlab
 from llmlab.kernels import eager
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import edit_weight, load_config, plant, random_ids, tiny, use
 
 NAN, INF = torch.nan, torch.inf

@@ -7,7 +7,7 @@ import llmlab
 from llmlab import kernels
 from llmlab.kernels import eager
 from llmlab.kernels.ops import KERNEL_OPS
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import (
     DOWN,
     DTYPES,

@@ -1,6 +1,6 @@
 """The campaign's models, and the bugs that can be planted in each."""
 
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect.verifying.port import ACTIVATIONS, Bug
 
 # The port knows no defaults, so the configs spell out what a published one does.

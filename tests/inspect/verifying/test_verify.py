@@ -14,7 +14,7 @@ from llmlab.inspect.engines.arithmetic import Arithmetic
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.replaying import replay
 from llmlab.inspect.verifying import faults
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.models.weights.store import WeightStore
 from tests.support import (
     DOWN,

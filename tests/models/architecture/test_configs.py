@@ -10,7 +10,8 @@ import transformers
 import llmlab
 from llmlab import CheckpointError
 from llmlab.models.architecture.families import FAMILIES
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from tests.models.oracle import reference
 from tests.support import (
     assert_logits_match,

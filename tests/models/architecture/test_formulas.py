@@ -7,7 +7,8 @@ from torch.nn import functional
 
 import llmlab
 from llmlab.kernels.positions import Alibi, alibi_slopes
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import assert_logits_match, edit_weight, load, random_ids
 
 TWELVE_HEADS = torch.tensor([1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5], dtype=torch.float64)

@@ -5,7 +5,8 @@ import torch
 
 import llmlab
 from llmlab import LlmlabError
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 from tests.models.oracle import reference
 from tests.support import LONGROPE, assert_logits_match, load, load_config, random_ids
 

@@ -15,7 +15,7 @@ from llmlab import OutOfMemoryError, SimulatedDevice
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import parameters
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import DTYPES, LAYOUTS, fused_backend, tiny
 
 UNITS = ["embed", 0, 1, 2, 3, "head"]

@@ -6,7 +6,7 @@ import torch
 import llmlab
 from llmlab.models.forward import head
 from llmlab.models.generation.run import Run
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from tests.support import DTYPES, assert_logits_match, load_config, random_ids, tiny, use
 
 PROMPTS = ["a prompt of some length, so that the product is the BLAS's", "short"]

@@ -6,7 +6,7 @@ import torch
 import llmlab
 from llmlab.models.architecture.outline import CacheShape
 from llmlab.models.forward.state import KVCache
-from llmlab.models.tiny import CONFIGS
+from llmlab.models.tiny_configs import CONFIGS
 from llmlab.placement.memory import HOST
 from tests.support import assert_logits_match, load_config, random_ids, tiny, use
 

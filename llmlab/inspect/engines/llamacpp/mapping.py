@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from llmlab.inspect.engines.llamacpp.graph import Graph, Node
-from llmlab.models.architecture.layout import QKV, Param, Params
+from llmlab.models.architecture.layout import QKV
+from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit
 

@@ -10,8 +10,9 @@ from torch import jit, nn
 from llmlab.errors import CheckpointError, LlmlabError
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.layout import Layout, Param, parameters
+from llmlab.models.architecture.layout import Layout, parameters
 from llmlab.models.architecture.outline import unit_sites
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit, all_units

@@ -13,7 +13,7 @@ from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.transformers import adapters, bitsandbytes
 from llmlab.inspect.engines.transformers.adapters import Unreadable
 from llmlab.inspect.engines.transformers.structure import Structure
-from llmlab.models.architecture.layout import Param
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit
 

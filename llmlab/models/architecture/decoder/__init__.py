@@ -2,13 +2,26 @@
 
 The sites, their graph, the shapes of the weights, the memory that a pass needs and the fused path
 are all derived by running this code. It computes only through `m`; see `machine.py`.
+
+This file has the three kinds of unit. A block's mixer is in `attention.py` or `recurrent.py`, and
+its feed-forward part in `feed_forward.py`.
 """
 
-from llmlab.kernels.ops.attention import INNER_RESULTS
+from llmlab.models.architecture.decoder import attention, recurrent, stream
+from llmlab.models.architecture.decoder.feed_forward import mixture, mlp
+from llmlab.models.architecture.decoder.layers import linear, norm
 from llmlab.models.architecture.machine import At, Machine, V
-from llmlab.models.architecture.spec import Attention, Block, Mlp, Norm, Spec
-
-_INNER = tuple(At(f"attn.{result}", result) for result in INNER_RESULTS)
+from llmlab.models.architecture.spec import (
+    Attention,
+    Block,
+    DeltaRule,
+    Experts,
+    LatentAttention,
+    Mamba,
+    Mixer,
+    ShortConv,
+    Spec,
+)
 
 
 def embed(m: Machine[V], spec: Spec) -> V:
@@ -25,35 +38,19 @@ def embed(m: Machine[V], spec: Spec) -> V:
         words = "token plus position embedding"
         at = At("embed_sum", "residual", part_of="blocks.0.resid_pre", words=words)
         x = m.run(at, "add", x, positions)
-    return norm(m, spec.norm, At("embed_ln", "residual"), x) if spec.embed_norm else x
+    if spec.embed_norm:
+        x = norm(m, spec.norm, At("embed_ln", "residual"), x)
+    return stream.with_layer_inputs(m, spec, spec.layer_inputs, x) if spec.layer_inputs else x
 
 
 def block(m: Machine[V], spec: Spec, block: Block, x: V) -> V:
-    def entering(name: str, x: V) -> V:
-        return norm(m, spec.norm, At(name, "normed"), x) if block.pre_norms else x
-
-    def leaving(name: str, out: V, into: str) -> V:
-        if block.post_norms:
-            out = norm(m, spec.norm, At(f"{name}_post"), out)
-        if block.update_scale is None:
-            return out
-        return m.run(At(f"{name}_scaled", part_of=into), "scale", out, block.update_scale)
-
-    x = m.show(At("resid_pre", "residual"), x)
-    normed = entering("ln1", x)
-    mixed = attention(m, spec, block.mixer, normed)
-    mixed = leaving("ln1", mixed, "resid_post" if block.parallel else "resid_mid")
-    if not block.parallel:
-        stream = normed if block.residual_from_norm else x
-        x = m.run(At("resid_mid", "residual"), "add", mixed, stream)
-    if not block.shared_norm:
-        normed = entering("ln2", x)
-    out = leaving("ln2", mlp(m, spec, block.feed_forward, normed), "resid_post")
-    if block.parallel:
-        at = At("branches", part_of="resid_post", words="attention plus MLP")
-        out = m.run(at, "add", out, mixed)
-    stream = normed if block.residual_from_norm else x
-    return m.run(At("resid_post", "residual"), "add", out, stream)
+    x, riders = stream.unpacked(m, spec, block, x)
+    if spec.layer_inputs or block.output_gain:
+        x = _sublayers(m, spec, block, x, riders, "resid_mlp")
+        x = stream.finished(m, spec, block, x, riders)
+    else:
+        x = _sublayers(m, spec, block, x, riders, "resid_post")
+    return stream.packed(m, block, x, riders)
 
 
 def head(m: Machine[V], spec: Spec, x: V) -> V:
@@ -68,54 +65,53 @@ def head(m: Machine[V], spec: Spec, x: V) -> V:
     return m.run(logits, "scale", x, spec.logit_scale)
 
 
-def attention(m: Machine[V], spec: Spec, attn: Attention, x: V) -> V:
-    def project(at: At) -> V:
-        out = linear(m, at, x, (at.heads or 1) * attn.d_head)  # [batch, heads, tokens, d_head]
-        if attn.clip_qkv is None:
+def _sublayers(m: Machine[V], spec: Spec, block: Block, x: V, riders: dict[str, V], end: str) -> V:
+    """The residual stream after them, at the site `end`."""
+
+    def entering(name: str, x: V) -> V:
+        return norm(m, spec.norm, At(name, "normed"), x) if block.pre_norms else x
+
+    def leaving(name: str, out: V, into: str) -> V:
+        if block.post_norms:
+            out = norm(m, spec.norm, At(f"{name}_post"), out)
+        if block.update_scale is None:
             return out
-        return m.run(At(f"{at.name}_clipped", part_of=at.name), "clamp", out, attn.clip_qkv)
+        return m.run(At(f"{name}_scaled", part_of=into), "scale", out, block.update_scale)
 
-    q = project(At("attn.q", "queries", attn.n_heads))
-    k = project(At("attn.k", "keys", attn.n_kv_heads))
-    v = project(At("attn.v", "values", attn.n_kv_heads))
-    if attn.qk_norm == "projection":
-        q, k = m.join_heads(q), m.join_heads(k)
-    if attn.qk_norm:
-        q = norm(m, spec.norm, At("attn.q_norm", heads=attn.n_heads), q)
-        k = norm(m, spec.norm, At("attn.k_norm", heads=attn.n_kv_heads), k)
-    if attn.rotary:
-        cos, sin = m.rotary_tables(attn.rotary)
-        q = m.run(At("attn.rot_q"), "rope", q, cos, sin, interleaved=attn.rotary.interleaved)
-        k = m.run(At("attn.rot_k"), "rope", k, cos, sin, interleaved=attn.rotary.interleaved)
-    k, v = m.remember(k, v)
-    # A window that spans the whole context hides nothing, so the kernel need not have the option.
-    spans_all = attn.window and spec.context and attn.window >= spec.context
-    z = m.attend(
-        *(At("attn.z", "z"), _INNER, q, k, v),
-        scale=attn.scale,
-        window=None if spans_all else attn.window,
-        slopes=attn.alibi,
-        softcap=attn.softcap,
-        upcast=attn.upcast,
-    )
-    return linear(m, At("attn_out", "update"), m.join_heads(z), spec.d_model)
+    def joined(name: str, out: V) -> V:
+        return m.run(At(name, "residual"), "add", out, normed if block.residual_from_norm else x)
+
+    if block.mixer:
+        into = "resid_mid" if block.feed_forward and not block.parallel else end
+        normed = entering("ln1", x)
+        mixed = _mixed(m, spec, block.mixer, normed, riders)
+        mixed = leaving("ln1", linear(m, At("attn_out", "update"), mixed, spec.d_model), into)
+        if not block.parallel:
+            x = joined(into, mixed)
+    if block.feed_forward is None:
+        return x
+    if not block.shared_norm:
+        normed = entering("ln2", x)
+    if isinstance(block.feed_forward, Experts):
+        out = mixture(m, spec, block.feed_forward, normed, x)
+    else:
+        out = mlp(m, spec, block.feed_forward, normed, At("mlp_out", "update"))
+    out = leaving("ln2", out, end)
+    if block.parallel:
+        out = m.run(At("branches", part_of=end, words="attention plus MLP"), "add", out, mixed)
+    return joined(end, out)
 
 
-def mlp(m: Machine[V], spec: Spec, part: Mlp, x: V) -> V:
-    gate = linear(m, At("mlp.pre", "gate"), x, part.width)
-    up = linear(m, At("mlp.pre_linear", "up"), x, part.width) if part.gated else None
-    hidden = m.run(At("mlp.post", "hidden"), "activation", gate, up, kind=part.activation)
-    return linear(m, At("mlp_out", "update"), hidden, spec.d_model)
-
-
-def linear(m: Machine[V], at: At, x: V, features: int, module: str = "") -> V:
-    module = module or at.name
-    weight = m.weight(f"{module}.weight", features, m.width(x))
-    return m.run(at, "linear", x, weight, m.weight(f"{module}.bias", features))
-
-
-def norm(m: Machine[V], kind: Norm, at: At, x: V) -> V:
-    weight = m.weight(f"{at.name}.weight", m.width(x))
-    if kind.op == "layer_norm":
-        return m.run(at, kind.op, x, weight, m.weight(f"{at.name}.bias", m.width(x)), kind.eps)
-    return m.run(at, kind.op, x, weight, kind.eps, offset=kind.offset, cast_first=kind.cast_first)
+def _mixed(m: Machine[V], spec: Spec, mixer: Mixer, x: V, riders: dict[str, V]) -> V:
+    """What the mixer's output projection takes."""
+    match mixer:
+        case Attention():
+            return attention.ordinary(m, spec, mixer, x, riders)
+        case LatentAttention():
+            return attention.latent(m, mixer, x)
+        case DeltaRule():
+            return recurrent.delta_rule(m, mixer, x)
+        case Mamba():
+            return recurrent.mamba(m, spec, mixer, x)
+        case ShortConv():
+            return recurrent.short_conv(m, spec, mixer, x)

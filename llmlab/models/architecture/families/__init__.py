@@ -7,21 +7,29 @@ from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import (
     bloom,
     common,
+    deepseek,
     falcon,
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_bigcode,
     gpt_neox,
+    gpt_oss,
     gptj,
     granite,
+    granitemoe,
+    lfm2,
     llama,
     mistral,
     mpt,
+    nemotron_h,
     olmo2,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen_moe,
     smollm3,
 )
 from llmlab.models.architecture.layout import Layout
@@ -41,6 +49,18 @@ FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
     "smollm3": smollm3.describe,
     "olmo2": olmo2.describe,
     "olmo3": olmo2.describe_olmo3,
+    "granitemoe": granitemoe.describe,
+    "qwen2_moe": qwen_moe.describe_qwen2,
+    "qwen3_moe": qwen_moe.describe_qwen3,
+    "gpt_oss": gpt_oss.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "qwen3_next": qwen3_5.describe_next,
+    "lfm2": lfm2.describe,
+    "lfm2_moe": lfm2.describe_moe,
+    "nemotron_h": nemotron_h.describe,
+    "gemma4_text": gemma4.describe,
+    "deepseek_v3": deepseek.describe,
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gptj": gptj.describe,
@@ -69,7 +89,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     if config.values.get("is_causal") is False:
         raise config.error("is_causal", common.NOT_CAUSAL)
     spec, layout = FAMILIES[model_type](config)
-    for attention in (block.mixer for block in spec.blocks):
+    for attention in spec.attentions:
         problem = "the KV heads must divide the attention heads"
         config.quotient(attention.n_heads, attention.n_kv_heads, problem)
     return replace(spec, config=config.values), layout

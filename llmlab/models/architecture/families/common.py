@@ -1,12 +1,12 @@
 """Config options that several families spell alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from llmlab.models.architecture.config import MOST_BLOCKS, Config
 from llmlab.models.architecture.spec import Attention, Block, Spec
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 NOT_CAUSAL = (
     "lets tokens see later ones, and llmlab runs only causal decoders. Load this model yourself: "
     "llmlab.diff(module, reference, inputs) finds where two versions of it differ, and "
@@ -61,6 +61,20 @@ def sizes(config: Config) -> Sizes:
     )
 
 
+def layer_types(
+    config: Config, n_blocks: int, known: Collection[str], key: str = "layer_types"
+) -> list[str] | None:
+    """The kind of each block, if the config lists them."""
+    types = config.values.get(key)
+    if types is None:
+        return None
+    if type(types) is not list or len(types) != n_blocks:
+        raise config.error(key, f"must have an entry for each of the {n_blocks} blocks")
+    if not all(isinstance(kind, str) and kind in known for kind in types):
+        raise config.error(key, f"is not implemented. llmlab has: {', '.join(known)}")
+    return types
+
+
 def windows(
     config: Config,
     n_blocks: int,
@@ -74,13 +88,9 @@ def windows(
     """
     switched_off = has_switch and not config.flag("use_sliding_window", default=False)
     window = None if switched_off else config.size("sliding_window", default=0) or None
-    types = config.values.get("layer_types")
+    types = layer_types(config, n_blocks, (FULL, SLIDING))
     if types is None:
         return [window if slides(block) else None for block in range(n_blocks)]
-    if type(types) is not list or len(types) != n_blocks:
-        raise config.error("layer_types", f"must have an entry for each of the {n_blocks} blocks")
-    if not all(kind in (FULL, SLIDING) for kind in types):
-        raise config.error("layer_types", f"is not implemented. llmlab has: {FULL}, {SLIDING}")
     if SLIDING in types and switched_off:
         raise config.error(
             "layer_types",

@@ -17,7 +17,7 @@ DEFAULTS = {  # a config that is nested in another leaves out every value that i
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_NORM_NAMES = {
+NORM_NAMES = {
     "ln1_post": "post_attention_layernorm",  # in Llama, this name is the MLP's norm
     "ln2": "pre_feedforward_layernorm",
     "ln2_post": "post_feedforward_layernorm",
@@ -37,7 +37,7 @@ def base(config: Config, rotary_options: Config | None = None) -> tuple[Spec, La
         embed_scale_rounded=True,
         logit_softcap=config.positive("final_logit_softcapping", default=0) or None,
     ).with_mixers(scale=config.positive("query_pre_attn_scalar", default=256) ** -0.5)
-    inner = {**llama.LAYOUT.inner, **_NORM_NAMES}
+    inner = {**llama.LAYOUT.inner, **NORM_NAMES}
     return spec, replace(llama.LAYOUT, inner=inner, biased=llama.attention_biases(config))
 
 

@@ -46,6 +46,6 @@ def base_spec(config: Config) -> Spec:
 def describe(config: Config) -> tuple[Spec, Layout]:
     spec = base_spec(config)
     if config.flag("scale_attn_by_inverse_layer_idx", default=False):
-        scales = [block.mixer.scale / depth for depth, block in enumerate(spec.blocks, 1)]
+        scales = [each.scale / depth for depth, each in enumerate(spec.attentions, 1)]
         spec = spec.with_mixers(scale=scales)
     return spec.with_mixers(upcast=config.flag("reorder_and_upcast_attn", default=False)), LAYOUT

@@ -13,4 +13,4 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     spec = gpt2.base_spec(config)
     if config.flag("multi_query", default=True):  # the saved num_key_value_heads can be stale
         spec = spec.with_mixers(n_kv_heads=1)
-    return spec, replace(gpt2.LAYOUT, transposed=False, qkv_groups=spec.blocks[0].mixer.n_kv_heads)
+    return spec, replace(gpt2.LAYOUT, transposed=False, qkv_groups=spec.attentions[0].n_kv_heads)

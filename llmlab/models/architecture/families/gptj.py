@@ -15,7 +15,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config.only("rope_scaling")
     config.only("scale_attn_weights", True)
     base = gpt2.base_spec(config)
-    d_head = base.blocks[0].mixer.d_head
+    d_head = base.attentions[0].d_head
     dims = config.size("rotary_dim", default=d_head if "rotary_dim" in config.values else 64)
     if dims % 2 or dims > d_head:
         raise config.error("rotary_dim", f"must be even and at most the head size, {d_head}")

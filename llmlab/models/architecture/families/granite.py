@@ -10,7 +10,10 @@ from llmlab.models.architecture.spec import Spec
 
 def describe(config: Config) -> tuple[Spec, Layout]:
     spec, layout = llama.describe(config)
+    return with_multipliers(spec, config), layout
 
+
+def with_multipliers(spec: Spec, config: Config) -> Spec:
     def factor(key: str, power: int = 1) -> float | None:
         value = config.positive(key, default=1)
         return None if value == 1 else value**power
@@ -20,4 +23,4 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         spec.with_blocks(update_scale=factor("residual_multiplier")),
         embed_scale=factor("embedding_multiplier"),
         logit_scale=factor("logits_scaling", -1),  # the logits are divided by it
-    ), layout
+    )

@@ -73,9 +73,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 def _layout(spec: Spec, biased: set[str], *, fused: bool) -> Layout:
     inner = {"ln1": "norm_1"}
     inner |= {"qkv": "attn.Wqkv"} if fused else {f"attn.{x}": f"attn.W{x}" for x in "qkv"}
-    inner |= {f"attn.{x}_norm": f"attn.{x}_ln" for x in "qk" if spec.blocks[0].mixer.qk_norm}
+    inner |= {f"attn.{x}_norm": f"attn.{x}_ln" for x in "qk" if spec.attentions[0].qk_norm}
     inner |= {"attn_out": "attn.out_proj", "ln2": "norm_2", "mlp.pre": "ffn.up_proj"}
-    if spec.blocks[0].feed_forward.gated:
+    if isinstance(mlp := spec.blocks[0].feed_forward, Mlp) and mlp.gated:
         inner |= {"mlp.pre": "ffn.gate_proj", "mlp.pre_linear": "ffn.up_proj"}
     positions = {"pos_embed": "wpe"} if spec.learned_positions else {}
     return Layout(

@@ -40,7 +40,7 @@ def options_by_layer_type(config: Config) -> tuple[Config, Config]:
 
 def with_windows(spec: Spec, windows: list[int | None], config: Config, options: Config) -> Spec:
     """`spec` with these windows, and with rotary positions of their own in the windowed blocks."""
-    attention = spec.blocks[0].mixer
+    attention = spec.attentions[0]
     own = read(config, attention.d_head, options=options).rotary
     return spec.with_mixers(
         window=windows, rotary=[own if w else attention.rotary for w in windows]

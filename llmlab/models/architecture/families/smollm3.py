@@ -25,7 +25,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         )
 
     return spec.with_mixers(
-        rotary=[block.mixer.rotary if rotates[i] else None for i, block in enumerate(spec.blocks)],
+        rotary=[each.rotary if rotates[i] else None for i, each in enumerate(spec.attentions)],
         window=common.windows(
             config, spec.n_blocks, lambda block: not rotates[block], has_switch=True
         ),

@@ -14,7 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from llmlab.models.checkpoint.source import Source
-from llmlab.models.tiny import CONFIGS, write_checkpoint
+from llmlab.models.tiny import write_checkpoint
+from llmlab.models.tiny_configs import CONFIGS
 
 _ARCHITECTURES = {
     "mistral": "llama",

@@ -1,0 +1,106 @@
+"""DeepSeek V3 and the families built on it: latent attention, and experts beside a shared one."""
+
+import math
+from dataclasses import replace
+
+from llmlab.models.architecture.config import MOST_BLOCKS, Config
+from llmlab.models.architecture.families import (
+    common,
+    llama,
+    mixtures,
+    rotary,
+)
+from llmlab.models.architecture.layout import QKV, Layout, Module, Names, bare
+from llmlab.models.architecture.spec import (
+    Experts,
+    LatentAttention,
+    Norm,
+    Router,
+    Spec,
+)
+
+_EXPERT_NAMES: Names = {
+    "moe.logits": "mlp.gate",
+    "moe.chosen": bare("mlp.gate.e_score_correction_bias"),
+    **mixtures.shared("mlp.shared_experts"),
+}
+
+
+def describe(config: Config) -> tuple[Spec, Layout]:
+    config = config.defaulting(
+        q_lora_rank=1536,
+        n_group=8,
+        topk_group=4,
+        routed_scaling_factor=2.5,
+        first_k_dense_replace=3,
+        max_position_embeddings=4096,
+    )
+    return with_experts(config, *with_latent_attention(config), mixtures.deepseek_router(config))
+
+
+def with_latent_attention(config: Config) -> tuple[Spec, Layout]:
+    """A model with that, and dense MLPs."""
+    rotated, d_plain = (
+        config.size("qk_rope_head_dim", default=64),
+        config.size("qk_nope_head_dim", default=128),
+    )
+    spec = llama.base_spec(config.overriding(head_dim=rotated, num_key_value_heads=None))
+    plain, options = spec.attentions[0], rotary.options_of(config)
+    assert plain.rotary is not None
+    scale = (d_plain + rotated) ** -0.5
+    if (options.values.get("rope_type") or options.values.get("type", "default")) != "default":
+        growth = 0.1 * math.log(max(options.positive("factor", default=1), 1))
+        scale *= (1 + growth * options.number("mscale_all_dim", default=0)) ** 2
+    attn = LatentAttention(
+        n_heads=plain.n_heads,
+        q_rank=config.size("q_lora_rank", default=0) or None,
+        kv_rank=config.size("kv_lora_rank", default=512),
+        d_plain=d_plain,
+        d_value=config.size("v_head_dim", default=128),
+        rotary=replace(plain.rotary, interleaved=config.flag("rope_interleave", default=True)),
+        scale=scale,
+        norm=Norm("rms_norm", 1e-6),  # whatever rms_norm_eps says
+    )
+    queries = "self_attn.q_b_proj" if attn.q_rank else "self_attn.q_proj"
+    to_heads = Module("self_attn.kv_b_proj", groups=attn.n_heads, flipped=["attn.q_latent"])
+    inner: Names = {
+        **{site: name for site, name in llama.LAYOUT.inner.items() if site not in QKV},
+        "attn.q_a": "self_attn.q_a_proj",
+        "attn.q_a_norm": "self_attn.q_a_layernorm",
+        "attn.q+attn.q_pos": Module(queries, groups=attn.n_heads),
+        "attn.kv_a+attn.k_pos": "self_attn.kv_a_proj_with_mqa",
+        "attn.kv_a_norm": "self_attn.kv_a_layernorm",
+        "attn.q_latent+attn.z": to_heads,
+    }
+    biased = (
+        ["attn.q_a", "attn.kv_a", "attn_out"]
+        if config.flag("attention_bias", default=False)
+        else []
+    )
+    return spec.with_blocks(mixer=attn), replace(llama.LAYOUT, inner=inner, biased=biased)
+
+
+def with_experts(config: Config, spec: Spec, layout: Layout, router: Router) -> tuple[Spec, Layout]:
+    """In place of the MLP, after the first few blocks. Draft-token blocks follow the last one."""
+    config.only("moe_layer_freq", 1)
+    n_shared = config.size("n_shared_experts", default=1, least=0)
+    experts = Experts(
+        router=router,
+        expert=mixtures.gated(config, "moe_intermediate_size"),
+        shared=mixtures.gated(config, "moe_intermediate_size", n_shared) if n_shared else None,
+    )
+    first = config.size("first_k_dense_replace", default=0, least=0)
+    types = common.layer_types(config, spec.n_blocks, ("dense", "sparse"), "mlp_layer_types")
+    parts = [
+        experts if (types[index] == "sparse" if types else index >= first) else block.feed_forward
+        for index, block in enumerate(spec.blocks)
+    ]
+    drafts = config.size(
+        "num_nextn_predict_layers", "num_mtp_layers", default=1, least=0, most=MOST_BLOCKS
+    )
+    return spec.with_blocks(feed_forward=parts), replace(
+        layout,
+        kinds={**layout.kinds, Experts: _EXPERT_NAMES},
+        experts=mixtures.stored("mlp.experts"),
+        skipped=[*layout.skipped, *(f"*layers.{spec.n_blocks + n}.*" for n in range(drafts))],
+    )

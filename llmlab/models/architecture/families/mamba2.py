@@ -1,0 +1,29 @@
+"""What the families with Mamba-2 mixers share."""
+
+from math import inf
+
+from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.layout import Module, Names, bare
+
+
+def step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float | None]:
+    """The least and the most time step. transformers writes infinity as an object."""
+    limits = config.values.get(key) or [0, inf]
+    if type(limits) is list and len(limits) == 2:
+        low, high = (inf if each == {"__float__": "Infinity"} else each for each in limits)
+        if type(low) in (int, float) and type(high) in (int, float) and 0 <= low < high:
+            return float(low), None if high == inf else float(high)
+    raise config.error(key, "must be a lower and a higher limit, neither below zero")
+
+
+def names(module: str, *, bias: bool, conv_bias: bool) -> Names:
+    conv = Module(f"{module}.conv1d", biased=conv_bias, between=(1,))
+    return {
+        "mamba.z+mamba.x+mamba.b+mamba.c+mamba.dt_raw": Module(f"{module}.in_proj", biased=bias),
+        "mamba.conv_x+mamba.conv_b+mamba.conv_c": conv,
+        "mamba.dt": bare(f"{module}.dt_bias"),
+        "mamba.decay": bare(f"{module}.A_log"),
+        "mamba.y": bare(f"{module}.D"),
+        "mamba.norm": f"{module}.norm",
+        "attn_out": Module(f"{module}.out_proj", biased=bias),
+    }

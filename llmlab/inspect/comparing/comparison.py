@@ -32,6 +32,10 @@ class Comparison(Checked):
     favour the same token. They are NaN where no logits were recorded. `onset` is the run's first
     non-finite value, `costs` the KL of each rounding that the engine was asked to make, and `notes`
     what else there is to know, in sentences.
+
+    In a mixture of experts, the reference is given the run's choice of experts wherever that is
+    right for the run's own router logits. `flips` counts the choices, one for each token and block,
+    at which it would have taken other experts. They are no fault, and `kl` leaves out their effect.
     """
 
     first: Fault | None
@@ -41,6 +45,7 @@ class Comparison(Checked):
     notes: tuple[str, ...]
     costs: Mapping[str, float]
     _record: ComparisonRecord
+    flips: int = 0
 
     def __post_init__(self) -> None:
         # After `dataclasses.replace(result, kl=...)`, the verdict must follow the new fields.

@@ -39,7 +39,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ComparisonRecord:
-    """The first six fields are public, and `Comparison` describes them."""
+    """The first seven fields are public, and `Comparison` describes them."""
 
     first: Fault | None
     kl: float
@@ -47,6 +47,8 @@ class ComparisonRecord:
     onset: Onset | None = None
     notes: tuple[str, ...] = ()
     costs: Mapping[str, float] = field(default_factory=dict)
+    flips: int = 0
+    choices: int = 0  # of experts, one for each token and block, which `flips` is counted among
     title: str  # what was compared with what
     steps: Sequence[Mapping[str, SiteErrors]]  # the errors of each forward pass, by site
     spans: Sequence[tuple[int, torch.Size]]  # each pass's first token, and its [batch, tokens]
@@ -196,7 +198,19 @@ class ComparisonRecord:
             remarks.append(f"First non-finite value: {self.onset}")
         if self.costs and self._cost_words() not in self.headline():
             remarks.append(f"Costs of rounding: {self._cost_words()}")
+        if self.flips:
+            remarks.append(self._flip_words())
         return [*remarks, *self.notes]
+
+    def _flip_words(self) -> str:
+        among = f" of {self.choices:,}" * bool(self.choices)
+        plural = "s" * (max(self.flips, self.choices) > 1)
+        count = f"{self.flips:,}{among} choice{plural} of experts"
+        why = "Rounding flipped" if self.first is None else "Rounding or the fault flipped"
+        return (
+            f"{why} {count}. The reference was given this run's choices, so the errors and the KL "
+            "leave out what the flips change"
+        )
 
     def verdict(self) -> str:
         return "\n".join([self.headline(), *self.remarks()])

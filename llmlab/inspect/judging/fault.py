@@ -57,6 +57,7 @@ class Fault:
     and `limit` the most that rounding explains, each as a share of the token's true output.
     `between` lists the sites before `site` that another engine did not record, any of which may
     be the wrong one. `explanation` is `None` unless one reproduces the wrong values.
+    `expert` is the number of the expert that went wrong for that token, or `None`.
     """
 
     step: int
@@ -74,6 +75,7 @@ class Fault:
     cause: FaultCause
     between: tuple[str, ...] = ()
     explanation: Explanation | None = None
+    expert: int | None = None
     _unit: Unit = field(compare=False)
     _sentence: str = field(compare=False)
     _case: Case | None = field(compare=False)

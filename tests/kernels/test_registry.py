@@ -1,4 +1,6 @@
+import re
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from llmlab.kernels import eager, registry
 from llmlab.kernels.conformance.inputs import make_inputs
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.taps import PlainTap
-from tests.support import assert_logits_match, tiny
+from tests.support import MIXED_LAYOUTS, assert_logits_match, tiny
 
 
 def test_a_kernel_runs_where_it_was_chosen_and_is_replaced_live(model):
@@ -35,6 +37,11 @@ def test_a_kernel_runs_where_it_was_chosen_and_is_replaced_live(model):
     assert calls == ["first"] * 3 + ["second"] * 3
 
 
+@cache
+def ops_of(layout):
+    return set(tiny(layout, kernels="eager", placement="disk").kernels.columns)
+
+
 @pytest.mark.parametrize("op", KERNEL_OPS)
 def test_every_op_can_be_swapped(op):
     calls = []
@@ -44,7 +51,7 @@ def test_every_op_can_be_swapped(op):
         calls.append(op)
         return kernels.get(op)(*args, **options)
 
-    family = "gptj" if op != "rms_norm" else "llama"
+    family = next(name for name in ("gptj", "llama", *MIXED_LAYOUTS) if op in ops_of(name))
     expected = tiny(family, kernels="eager")(["hi", "there"])
     model = tiny(family, kernels="eager", placement={"2": "disk"})
     model.use_kernels("spy")
@@ -189,12 +196,16 @@ def test_a_wrapper_can_pass_every_option_on_to_a_built_in_kernel():
         gemma("hi")
     report = kernels.check("wrapped", dtype="float32", device="cpu")
     assert report.passed, report
-    assert all("lacks the option softcap" in r.detail for r in report.results if r.detail)
+    lacking = {
+        re.search(r"lacks the option (\w+)", r.detail)[1] for r in report.results if r.detail
+    }
+    assert lacking == {"softcap", "sinks"}
 
 
 @pytest.mark.parametrize("backend", registry.OURS[1:])
 def test_every_built_in_kernel_takes_an_option_that_it_lacks_only_at_its_default(backend):
     others = {"softcap": 2.0, "tap": PlainTap(), "interleaved": True, "kind": "relu"}
+    others["sinks"] = torch.zeros(3)
     for op in registry.ops_of(backend):
         kernel, known = registry.find(op, backend), KERNEL_OPS[op].options
         kernels.register(op, "again")(kernels.get(op, backend))

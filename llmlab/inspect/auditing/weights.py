@@ -44,7 +44,10 @@ def of_model(model: Model) -> Weights:
     dtypes: dict[str, dict[torch.dtype, None]] = {}
     for unit, params in store.params.items():
         for param in params.values():
-            dtypes.setdefault(param.name, {})[DTYPES[model.settings.dtypes[unit]]] = None
+            for name in param.names:
+                dtypes.setdefault(name, {})[param.dtype_in(DTYPES[model.settings.dtypes[unit]])] = (
+                    None
+                )
     return model.name, {name: Weight(partial(store.read, name), dtypes[name]) for name in dtypes}
 
 

@@ -35,9 +35,10 @@ class Meter(Observer):
         if call.site.axes == "scores":
             padding, window = call.options["padding"], call.options["window"]
             self.measure_scores(Scores(call.site, value, slice(None), padding, window))
-        else:
+        elif call.site.has_own_magnitudes:
             by_token = _largest(value, (1, 3) if value.ndim == 4 else (2,))
-            self._note(self.absmax, call.site.shown_as, by_token, slice(None))
+            tokens = slice(-1, None) if call.site.axes == "state" else slice(None)
+            self._note(self.absmax, call.site.shown_as, by_token, tokens)
 
     def measure_scores(self, scores: Scores) -> None:
         site, value, queries, padding, window = scores

@@ -73,6 +73,8 @@ class _Meter(Observer):
         self.replaced(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:
+        if not call.site.has_own_magnitudes:
+            return
         # An infinity that the run absorbs counts as the whole range.
         largest = float(stats.cells_of(value, call, self._batch).values.nan_to_num().abs().max())
         used = largest / torch.finfo(value.dtype).max

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from matplotlib.axes import Axes
 from matplotlib.colors import AsinhNorm, LinearSegmentedColormap, PowerNorm
 from matplotlib.figure import Figure
@@ -20,6 +21,7 @@ from llmlab.inspect.zooming.zoom_record import PATTERN, RECOMPUTED, ZoomRecord
 from llmlab.placement.units import describe_unit
 
 _KINDS = ("sites", "histogram", "values", "attention")
+_MOST_NAMED = 36  # tokens whose rows have room for their experts' numbers
 _SIGNED = LinearSegmentedColormap.from_list("signed", colours.SIGNED)
 
 
@@ -89,11 +91,26 @@ def _values(zoom: ZoomRecord, name: str, head: int) -> Figure:
         axes.set(xlabel=f"key {axes.get_xlabel()}", ylabel=f"query {axes.get_ylabel()}")
     else:
         site = summary.site
-        by_head = f", in {site.heads} heads of {site.width}" if site.axes == "heads" else ""
+        parts = "chosen experts" if site.routed else "heads"
+        by_head = f", in {site.heads} {parts} of {site.width:,}" if site.heads > 1 else ""
+        if site.axes == "state":
+            axes.set_ylabel("the state after each pass, at its last token")
+        if site.routed and zoom.chosen is not None:
+            _name_experts(axes, zoom.chosen, site.width)
         axes.set_xlabel(f"channel{by_head}{pooling_note(summary.strides[1])}")
     if keys:
         figures.legend(figure, keys)
     return figure
+
+
+def _name_experts(axes: Axes, chosen: npt.NDArray[np.int64], width: int) -> None:
+    """Each token has other experts, so their numbers are written into the picture if they fit."""
+    tokens, k = chosen.shape
+    for place in range(1, k):
+        axes.axvline(place * width - 0.5, color=colours.INK, lw=0.8)
+    box = {"fc": "white", "ec": "none", "alpha": 0.8, "pad": 0.8}
+    for (token, place), expert in np.ndenumerate(chosen) if tokens <= _MOST_NAMED else ():
+        axes.text((place + 0.03) * width, token, str(expert), va="center", fontsize=7, bbox=box)
 
 
 def _heads(zoom: ZoomRecord) -> Figure:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -63,7 +64,7 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
 
     units = list(programs[0].units)
     units = units[: units.index(unit) + 1]
-    given = programs[0].units[units[-2]].site_holding("residual").name if units[2:] else ""
+    given = programs[0].units[units[-2]].last_site.name if units[2:] else ""
     shortcut = all(given in step.kept for step in steps) and not any(b.repeated for b in batches)
     states = new_states(engine.spec, n_tokens if steps[1:] else 0, units)
     held: dict[Key, Tensor] = {}
@@ -84,7 +85,8 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
             source.run(program, [unit], batch, x, states, listener, keep)
     order = [site.local for site in unit_sites(engine.spec, unit, None, transfer=True, fused=False)]
     summaries = {name: listener.summaries[name] for name in order if name in listener.summaries}
-    return ZoomRecord(run, unit, row, summaries, listener.recomputed, listener.differs)
+    chosen = np.concatenate(listener.chosen) if listener.chosen else None
+    return ZoomRecord(run, unit, row, summaries, listener.recomputed, listener.differs, chosen)
 
 
 class _Listener(Observer):
@@ -92,6 +94,7 @@ class _Listener(Observer):
         self.summaries: dict[str, SiteSummary] = {}
         self.recomputed = False
         self.differs: str | None = None  # the first site at which the trace has other values
+        self.chosen: list[npt.NDArray[np.int64]] = []  # for each pass, [tokens, k]
         self._steps, self._row, self._n_tokens = steps, row, n_tokens
 
     def begin(self, program: Program, batch: Batch) -> None:
@@ -109,17 +112,27 @@ class _Listener(Observer):
         site, batch = call.site, self._batch
         if site.part_of is not None:
             return
+        if site.holds == "choice":
+            self.chosen.append(batch.fresh(value)[self._row].long().cpu().numpy())
+            return
+        # A state is shown at the last token of its pass. The others leave out repeated tokens.
+        is_state = site.axes == "state"
+        skipped = 0 if is_state else batch.repeated
+        first_token = batch.past + batch.ids.shape[1] - 1 if is_state else self._first_token
         cells = stats.cells_of(value, call, batch)
         counted = None if cells.counted is None else cells.counted.expand_as(cells.values)
         self._summary(site).add(
-            batch.fresh(cells.values[self._row]),
-            None if counted is None else batch.fresh(counted[self._row]),
-            self._first_token,
+            cells.values[self._row, :, skipped:],
+            None if counted is None else counted[self._row, :, skipped:],
+            first_token,
         )
         if self.differs is None:
-            record, rows = self._steps[batch.step].sites.get(site.name), _COMPARED
-            now = stats.measure(cells)[rows, :, batch.repeated :]
-            if record is None or not np.allclose(now, record.measurement[rows], 1e-3, 0):
+            record = self._steps[batch.step].sites.get(site.name)
+            now = stats.measure(cells)[_COMPARED, :, skipped:]
+            tokens = slice(-now.shape[-1], None)
+            if not record or not np.allclose(
+                now, record.measurement[_COMPARED, :, tokens], 1e-3, 0
+            ):
                 self.differs = site.name
 
     def _summary(self, site: Site) -> SiteSummary:

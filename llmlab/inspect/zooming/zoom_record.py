@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import numpy.typing as npt
 
 from llmlab.errors import unknown
 from llmlab.inspect.records.site_rows import SiteRow, site_rows
@@ -27,6 +28,7 @@ class ZoomRecord:
     summaries: Mapping[str, SiteSummary]
     recomputed: bool  # attention was fused, so its pattern was computed from q and k
     differs: str | None  # the first site that did not repeat the trace's values
+    chosen: npt.NDArray[np.int64] | None = None  # each token's experts, [tokens, k]
 
     @cached_property
     def rows(self) -> dict[str, SiteRow]:

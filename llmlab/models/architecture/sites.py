@@ -79,6 +79,12 @@ class Site:
         """Whether a later op of its sublayer can still absorb a value that is not finite."""
         return self.holds not in ("tokens", "positions", "residual", "stream", "update", "logits")
 
+    @property
+    def has_own_magnitudes(self) -> bool:
+        """False for experts' numbers, and for what only carries copies of other sites' values."""
+        is_window = self.holds == "state" and self.part_of is not None  # a convolution's inputs
+        return self.holds not in ("choice", "stream") and not is_window
+
     def shaped(self, out: Tensor) -> Tensor:
         """Its op's output, split into heads where the op does not know of them."""
         if self.axes == "heads" and out.ndim == 3:

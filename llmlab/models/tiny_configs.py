@@ -51,6 +51,35 @@ _GEMMA4 = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "final_logit_softcapping": 6.0,
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 0.75,
+}
+_GRANITE4 = {
+    "model_type": "granitemoehybrid",
+    **_GROUPED,
+    **_MULTIPLIERS,
+    "layer_types": ["mamba", "mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 56,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 24,
+    "mamba_d_state": 12,
+}
+_LATENT = {
+    **_GROUPED,
+    **_GROUPED_EXPERTS,
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 44,
+    "kv_lora_rank": 28,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+}
+_INDEXER = {"index_topk": 1024, "index_n_heads": 2, "index_head_dim": 16}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama", **_GROUPED},
@@ -97,10 +126,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "granite": {
         "model_type": "granite",
         **_GROUPED,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "attention_multiplier": 0.125,
-        "logits_scaling": 0.75,
+        **_MULTIPLIERS,
     },
     "smollm3": {
         "model_type": "smollm3",
@@ -138,10 +164,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "model_type": "granitemoe",
         **_GROUPED,
         **_LOCAL_EXPERTS,
-        "embedding_multiplier": 12.0,
-        "residual_multiplier": 0.22,
-        "attention_multiplier": 0.125,
-        "logits_scaling": 0.75,
+        **_MULTIPLIERS,
     },
     "qwen2_moe": {"model_type": "qwen2_moe", **_GROUPED, **_QWEN_EXPERTS, "mlp_only_layers": [0]},
     "qwen3_moe": {
@@ -193,17 +216,71 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "top_k_experts": 3,
         "moe_intermediate_size": 40,
     },
-    "deepseek_v3": {
-        "model_type": "deepseek_v3",
+    "deepseek_v3": {"model_type": "deepseek_v3", **_LATENT},
+    "mixtral": {"model_type": "mixtral", **_GROUPED, **_LOCAL_EXPERTS},
+    "olmoe": {
+        "model_type": "olmoe",
+        **_GROUPED,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 40,
+        "clip_qkv": 1.5,
+    },
+    "glm4_moe": {
+        "model_type": "glm4_moe",
         **_GROUPED,
         **_GROUPED_EXPERTS,
-        "num_key_value_heads": 6,
+        "head_dim": 24,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
         "first_k_dense_replace": 1,
-        "q_lora_rank": 44,
-        "kv_lora_rank": 28,
-        "qk_nope_head_dim": 12,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 20,
+    },
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        **_GROUPED,
+        **_LOCAL_EXPERTS,
+        "head_dim": 24,
+        "rotary_dim": 12,
+    },
+    "granitemoehybrid": {**_GRANITE4, **_LOCAL_EXPERTS},
+    "granitemoehybrid_dense": {**_GRANITE4, "num_local_experts": 0, "num_experts_per_tok": 0},
+    "deepseek_v2": {
+        "model_type": "deepseek_v2",
+        **_LATENT,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "n_shared_experts": 2,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+            "mscale": 0.707,
+            "mscale_all_dim": 0.707,
+        },
+    },
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", **_LATENT, "n_group": 1, "topk_group": 1},
+    "deepseek_v32": {"model_type": "deepseek_v32", **_LATENT, **_INDEXER},
+    "glm_moe_dsa": {
+        "model_type": "glm_moe_dsa",
+        **_LATENT,
+        **_INDEXER,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        **_GROUPED,
+        "head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 256.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
     },
 }
 ALIASES = {
@@ -213,4 +290,14 @@ ALIASES = {
     "starcoder": "gpt_bigcode",
     "gpt_j": "gptj",
     "falcon_7b": "falcon",
+    "granite4": "granitemoehybrid",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "gemma4_text": "gemma4",
+    # These have the same text model.
+    "kimi_k2": "deepseek_v3",
+    "kimi_k25": "deepseek_v3",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+    "mistral3": "ministral3",
 }

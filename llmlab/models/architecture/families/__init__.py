@@ -1,6 +1,5 @@
 """Each family translates its `config.json` into a `Spec` and names its tensors in a `Layout`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from llmlab.models.architecture.config import Config
@@ -12,55 +11,91 @@ from llmlab.models.architecture.families import (
     gemma2,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt2,
     gpt_bigcode,
     gpt_neox,
     gpt_oss,
     gptj,
     granite,
+    granite4,
     granitemoe,
     lfm2,
     llama,
+    minimax_m2,
     mistral,
+    mixtral,
     mpt,
     nemotron_h,
     olmo2,
+    olmoe,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_vl,
     qwen_moe,
     smollm3,
 )
+from llmlab.models.architecture.families.multimodal import Describe, Multimodal
 from llmlab.models.architecture.layout import Layout
 from llmlab.models.architecture.spec import Spec
 
-FAMILIES: dict[str, Callable[[Config], tuple[Spec, Layout]]] = {
-    "llama": llama.describe,
+_LLAVA, _QWEN = ("vision_tower", "multi_modal_projector"), ("visual",)
+_GEMMA4 = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
+_MISTRALS = {
     "mistral": mistral.describe,
     "ministral": mistral.describe,
+    "ministral3": mistral.describe_ministral3,
+}
+_KIMIS = dict.fromkeys(("deepseek_v3", "kimi_k2"), deepseek.describe)
+
+FAMILIES: dict[str, Describe] = {
+    "llama": llama.describe,
+    **_MISTRALS,
+    "mistral3": Multimodal(_MISTRALS, _LLAVA, llava_names=True),
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "gemma2": gemma2.describe,
     "gemma3_text": gemma3.describe,
-    "gemma3": gemma3.describe_multimodal,
+    "gemma3": Multimodal({"gemma3_text": gemma3.describe_nested}, _LLAVA, llava_names=True),
     "phi3": phi3.describe,
     "granite": granite.describe,
     "smollm3": smollm3.describe,
     "olmo2": olmo2.describe,
     "olmo3": olmo2.describe_olmo3,
     "granitemoe": granitemoe.describe,
+    "granitemoehybrid": granite4.describe,
+    "mixtral": mixtral.describe,
+    "olmoe": olmoe.describe,
+    "minimax_m2": minimax_m2.describe,
+    "gpt_oss": gpt_oss.describe,
     "qwen2_moe": qwen_moe.describe_qwen2,
     "qwen3_moe": qwen_moe.describe_qwen3,
-    "gpt_oss": gpt_oss.describe,
-    "qwen3_5_text": qwen3_5.describe,
-    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "qwen3_vl": Multimodal({"qwen3_vl_text": qwen3_vl.describe}, _QWEN),
+    "qwen3_vl_moe": Multimodal({"qwen3_vl_moe_text": qwen3_vl.describe_moe}, _QWEN),
     "qwen3_next": qwen3_5.describe_next,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5": Multimodal({"qwen3_5_text": qwen3_5.describe}, _QWEN),
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "qwen3_5_moe": Multimodal({"qwen3_5_moe_text": qwen3_5.describe_moe}, _QWEN),
     "lfm2": lfm2.describe,
     "lfm2_moe": lfm2.describe_moe,
     "nemotron_h": nemotron_h.describe,
     "gemma4_text": gemma4.describe,
-    "deepseek_v3": deepseek.describe,
+    "gemma4": Multimodal({"gemma4_text": gemma4.describe}, _GEMMA4),
+    "gemma4_unified_text": gemma4.describe_unified,
+    "gemma4_unified": Multimodal(
+        {"gemma4_unified_text": gemma4.describe_unified},
+        ("embed_vision", "embed_audio", "vision_embedder"),
+    ),
+    "deepseek_v2": deepseek.describe_v2,
+    **_KIMIS,
+    "kimi_k25": Multimodal(_KIMIS, ("vision_tower", "mm_projector"), llava_names=True),
+    "deepseek_v32": deepseek.describe_sparse,
+    "glm4_moe": glm4_moe.describe,
+    "glm4_moe_lite": glm4_moe.describe_lite,
+    "glm_moe_dsa": glm4_moe.describe_sparse,
     "gpt2": gpt2.describe,
     "gpt_bigcode": gpt_bigcode.describe,
     "gptj": gptj.describe,

@@ -1,4 +1,4 @@
-"""DeepSeek V3 and the families built on it: latent attention, and experts beside a shared one."""
+"""DeepSeek V2 to V3.2, and Kimi K2: latent attention, and experts beside a shared one."""
 
 import math
 from dataclasses import replace
@@ -36,6 +36,42 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         max_position_embeddings=4096,
     )
     return with_experts(config, *with_latent_attention(config), mixtures.deepseek_router(config))
+
+
+def describe_v2(config: Config) -> tuple[Spec, Layout]:
+    """Its scores are a softmax, with no bias, and a group is ranked by its best expert."""
+    config.only("scoring_func", "softmax")
+    config.only("rope_interleave", True)
+    if config.flag("norm_topk_prob", default=False):
+        raise config.error(
+            "norm_topk_prob",
+            "has two meanings: DeepSeek's code renormalises the experts' weights in place of "
+            "scaling them, and transformers ignores it. Set it to false to run the model as "
+            "transformers does",
+        )
+    config = config.defaulting(q_lora_rank=1536, n_shared_experts=2)
+    scale = config.positive("routed_scaling_factor", default=1.0)
+    router = mixtures.router(config, wide=True, scale=scale)
+    methods = ("greedy", "group_limited_greedy")
+    if config.choice("topk_method", methods, default="greedy") != "greedy":
+        router = replace(router, **mixtures.groups(config, router, best=1))
+    return with_experts(config, *with_latent_attention(config), router)
+
+
+def describe_sparse(config: Config) -> tuple[Spec, Layout]:
+    """V3.2's indexer picks `index_topk` keys for each query. Up to that length, it picks all."""
+    config.only("rope_interleave", True)
+    spec, layout = describe(config.defaulting(max_position_embeddings=163_840))
+    common.layer_types(config, spec.n_blocks, ("indexed_attention", "deepseek_sparse_attention"))
+    layout = replace(layout, skipped=[*layout.skipped, "*.self_attn.indexer.*"])
+    most = config.size("index_topk", default=2048)
+    if spec.context is not None and spec.context <= most:
+        return spec, layout
+    reason = (
+        f"Beyond index_topk = {most} tokens, this model attends only to the keys that its indexer "
+        "picks, and llmlab does not implement the indexer."
+    )
+    return replace(spec, context=most, context_reason=reason), layout
 
 
 def with_latent_attention(config: Config) -> tuple[Spec, Layout]:
@@ -83,6 +119,7 @@ def with_latent_attention(config: Config) -> tuple[Spec, Layout]:
 def with_experts(config: Config, spec: Spec, layout: Layout, router: Router) -> tuple[Spec, Layout]:
     """In place of the MLP, after the first few blocks. Draft-token blocks follow the last one."""
     config.only("moe_layer_freq", 1)
+    config.only("mlp_bias", False)
     n_shared = config.size("n_shared_experts", default=1, least=0)
     experts = Experts(
         router=router,

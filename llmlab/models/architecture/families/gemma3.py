@@ -24,14 +24,6 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     return spec, replace(layout, inner={**layout.inner, **llama.QK_NORM_NAMES})
 
 
-def describe_multimodal(config: Config) -> tuple[Spec, Layout]:
-    text = config.section("text_config").overriding(model_type=config.values["model_type"])
-    text.only("final_logit_softcapping")  # here transformers ignores this one too
-    spec, layout = describe(text)
-    return replace(spec, tied=config.flag("tie_word_embeddings", default=spec.tied)), replace(
-        layout,
-        prefix="language_model.model.",
-        head="language_model.lm_head",
-        nested_prefix="model.language_model.",
-        siblings=("vision_tower", "multi_modal_projector"),
-    )
+def describe_nested(config: Config) -> tuple[Spec, Layout]:
+    config.only("final_logit_softcapping")  # here transformers ignores this one too
+    return describe(config)

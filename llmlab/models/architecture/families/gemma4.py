@@ -98,6 +98,14 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     ), replace(_LAYOUT, biased=llama.attention_biases(config), skipped=unused)
 
 
+def describe_unified(config: Config) -> tuple[Spec, Layout]:
+    """It has neither per-layer inputs nor experts."""
+    config.only("hidden_size_per_layer_input", 0)
+    config.only("enable_moe_block", False)
+    config = config.defaulting(sliding_window=1024, max_position_embeddings=262_144)
+    return describe(config.overriding(hidden_size_per_layer_input=0))
+
+
 def _attentions(config: Config, spec: Spec) -> list[Attention]:
     """The last block never has a window. Blocks without one have heads of their own size."""
     windows = [*common.windows(config, spec.n_blocks, lambda block: (block + 1) % 6 > 0)[:-1], None]

@@ -7,17 +7,21 @@ from llmlab.models.architecture.families import (
     granite,
     mixtures,
 )
-from llmlab.models.architecture.layout import Layout
+from llmlab.models.architecture.layout import Layout, Names
 from llmlab.models.architecture.spec import (
     Experts,
     Spec,
 )
 
-NAMES = {"moe.logits": "block_sparse_moe.router.layer"}
-EXPERTS = {
-    mixtures.GATE_UP: "block_sparse_moe.input_linear",
-    "moe.out": "block_sparse_moe.output_linear",
-}
+# As it is published, and as transformers holds it.
+STORED: list[Names] = [
+    {
+        "moe.logits": "block_sparse_moe.router.layer",
+        mixtures.GATE_UP: "block_sparse_moe.input_linear",
+        "moe.out": "block_sparse_moe.output_linear",
+    },
+    {"moe.logits": "block_sparse_moe.router", **mixtures.stored("block_sparse_moe.experts")[1]},
+]
 
 
 def experts(config: Config) -> Experts:
@@ -30,5 +34,4 @@ def experts(config: Config) -> Experts:
 def describe(config: Config) -> tuple[Spec, Layout]:
     config.only("mlp_bias", False)
     spec, layout = granite.describe(config)
-    layout = replace(layout, kinds={Experts: NAMES}, experts=[EXPERTS])
-    return spec.with_blocks(feed_forward=experts(config)), layout
+    return spec.with_blocks(feed_forward=experts(config)), replace(layout, experts=STORED)

@@ -3,7 +3,10 @@
 from math import inf
 
 from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families import common
 from llmlab.models.architecture.layout import Module, Names, bare
+
+OLD_TYPES = {"mamba": common.LINEAR, "attention": common.FULL}  # of blocks, in older configs
 
 
 def step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float | None]:

@@ -37,7 +37,7 @@ def deepseek_router(config: Config) -> Router:
     )
 
 
-def groups(config: Config, plain: Router, *, best: int) -> dict[str, int]:
+def groups(config: Config, plain: Router, *, best: int) -> dict[str, Any]:
     """A router's fields for a choice within the best groups, each ranked by its `best` experts."""
     count = config.size("n_group", default=1)
     kept = config.size("topk_group", default=count, most=count)

@@ -20,7 +20,6 @@ from llmlab.models.architecture.spec import (
 )
 
 _LETTERS = {"M": common.LINEAR, "*": common.FULL, "-": "mlp", "E": "moe"}
-_OLD_TYPES = {"mamba": common.LINEAR, "attention": common.FULL}
 _OLD_KEYS = {
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -97,8 +96,10 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 def _types(config: Config) -> list[str]:
     for key in ("layers_block_type", "layer_types"):
         if type(listed := config.values.get(key)) is list and 0 < len(listed) <= MOST_BLOCKS:
-            types = common.layer_types(config, len(listed), [*_LETTERS.values(), *_OLD_TYPES], key)
-            return [_OLD_TYPES.get(kind, kind) for kind in types or ()]
+            types = common.layer_types(
+                config, len(listed), [*_LETTERS.values(), *mamba2.OLD_TYPES], key
+            )
+            return [mamba2.OLD_TYPES.get(kind, kind) for kind in types or ()]
     pattern = config.values.get("hybrid_override_pattern")
     if not isinstance(pattern, str) or not pattern or set(pattern) - _LETTERS.keys():
         problem = f"must have one of {' '.join(_LETTERS)} for each block"

@@ -32,9 +32,7 @@ def describe(config: Config, projections: Names = _PROJECTIONS) -> tuple[Spec, L
     config = config.defaulting(head_dim=256, num_key_value_heads=4, max_position_embeddings=32_768)
     config.only("hidden_act", "silu")  # it is the convolution's too
     config.only("attn_output_gate", True)
-    # For text, the three axes of multimodal positions are all the same.
-    options = rotary.options_of(config).overriding(mrope_section=None)
-    spec = llama.base_spec(config, share=0.25, rotary_options=options)
+    spec = llama.base_spec(rotary.for_text(config), share=0.25)
     delta = DeltaRule(
         n_key_heads=config.size("linear_num_key_heads", default=16),
         n_heads=config.size("linear_num_value_heads", default=32),

@@ -25,6 +25,12 @@ def options_of(config: Config) -> Config:
     )
 
 
+def for_text(config: Config) -> Config:
+    """Without the sections of multimodal positions, whose three axes are all the same for text."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    return config.overriding(**{key: options_of(config).overriding(mrope_section=None).values})
+
+
 def options_by_layer_type(config: Config) -> tuple[Config, Config]:
     """For the blocks without a window, and for those with one. `rope_scaling` is for the first."""
     config.size("sliding_window")  # without one, no block would be of the second type
@@ -52,7 +58,7 @@ def read(
 ) -> Positions:
     """Half-split rotary. `share` is the default part that rotates; `None` allows only all of it."""
     options = options or options_of(config)
-    for key in ("mrope_section", "short_mscale", "long_mscale", "alpha"):
+    for key in ("mrope_section", "short_mscale", "long_mscale", "alpha", "llama_4_scaling_beta"):
         options.only(key)
     for key, value in options.values.items():
         if isinstance(value, dict):

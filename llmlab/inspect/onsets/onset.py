@@ -33,6 +33,7 @@ class Onset:
 
     `token` indexes the token axis of the trace, padding included. It is `None` only where `watch`
     finds no token axis in an op's output. Sites with heads give `head`, the others `channel`.
+    Where an expert went wrong, `expert` is its number, and the token is one that was routed to it.
     `count` is the number of values affected, and `value` the true value behind an overflow.
     `phase` is `"forward"`, except under `watch(module, backward=True)`, where it can be
     `"backward"` or `"optimizer"`. It prints as one sentence.
@@ -55,6 +56,7 @@ class Onset:
     cause: Cause
     value: float | None
     phase: Phase = "forward"
+    expert: int | None = None
     _sentence: str = field(compare=False)
     _case: Case | None = field(default=None, compare=False)
 

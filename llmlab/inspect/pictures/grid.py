@@ -15,6 +15,7 @@ from llmlab.placement.units import Unit
 
 MOST_COLUMNS = 160
 FAULT = "Wrong"  # the kind of a spot whose values are finite
+_IN_HEAD = ("head.", "ln_final", "logits")  # every model's head has the same sites
 # What a map can show, by the name that `Trace.plot` takes.
 METRICS = {
     "overview": "largest magnitude at any site in the block",
@@ -47,7 +48,7 @@ class Spot(NamedTuple):
 
 
 def spot_of(failure: Onset | Fault, n_units: int) -> Spot:
-    ends = 0 if "embed" in failure.site else n_units - 1
+    ends = n_units - 1 if failure.site.startswith(_IN_HEAD) else 0
     depth = ends if failure.block is None else failure.block + 1
     kind = failure.kind if isinstance(failure, Onset) else FAULT
     assert failure.token is not None  # every site has a token axis; `watch` makes its own spots

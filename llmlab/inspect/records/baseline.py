@@ -70,7 +70,9 @@ def _errors(ours: StepRecord, theirs: StepRecord) -> Peaks:
     last = {
         record.site.unit: name
         for name, record in ours.sites.items()
-        if record.site.axes == "channels" and _both_kept(name, ours, theirs)
+        if record.site.axes == "channels"
+        and record.site.has_own_magnitudes
+        and _both_kept(name, ours, theirs)
     }
     peaks = Peaks.blank((len(depth), *ours.ids.shape))
     for unit, name in last.items():

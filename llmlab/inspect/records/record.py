@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmlab.dtypes import dtype_name
+from llmlab.dtypes import at_least_float32, dtype_name
 from llmlab.inspect.records import stats
+from llmlab.inspect.records.routing import Route, routes_of
 from llmlab.inspect.records.stats import Measurement
 from llmlab.inspect.records.worst import Peaks, Worst, largest_value
 from llmlab.models.architecture.sites import Site
@@ -50,15 +51,20 @@ class Stretch(NamedTuple):
 
     sites: Sequence[Site]
     backends: Sequence[str | None]
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the sites that are not wide
     measurements: Measurement  # with a leading axis of sites
     seconds: npt.NDArray[np.float64]
 
     def records(self) -> Iterator[SiteRecord]:
-        dtype, size = dtype_name(self.dtype), self.dtype.itemsize * self.measurements.shape[2]
+        rows = self.measurements.shape[2]
+        narrow, wide = (
+            (dtype_name(dtype), dtype.itemsize * rows)
+            for dtype in (self.dtype, at_least_float32(self.dtype))
+        )
         for site, backend, measurement, seconds in zip(
             self.sites, self.backends, self.measurements, self.seconds.tolist(), strict=True
         ):
+            dtype, size = wide if site.wide else narrow
             n_bytes = size * site.heads * site.width
             yield SiteRecord(site, backend, dtype, seconds, n_bytes, measurement)
 
@@ -69,6 +75,7 @@ class StepRecord:
     ids: Tensor  # [batch, tokens]
     idle: Tensor | None
     kept: Mapping[str, Tensor] = field(default_factory=dict)
+    routed: Mapping[str, Tensor] = field(default_factory=dict)  # the routing sites' values
     times: dict[Unit, UnitTimes] = field(default_factory=dict)
     unread: list[SiteRecord | Stretch] = field(default_factory=list)
     _sites: dict[str, SiteRecord] = field(default_factory=dict)
@@ -81,6 +88,11 @@ class StepRecord:
                 self._sites[record.site.name] = record
         self.unread = []
         return self._sites
+
+    @cached_property
+    def routes(self) -> dict[int, Route]:
+        """By block, for those that have experts. Read it only once the pass is over."""
+        return routes_of((record.site for record in self.sites.values()), self.routed)
 
     @cached_property
     def worst(self) -> Worst:
@@ -104,7 +116,8 @@ def _worst_of(records: Sequence[SiteRecord], units: Sequence[Unit], shape: torch
         chosen = table[np.arange(len(units))[:, None, None], rank[table].argmax(1)]
         return Peaks(np.take_along_axis(values, chosen, 0), names[chosen])
 
-    absmax = np.where(m[:, stats.FINITE] > 0, m[:, stats.ABSMAX], np.nan)
+    sized = np.array([*(r.site.has_own_magnitudes for r in records), False])[:, None, None]
+    absmax = np.where(sized & (m[:, stats.FINITE] > 0), m[:, stats.ABSMAX], np.nan)
     used = absmax / limits[:, None, None]
     bad = m[:, stats.NAN :] > 0
     kinds = ((bad.argmax(1) + 1) * bad.any(1)).astype(np.int8)

@@ -18,7 +18,7 @@ class SiteRow(NamedTuple):
     op: str
     backend: str
     dtype: str
-    absmax: float  # NaN if no value is finite
+    absmax: float  # NaN if no value is finite, or if the values are experts' numbers
     used: float
     nan: int
     posinf: int
@@ -41,7 +41,8 @@ def _row(records: list[SiteRecord], row: int) -> SiteRow:
         float(record.measurement[stats.ABSMAX, row].max()) / largest_value(record.dtype)
         for record in records
     )
-    site, finite = records[0].site, m[stats.FINITE].any()
+    site = records[0].site
+    finite = site.holds != "choice" and m[stats.FINITE].any()
     nan, posinf, neginf = m[stats.NAN :].sum(1).astype(int).tolist()
     return SiteRow(
         site.local,

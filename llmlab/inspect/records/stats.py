@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmlab.kernels import masks
 from llmlab.kernels.numba import instructions, machine
+from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import CHUNK, Batch, Call
 
 # A measurement is one array, [6, batch, tokens], with these rows. FINITE counts cells.
@@ -22,7 +23,8 @@ class TokenStats:
     """Each field is `[batch, tokens]`. `absmax` and `rms` cover the finite values.
 
     Padding, and a row's tokens after its end, are zero. At a step where the site did not exist,
-    because the settings changed, `absmax` and `rms` are NaN.
+    because the settings changed, `absmax` and `rms` are NaN. So they are for a recurrent state at
+    every token of the prompt but the last, since a pass gives only the state that it ends with.
     """
 
     absmax: Tensor
@@ -44,9 +46,22 @@ class Cells:
     counted: Tensor | None  # broadcasts to `values`; None is everywhere
 
 
+def idle_at(site: Site, batch: Batch) -> Tensor | None:
+    """The places on a site's token axis that do not count. A state's one is the last token."""
+    return batch.idle[:, -1:] if batch.idle is not None and site.axes == "state" else batch.idle
+
+
+def at_last_token(measurement: Measurement, n_tokens: int) -> Measurement:
+    """A state's measurement, after tokens that have no cells."""
+    whole = np.zeros((*measurement.shape[:-1], n_tokens), np.float32)
+    whole[..., -1:] = measurement[..., -1:]
+    return whole
+
+
 def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
     values = value.detach() if value.ndim == 4 else value.detach()[:, None]
-    idle = None if batch.idle is None else batch.idle.to(value.device, non_blocking=True)
+    idle = idle_at(call.site, batch)
+    idle = None if idle is None else idle.to(value.device, non_blocking=True)
     counted = None if idle is None else ~idle[:, None, :, None]
     if call.site.axes == "scores":
         distance = masks.distances(value.shape[2], value.shape[3], value.device)

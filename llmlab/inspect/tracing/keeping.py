@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from llmlab.dtypes import at_least_float32
 from llmlab.errors import OutOfMemoryError
 from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.sites import Site
@@ -18,9 +19,11 @@ from llmlab.sizes import format_size
 _ADVICE = "Keep fewer sites, or use fewer tokens."
 
 
-def check_room(names: Iterable[str], program: Program, batch: int, tokens: int) -> int:
+def check_room(names: Iterable[str], program: Program, batch: int, tokens: int, passes: int) -> int:
     """The bytes to keep. More than fits in RAM is refused, before anything runs."""
-    sizes = {name: site_bytes(program.sites[name], program, batch, tokens) for name in names}
+    sizes = {
+        name: site_bytes(program.sites[name], program, batch, tokens, passes) for name in names
+    }
     total, available = sum(sizes.values()), HOST.available()
     if total > available:
         largest = max(sizes, key=sizes.__getitem__)
@@ -69,12 +72,9 @@ class Packed(Mapping[str, Tensor]):
 
 
 class Packer:
-    """Copies the kept sites out of a tape's buffers, which are the same at every step."""
+    """Copies sites of one dtype out of a tape's buffers, which are the same at every step."""
 
-    def __init__(self, summary: Summary, kept: Collection[str]) -> None:
-        values = {
-            s.name: v for s, v in zip(summary.sites, summary.values, strict=True) if s.name in kept
-        }
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
         starts = [0, *accumulate(value.numel() for value in values.values())]
         self._places = {
             name: (at, v.shape) for (name, v), at in zip(values.items(), starts, strict=False)
@@ -82,18 +82,26 @@ class Packer:
         self._sources, self._numel = [value.view(-1) for value in values.values()], starts[-1]
 
     def pack(self, arena: Arena) -> Mapping[str, Tensor]:
-        if not self._sources:
-            return {}
         flat = arena.take(self._numel, self._sources[0].dtype)
         return Packed(torch.cat(self._sources, out=flat), self._places)
 
 
-def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
+def packers(summary: Summary, names: Collection[str]) -> list[Packer]:
+    """For those of the summary's sites that are named."""
+    by_dtype: dict[torch.dtype, dict[str, Tensor]] = {}
+    for site, value in zip(summary.sites, summary.values, strict=True):
+        if site.name in names:
+            by_dtype.setdefault(value.dtype, {})[site.name] = value
+    return [Packer(values) for values in by_dtype.values()]
+
+
+def site_bytes(site: Site, program: Program, batch: int, tokens: int, passes: int = 1) -> int:
+    """Of a site's values for so many tokens. A recurrent state has one value for each pass."""
     unit = program.units[site.unit]
     return (
         batch
         * site.heads
-        * tokens
+        * (passes if site.axes == "state" else tokens)
         * (site.width or tokens)
         * site_dtype(site, unit, unit.dtype).itemsize
     )
@@ -102,7 +110,7 @@ def site_bytes(site: Site, program: Program, batch: int, tokens: int) -> int:
 def site_dtype(site: Site, unit: UnitProgram, dtype: torch.dtype) -> torch.dtype:
     """A site's dtype if its unit ran in `dtype`. Some families keep their scores in float32."""
     if site.axes != "scores":
-        return dtype
+        return at_least_float32(dtype) if site.wide else dtype
     return inner_dtype(str(site.holds), dtype, unit.outline.nodes[site.local].options["upcast"])
 
 

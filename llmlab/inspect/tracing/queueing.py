@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,9 @@ _MOST_STAGED = 2**26  # bytes of pinned RAM in a pass. A larger copy dwarfs the 
 
 
 class _Queued(NamedTuple):
-    """One unit's results on its device, and what makes measurements of them once they are read."""
+    """Some sites' results on their device, and what makes measurements of them once read."""
 
+    places: list[int]  # of those sites among their unit's
     tensors: list[Tensor]
     finish: Callable[[Iterator[stats.Measurement]], stats.Measurement]
 
@@ -32,19 +34,16 @@ class Readback:
         self.clear()
 
     def clear(self) -> None:
-        self._queued: list[_Queued] = []
+        self._queued: list[list[_Queued]] = []  # by unit
         self._staged: list[tuple[Tensor, Tensor]] = []  # a destination, and its pinned copy
         self._staged_bytes = 0
 
     def measure_calls(self, calls: Sequence[Call]) -> None:
         """Queue the measurement of one unit's sites. Their tensors may then be freed."""
-        usual = all(call.output.dtype in statistics.DTYPES for call in calls)
-        if usual and not kernel_problem(calls[0].output.device):
-            measured = statistics.measure([(call.output, _mask_of(call)) for call in calls])
-            self._queued.append(_Queued([measured], next))
-        else:
-            stacked = Stacked(calls)
-            self._queued.append(_Queued(stacked.tensors, stacked.measurements))
+        alike: dict[tuple[torch.device, int], list[int]] = {}  # a state has only one token
+        for place, call in enumerate(calls):
+            alike.setdefault((call.output.device, call.output.shape[-2]), []).append(place)
+        self._queued.append([_queue(calls, places) for places in alike.values()])
 
     def copy(self, destination: Tensor, value: Tensor) -> Tensor:
         """Copy a value into RAM, and give `destination`. It is filled by the next `wait`."""
@@ -58,20 +57,38 @@ class Readback:
     def wait(self, batch: Batch) -> list[stats.Measurement]:
         """`[sites, 6, batch, tokens]` for each unit, in order. It waits once for each device.
 
-        Where a site is not finite, its measurement shows that and nothing more.
+        Where a site is not finite, its measurement shows that and nothing more. A state's is at
+        the last token.
         """
         by_device: dict[torch.device, list[Tensor]] = {}
-        for tensors, _ in self._queued:
+        for _, tensors, _ in chain.from_iterable(self._queued):
             by_device.setdefault(tensors[0].device, []).extend(tensors)
         arrays = {device: _read(tensors) for device, tensors in by_device.items()}
         for destination, staged in self._staged:
             destination.copy_(staged)
-        results = [finish(arrays[tensors[0].device]) for tensors, finish in self._queued]
+        results = []
+        for parts in self._queued:
+            n_sites = sum(len(part.places) for part in parts)
+            results.append(whole := np.zeros((n_sites, 6, *batch.ids.shape), np.float32))
+            for places, tensors, finish in parts:
+                found = finish(arrays[tensors[0].device])
+                whole[places, :, :, -found.shape[-1] :] = found
         if batch.idle is not None:
             for measurements in results:
                 measurements[:, :, batch.idle.numpy()] = 0
         self.clear()
         return results
+
+
+def _queue(calls: Sequence[Call], places: list[int]) -> _Queued:
+    """The calls at these places have one device, and the same number of tokens."""
+    calls = [calls[place] for place in places]
+    usual = all(call.output.dtype in statistics.DTYPES for call in calls)
+    if usual and not kernel_problem(calls[0].output.device):
+        measured = statistics.measure([(call.output, _mask_of(call)) for call in calls])
+        return _Queued(places, [measured], next)
+    stacked = Stacked(calls)
+    return _Queued(places, stacked.tensors, stacked.measurements)
 
 
 def _read(tensors: list[Tensor]) -> Iterator[stats.Measurement]:

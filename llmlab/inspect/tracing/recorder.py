@@ -22,7 +22,8 @@ from llmlab.errors import KernelError
 from llmlab.inspect.onsets.tracker import Tracker
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.record import SiteRecord, StepRecord, Stretch, UnitTimes
-from llmlab.inspect.tracing.keeping import Arena, Packer
+from llmlab.inspect.records.routing import is_routing
+from llmlab.inspect.tracing.keeping import Arena, Packer, packers
 from llmlab.inspect.tracing.queueing import Readback
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call, RunAgain, Summariser, Summary
@@ -56,7 +57,9 @@ class Recorder(Summariser):
         self.tracker = Tracker(store, token_text, partial(_largest_before_now, self.steps))
         self.sites: dict[str, Site] = {}  # of every step, though settings may change
         self._keep, self._arena = keep, Arena(kept_bytes)
-        self._packers: dict[int, tuple[object, Packer]] = {}
+        self._no_arena = Arena(0)  # for routing, which is small and of no known length
+        # By a tape's first block: its sites, and what copies the kept and the routing ones.
+        self._packers: dict[int, tuple[object, list[Packer], list[Packer]]] = {}
         self._readback = Readback()
         self._suspect: _Released | None = None  # it was not finite, and must be so again
 
@@ -68,16 +71,20 @@ class Recorder(Summariser):
             self._ours = all(map(_is_ours, units))
             self._queues = {u.unit for u in units if u.device.compute != HOST and _is_ours(u)}
             self._kept = set(self._keep.resolve(program)) if self._keep else set()
+            self._routing = {name for name, site in program.sites.items() if is_routing(site)}
             self.sites.update(
                 {n: s for n, s in program.sites.items() if s.exposed or n not in self.sites}
             )
         self._batch, self._values = batch, ChainMap[str, Tensor]()
+        self._routed = ChainMap[str, Tensor]()
         self._may_repeat = False
         self._held: list[Call] = []
         self._released: list[list[_Released]] = []  # by unit
         self._readback.clear()
         idle = None if batch.idle is None else batch.fresh(batch.idle)
-        self._step = StepRecord(program.settings, batch.fresh(batch.ids), idle, self._values)
+        self._step = StepRecord(
+            program.settings, batch.fresh(batch.ids), idle, self._values, self._routed
+        )
         self._step.times = {unit: UnitTimes() for unit in program.units}
         self.steps.append(self._step)
         self.tracker.begin(program, batch)
@@ -117,10 +124,12 @@ class Recorder(Summariser):
         first = int(sites[0].unit)
         for block, total in enumerate(unit_seconds, first):
             self._step.times[block].compute += total
-        if self._kept:
-            if self._packers.get(first, (None,))[0] is not sites:
-                self._packers[first] = sites, Packer(summary, self._kept)
-            self._values.maps.append(self._packers[first][1].pack(self._arena))  # type: ignore[arg-type]
+        if self._packers.get(first, (None,))[0] is not sites:
+            wanted = packers(summary, self._kept), packers(summary, self._routing)
+            self._packers[first] = sites, *wanted
+        _, kept, routing = self._packers[first]
+        self._values.maps += [packer.pack(self._arena) for packer in kept]  # type: ignore[misc]
+        self._routed.maps += [packer.pack(self._no_arena) for packer in routing]  # type: ignore[misc]
         return True
 
     def end(self) -> None:
@@ -140,16 +149,23 @@ class Recorder(Summariser):
 
     def _read(self, calls: list[Call]) -> list[stats.Measurement]:
         """Measure sites that are on an accelerator, and wait for that."""
-        self._readback.measure_calls(calls)
+        self._queue(calls)
         (measurements,) = self._readback.wait(self._batch)
         return [  # one that is not finite is measured again, to tell NaN from the infinities
             m if stats.is_finite(m) else stats.measure(stats.cells_of(c.output, c, self._batch))
             for c, m in zip(calls, measurements, strict=True)
         ]
 
+    def _queue(self, calls: list[Call]) -> None:
+        """Start to measure the sites and to copy their routing. The next wait brings both."""
+        self._readback.measure_calls(calls)
+        for call in calls if self._routing else ():
+            if call.site.name in self._routing:
+                self._keep_routing(call.site, call.output, self._readback.copy)
+
     def _release(self) -> None:
         held, self._held = self._held, []
-        self._readback.measure_calls(held)
+        self._queue(held)
         released = []
         for call in held:
             site, out, transfer = call.site, call.output, None
@@ -158,8 +174,8 @@ class Recorder(Summariser):
                 sent, arrived = (copy(HOST.empty(x.shape, x.dtype), x) for x in call.args)
                 transfer = replace(call, args=(sent, arrived), output=arrived)
             elif site.name in self._kept:
-                self._keep_value(site, self._batch.fresh(out, -2), self._readback.copy)
-            nbytes = self._batch.fresh(out, -2).nbytes
+                self._keep_value(site, self._fresh(site, out), self._readback.copy)
+            nbytes = self._fresh(site, out).nbytes
             released.append(_Released(site, call.backend, out.dtype, nbytes, call.span, transfer))
         self._released.append(released)
 
@@ -185,7 +201,7 @@ class Recorder(Summariser):
             return self._read([replace(call, output=value)])[0]
         # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
         if value.dtype in self._native and call.site.axes != "scores":
-            return stats.measure_natively(value, self._batch.idle)
+            return stats.measure_natively(value, stats.idle_at(call.site, self._batch))
         return stats.measure(stats.cells_of(value, call, self._batch))
 
     def _take(self, call: Call, measurement: stats.Measurement, hooked: bool) -> None:
@@ -218,7 +234,9 @@ class Recorder(Summariser):
     def _finish(self, call: Call, value: Tensor, measurement: stats.Measurement) -> None:
         site = call.site
         self.tracker.passed_on(call, value)
-        value = self._batch.fresh(value, -2)
+        if site.name in self._routing and call.unit.device.compute == HOST:
+            self._keep_routing(site, value, Tensor.copy_)
+        value = self._fresh(site, value)
         self._record(site, call.backend, value.dtype, call.seconds, value.nbytes, measurement)
         if site.name in self._kept:
             self._keep_value(site, value, Tensor.copy_)
@@ -232,7 +250,9 @@ class Recorder(Summariser):
         nbytes: int,
         measurement: stats.Measurement,
     ) -> None:
-        if repeated := self._batch.repeated:  # a trace has each token once, as it was first run
+        if site.axes == "state":
+            measurement = stats.at_last_token(measurement, self._step.ids.shape[1])
+        elif repeated := self._batch.repeated:  # a trace has each token once, as it was first run
             measurement = measurement[..., repeated:].copy()
         if site.part_of is None:
             record = SiteRecord(site, backend, dtype_name(dtype), seconds, nbytes, measurement)
@@ -243,6 +263,16 @@ class Recorder(Summariser):
     ) -> None:
         room = self._arena.take(value.numel(), value.dtype)
         self._values[site.name] = copy(room.view(value.shape), value)
+
+    def _keep_routing(
+        self, site: Site, value: Tensor, copy: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        value = self._fresh(site, value)
+        self._routed[site.name] = copy(HOST.empty(value.shape, value.dtype), value)
+
+    def _fresh(self, site: Site, value: Tensor) -> Tensor:
+        """Without the tokens that an earlier step has run already."""
+        return value if site.axes == "state" else self._batch.fresh(value, -2)
 
 
 def _is_ours(unit: UnitProgram) -> bool:

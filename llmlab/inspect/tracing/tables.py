@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+import numpy as np
 import pandas as pd
 
 from llmlab.inspect.records.record import StepRecord, UnitBytes
@@ -24,6 +25,21 @@ def stats_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=columns.split()).astype({"block": "Int64"})
     return _mark_simulated(table, steps, "device")
+
+
+def routing_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
+    numbers, weights, first_token = [np.empty((5, 0), np.int64)], [np.empty(0, np.float32)], 0
+    for index, step in enumerate(steps):
+        counted = np.ones(step.ids.shape, bool) if step.idle is None else ~step.idle.numpy()
+        for block, route in step.routes.items():
+            cells = np.nonzero(np.broadcast_to(counted[..., None], route.experts.shape))
+            columns = index, cells[0], first_token + cells[1], block, route.experts[cells]
+            numbers.append(np.stack(np.broadcast_arrays(*columns)))
+            weights.append(route.weights[cells])
+        first_token += step.ids.shape[1]
+    table = pd.DataFrame(np.hstack(numbers).T, columns=["step", "row", "token", "block", "expert"])
+    table["weight"] = np.concatenate(weights)
+    return table.sort_values(["step", "row", "token"], kind="stable", ignore_index=True)
 
 
 def transfer_table(steps: Sequence[StepRecord]) -> pd.DataFrame:

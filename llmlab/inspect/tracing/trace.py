@@ -65,18 +65,20 @@ class Trace:
 
     def by_token(self, site: str) -> stats.TokenStats:
         """`absmax`, `rms`, `nan`, `posinf` and `neginf` at a site, each `[batch, tokens]`."""
-        name = self._site(site).name
-        parts = []
+        found, parts = self._site(site), []
         for step in self._record.steps:
-            if name in step.sites:
-                parts.append(step.sites[name].measurement)
-            else:
-                parts.append(np.zeros((6, *step.ids.shape), np.float32))
-                parts[-1][[stats.ABSMAX, stats.RMS]] = np.nan
+            parts.append(part := np.zeros((6, *step.ids.shape), np.float32))
+            part[[stats.ABSMAX, stats.RMS]] = np.nan
+            if record := step.sites.get(found.name):
+                tokens = slice(-1 if found.axes == "state" else 0, None)
+                part[..., tokens] = record.measurement[..., tokens]
         return stats.token_stats(np.concatenate(parts, axis=-1))
 
     def __getitem__(self, key: str | tuple[str, int]) -> Tensor:
-        """A kept site with all steps joined along the token axis, or `trace[site, step]`."""
+        """A kept site with all steps joined along the token axis, or `trace[site, step]`.
+
+        A recurrent state has one entry on that axis for each step, and not for each token.
+        """
         name, only = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
         site, steps = self._site(name), self._record.steps
         have = [index for index, step in enumerate(steps) if site.name in step.kept]
@@ -101,6 +103,16 @@ class Trace:
     def stats(self) -> "pd.DataFrame":
         """A row for each step and site."""
         return self._record.stats
+
+    @property
+    def routing(self) -> "pd.DataFrame":
+        """A row for each expert that a token chose: `step, row, token, block, expert, weight`.
+
+            run.routing.groupby(["block", "expert"]).size().nlargest(5)  # the hottest experts
+
+        Padding has no rows, and neither has a model without experts.
+        """
+        return self._record.routing
 
     @property
     def transfers(self) -> "pd.DataFrame":

@@ -77,6 +77,13 @@ class TraceRecord:
 
         return stats_table(self.steps)
 
+    @cached_property
+    def routing(self) -> "pd.DataFrame":
+        """A row for each token, block and chosen expert."""
+        from llmlab.inspect.tracing.tables import routing_table
+
+        return routing_table(self.steps)
+
     def to_code(self) -> str:
         """A script that loads the model as it was at step 0, and traces the same prompt."""
         first = self.steps[0].sites if self.complete else self.sites
@@ -134,7 +141,7 @@ class TraceRecord:
         """The model's name, and the dtypes and attention backends that ran."""
         firsts = [self.steps[index] for index in (0, *changed_at(self.steps))]
         attention = distinct(
-            str(r.backend) for s in firsts for r in s.sites.values() if r.site.local == "attn.z"
+            str(r.backend) for s in firsts for r in s.sites.values() if r.site.holds == "z"
         )
         title = f"{self.name}, {distinct(self.dtypes())}"
         return title + (f", {attention} attention" if attention else "")

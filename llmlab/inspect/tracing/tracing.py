@@ -102,9 +102,8 @@ class Tracing:
         engine = engine_of(model)
         if keep is not None and (not isinstance(keep, list | tuple) or keep):
             self._selection = Selection(keep, engine.program)
-            kept_bytes = keeping.check_room(
-                self._selection.resolve(engine.program), engine.program, *extent(run)
-            )
+            names, passes = self._selection.resolve(engine.program), max(run.max_new_tokens, 1)
+            kept_bytes = keeping.check_room(names, engine.program, *extent(run), passes)
         self._text = cache(token_text_of(model))
         self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
         self._recorder.between_units = between_units

@@ -16,7 +16,7 @@ from llmlab.models.model import Model
 from llmlab.models.planning.plan import place
 from llmlab.models.program.choices import choose_kernels
 from llmlab.models.program.program import Program
-from llmlab.models.program.settings import default_settings
+from llmlab.models.program.settings import default_settings, mixtures_of
 from llmlab.models.weights.store import WeightStore
 from llmlab.placement.plan import Plan
 
@@ -45,7 +45,7 @@ def load(
         raise LlmlabError(f"kernels is a backend or a mapping of op to backend, not {kernels!r}.")
     if isinstance(placement, Plan) and is_auto(dtype):
         dtype = placement.dtype
-    settings = default_settings(spec.n_blocks, config.dtype(dtype))
+    settings = default_settings(spec.n_blocks, config.dtype(dtype), mixtures_of(spec))
     for op, backend in [(None, kernels)] if isinstance(kernels, str) else kernels.items():
         settings = choose_kernels(settings, spec, backend, op, "*")
     automatic = is_auto(placement)

@@ -34,7 +34,7 @@ from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
-from llmlab.placement.placement import Placement, devices_of, simulated_of
+from llmlab.placement.placement import Placement, preferring, simulated_of
 from llmlab.placement.simulated import simulated_home
 from llmlab.placement.units import Selector, Unit, spans
 
@@ -152,7 +152,7 @@ class Model:
 
     @property
     def placement(self) -> Placement:
-        """The device of each unit."""
+        """The device of each unit, and of each block's experts: `placement["5.experts"]`."""
         return self.settings.placement
 
     @property
@@ -167,15 +167,17 @@ class Model:
                 f"apply takes Settings, not {settings!r:.80}. Get them from model.settings or "
                 "llmlab.Settings.from_json."
             )
-        devices = devices_of(settings.placement).values()
+        wanted = settings.placement
         self._engine.change(
-            lambda now: replace(settings, placement=Placement(devices, simulated_of(now.placement)))
+            lambda now: replace(settings, placement=preferring(wanted, simulated_of(now.placement)))
         )
 
     def place(self, spec: object) -> Move:
         """Move units: `model.place({"0-5": "cuda:0", "6-": "disk"})`. Units not named stay put.
 
-        `spec` is a device, `"auto"`, a plan, or a mapping of selector to device.
+        `spec` is a device, `"auto"`, a plan, or a mapping of selector to device. Experts follow
+        their block until they are placed themselves, as by `{"4-7.experts": "disk"}`, and again
+        after `{"*.experts": None}`.
         """
         engine = self._engine
         return engine.change(

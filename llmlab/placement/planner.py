@@ -24,6 +24,11 @@ class Need:
     streamed: int  # the weights that a pass fetches if they rest elsewhere
     largest: int  # of those, the most that the CPU handles at once
     tied: int = 0  # the part of `weights` that it shares with the first unit, given one memory
+    # A block's experts are fetched as they are chosen, so `streamed` and `largest` leave them out.
+    experts: int = 0  # the part of `weights` that they take
+    experts_working: int = 0  # on their device, if they compute apart from the block
+    experts_fetched: int = 0  # the most that one op fetches, if they rest elsewhere
+    experts_read: int = 0  # the RAM that reading one of them from disk takes
 
 
 @dataclass
@@ -37,13 +42,20 @@ class Usage:
         return self.weights + self.cache + self.working
 
 
-def usage(needs: Sequence[Need], devices: Sequence[Device]) -> dict[Memory | None, Usage]:
-    """What each memory holds when the first `len(devices)` units are on those devices."""
+def usage(
+    needs: Sequence[Need], devices: Sequence[Device], experts: Sequence[Device] | None = None
+) -> dict[Memory | None, Usage]:
+    """What each memory holds when the first `len(devices)` units are on those devices.
+
+    `experts` has the device of each unit's experts. By default it is the unit's own.
+    """
     used: dict[Memory | None, Usage] = defaultdict(Usage)
     uploads: dict[Memory, list[int]] = defaultdict(list)
-    staging = 0
-    for need, device in zip(needs, devices, strict=False):
-        used[device.home].weights += need.weights - need.tied * (device.home == devices[0].home)
+    fetched: dict[Memory, int] = defaultdict(int)
+    staging = reading = 0
+    for need, device, part in zip(needs, devices, experts or devices, strict=False):
+        shared = need.tied * (device.home == devices[0].home)
+        used[device.home].weights += need.weights - need.experts - shared
         compute = used[device.compute]
         compute.cache += need.cache
         compute.working = max(compute.working, need.working)
@@ -51,10 +63,21 @@ def usage(needs: Sequence[Need], devices: Sequence[Device]) -> dict[Memory | Non
             staging = max(staging, need.largest if device.compute == HOST else need.streamed)
             if device.compute != HOST:
                 uploads[device.compute].append(need.streamed)
+        if not need.experts:
+            continue
+        used[part.home].weights += need.experts
+        if part.compute != device.compute:
+            used[part.compute].working = max(used[part.compute].working, need.experts_working)
+        if part.streamed:
+            fetched[part.compute] = max(fetched[part.compute], need.experts_fetched)
+        if part.home is None:
+            reading = max(reading, need.experts_read)
+    for memory, n_bytes in fetched.items():
+        used[memory].working += n_bytes
     for memory, sizes in uploads.items():  # the unit that runs, and the next as it arrives
         used[memory].working += max(a + b for a, b in pairwise([0, *sizes]))
-    if staging:
-        used[HOST].working += staging
+    if staging or reading:
+        used[HOST].working += staging + reading
     return dict(used)
 
 

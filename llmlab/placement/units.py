@@ -46,6 +46,11 @@ def select(selector: object, n_blocks: int) -> list[Unit]:
             if first > last:
                 raise LlmlabError(f"The range {part!r} is empty. Did you mean '{last}-{first}'?")
             chosen.update(range(first, last + 1))
+        elif part.endswith(".experts"):
+            raise LlmlabError(
+                f"{part!r} names a part, and only `place` takes those. Experts share their block's "
+                f"dtype and kernel choices, so name the blocks: {part.removesuffix('.experts')!r}."
+            )
         else:
             guess = "-".join(re.findall(r"\d+", part))
             known = ["embed", "head", "*", *([guess] if guess and guess != part else [])]

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,12 +21,13 @@ from llmlab.models.forward.state import State, new_states
 from llmlab.models.program.events import Batch, Observer, RunAgain, Summariser
 from llmlab.models.program.hooks import Hook, Selection, hooks_by_site
 from llmlab.models.program.program import Program, UnitProgram
-from llmlab.models.program.settings import Settings
+from llmlab.models.program.settings import Settings, mixtures_of
 from llmlab.models.weights.feed import WeightFeed
 from llmlab.models.weights.residency import Residency
 from llmlab.models.weights.store import WeightStore
 from llmlab.models.weights.uploader import Uploader
 from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement.placement import with_mixtures
 from llmlab.placement.units import Unit, selector_for
 from llmlab.sizes import format_size
 
@@ -55,7 +56,7 @@ class Engine:
         self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._lock = threading.RLock()
         self._states: weakref.WeakKeyDictionary[State, Unit] = weakref.WeakKeyDictionary()
-        self._program = Program(spec, settings)
+        self._program = _program_for(spec, settings)
         self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
         self._uploader: Uploader | None = None  # made by the first pass after any change
         self._passes = 0  # more than one when a hook runs the model
@@ -184,7 +185,7 @@ class Engine:
         """Go to the settings that `update` makes of the current ones, all or nothing."""
         with self.locked():
             start, old = time.perf_counter(), self._program
-            new = Program(self.spec, update(old.settings))
+            new = _program_for(self.spec, update(old.settings))
             for hook in self.hooks:
                 try:
                     hook.selection.require(new)
@@ -243,3 +244,12 @@ class Engine:
         for listener in self.listeners:
             if (method := listener()) is not None:
                 method()
+
+
+def _program_for(spec: Spec, settings: Settings) -> Program:
+    """Settings that were made elsewhere may not know which of this model's blocks have experts."""
+    if len(settings.dtypes) == spec.n_blocks + 2:  # or `Program` refuses them
+        placement = with_mixtures(settings.placement, mixtures_of(spec))
+        if placement is not settings.placement:
+            settings = replace(settings, placement=placement)
+    return Program(spec, settings)

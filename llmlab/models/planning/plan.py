@@ -17,10 +17,16 @@ from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.planning.needs import unit_needs
 from llmlab.models.planning.request import PlanRequest
 from llmlab.models.planning.workload import Workload
-from llmlab.models.program.settings import Settings, default_settings
+from llmlab.models.program.settings import Settings, default_settings, mixtures_of
 from llmlab.placement import planner
 from llmlab.placement.memory import HOST, Memory
-from llmlab.placement.placement import Placement, devices_of, updated_placement
+from llmlab.placement.placement import (
+    Placement,
+    all_devices,
+    preferring,
+    updated_placement,
+    with_mixtures,
+)
 from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
 from llmlab.placement.planner import Budgets
 from llmlab.placement.simulated import SimulatedDevice
@@ -67,7 +73,7 @@ def plan(
     config = files.config()
     spec, layout = files.describe()
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
-    settings = default_settings(spec.n_blocks, chosen)
+    settings = default_settings(spec.n_blocks, chosen, mixtures_of(spec))
     workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
     modules, balance = files.modules(), flag("balance", balance)
 
@@ -100,9 +106,9 @@ def plan(
 def _given(where: object, workload: Workload, budgets: Budgets) -> Placement:
     """A user's split, on the devices of `budgets`. It must fit them."""
     simulated = [memory for memory in budgets if isinstance(memory, SimulatedDevice)]
-    devices = devices_of(updated_placement(workload.settings.placement, where, simulated)).values()
-    placement = Placement(devices, prefer=simulated)
-    for device in devices_of(placement).values():
+    given = updated_placement(workload.settings.placement, where, simulated)
+    placement = preferring(with_mixtures(given, mixtures_of(workload.spec)), simulated)
+    for device in all_devices(placement):
         if device.compute not in (HOST, *budgets):
             raise LlmlabError(f"placement uses {device.compute.label}. Give its size in memory.")
     if overflow := workload.overflow(placement, budgets):

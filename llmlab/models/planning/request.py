@@ -7,11 +7,11 @@ from functools import cached_property
 
 from llmlab.models.planning.workload import Arrangement, Workload
 from llmlab.placement.memory import Memory, memory_name
-from llmlab.placement.placement import Placement
+from llmlab.placement.placement import Placement, device_runs
 from llmlab.placement.plan import Plan
 from llmlab.placement.planner import Budgets
 from llmlab.placement.simulated import SimulatedDevice
-from llmlab.placement.units import Unit, runs
+from llmlab.placement.units import Unit
 from llmlab.sizes import size_unit
 
 
@@ -46,6 +46,9 @@ class PlanRequest:
     def to_code(self) -> str:
         workload, source = self.workload, _literal(self.name)
         revision = [f"revision={_literal(self.revision)}"] if self.revision else []
+        given = (
+            {units: d.name for units, d in device_runs(self.placement)} if self.placement else {}
+        )
         arguments = [
             source,
             "memory=memory",
@@ -54,7 +57,7 @@ class PlanRequest:
             f"batch={workload.batch}",
             f'attention="{"sdpa" if workload.fused else "eager"}"',
             *["balance=True"] * self.balance,
-            *([f"placement={_literal(dict(runs(self.placement)))}"] if self.placement else []),
+            *([f"placement={_literal(given)}"] if given else []),
             *revision,
         ]
         lines = [

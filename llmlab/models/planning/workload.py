@@ -13,7 +13,7 @@ from llmlab.models.program.lacks import Lack, first_lack
 from llmlab.models.program.settings import Settings
 from llmlab.placement import planner
 from llmlab.placement.memory import HOST, Memory, memory_label
-from llmlab.placement.placement import Placement, devices_of
+from llmlab.placement.placement import Placement, devices_of, experts_device
 from llmlab.placement.planner import Budgets, Need, Usage
 
 
@@ -37,7 +37,8 @@ class Workload:
         return unit_needs(spec, params, self.settings, self.context, self.batch, fused=self.fused)
 
     def usage(self, placement: Placement) -> dict[Memory | None, Usage]:
-        return planner.usage(self.needs, list(devices_of(placement).values()))
+        experts = [experts_device(placement, unit) for unit in placement]
+        return planner.usage(self.needs, list(devices_of(placement).values()), experts)
 
     def check_support(self, placement: Placement) -> None:
         """Raises if a device lacks a dtype or an op that its units need."""

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.program import Program, UnitProgram
-from llmlab.placement.memory import Moment, seconds_between
+from llmlab.placement.memory import Memory, Moment, seconds_between
 from llmlab.placement.units import Unit
 
 CHUNK = 2**20  # an observer works on this many values at a time; plans leave room for that
@@ -51,6 +51,11 @@ class Call:
     @property
     def seconds(self) -> float:
         return seconds_between(*self.span)
+
+    @property
+    def memory(self) -> Memory:
+        """That holds its tensors. Experts may compute on another device than their block."""
+        return self.unit.device_of(self.site).compute
 
     def with_all_keys(self) -> "Call":
         """The same call with a key for every token so far, as an unfused kernel gets it."""

@@ -17,12 +17,13 @@ from llmlab.kernels.conformance.checking import distrust
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.models.architecture.outline import Outline, outline_of, unit_sites
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.program.lacks import running_ops, unit_lack
+from llmlab.models.program.lacks import devices_running, running_ops, unit_lack
 from llmlab.models.program.settings import Settings
 from llmlab.placement.devices import Device
-from llmlab.placement.placement import devices_of
+from llmlab.placement.placement import devices_of, experts_device
 from llmlab.placement.units import Unit, describe_unit, selector_for
 
 
@@ -41,9 +42,21 @@ class UnitProgram:
     sites: dict[str, Site]  # by local name
     outline: Outline
     options: Mapping[str, Mapping[str, Any]]  # by local name: all that are known before a pass
+    experts_device: Device  # `device`, unless it has experts that were placed elsewhere
+    # For ops that run both in the block and, on another device, in its experts: the latter's.
+    experts_bindings: Mapping[str, Binding]
 
     def kernel(self, op: str) -> Kernel:
         return self.bindings[op].kernel if op in self.bindings else registry.FIXED[op]
+
+    def kernel_at(self, site: Site) -> Kernel:
+        if site.routed and site.op in self.experts_bindings:
+            return self.experts_bindings[site.op].kernel
+        return self.kernel(site.op or "")
+
+    def device_of(self, what: Site | Param) -> Device:
+        """Where a site is computed, or a parameter kept."""
+        return self.experts_device if what.routed else self.device
 
     @cached_property
     def last_site(self) -> Site:
@@ -88,7 +101,9 @@ class Program:
         for unit in settings.dtypes:
             previous = self.units[unit] = _bind_unit(spec, settings, unit, previous, known)
         self.sites = {s.name: s for unit in self.units.values() for s in unit.sites.values()}
-        self.reads_disk = any(unit.device.home is None for unit in self.units.values())
+        self.reads_disk = any(
+            None in (unit.device.home, unit.experts_device.home) for unit in self.units.values()
+        )
 
 
 def ops_of_unit(spec: Spec, unit: Unit) -> set[str]:
@@ -101,8 +116,11 @@ def kernel_refusal(spec: Spec, settings: Settings, unit: Unit, op: str) -> str |
     """Why the kernel chosen for an op could not run in a unit, whether or not the op runs now."""
     if settings.kernels[op][unit] == registry.AUTO:
         return None
-    devices_of(settings.placement)[unit].compute.check_present()
-    return binding if isinstance(binding := _bind(spec, settings, unit, op), str) else None
+    for device in devices_running(spec, settings, unit, op):
+        device.compute.check_present()
+        if isinstance(binding := _bind(spec, settings, unit, op, device), str):
+            return binding
+    return None
 
 
 def unrunnable(spec: Spec, settings: Settings) -> dict[tuple[str, Unit], str]:
@@ -125,33 +143,43 @@ def _bind_unit(
     known: registry.Known | None,
 ) -> UnitProgram:
     device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
-    device.compute.check_present()
+    experts = experts_device(settings.placement, unit) if outline_of(spec, unit).routed else device
+    for each in {device, experts}:
+        each.compute.check_present()
     transfer = previous is not None and (previous.device, previous.dtype) != (device, dtype)
 
-    def bind(op: str) -> Binding:
-        binding = _bind(spec, settings, unit, op, known)
+    def bind(op: str, where: Device = device) -> Binding:
+        binding = _bind(spec, settings, unit, op, where, known)
         if isinstance(binding, str):
-            raise _cannot_run(spec, settings, unit, op, binding)
+            raise _cannot_run(spec, settings, unit, op, where, binding)
         return binding
 
     fused = bool(outline_of(spec, unit).attended) and bind("attention").kernel.fused
     last = list(previous.sites.values())[-1].name if previous else None
     sites = unit_sites(spec, unit, last, transfer=transfer, fused=fused)
     running = {site.op for site in sites if not site.hidden}
-    if lack := unit_lack(settings, unit, previous.unit if previous else None, running):
+    if lack := unit_lack(spec, settings, unit, previous.unit if previous else None, running):
         raise lack.error
     for op in KERNEL_OPS.keys() - running:  # still refuse a backend that does not exist
         registry.candidates(op, settings.kernels[op][unit])
-    bindings = {op: bind(op) for op in KERNEL_OPS if op in running}
+    places = {op: devices_running(spec, settings, unit, op) for op in KERNEL_OPS if op in running}
+    bindings = {op: bind(op, where[0]) for op, where in places.items()}
+    apart = {op: bind(op, where[1]) for op, where in places.items() if where[1:]}
     outline, by_name = outline_of(spec, unit), {site.local: site for site in sites}
-    return UnitProgram(unit, device, dtype, bindings, by_name, outline, _options(outline, dtype))
+    options = _options(outline, dtype)
+    return UnitProgram(unit, device, dtype, bindings, by_name, outline, options, experts, apart)
 
 
 def _bind(
-    spec: Spec, settings: Settings, unit: Unit, op: str, known: registry.Known | None = None
+    spec: Spec,
+    settings: Settings,
+    unit: Unit,
+    op: str,
+    device: Device,
+    known: registry.Known | None = None,
 ) -> Binding | str:
     """The kernel for an op, or why the choice has none that can run."""
-    device, dtype = devices_of(settings.placement)[unit], DTYPES[settings.dtypes[unit]]
+    dtype = DTYPES[settings.dtypes[unit]]
     choice, needed = settings.kernels[op][unit], _needed(outline_of(spec, unit), op, dtype)
     passed_over: list[str] = []
     for kernel in registry.candidates(op, choice, known):
@@ -162,14 +190,16 @@ def _bind(
     return "; ".join(passed_over)
 
 
-def _cannot_run(spec: Spec, settings: Settings, unit: Unit, op: str, why: str) -> UnsupportedError:
+def _cannot_run(
+    spec: Spec, settings: Settings, unit: Unit, op: str, device: Device, why: str
+) -> UnsupportedError:
     """Settings change all or nothing, so the call that it suggests covers every such place."""
     places = [(op, unit), *unrunnable(spec, settings)]
     blocks = selector_for(u for u in settings.dtypes if any(u == each for _, each in places))
     which = f' op="{op}",' if all(each == op for each, _ in places) else ""
     return UnsupportedError(
         f"Cannot run {op} for {describe_unit(unit)} in {settings.dtypes[unit]} on "
-        f"{devices_of(settings.placement)[unit].label}: {why}. Choose another kernel there, such "
+        f"{device.label}: {why}. Choose another kernel there, such "
         f'as with use_kernels("auto",{which} blocks="{blocks}").',
         op,
         why,

@@ -1,8 +1,9 @@
 """Placement, dtypes and kernel choices, as one immutable value."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -14,16 +15,38 @@ from llmlab.errors import LlmlabError, unknown, whole_number
 from llmlab.kernels import registry
 from llmlab.kernels.ops import KERNEL_OPS, check_op
 from llmlab.models.architecture.config import MOST_BLOCKS
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.files import parse_json
 from llmlab.placement.devices import CPU, parse_device
-from llmlab.placement.placement import Placement, simulated_of, updated_placement
+from llmlab.placement.placement import (
+    Placement,
+    device_runs,
+    experts_of,
+    simulated_of,
+    updated_placement,
+)
 from llmlab.placement.simulated import SimulatedDevice
-from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, select
+from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, select, selector_for
 
 V = TypeVar("V")
 
-_FORMAT, _VERSION = "llmlab-settings", 1
-_KEYS = ("format", "version", "blocks", "placement", "dtypes", "kernels", "simulated")
+# Version 2 adds experts, and the ops that are not in `_FIRST_OPS`. Settings that need neither are
+# written as version 1, which every release reads.
+_FORMAT, _VERSION = "llmlab-settings", 2
+_KEYS = ("format", "version", "blocks", "experts", "placement", "dtypes", "kernels", "simulated")
+_FIRST_OPS = frozenset(
+    {
+        "linear",
+        "rms_norm",
+        "layer_norm",
+        "rope",
+        "attention",
+        "softmax",
+        "activation",
+        "add",
+        "copy",
+    }
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,13 +85,20 @@ class Settings:
 
     def to_json(self) -> str:
         """Text for `from_json`, with a format version."""
+        mixtures = selector_for(experts_of(self.placement))
+        kernels = {
+            op: dict(runs(choices))
+            for op, choices in self.kernels.items()
+            if op in _FIRST_OPS or set(choices.values()) != {registry.AUTO}
+        }
         document = {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": _VERSION if mixtures or kernels.keys() - _FIRST_OPS else 1,
             "blocks": len(self.dtypes) - 2,
-            "placement": dict(runs(self.placement)),
+            **({"experts": mixtures} if mixtures else {}),
+            "placement": {selector: d.name for selector, d in device_runs(self.placement)},
             "dtypes": dict(runs(self.dtypes)),
-            "kernels": {op: dict(runs(choices)) for op, choices in self.kernels.items()},
+            "kernels": kernels,
             "simulated": {
                 device.name: {"memory": device.memory, "lacks": device.lacks}
                 for device in simulated_of(self.placement)
@@ -110,23 +140,31 @@ class Settings:
             )
             for name, info in _object("simulated", document.get("simulated", {})).items()
         ]
-        devices = by_unit(
-            "placement", document.get("placement"), lambda d: parse_device(d, simulated)
-        )
+        places = _object("placement", document.get("placement"))
+        parts = {selector: places.pop(selector) for selector in list(places) if "." in selector}
+        devices = by_unit("placement", places, lambda d: parse_device(d, simulated))
+        mixtures = select(document["experts"], n_blocks) if "experts" in document else []
+        experts = {block: None for block in mixtures if isinstance(block, int)}
+        placement = updated_placement(Placement(devices, experts=experts), parts, simulated)
         dtypes = by_unit("dtypes", document.get("dtypes"), parse_dtype)
         choices = {check_op(op): c for op, c in _object("kernels", document.get("kernels")).items()}
         kernels = {
             op: UnitMap(by_unit(op, choices.get(op, {"*": "auto"}), str)) for op in KERNEL_OPS
         }
-        return Settings(
-            Placement(devices), UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels)
-        )
+        return Settings(placement, UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels))
+
+    @cached_property
+    def _choices(self) -> tuple[object, ...]:
+        """What equality goes by. Which blocks have experts is the model's, and no choice."""
+        rows = self.placement, self.placement.parts, self.dtypes, *self.kernels.values()
+        simulated = frozenset(map(repr, simulated_of(self.placement)))
+        return simulated, *(tuple(row.items()) for row in rows)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Settings) and self.to_json() == other.to_json())
+        return self is other or (isinstance(other, Settings) and self._choices == other._choices)
 
     def __hash__(self) -> int:
-        return hash(self.to_json())
+        return hash(self._choices)
 
     def __reduce__(self) -> tuple[Callable[[str], "Settings"], tuple[str]]:
         return Settings.from_json, (self.to_json(),)
@@ -141,11 +179,17 @@ def steps_changed(by_step: Iterable[Settings]) -> list[int]:
     return [step for step, (a, b) in enumerate(pairwise(by_step), 1) if a != b]
 
 
-def default_settings(n_blocks: int, dtype: torch.dtype) -> Settings:
-    """All on the CPU, with automatic kernels."""
+def default_settings(n_blocks: int, dtype: torch.dtype, mixtures: Collection[int] = ()) -> Settings:
+    """All on the CPU, with automatic kernels. `mixtures` are the blocks that have experts."""
     n_units = n_blocks + 2
     kernels = MappingProxyType(dict.fromkeys(KERNEL_OPS, UnitMap([registry.AUTO] * n_units)))
-    return Settings(Placement([CPU] * n_units), UnitMap([dtype_name(dtype)] * n_units), kernels)
+    placement = Placement([CPU] * n_units, experts=dict.fromkeys(mixtures))
+    return Settings(placement, UnitMap([dtype_name(dtype)] * n_units), kernels)
+
+
+def mixtures_of(spec: Spec) -> list[int]:
+    """The blocks that have experts."""
+    return [index for index, block in enumerate(spec.blocks) if block.experts]
 
 
 def _set(values: UnitMap[str], selector: Selector, value: str) -> UnitMap[str]:

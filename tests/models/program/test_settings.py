@@ -104,7 +104,7 @@ def test_version_1_settings_open(model, text):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"format": "other"}, "not llmlab settings"),
         ({"dtype": {}}, "Did you mean 'dtypes'"),
         ({"dtypes": {"0-3": "float16"}}, "nothing for unit 'embed'"),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from llmlab.dtypes import is_auto, parse_dtype
 from llmlab.errors import LlmlabError
 from llmlab.inspect.auditing import weights
-from llmlab.inspect.auditing.problems import WeightProblem, problems
+from llmlab.inspect.auditing.problems import WeightProblem, empty_experts, problems
 from llmlab.inspect.auditing.result import Audit
 from llmlab.inspect.watching import masks
 from llmlab.inspect.watching.tensors import bounds, real
@@ -47,6 +47,7 @@ def audit(
             if weight.read and (tensor := weight.read()).numel():
                 check = _of_buffer if weight.is_buffer else problems
                 found += check(name, tensor, chosen or weight.dtypes)
+                found += empty_experts(name, tensor) if weight.is_stack else ()
     found.sort(key=lambda p: p.problem == "all zero")  # those can be meant
     # A buffer of integers, such as position ids, holds nothing to judge.
     unread = tuple(name for name, w in tensors.items() if not w.read and not w.is_buffer)

@@ -26,10 +26,12 @@ class WeightProblem:
     value: float
     dtype: str | None  # the dtype that cannot hold them, if the stored values are sound
     share: float | None = None  # of the values that underflow
+    expert: int | None = None  # if the problem is with one matrix of a stack
 
     def __repr__(self) -> str:
         if self.problem == "all zero":
-            return f"{self.name} is all zero" + (f" in {self.dtype}" if self.dtype else "")
+            what = self.name if self.expert is None else f"expert {self.expert} of {self.name}"
+            return f"{what} is all zero" + (f" in {self.dtype}" if self.dtype else "")
         if self.share is not None:
             share = f"{self.name}: {math.floor(1000 * self.share) / 10:g}% of its values"
             if self.dtype is None:
@@ -74,6 +76,15 @@ def problems(name: str, tensor: Tensor, dtypes: Collection[torch.dtype]) -> Iter
             yield WeightProblem(name, "all zero", tensor.numel(), origin, value, dtype_name(dtype))
         elif problem := underflow(name, tensor, dtype):
             yield problem
+
+
+def empty_experts(name: str, stack: Tensor) -> Iterator[WeightProblem]:
+    """The experts whose matrix is all zero, in a stack that is not."""
+    filled = [bool(matrix.any()) for matrix in stack]
+    for expert in range(len(stack)) if any(filled) else ():
+        if not filled[expert]:
+            size = stack[expert].numel()
+            yield WeightProblem(name, "all zero", size, (expert, 0, 0), 0.0, None, expert=expert)
 
 
 _Cells = tuple[int, tuple[int, ...], float]  # how many, then the first one's index and value

@@ -13,6 +13,7 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import CheckpointError
 from llmlab.inspect.watching.tensors import FLOATS, local
 from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.param import Params
 from llmlab.models.checkpoint.folder import CONFIG, Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.checkpoint.gguf.parts import open_parts
@@ -34,6 +35,7 @@ class Weight(NamedTuple):
     read: Callable[[], Tensor] | None  # None if it holds no floating-point values that can be read
     dtypes: Collection[torch.dtype]  # that it is used in; a tied tensor may be used in two
     is_buffer: bool = False  # so it may be a mask, or zero
+    is_stack: bool = False  # of experts' matrices
 
 
 Weights = tuple[str, dict[str, Weight]]  # a title, then the tensors by name
@@ -48,7 +50,16 @@ def of_model(model: Model) -> Weights:
                 dtypes.setdefault(name, {})[param.dtype_in(DTYPES[model.settings.dtypes[unit]])] = (
                     None
                 )
-    return model.name, {name: Weight(partial(store.read, name), dtypes[name]) for name in dtypes}
+    stacks = _stacks(store.params)
+    return model.name, {
+        name: Weight(partial(store.read, name), dtypes[name], is_stack=name in stacks)
+        for name in dtypes
+    }
+
+
+def _stacks(params: Params) -> set[str]:
+    every = (param for unit in params.values() for param in unit.values())
+    return {param.name for param in every if param.routed and len(param.stored_shape) == 3}
 
 
 def of_module(module: nn.Module) -> Weights:
@@ -71,6 +82,7 @@ def of_checkpoint(source: object, *, find_dtype: bool) -> Weights:
     """Whatever its family. With `find_dtype`, each tensor is used in the config's dtype."""
     opened = open_source(source, gguf=_AnyGguf)
     dtypes: tuple[torch.dtype, ...] = ()
+    stacks: set[str] = set()
     if isinstance(opened, _AnyGguf):
         files = opened.tensors()
     else:
@@ -81,25 +93,27 @@ def of_checkpoint(source: object, *, find_dtype: bool) -> Weights:
         if find_dtype and (config.values.get("dtype") or config.values.get("torch_dtype")):
             dtypes = (config.dtype("auto"),)
         files = open_files(opened, config, opened.weights_file, runnable=False)
-        _check_complete(opened, files)
+        stacks = _stacks(_matched(opened, files))
     return opened.name, {
         name: Weight(
             _reader(file, name),
             dtypes,
             name.endswith(_BUFFERS),
+            name in stacks,
         )
         for name, file in files.items()
     }
 
 
-def _check_complete(source: Source, files: Mapping[str, TensorFile]) -> None:
+def _matched(source: Source, files: Mapping[str, TensorFile]) -> Params:
     """Where llmlab knows the family, a missing or misshapen tensor is an error, as in `load`."""
     try:
         spec, layout = source.describe()
     except CheckpointError:
-        return
+        return {}
     if all(file.entries[name].dtype or name.endswith(_BUFFERS) for name, file in files.items()):
-        match(files, spec, layout, source.name, source.mismatch_advice)
+        return match(files, spec, layout, source.name, source.mismatch_advice)
+    return {}
 
 
 def _reader(file: TensorFile, name: str) -> Callable[[], Tensor] | None:

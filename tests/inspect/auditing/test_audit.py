@@ -167,3 +167,24 @@ def test_published_checkpoints_raise_no_alarm(name):
     result = llmlab.audit(name, dtype="float16")
     assert (result.problems, result.unread) == ((), ())
     assert result.tensors > 100
+
+
+def test_it_reads_each_experts_tensor_and_knows_which_stay_in_float32():
+    model = tiny("deepseek_v3", dtype="float16")
+    assert not llmlab.audit(model).problems
+    down, router = (
+        "model.layers.2.mlp.experts.11.down_proj.weight",
+        "model.layers.2.mlp.gate.weight",
+    )
+    for name in (down, router):
+        edit_weight(model, name, (1, 2), 1e6)
+    found = [(each.name, each.problem, each.index) for each in llmlab.audit(model).problems]
+    assert found == [(down, "out of range", (1, 2))]
+
+
+def test_an_empty_expert_is_found_within_a_stack():
+    model, name = tiny("granitemoe"), "model.layers.1.block_sparse_moe.output_linear.weight"
+    with editing_tensors(model.path) as tensors:
+        tensors[name][5] = 0
+    for source in (model.path, llmlab.load(model.path)):
+        assert list(map(str, llmlab.audit(source).problems)) == [f"expert 5 of {name} is all zero"]

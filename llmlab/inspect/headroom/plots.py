@@ -24,11 +24,13 @@ def headroom_plot(
     """`used` is by site, in execution order, and `masked` by block."""
     points: dict[str, list[tuple[int, float]]] = {}
     last = -1
+    # Sites that stay in float32 lie some thirty powers of ten lower, and would squash the rest.
+    floor = 1e-15 * max(used.values())
     for site, share in used.items():
         match = re.fullmatch(r"blocks\.(\d+)\.(.+)", site)
         last = int(match[1]) if match else last
         depth = last if match or last < 0 else last + 1
-        if share > 0:
+        if share > floor:
             points.setdefault(match[2] if match else site, []).append((depth, share))
     # The residual stream has three sites in a block, which would draw one line three times.
     kinds = [kind for kind in points if kind not in ("resid_pre", "resid_mid")]

@@ -91,8 +91,9 @@ def _values(zoom: ZoomRecord, name: str, head: int) -> Figure:
         axes.set(xlabel=f"key {axes.get_xlabel()}", ylabel=f"query {axes.get_ylabel()}")
     else:
         site = summary.site
-        parts = "chosen experts" if site.routed else "heads"
-        by_head = f", in {site.heads} {parts} of {site.width:,}" if site.heads > 1 else ""
+        by_head = f", in {site.heads} heads of {site.width:,}" if site.heads > 1 else ""
+        if site.routed:
+            by_head = f", {site.width:,} for each of the token's {site.heads} experts"
         if site.axes == "state":
             axes.set_ylabel("the state after each pass, at its last token")
         if site.routed and zoom.chosen is not None:

@@ -33,7 +33,7 @@ def test_an_experts_site_names_the_experts_of_each_token():
     assert np.array_equal(zoom_record(zoom).chosen, chosen)
     figure = zoom.plot("values", site="moe.post")
     assert [int(text.get_text()) for text in figure.axes[0].texts] == chosen.flatten().tolist()
-    assert "in 3 chosen experts of 40" in texts(figure)
+    assert "40 for each of the token's 3 experts" in texts(figure)
 
 
 def test_a_state_is_shown_at_the_last_token_of_each_pass():

@@ -19,7 +19,7 @@ from llmlab.models.architecture.layout import parameters
 from llmlab.models.architecture.outline import outline_of
 from llmlab.models.load import load
 from llmlab.models.model import Model, internals_of
-from llmlab.models.tiny_configs import ALIASES, CONFIGS
+from llmlab.models.tiny_configs import ALIASES, CONFIGS, unread_tensors
 
 _EOS = 256  # after the 256 bytes
 _SHARED = {"vocab_size": _EOS + 1, "bos_token_id": _EOS, "eos_token_id": _EOS, "dtype": "float32"}
@@ -81,6 +81,8 @@ def write_checkpoint(folder: Path, config: dict[str, Any], seed: int) -> None:
                     tensors[name] = mean - node.options.get("offset", 0.0) + spread * noise
                 else:
                     tensors[name] = noise * param.shape[-1] ** -0.5
+    for name, shape in unread_tensors(config).items():
+        tensors[name] = 0.1 * torch.randn(shape, generator=generator, dtype=torch.float32)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _byte_tokenizer().save(str(folder / "tokenizer.json"))

@@ -301,3 +301,22 @@ ALIASES = {
     "qwen3_vl_moe": "qwen3_moe",
     "mistral3": "ministral3",
 }
+
+
+def unread_tensors(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the tensors that llmlab skips, and that other engines need: an indexer's."""
+    if "index_n_heads" not in config:
+        return {}
+    heads, width, d_model = config["index_n_heads"], config["index_head_dim"], config["hidden_size"]
+    shapes = {
+        "wq_b.weight": (heads * width, config["q_lora_rank"]),
+        "wk.weight": (width, d_model),
+        "k_norm.weight": (width,),
+        "k_norm.bias": (width,),
+        "weights_proj.weight": (heads, d_model),
+    }
+    return {
+        f"model.layers.{block}.self_attn.indexer.{name}": shape
+        for block in range(config["num_hidden_layers"])
+        for name, shape in shapes.items()
+    }

@@ -5,12 +5,14 @@ import copy
 import torch
 import transformers
 
+import llmlab
+from llmlab.models.model import engine_of
 from tests.support import assert_logits_match
 
 
 def reference(source, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype, attn_implementation="eager"
+        source, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).requires_grad_(False)
 
 
@@ -37,3 +39,37 @@ def save_random(folder, model_type, options):
         is_norm = parameter.ndim == 1 and name.endswith("weight")
         parameter.normal_(1.0 if is_norm and "gemma" not in model_type else 0.0, 0.15)
     made.save_pretrained(folder, max_shard_size="100KB")
+
+
+def build_random(model_type, options, auto=transformers.AutoModelForCausalLM):
+    """With random buffers too: fresh biases are 0 and fresh gains 1, which hides bugs."""
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
+    torch.manual_seed(0)
+    made = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    adds_one = model_type.startswith(("qwen3_5", "qwen3_next"))  # to a norm's weight
+    for name, tensor in made.state_dict().items():
+        if name.endswith(("A_log", "dt_bias")):  # so that a state outlasts a scan's chunk
+            tensor.normal_(-1.5, 0.8)
+        elif tensor.ndim > 1 or "bias" in name:
+            tensor.normal_(0, 0.4 if "conv" in name and tensor.ndim == 3 else 0.15)
+        else:
+            tensor.normal_(0 if adds_one and "linear_attn" not in name else 1, 0.15)
+    return made.eval().requires_grad_(False)
+
+
+def check_steps_against(oracle, model, ids, n_new, backends=("eager", "sdpa", "numba")):
+    """The logits of a prompt and of cached steps, against the oracle's for the whole sequence."""
+    attentions = engine_of(model).spec.attentions
+    known = {}
+    for backend in backends:
+        if backend == "sdpa" and any(each.sinks or each.softcap for each in attentions):
+            continue
+        model.use_kernels(backend)
+        assert set(model.kernels["attention"]) & {"eager", "sdpa", "numba"} == {backend}
+        run = llmlab.trace(model, ids, max_new_tokens=n_new, keep="logits", stop_at_eos=False)
+        new = torch.tensor(run.token_ids).view(len(ids), n_new)
+        key = str(new.tolist())
+        if key not in known:
+            known[key] = oracle(torch.cat([ids, new[:, :-1]], 1), use_cache=False).logits
+        assert_logits_match(run["logits"], known[key])
+        assert torch.equal(new, known[key][:, -n_new:].argmax(-1))

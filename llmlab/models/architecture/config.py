@@ -91,10 +91,12 @@ class Config:
         return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default=default)]
 
     def dtype(self, asked: object) -> torch.dtype:
-        """The dtype that was asked for; for `"auto"` the config's, else float32."""
+        """The one asked for; for `"auto"` the config's or its text model's, else float32."""
         if not is_auto(asked):
             return parse_dtype(asked)
         key = "dtype" if self.values.get("dtype") is not None else "torch_dtype"
+        if self.values.get(key) is None and isinstance(self.values.get("text_config"), dict):
+            return self.section("text_config").dtype(asked)
         try:
             return parse_dtype(self.values.get(key) or "float32")
         except LlmlabError:

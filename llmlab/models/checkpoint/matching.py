@@ -95,6 +95,11 @@ def _wrapper(names: Iterable[str]) -> str:
 def _as_saved(layout: Layout, names: Collection[str], wrapper: str) -> Layout:
     """The layout, with the prefixes and the head's name that this checkpoint uses."""
     layout = layout.as_stored(names)
+    # transformers can save a text model with a multimodal model's prefix, and the other way round.
+    for prefix in (layout.prefix, "model.language_model.", "model."):
+        if f"{prefix}{layout.outer['ln_final']}.weight" in names:
+            layout = replace(layout, prefix=prefix)
+            break
     if f"{layout.head}.weight" not in names and "lm_head.weight" in names:
         layout = replace(layout, head="lm_head")  # its name in every family's state_dict()
     return replace(layout, prefix=wrapper + layout.prefix, head=wrapper + layout.head)

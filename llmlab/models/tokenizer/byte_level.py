@@ -29,6 +29,9 @@ def words(numbers: str) -> str:
 GPT2 = Splitting((GPT2_WORDS,))
 NEOX = Splitting((GPT2_WORDS,), nfc=True)
 QWEN2 = Splitting((words(r"\p{N}"),), nfc=True)
+# Qwen3.5 keeps a combining mark in the word of its letter.
+_MARKED = QWEN2.patterns[0].replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")
+QWEN3_5 = Splitting((_MARKED,), nfc=True)
 
 
 def pairs(merges: Iterable[str], ids: Mapping[str, int], origin: str) -> list[tuple[str, str]]:

@@ -15,6 +15,9 @@ class Files(Protocol):
     name: str  # what to call the checkpoint in a message
     unreachable: bool  # the hub did not answer, so a file that is not found may still exist
 
+    def listing(self) -> set[str]:
+        """The names of the files."""
+
     def find(self, file: str) -> Path | None:
         """The local path of the file with this name, or `None` if there is none."""
 

@@ -12,18 +12,26 @@ from llmlab.models.tokenizer.files import Files, read_ids
 CONFIG = "tokenizer_config.json"
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _CLASSES = {
     **dict.fromkeys(("gpt2", "gptj"), "GPT2"),
-    **dict.fromkeys(("gpt_neox", "mpt"), "GPTNeoX"),
-    **dict.fromkeys(("qwen2", "qwen3"), "Qwen2"),
+    **dict.fromkeys(("gpt_neox", "mpt", "olmoe"), "GPTNeoX"),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "Qwen2"),
+    **dict.fromkeys(_QWEN3_5, "Qwen3_5"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
 }
+_MISNAMED = ("qwen2", *_QWEN3_5)  # their checkpoints name wrong classes
+# These name LlamaTokenizer, but transformers gives them the generic class.
+_NOT_LLAMA = ("mistral", "mixtral", "mistral3", "ministral3", "phi3")
 _END = "<|endoftext|>"
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END)
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END)
 _DEFAULT_TOKENS = {
     "GPT2": _GPT2_TOKENS,
     "GPTNeoX": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
-    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END),
+    "Qwen2": _QWEN_TOKENS,
+    "Qwen3_5": _QWEN_TOKENS,
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
@@ -88,12 +96,11 @@ def read_options(source: Files, model: Config) -> Options:
 def _kind(config: Config, model: Config) -> str:
     model_type = str(model.values.get("model_type"))
     declared = config.values.get("tokenizer_class") or model.values.get("tokenizer_class")
-    if declared is None or model_type == "qwen2":  # Qwen 2's derivatives name wrong classes
+    if declared is None or model_type in _MISNAMED:
         return _CLASSES.get(model_type, "")
     kind = str(declared).removesuffix("Fast").removesuffix("Tokenizer")
     generic = kind in ("PreTrained", "TokenizersBackend")
-    # Mistral and Phi-3 name LlamaTokenizer, but transformers gives them the generic class.
-    return "" if generic or (kind == "Llama" and model_type in ("mistral", "phi3")) else kind
+    return "" if generic or (kind == "Llama" and model_type in _NOT_LLAMA) else kind
 
 
 def _token(config: Config, key: str, value: object, *, special: bool) -> AddedToken:

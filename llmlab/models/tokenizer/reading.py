@@ -23,7 +23,9 @@ _SPLITTINGS = {
     **dict.fromkeys(("", "GPT2", "CodeGen"), byte_level.GPT2),
     "GPTNeoX": byte_level.NEOX,
     "Qwen2": byte_level.QWEN2,
+    "Qwen3_5": byte_level.QWEN3_5,
 }
+_UNREAD = ("tiktoken.model", "tekken.json")  # Kimi's vocabulary, and Mistral's own format
 
 
 def read_tokenizer(source: Files, config: Config) -> Tokenizer | None:
@@ -37,6 +39,12 @@ def read_tokenizer(source: Files, config: Config) -> Tokenizer | None:
                 f"The hub cannot be reached, and no tokenizer of {source.name} has been "
                 "downloaded. The model takes only ids, and may miss end-of-text ids from "
                 "generation_config.json."
+            )
+        elif unread := [name for name in _UNREAD if name in source.listing()]:
+            _warn(
+                f"{source.name} has its vocabulary only as {unread[0]}, which llmlab does not "
+                "read. The model takes only ids: make them with the checkpoint's own tokenizer, "
+                "or put a tokenizer.json beside the weights."
             )
         return None
     options = read_options(source, config)
@@ -91,7 +99,7 @@ def _from_json(path: Path, options: Options) -> tokenizers.Tokenizer:
     wanted = options.stated("add_prefix_space")
     if options.kind == "Llama" and (prefixed := _plain_prefix(inner)) is not None:
         pieces.set_spaces(inner, _llama_prefix(options, prefixed if wanted is None else wanted))
-    elif options.kind in ("GPT2", "GPTNeoX", "Qwen2") and wanted is not None:
+    elif options.kind in ("GPT2", "GPTNeoX", "Qwen2", "Qwen3_5") and wanted is not None:
         split: Any = inner.pre_tokenizer  # the stubs do not know that a Sequence is iterable
         several = isinstance(split, pre_tokenizers.Sequence)
         for step in split if several else [split]:

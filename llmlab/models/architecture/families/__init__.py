@@ -108,22 +108,39 @@ FAMILIES: dict[str, Describe] = {
 }
 # These were published with their code, and that code is what their files here follow.
 _PUBLISHED_WITH_CODE = ("phi3", "falcon", "RefinedWeb", "RefinedWebModel", "mpt")
+# So were these. Other models borrow their model_type, so the class must be the makers' own.
+_MAKERS_CODE = {
+    "deepseek_v2": "modeling_deepseek.DeepseekV2",
+    "deepseek_v3": "modeling_deepseek.DeepseekV3",
+    "kimi_k2": "modeling_deepseek.DeepseekV3",
+    "kimi_k25": "modeling_kimi_k25.KimiK25",
+    "minimax_m2": "modeling_minimax_m2.MiniMaxM2",
+    "nemotron_h": "modeling_nemotron_h.NemotronH",
+}
+_SEVERAL_STREAMS = ("deepseek_v4", "qwen4", "glm5_next")  # how their model_types start
+
+
+def family_of(config: Config) -> Describe:
+    model_type = config.values.get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    if str(model_type).startswith(_SEVERAL_STREAMS) or "hc_mult" in config.values:
+        raise config.error(
+            "model_type",
+            "is not implemented: this model has several residual streams, and llmlab's decoder "
+            f"has one. Load it yourself: {common.OTHER_TOOLS}",
+        )
+    raise config.error(
+        "model_type",
+        f"is not implemented. llmlab has: {', '.join(sorted(FAMILIES))}. It never runs a "
+        f"checkpoint's own code. Load any other model yourself: {common.OTHER_TOOLS}",
+    )
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
-    model_type = config.values.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise config.error(
-            "model_type",
-            f"is not implemented. llmlab has: {', '.join(FAMILIES)}. It never runs a checkpoint's "
-            "own code. Load any other model yourself: llmlab.diff(module, reference, inputs) finds "
-            "where two versions of it differ, and llmlab.watch finds a NaN",
-        )
-    config.only("quantization_config")
-    config.only("add_cross_attention", False)
-    if config.values.get("is_causal") is False:
-        raise config.error("is_causal", common.NOT_CAUSAL)
-    spec, layout = FAMILIES[model_type](config)
+    family = family_of(config)
+    common.check_is_causal_decoder(config)
+    spec, layout = family(config)
     for attention in spec.attentions:
         problem = "the KV heads must divide the attention heads"
         config.quotient(attention.n_heads, attention.n_kv_heads, problem)
@@ -132,8 +149,10 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 
 def foreign_code(config: Config) -> str | None:
     """The class that a checkpoint wants to be run by, if that may differ from its family's."""
-    classes = config.values.get("auto_map")
-    if not isinstance(classes, dict) or config.values.get("model_type") in _PUBLISHED_WITH_CODE:
+    classes, model_type = config.values.get("auto_map"), str(config.values.get("model_type"))
+    if not isinstance(classes, dict) or model_type in _PUBLISHED_WITH_CODE:
         return None
     named = classes.get("AutoModelForCausalLM") or classes.get("AutoModel")
-    return str(named) if named else None
+    endings = ("Model", "ForCausalLM", "ForConditionalGeneration")
+    own = [_MAKERS_CODE[model_type] + end for end in endings] if model_type in _MAKERS_CODE else []
+    return str(named) if named and str(named).rpartition("--")[2] not in own else None

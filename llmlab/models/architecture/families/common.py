@@ -7,13 +7,17 @@ from llmlab.models.architecture.config import MOST_BLOCKS, Config
 from llmlab.models.architecture.spec import Attention, Block, Spec
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-NOT_CAUSAL = (
-    "lets tokens see later ones, and llmlab runs only causal decoders. Load this model yourself: "
+OTHER_TOOLS = (
     "llmlab.diff(module, reference, inputs) finds where two versions of it differ, and "
     "llmlab.watch finds a NaN"
 )
+NOT_CAUSAL = (
+    "lets tokens see later ones, and llmlab runs only causal decoders. Load this model yourself: "
+    + OTHER_TOOLS
+)
 MOST_CHANNELS = 2**24  # in a vocabulary, the residual stream or an MLP
-_MOST_HEADS = _WIDEST_HEAD = 2**14
+MOST_HEADS = WIDEST_HEAD = 2**14
+_MOST_TAPS = 2**8
 
 
 class Sizes(NamedTuple):
@@ -42,10 +46,37 @@ class Sizes(NamedTuple):
         )
 
 
+def check_is_causal_decoder(config: Config) -> None:
+    """Refuses the options that no family implements."""
+    config.only("quantization_config")
+    config.only("add_cross_attention", False)
+    if config.values.get("is_causal") is False:
+        raise config.error("is_causal", NOT_CAUSAL)
+
+
+def small(config: Config, *keys: str, **options: Any) -> int:
+    """A count of heads or of groups, or the size of a head."""
+    return config.size(*keys, most=WIDEST_HEAD, **options)
+
+
+def taps(config: Config, key: str, *, default: int) -> int:
+    """The width of a convolution."""
+    return config.size(key, default=default, least=2, most=_MOST_TAPS)
+
+
+def block_numbers(config: Config, key: str) -> frozenset[int] | None:
+    listed = config.values.get(key)
+    if listed is None:
+        return None
+    if type(listed) is not list or any(type(each) is not int for each in listed):
+        raise config.error(key, "must be a list of blocks' numbers")
+    return frozenset(listed)
+
+
 def sizes(config: Config) -> Sizes:
     """Under any of their spellings."""
     d_model = config.size("hidden_size", "n_embd", "n_embed", "d_model", most=MOST_CHANNELS)
-    n_heads = config.size("num_attention_heads", "n_head", "n_heads", most=_MOST_HEADS)
+    n_heads = config.size("num_attention_heads", "n_head", "n_heads", most=MOST_HEADS)
     if config.values.get("head_dim") is None:
         d_head = config.quotient(
             d_model, n_heads, "the attention heads must divide the hidden size"
@@ -57,7 +88,7 @@ def sizes(config: Config) -> Sizes:
         n_blocks=config.size("num_hidden_layers", "n_layer", "n_layers", most=MOST_BLOCKS),
         d_model=d_model,
         n_heads=n_heads,
-        d_head=config.size("head_dim", most=_WIDEST_HEAD),
+        d_head=config.size("head_dim", most=WIDEST_HEAD),
     )
 
 

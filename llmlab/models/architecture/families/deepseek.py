@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from llmlab.models.architecture.config import MOST_BLOCKS, Config
+from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import (
     common,
     llama,
@@ -49,7 +49,7 @@ def describe_v2(config: Config) -> tuple[Spec, Layout]:
             "scaling them, and transformers ignores it. Set it to false to run the model as "
             "transformers does",
         )
-    config = config.defaulting(q_lora_rank=1536, n_shared_experts=2)
+    config = config.defaulting(q_lora_rank=1536, n_shared_experts=2, num_nextn_predict_layers=0)
     scale = config.positive("routed_scaling_factor", default=1.0)
     router = mixtures.router(config, wide=True, scale=scale)
     methods = ("greedy", "group_limited_greedy")
@@ -76,25 +76,22 @@ def describe_sparse(config: Config) -> tuple[Spec, Layout]:
 
 def with_latent_attention(config: Config) -> tuple[Spec, Layout]:
     """A model with that, and dense MLPs."""
-    rotated, d_plain = (
-        config.size("qk_rope_head_dim", default=64),
-        config.size("qk_nope_head_dim", default=128),
-    )
+    config.only("sliding_window")
+    d_plain = common.small(config, "qk_nope_head_dim", default=128)
+    rotated = common.small(config, "qk_rope_head_dim", default=64)
+    if rotated % 2:
+        raise config.error("qk_rope_head_dim", "must be even")
     spec = llama.base_spec(config.overriding(head_dim=rotated, num_key_value_heads=None))
-    plain, options = spec.attentions[0], rotary.options_of(config)
+    plain = spec.attentions[0]
     assert plain.rotary is not None
-    scale = (d_plain + rotated) ** -0.5
-    if (options.values.get("rope_type") or options.values.get("type", "default")) != "default":
-        growth = 0.1 * math.log(max(options.positive("factor", default=1), 1))
-        scale *= (1 + growth * options.number("mscale_all_dim", default=0)) ** 2
     attn = LatentAttention(
         n_heads=plain.n_heads,
-        q_rank=config.size("q_lora_rank", default=0) or None,
-        kv_rank=config.size("kv_lora_rank", default=512),
+        q_rank=config.size("q_lora_rank", default=0, most=common.MOST_CHANNELS) or None,
+        kv_rank=common.small(config, "kv_lora_rank", default=512),
         d_plain=d_plain,
-        d_value=config.size("v_head_dim", default=128),
+        d_value=common.small(config, "v_head_dim", default=128),
         rotary=replace(plain.rotary, interleaved=config.flag("rope_interleave", default=True)),
-        scale=scale,
+        scale=(d_plain + rotated) ** -0.5 * _score_gain(rotary.options_of(config)),
         norm=Norm("rms_norm", 1e-6),  # whatever rms_norm_eps says
     )
     queries = "self_attn.q_b_proj" if attn.q_rank else "self_attn.q_proj"
@@ -116,11 +113,29 @@ def with_latent_attention(config: Config) -> tuple[Spec, Layout]:
     return spec.with_blocks(mixer=attn), replace(llama.LAYOUT, inner=inner, biased=biased)
 
 
+def _score_gain(options: Config) -> float:
+    """With scaled rotary positions, `mscale_all_dim` makes the scores larger."""
+    kind = options.values.get("rope_type") or options.values.get("type")
+    if kind in (None, "default"):
+        return 1.0
+    above, below = (options.number(key, default=0) for key in ("mscale", "mscale_all_dim"))
+    # Given only one of the two, transformers amplifies the tables as if it had neither.
+    if kind == "yarn" and bool(above) != bool(below) and above != 1:
+        raise options.error(
+            "mscale" if above else "mscale_all_dim",
+            "is read differently by DeepSeek's code and by transformers, unless mscale and "
+            "mscale_all_dim are both above zero. Set both",
+        )
+    return (1 + 0.1 * below * math.log(max(options.positive("factor"), 1))) ** 2 if below else 1.0
+
+
 def with_experts(config: Config, spec: Spec, layout: Layout, router: Router) -> tuple[Spec, Layout]:
     """In place of the MLP, after the first few blocks. Draft-token blocks follow the last one."""
     config.only("moe_layer_freq", 1)
     config.only("mlp_bias", False)
-    n_shared = config.size("n_shared_experts", default=1, least=0)
+    n_shared = common.small(
+        config.defaulting(n_shared_experts=1), "n_shared_experts", default=0, least=0
+    )
     experts = Experts(
         router=router,
         expert=mixtures.gated(config, "moe_intermediate_size"),
@@ -132,12 +147,10 @@ def with_experts(config: Config, spec: Spec, layout: Layout, router: Router) -> 
         experts if (types[index] == "sparse" if types else index >= first) else block.feed_forward
         for index, block in enumerate(spec.blocks)
     ]
-    drafts = config.size(
-        "num_nextn_predict_layers", "num_mtp_layers", default=1, least=0, most=MOST_BLOCKS
-    )
+    keys = ("num_nextn_predict_layers", "num_mtp_layers")
     return spec.with_blocks(feed_forward=parts), replace(
         layout,
         kinds={**layout.kinds, Experts: _EXPERT_NAMES},
         experts=mixtures.stored("mlp.experts"),
-        skipped=[*layout.skipped, *(f"*layers.{spec.n_blocks + n}.*" for n in range(drafts))],
+        skipped=mixtures.drafts(config, spec.n_blocks, *keys, default=1),
     )

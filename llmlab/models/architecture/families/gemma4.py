@@ -27,6 +27,7 @@ _ROTARY = {
     common.SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     common.FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+_APART, _STACKED, _ = mixtures.stored("experts")
 _LAYOUT = replace(
     llama.LAYOUT,
     outer={
@@ -51,23 +52,28 @@ _LAYOUT = replace(
         "layer_input.norm": "post_per_layer_input_norm",
         "resid_post": bare("layer_scalar"),
     },
-    experts=mixtures.stored("experts")[1:2],
+    experts=[_STACKED, _APART],
 )
 
 
 def describe(config: Config) -> tuple[Spec, Layout]:
-    if config.values.get("use_bidirectional_attention") not in (None, "vision"):
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.error("use_bidirectional_attention", common.NOT_CAUSAL)
+    config.only("attn_logit_softcapping")  # transformers ignores it
+    config.only("rope_scaling")
     config = config.defaulting(
         **gemma2.DEFAULTS | {"num_hidden_layers": 30, "sliding_window": 512},
         vocab_size=262_144,
         max_position_embeddings=131_072,
         hidden_size_per_layer_input=256,
+        vocab_size_per_layer_input=262_144,
     )
     if config.values.get("rope_parameters") is None:
         config = config.overriding(rope_parameters=_ROTARY)
     activation = config.activation("hidden_activation", default="gelu_pytorch_tanh")
-    _, sliding = rotary.options_by_layer_type(config)
+    full, sliding = rotary.options_by_layer_type(config)
+    for options in (full, sliding):
+        options.positive("rope_theta")  # neither type has a default
     spec = llama.base_spec(config, activation=activation, rotary_options=sliding)
 
     mixers = _sharing(config, _attentions(config, spec))
@@ -114,7 +120,7 @@ def _attentions(config: Config, spec: Spec) -> list[Attention]:
     plain, found = spec.attentions[0], []
     for index, window in enumerate(windows):
         own = _own_config(config, index, window is None, keys_as_values)
-        d_head = own.size("head_dim", default=plain.d_head)
+        d_head = common.small(own, "head_dim", default=plain.d_head)
         attention = replace(
             plain,
             n_kv_heads=own.size("num_key_value_heads", default=plain.n_kv_heads),
@@ -135,7 +141,7 @@ def _own_config(config: Config, index: int, is_full: bool, keys_as_values: bool)
     if "per_layer_config" in config.values:
         by_block = config.section("per_layer_config")
         for key in by_block.values:
-            if not key.isdecimal():
+            if not key.isdecimal() or len(key) > 9:
                 raise by_block.error(key, "must be under a block's number")
         own = by_block.section(next((key for key in by_block.values if int(key) == index), ""))
         for key in own.values.keys() - {"head_dim", "num_key_value_heads"}:
@@ -144,7 +150,7 @@ def _own_config(config: Config, index: int, is_full: bool, keys_as_values: bool)
     own = config.section("per_layer_config")
     if is_full:
         kv_heads = config.size("num_global_key_value_heads", default=0) if keys_as_values else 0
-        d_head = config.size("global_head_dim", default=512)
+        d_head = common.small(config, "global_head_dim", default=512)
         return own.overriding(head_dim=d_head, num_key_value_heads=kv_heads or None)
     return own
 
@@ -175,9 +181,11 @@ def _sharing(config: Config, mixers: list[Attention]) -> list[Attention]:
 
 
 def _layer_inputs(config: Config, spec: Spec, activation: str) -> LayerInputs | None:
-    if not (width := config.size("hidden_size_per_layer_input", default=0, least=0)):
+    if not (width := common.small(config, "hidden_size_per_layer_input", default=0, least=0)):
         return None
-    rows = config.size("vocab_size_per_layer_input", default=262_144, least=spec.vocab_size)
+    rows = config.size(
+        "vocab_size_per_layer_input", least=spec.vocab_size, most=common.MOST_CHANNELS
+    )
     return LayerInputs(spec.n_blocks, width, rows, activation)
 
 

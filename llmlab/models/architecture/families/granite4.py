@@ -5,7 +5,7 @@ from dataclasses import replace
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import common, granite, granitemoe, llama, mamba2, mixtures
 from llmlab.models.architecture.layout import Layout
-from llmlab.models.architecture.spec import Experts, Mamba, Mlp, Spec
+from llmlab.models.architecture.spec import Mamba, Spec
 
 _MLP_NAMES = {"gate_up": "shared_mlp.input_linear"} | dict.fromkeys(
     ("mlp_out", "mlp.out"), "shared_mlp.output_linear"
@@ -28,9 +28,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         spec.attentions[0] if kind in (common.FULL, "attention") else _mamba(config, spec.d_model)
         for kind in types
     ]
-    part: Mlp | Experts = mixtures.gated(config, "shared_intermediate_size")
-    if isinstance(part, Mlp) and config.size("num_local_experts", default=0, least=0):
-        part = replace(granitemoe.experts(config), shared=part)
+    mlp = mixtures.gated(config, "shared_intermediate_size")
+    routed = config.size("num_local_experts", default=0, least=0)
+    part = replace(granitemoe.experts(config), shared=mlp) if routed else mlp
 
     mamba = mamba2.names(
         "mamba",
@@ -49,10 +49,10 @@ def describe(config: Config) -> tuple[Spec, Layout]:
 
 def _mamba(config: Config, d_model: int) -> Mamba:
     config.only("hidden_act", "silu")  # it is the convolution's too
-    n_heads = config.size("mamba_n_heads", default=128)
-    n_groups = config.size("mamba_n_groups", default=1)
+    n_heads = common.small(config, "mamba_n_heads", default=128)
+    n_groups = common.small(config, "mamba_n_groups", default=1)
     config.quotient(n_heads, n_groups, "mamba_n_groups must divide mamba_n_heads")
-    width = config.size("mamba_expand", default=2) * d_model
+    width = common.small(config, "mamba_expand", default=2) * d_model
     d_head = config.quotient(width, n_heads, "mamba_n_heads must divide mamba_expand × hidden_size")
     if config.values.get("mamba_d_head") not in (None, "auto", d_head):
         raise config.error("mamba_d_head", f"must be {d_head}, to agree with mamba_expand")
@@ -61,8 +61,8 @@ def _mamba(config: Config, d_model: int) -> Mamba:
         n_heads=n_heads,
         d_head=d_head,
         n_groups=n_groups,
-        d_state=config.size("mamba_d_state", default=256),
-        taps=config.size("mamba_d_conv", default=4, least=2),
+        d_state=common.small(config, "mamba_d_state", default=256),
+        taps=common.taps(config, "mamba_d_conv", default=4),
         norm_groups=n_groups,
         least_step=least,
         most_step=most,

@@ -36,6 +36,10 @@ _LAYOUT = replace(
 
 
 def _base(config: Config, width: int) -> tuple[Spec, Layout]:
+    config.only("hidden_act", "silu")
+    config.only("block_use_swiglu", True)
+    config.only("use_pos_enc", True)
+    config.only("sliding_window")
     config = config.defaulting(
         num_key_value_heads=8, max_position_embeddings=128_000, rope_theta=1e6
     )
@@ -48,12 +52,9 @@ def _base(config: Config, width: int) -> tuple[Spec, Layout]:
     )
     spec = llama.base_spec(config, activation="silu").with_mixers(qk_norm="head")
     types = common.layer_types(config, spec.n_blocks, ("conv", common.FULL))
-    attending = config.values.get("full_attn_idxs")
-    if types is None and attending is not None:
-        if type(attending) is not list or any(type(each) is not int for each in attending):
-            raise config.error("full_attn_idxs", "must be a list of blocks' numbers")
+    if types is None and (attending := common.block_numbers(config, "full_attn_idxs")) is not None:
         types = [common.FULL if block in attending else "conv" for block in range(spec.n_blocks)]
-    conv = ShortConv(taps=config.size("conv_L_cache", default=3, least=2))
+    conv = ShortConv(taps=common.taps(config, "conv_L_cache", default=3))
     if types:
         spec = spec.with_blocks(
             mixer=[conv if kind == "conv" else spec.attentions[0] for kind in types]
@@ -76,6 +77,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         if config.values.get("block_ffn_dim_multiplier", 1.0) is not None:
             width = int(width * config.positive("block_ffn_dim_multiplier", default=1.0))
             width += -width % config.size("block_multiple_of", default=256)
+        if not 0 < width <= common.MOST_CHANNELS:
+            others = "block_ffn_dim_multiplier and block_multiple_of"
+            raise config.error(key, f"makes an MLP {width:.3g} wide, with {others}")
     return _base(config, width)
 
 

@@ -7,15 +7,18 @@ from llmlab.models.architecture.families import common
 from llmlab.models.architecture.layout import Module, Names, bare
 
 OLD_TYPES = {"mamba": common.LINEAR, "attention": common.FULL}  # of blocks, in older configs
+_NO_LIMIT = 1e30  # some configs write 1e308, since JSON has no infinity
 
 
 def step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float | None]:
     """The least and the most time step. transformers writes infinity as an object."""
-    limits = config.values.get(key) or [0, inf]
+    limits = config.values.get(key)
+    if limits is None:
+        return 0.0, None
     if type(limits) is list and len(limits) == 2:
         low, high = (inf if each == {"__float__": "Infinity"} else each for each in limits)
-        if type(low) in (int, float) and type(high) in (int, float) and 0 <= low < high:
-            return float(low), None if high == inf else float(high)
+        if {type(low), type(high)} <= {int, float} and 0 <= low < min(high, _NO_LIMIT):
+            return float(low), None if high >= _NO_LIMIT else float(high)
     raise config.error(key, "must be a lower and a higher limit, neither below zero")
 
 

@@ -27,6 +27,8 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     sizes = common.sizes(config)
     config.only("attn_type_list", [1] * sizes.n_blocks)  # 0 is MiniMax M1's linear attention
     rotated = config.size("rotary_dim", default=sizes.d_head, most=sizes.d_head)
+    if rotated % 2 and "rotary_dim" in config.values:
+        raise config.error("rotary_dim", "must be even")
     spec = llama.base_spec(config, share=(rotated + 0.5) / sizes.d_head)  # it is rounded down
     rotary = spec.attentions[0].rotary
     if config.values.get("rotary_dim") is not None and rotary and rotary.dims != rotated:
@@ -35,5 +37,6 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     router = mixtures.router(config, score="sigmoid", selection_bias=True, renormalise=True)
     experts = Experts(router=router, expert=mixtures.gated(config, "intermediate_size"))
     inner = {**llama.LAYOUT.inner, **llama.QK_NORM_NAMES}
-    layout = replace(mixtral.LAYOUT, inner=inner, skipped=["mtp.*", "model.mtp.*"])
+    drafts = mixtures.drafts(config, spec.n_blocks, "num_mtp_modules", default=0)
+    layout = replace(mixtral.LAYOUT, inner=inner, skipped=drafts)
     return spec.with_blocks(feed_forward=experts).with_mixers(qk_norm="projection"), layout

@@ -9,13 +9,12 @@ from llmlab.models.architecture.spec import Mlp, Router
 
 GATE_UP = "moe.pre+moe.pre_linear"
 PROJECTIONS, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-_MOST_EXPERTS = 2**14
+_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MOST_EXPERTS, _MOST_DRAFTS = 2**14, 64
 
 
 def router(config: Config, **features: Any) -> Router:
-    n_experts = config.size(
-        "num_experts", "num_local_experts", "n_routed_experts", most=_MOST_EXPERTS
-    )
+    n_experts = config.size(*_COUNTS, most=_MOST_EXPERTS)
     k = config.size("num_experts_per_tok", "top_k_experts", most=n_experts)
     return Router(n_experts=n_experts, k=k, **features)
 
@@ -40,7 +39,7 @@ def deepseek_router(config: Config) -> Router:
 def groups(config: Config, plain: Router, *, best: int) -> dict[str, Any]:
     """A router's fields for a choice within the best groups, each ranked by its `best` experts."""
     count = config.size("n_group", default=1)
-    kept = config.size("topk_group", default=count, most=count)
+    kept = config.size("topk_group", most=count) if count > 1 else 1
     size = config.quotient(plain.n_experts, count, "n_group must divide the number of experts")
     if kept == count:
         return {}
@@ -52,9 +51,14 @@ def groups(config: Config, plain: Router, *, best: int) -> dict[str, Any]:
 def gated(config: Config, key: str, times: int = 1) -> Mlp:
     """Llama's MLP, of the width under `key`."""
     activation = config.activation("hidden_act", default="silu")
-    return Mlp(
-        width=times * config.size(key, most=MOST_CHANNELS), activation=activation, gated=True
-    )
+    width = times * config.size(key, most=MOST_CHANNELS // times)
+    return Mlp(width=width, activation=activation, gated=True)
+
+
+def drafts(config: Config, n_blocks: int, *keys: str, default: int) -> list[str]:
+    """Globs for the blocks after the last one, which only predict draft tokens."""
+    count = config.size(*keys, default=default, least=0, most=_MOST_DRAFTS)
+    return [f"*layers.{n_blocks + n}.*" for n in range(count)]
 
 
 def stored(module: str, names: tuple[str, str, str] = PROJECTIONS) -> list[Names]:

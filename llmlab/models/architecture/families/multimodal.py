@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from llmlab.models.architecture.config import Config
+from llmlab.models.architecture.families import common
 from llmlab.models.architecture.layout import Layout
 from llmlab.models.architecture.spec import Spec
 
@@ -21,6 +22,7 @@ class Multimodal:
 
     def __call__(self, config: Config) -> tuple[Spec, Layout]:
         text = config.section("text_config")
+        common.check_is_causal_decoder(text)
         kind = text.choice("model_type", self.texts, default=next(iter(self.texts)))
         spec, layout = self.texts[kind](text.overriding(model_type=config.values["model_type"]))
         layout = replace(layout, prefix=_NESTED, nested_prefix=_NESTED, siblings=self.siblings)

@@ -21,10 +21,10 @@ from llmlab.models.architecture.spec import (
 
 _LETTERS = {"M": common.LINEAR, "*": common.FULL, "-": "mlp", "E": "moe"}
 _OLD_KEYS = {
-    "mamba_n_groups": "n_groups",
-    "mamba_d_conv": "conv_kernel",
-    "mamba_dt_limit": "time_step_limit",
-    "mamba_conv_bias": "use_conv_bias",
+    "n_groups": "mamba_n_groups",
+    "conv_kernel": "mamba_d_conv",
+    "time_step_limit": "mamba_dt_limit",
+    "use_conv_bias": "mamba_conv_bias",
 }
 _LAYOUT = Layout(
     prefix="backbone.",
@@ -59,11 +59,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     config.only("sliding_window")
     config.only("attention_bias", False)  # transformers ignores it, and other runtimes apply it
     config.only("residual_in_fp32", False)
-    config = config.overriding(
-        **{new: config.values[old] for old, new in _OLD_KEYS.items() if old in config.values}
-    )
     types = _types(config)
-    sizes = common.sizes(config.defaulting(head_dim=128).overriding(num_hidden_layers=len(types)))
+    d_head = common.small(config, "head_dim", "attention_head_dim", default=128)
+    sizes = common.sizes(config.overriding(head_dim=d_head, num_hidden_layers=len(types)))
     kinds: dict[str, Callable[[], Block]] = {
         common.LINEAR: lambda: Block(mixer=_mamba(config), feed_forward=None),
         common.FULL: lambda: Block(
@@ -73,7 +71,8 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         "mlp": lambda: Block(mixer=None, feed_forward=_mlp(config, "intermediate_size")),
         "moe": lambda: Block(mixer=None, feed_forward=_experts(config)),
     }
-    blocks = tuple(kinds[kind]() for kind in types)
+    made = {kind: kinds[kind]() for kind in dict.fromkeys(types)}
+    blocks = tuple(made[kind] for kind in types)
     spec = sizes.spec(
         blocks[0],
         context=None,  # it has no positions
@@ -83,7 +82,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     mamba = mamba2.names(
         "mixer",
         bias=config.flag("use_bias", default=False),
-        conv_bias=config.flag("use_conv_bias", default=True),
+        conv_bias=config.flag(_key(config, "use_conv_bias"), default=True),
     )
     biased = ["mlp.pre", "mlp_out", "mlp.out", "moe.latent_in", "moe.latent_out"]
     return replace(spec, blocks=blocks), replace(
@@ -93,31 +92,40 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     )
 
 
+def _key(config: Config, key: str) -> str:
+    """An option's older spelling wins, as it does in transformers."""
+    return _OLD_KEYS[key] if _OLD_KEYS[key] in config.values else key
+
+
 def _types(config: Config) -> list[str]:
     for key in ("layers_block_type", "layer_types"):
-        if type(listed := config.values.get(key)) is list and 0 < len(listed) <= MOST_BLOCKS:
-            types = common.layer_types(
-                config, len(listed), [*_LETTERS.values(), *mamba2.OLD_TYPES], key
-            )
-            return [mamba2.OLD_TYPES.get(kind, kind) for kind in types or ()]
-    pattern = config.values.get("hybrid_override_pattern")
-    if not isinstance(pattern, str) or not pattern or set(pattern) - _LETTERS.keys():
-        problem = f"must have one of {' '.join(_LETTERS)} for each block"
-        raise config.error("hybrid_override_pattern", problem)
+        if (listed := config.values.get(key)) is None:
+            continue
+        if type(listed) is not list or not 0 < len(listed) <= MOST_BLOCKS:
+            raise config.error(key, f"must list from 1 to {MOST_BLOCKS:,} blocks")
+        common.layer_types(config, len(listed), [*_LETTERS.values(), *mamba2.OLD_TYPES], key)
+        return [mamba2.OLD_TYPES.get(kind, kind) for kind in listed]
+    key = "hybrid_override_pattern"
+    pattern = config.values.get(key)
+    if not isinstance(pattern, str) or set(pattern) - _LETTERS.keys():
+        raise config.error(key, f"must have one of {' '.join(_LETTERS)} for each block")
+    if not 0 < len(pattern) <= MOST_BLOCKS:
+        raise config.error(key, f"must list from 1 to {MOST_BLOCKS:,} blocks")
     return [_LETTERS[letter] for letter in pattern]
 
 
 def _mamba(config: Config) -> Mamba:
-    config.only("mamba_hidden_act", "silu")
-    n_heads, n_groups = config.size("mamba_num_heads"), config.size("n_groups", default=8)
-    config.quotient(n_heads, n_groups, "n_groups must divide mamba_num_heads")
-    least, most = mamba2.step_limits(config)
+    config.only("mamba_hidden_act", "silu", "swish")
+    n_heads, groups_key = common.small(config, "mamba_num_heads"), _key(config, "n_groups")
+    n_groups = common.small(config, groups_key, default=8)
+    config.quotient(n_heads, n_groups, f"{groups_key} must divide mamba_num_heads")
+    least, most = mamba2.step_limits(config, _key(config, "time_step_limit"))
     return Mamba(
         n_heads=n_heads,
-        d_head=config.size("mamba_head_dim"),
+        d_head=common.small(config, "mamba_head_dim"),
         n_groups=n_groups,
-        d_state=config.size("ssm_state_size", default=128),
-        taps=config.size("conv_kernel", default=4, least=2),
+        d_state=common.small(config, "ssm_state_size", default=128),
+        taps=common.taps(config, _key(config, "conv_kernel"), default=4),
         norm_groups=n_groups,
         least_step=least,
         most_step=most,
@@ -125,7 +133,7 @@ def _mamba(config: Config) -> Mamba:
 
 
 def _mlp(config: Config, key: str) -> Mlp:
-    squared = config.values.get("mlp_hidden_act", "relu2") == "relu2"
+    squared = config.values.get("mlp_hidden_act") in (None, "relu2")
     activation = "relu" if squared else config.activation("mlp_hidden_act", default="relu")
     return Mlp(
         width=config.size(key, most=common.MOST_CHANNELS), activation=activation, squared=squared
@@ -133,9 +141,10 @@ def _mlp(config: Config, key: str) -> Mlp:
 
 
 def _experts(config: Config) -> Experts:
+    config.only("n_shared_experts", 1)
     return Experts(
-        router=mixtures.deepseek_router(config),
+        router=mixtures.deepseek_router(config.defaulting(topk_group=1)),
         expert=_mlp(config, "moe_intermediate_size"),
         shared=_mlp(config, "moe_shared_expert_intermediate_size"),
-        latent=config.size("moe_latent_size", default=0) or None,
+        latent=config.size("moe_latent_size", default=0, most=common.MOST_CHANNELS) or None,
     )

@@ -32,16 +32,20 @@ def describe(config: Config, projections: Names = _PROJECTIONS) -> tuple[Spec, L
     config = config.defaulting(head_dim=256, num_key_value_heads=4, max_position_embeddings=32_768)
     config.only("hidden_act", "silu")  # it is the convolution's too
     config.only("attn_output_gate", True)
+    config.only("output_gate_type", "swish", "silu")
+    config.only("use_sliding_window", False)
     spec = llama.base_spec(rotary.for_text(config), share=0.25)
     delta = DeltaRule(
-        n_key_heads=config.size("linear_num_key_heads", default=16),
-        n_heads=config.size("linear_num_value_heads", default=32),
-        d_key=config.size("linear_key_head_dim", default=128),
-        d_value=config.size("linear_value_head_dim", default=128),
-        taps=config.size("linear_conv_kernel_dim", default=4, least=2),
+        n_key_heads=common.small(config, "linear_num_key_heads", default=16),
+        n_heads=common.small(config, "linear_num_value_heads", default=32),
+        d_key=common.small(config, "linear_key_head_dim", default=128),
+        d_value=common.small(config, "linear_value_head_dim", default=128),
+        taps=common.taps(config, "linear_conv_kernel_dim", default=4),
         norm=spec.norm,  # the one norm that does not add 1 to its weight
     )
-    config.quotient(delta.n_heads, delta.n_key_heads, "the key heads must divide the value heads")
+    config.quotient(
+        delta.n_heads, delta.n_key_heads, "linear_num_key_heads must divide linear_num_value_heads"
+    )
     period = config.size("full_attention_interval", default=4)
     types = common.layer_types(config, spec.n_blocks, (common.LINEAR, common.FULL)) or [
         common.LINEAR if (block + 1) % period else common.FULL for block in range(spec.n_blocks)
@@ -56,22 +60,24 @@ def describe(config: Config, projections: Names = _PROJECTIONS) -> tuple[Spec, L
         inner={**inner, **llama.QK_NORM_NAMES},
         kinds={DeltaRule: {**projections, **_DELTA}},
         biased=llama.attention_biases(config),
-        skipped=["mtp.*"],
+        skipped=["mtp.*", "model.visual.*"],
     )
 
 
 def describe_moe(config: Config) -> tuple[Spec, Layout]:
     """Every block has experts, and their weights are always renormalised."""
-    config = config.defaulting(num_key_value_heads=2).overriding(
-        intermediate_size=1, norm_topk_prob=True, mlp_only_layers=None, decoder_sparse_step=1
-    )
+    config.only("norm_topk_prob", True)
+    config.only("mlp_only_layers", [])
+    config.only("decoder_sparse_step", 1)
+    config = config.defaulting(num_key_value_heads=2)
+    config = config.overriding(intermediate_size=1, norm_topk_prob=True)
     return qwen_moe.with_experts(config, *describe(config), shared=True)
 
 
 def describe_next(config: Config) -> tuple[Spec, Layout]:
     """Its projections are fused into two, whose rows are grouped by key head."""
     config = config.defaulting(num_key_value_heads=2, norm_topk_prob=True)
-    groups = config.size("linear_num_key_heads", default=16)
+    groups = common.small(config, "linear_num_key_heads", default=16)
     projections = {
         f"{_QKV}+delta.z": Module("linear_attn.in_proj_qkvz", groups=groups),
         "delta.b+delta.a": Module("linear_attn.in_proj_ba", groups=groups),

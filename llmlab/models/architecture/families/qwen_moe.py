@@ -31,12 +31,8 @@ def with_experts(
         shared=mixtures.gated(config, "shared_expert_intermediate_size") if shared else None,
         shared_gate=shared,
     )
-    dense, step = (
-        config.values.get("mlp_only_layers") or [],
-        config.size("decoder_sparse_step", default=1),
-    )
-    if type(dense) is not list or any(type(each) is not int for each in dense):
-        raise config.error("mlp_only_layers", "must be a list of blocks' numbers")
+    dense = common.block_numbers(config, "mlp_only_layers") or ()
+    step = config.size("decoder_sparse_step", default=1)
     parts = [
         block.feed_forward if index in dense or (index + 1) % step else experts
         for index, block in enumerate(spec.blocks)
@@ -64,6 +60,8 @@ def describe_qwen3(config: Config) -> tuple[Spec, Layout]:
     )
     spec = llama.base_spec(config)
     windows = common.windows(config, spec.n_blocks, has_switch=True)
+    if config.flag("use_sliding_window", default=False):  # transformers then windows every block
+        config.only("layer_types", [common.SLIDING] * spec.n_blocks)
     inner = {**llama.LAYOUT.inner, **llama.QK_NORM_NAMES}
     layout = replace(llama.LAYOUT, inner=inner, biased=llama.attention_biases(config))
     spec = spec.with_mixers(window=windows, qk_norm="head")

@@ -1,0 +1,54 @@
+"""Mixtures, hybrids and latent attention against transformers, on checkpoints that it saved."""
+
+import pytest
+import torch
+import transformers
+
+import llmlab
+from tests.models.architecture.cases import CASES
+from tests.models.oracle import build_random, check_steps_against, reference
+from tests.support import BANANA, GRANITE, assert_logits_match, load, random_ids
+
+TOKENS = 70  # more than the 64 of the delta rule's chunk
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tiny_models_match_transformers(case, tmp_path):
+    oracle = build_random(*CASES[case])
+    oracle.save_pretrained(tmp_path)
+    check_steps_against(oracle, load(tmp_path), random_ids(2, TOKENS, 101), 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "case", ["olmoe", "gpt_oss", "qwen3_5", "lfm2", "nemotron_h", "gemma4-experts"]
+)
+def test_the_first_norm_rounds_as_it_does_in_transformers(case, dtype, tmp_path):
+    """Some families round before they multiply by the weight, and some after."""
+    build_random(*CASES[case]).save_pretrained(tmp_path)
+    block = reference(tmp_path, dtype).model.layers[0]
+    [theirs] = [
+        module
+        for name, module in block.named_children()
+        if name in ("input_layernorm", "operator_norm", "norm")
+    ]
+    model = load(tmp_path, kernels="eager", dtype=dtype)
+    run = llmlab.trace(model, random_ids(1, 17, 101), keep=["embed", "blocks.0.ln1"])
+    assert torch.equal(run["blocks.0.ln1"], theirs(run["embed"]))
+
+
+@pytest.mark.full
+def test_granites_published_weights_match_transformers():
+    model = load(GRANITE, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    for text in (BANANA, " naïve 香蕉 🍌\n\nno.12345", "a  1<|end_of_text|>"):
+        assert model.tokenizer.encode(text) == tokenizer(text).input_ids
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    ids = model.tokenizer.encode_chat(messages)
+    assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+
+    check_steps_against(reference(GRANITE), model, torch.tensor([ids]), 4)
+    answer = model.generate(messages, max_new_tokens=20)
+    assert "Paris" in answer.text
+    assert len(answer.token_ids) < 20  # it found its end token
+    assert_logits_match(model(["Hello", BANANA])[1:], model(BANANA))

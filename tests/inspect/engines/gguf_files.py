@@ -4,6 +4,7 @@ import os
 
 from llmlab.models.checkpoint.source import Source
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
+from tests.models.checkpoint.gguf.converting_parts import mlp_widths
 
 # Options that make these tiny models what llama.cpp takes them for. It has one attention scale for
 # each size of Gemma, and gives Phi-3 no window.
@@ -22,12 +23,10 @@ def spec_of(folder):
     return Source("", folder).describe()[0]
 
 
-def runnable(folder):
+def runnable(folder, kind=None):
     """A draft without a vocabulary, and with the sizes that llama.cpp checks its tensors by."""
-    spec, draft = spec_of(folder), convert(folder, vocabulary=False)
-    return draft.set(
-        vocab_size=spec.vocab_size, feed_forward_length=spec.blocks[0].feed_forward.width
-    )
+    spec, draft = spec_of(folder), convert(folder, vocabulary=False, kind=kind)
+    return draft.set(vocab_size=spec.vocab_size, feed_forward_length=mlp_widths(spec))
 
 
 def tiny_file(parent, family="llama", kind="F32", **changes):

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +19,8 @@ from llmlab.models.checkpoint.gguf.header import Listed, read_header
 
 _CHUNK = 2**20  # values dequantised at a time, to bound the temporary arrays
 
+Step = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Quantised(Span):
@@ -26,11 +29,24 @@ class Quantised(Span):
 
 class GgufFile(MappedFile):
     metadata: dict[str, Any]
-    # llama.cpp's converter adds 1 to Gemma's norm weights. Reading subtracts it again.
-    norm_offset = 0.0
+    entries: dict[str, Span]
+
+    def __init__(self, path: Path) -> None:
+        # By tensor, what undoes the converter's changes to it. See `restoring.py`.
+        self.steps: dict[str, list[Step]] = {}
+        super().__init__(path)
+
+    def reshape(self, name: str, shape: tuple[int, ...]) -> None:
+        """Read a tensor in this shape from now on. A quantised one must keep its rows."""
+        span = self.entries[name]
+        if not isinstance(span, Quantised) or span.shape[-1] == shape[-1]:
+            self.entries[name] = replace(span, shape=shape)
 
     def view(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """`rows` index the first axis, which is the experts in a stack. Only those are widened."""
         span = self.entries[name]
+        if rows is not None and name in self.steps:  # a step may move rows
+            return self.view(name)[rows]
         if not isinstance(span, Quantised):
             return self._as_trained(name, super().view(name, rows))
         offset, window = self._window(span)
@@ -48,8 +64,9 @@ class GgufFile(MappedFile):
         return self._as_trained(name, wide)
 
     def _as_trained(self, name: str, tensor: Tensor) -> Tensor:
-        shifted = self.norm_offset and name.endswith("norm.weight")
-        return tensor - self.norm_offset if shifted else tensor
+        for step in self.steps.get(name, ()):
+            tensor = step(tensor)
+        return tensor
 
     def _index(self, file: BinaryIO, size: int) -> dict[str, Span]:
         self.metadata, listed, alignment = read_header(file, size, self.path)
@@ -95,7 +112,7 @@ class Outline(GgufFile):
     """The header of a file that has not been downloaded: enough to plan for it, or to refuse it."""
 
     def __init__(self, path: Path, start: BinaryIO) -> None:
-        self.path = path
+        self.path, self.steps = path, {}
         self.entries = self._index(start, sys.maxsize)
 
     def _check_length(self, size: int, end: int, alignment: int) -> None:

@@ -1,5 +1,6 @@
 """Rotary positions, which a GGUF file has partly in its metadata and partly as tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 _DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, as a divisor for each frequency
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 TENSORS = (_DIVISORS, _SHORT, _LONG)
+_STILL = 1e30  # a divisor that stands for a pair that does not rotate
 
 _KINDS = {kind: kind for kind in ("none", "linear", "yarn", "longrope")}
 
@@ -73,7 +75,7 @@ def _divisors(file: TensorFile, name: str, dims: int) -> list[float]:
     if file.entries[name].shape == (dims // 2,):
         values = file.read(name).float()
         if (values.isfinite() & (values > 0)).all():
-            return values.tolist()
+            return [math.inf if each >= _STILL else each for each in values.tolist()]
     raise CheckpointError(
         f"{file.path}: {name} must hold {dims // 2} numbers above zero, one for each pair that "
         "rotates. Download or convert it again."

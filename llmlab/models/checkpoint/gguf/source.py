@@ -7,7 +7,7 @@ from typing import Any
 from llmlab.errors import CheckpointError
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.layout import Layout, module_paths
+from llmlab.models.architecture.layout import Layout, module_paths, parameters
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.folder import Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
@@ -15,11 +15,14 @@ from llmlab.models.checkpoint.gguf import names, rotary, vocabulary
 from llmlab.models.checkpoint.gguf.architectures import (
     ARCHITECTURES,
     HARMLESS,
-    Stated,
+    NOT_IMPLEMENTED,
+    completed,
     config_values,
 )
+from llmlab.models.checkpoint.gguf.architectures.stated import Stated
 from llmlab.models.checkpoint.gguf.file import Quantised
 from llmlab.models.checkpoint.gguf.parts import open_parts
+from llmlab.models.checkpoint.gguf.restoring import restore
 from llmlab.models.checkpoint.source import Source
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.placement.units import Unit
@@ -43,25 +46,18 @@ class GgufSource(Source):
         architecture = _architecture(self._metadata, path)
         section = _Section(parts[0].metadata, f"{architecture}.")
         options = Config(section, path, f"{architecture}.")
-        values = config_values(architecture, Stated(options, self._tensors, path))
-        self._from_metadata = Config(values, path)
+        stated = Stated(architecture, options, dict(self._tensors), path)
+        self._from_metadata = Config(config_values(stated), path)
         spec, self._original = families.describe(self._from_metadata)
-        if spec.rotaries:
-            # In Gemma 3 the file's scaling is for the blocks without a window only.
-            rotaries = [
-                each.rotary
-                if each.rotary is None or (architecture == "gemma3" and each.window)
-                else rotary.adjusted(each.rotary, options, self._tensors)
-                for each in (block.mixer for block in spec.blocks)
-            ]
-            spec = spec.with_mixers(rotary=rotaries)
-            for table in rotary.TENSORS:
-                self._tensors.pop(table, None)
+        self._spec = spec = completed(spec, stated)
+        for key in section.unread.intersection(NOT_IMPLEMENTED):
+            options.only(key, 0, [0] * (stated.n_blocks + stated.n_drafts))
+        for table in rotary.TENSORS if spec.rotaries else ():
+            self._tensors.pop(table, None)
         quantised = any(isinstance(f.entries[n], Quantised) for n, f in self._tensors.items())
-        self._spec = spec
-        self._layout = names.converted(architecture, spec, self._original, quantised=quantised)
-        for part in parts:
-            part.norm_offset = spec.norm.offset
+        self._layout = names.converted(stated, spec, self._original, quantised=quantised)
+        self.tiled = ARCHITECTURES[architecture].tiled
+        restore(self._tensors, spec, parameters(spec, self._layout), tiled=self.tiled)
         self._unread = [f"{architecture}.{key}" for key in sorted(section.unread - HARMLESS)]
 
     def config(self) -> Config:
@@ -108,6 +104,9 @@ def _architecture(metadata: Config, path: str) -> str:
             "model in PyTorch yourself: llmlab.diff(module, reference, inputs) finds where two "
             "versions of it differ, and llmlab.watch finds a NaN",
         )
+    for key in metadata.values:
+        if key.startswith("prism.hadamard."):  # its matrices expect rotated activations
+            metadata.only(key)
     return architecture
 
 

@@ -4,25 +4,46 @@ The tensor names come from the gguf package's own map, and the file from its wri
 """
 
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
-import torch
 from safetensors.torch import load_file
 
 from llmlab.models.checkpoint.source import Source
 from llmlab.models.tiny import write_checkpoint
 from llmlab.models.tiny_configs import CONFIGS
+from tests.models.checkpoint.gguf.converting_parts import add_parts
+from tests.models.checkpoint.gguf.converting_tensors import converted
 
 _ARCHITECTURES = {
     "mistral": "llama",
     "gemma3_text": "gemma3",
     "gpt_bigcode": "starcoder",
     "gpt_neox": "gptneox",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "olmo3": "olmo2",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": "gpt-oss",
+    "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
+    "lfm2_moe": "lfm2moe",
+    "granitemoehybrid": "granitehybrid",
+    "gemma4_text": "gemma4",
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"),
+    "deepseek_v32": "deepseek32",
+    "glm_moe_dsa": "glm-dsa",
 }
+# Routers, convolutions and the like stay in float32, whatever the file's type.
+_KEPT = re.compile(r"ffn_gate_inp|conv1d|shortconv\.conv|ssm_(a|d|norm)\b|indexer\.proj|\.bias")
 
 
 @dataclass
@@ -38,11 +59,9 @@ class Draft:
         return self
 
     def quantise(self, kind, where=""):
-        kind = gguf.GGMLQuantizationType[kind]
         for name, values in self.tensors.items():
-            if where in name and isinstance(values, np.ndarray) and values.ndim == 2:
-                raw = gguf.quantize(values, kind)
-                self.tensors[name] = (raw, kind)
+            if where in name and isinstance(values, np.ndarray):
+                self.tensors[name] = _quantised(name, values, kind)
         return self
 
     def write(self, path, **options):
@@ -64,6 +83,13 @@ class Draft:
         return path
 
 
+def _quantised(name, values, kind):
+    if values.ndim < 2 or _KEPT.search(name):
+        return values
+    kind = gguf.GGMLQuantizationType[kind]
+    return gguf.quantize(values, kind), kind
+
+
 def checkpoint(parent, family="llama", **changes):
     """A folder, with widths that are whole blocks of 32."""
     folder, config = Path(tempfile.mkdtemp(dir=parent)), CONFIGS[family]
@@ -72,35 +98,22 @@ def checkpoint(parent, family="llama", **changes):
     return folder
 
 
-def convert(folder, *, vocabulary=True):
+def convert(folder, *, vocabulary=True, kind=None):
+    """With a `kind`, such as "F16", each matrix is quantised at once, which saves memory."""
     source = Source("", folder)
     (spec, layout), config = source.describe(), source.config().values
     architecture = _ARCHITECTURES.get(spec.family, spec.family)
-    attn = min((block.mixer for block in spec.blocks), key=lambda each: bool(each.window))
-    member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(member, spec.n_blocks)
+    if architecture == "nemotron_h" and any(block.experts for block in spec.blocks):
+        architecture = "nemotron_h_moe"
+    attn = min(spec.attentions, key=lambda each: bool(each.window), default=spec.blocks[0].mixer)
+    n_kv_heads = getattr(attn, "n_kv_heads", 1)
     draft = Draft(architecture, {"tokenizer.ggml.model": "none"}, {})
     if vocabulary:
         draft.metadata = vocabulary_of((folder / "tokenizer.json").read_text())
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        short = name.removeprefix("transformer.") if architecture == "bloom" else name
-        new = names.get_name(short, try_suffixes=(".weight", ".bias"))
-        if any(name.endswith(f".{buffer}") for buffer in layout.junk):
-            continue
-        tensor = tensor.float()
-        if architecture == "llama" and ("attn_q" in new or "attn_k" in new):
-            halves = tensor.unflatten(0, (-1, attn.d_head)).chunk(2, 1)
-            tensor = torch.stack(halves, 2).reshape(tensor.shape)
-        if architecture == "gpt2" and new.startswith("blk"):
-            tensor = tensor.t()
-        if "attn_qkv" in new:
-            groups = tensor.unflatten(0, (layout.qkv_groups, -1))
-            kv = attn.n_kv_heads * attn.d_head // layout.qkv_groups
-            parts = groups.split([groups.shape[1] - 2 * kv, kv, kv], 1)
-            tensor = torch.cat([part.flatten(0, 1) for part in parts])
-        if "gemma" in architecture and "norm" in new:
-            tensor = tensor + 1
-        draft.tensors[new] = tensor.contiguous().numpy().copy()
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in converted(tensors, architecture, spec, layout):
+        values = tensor.contiguous().numpy().copy()
+        draft.tensors[name] = _quantised(name, values, kind) if kind else values
 
     rms = "rms_" * (spec.norm.op == "rms_norm")
     draft.set(
@@ -109,7 +122,7 @@ def convert(folder, *, vocabulary=True):
         embedding_length=spec.d_model,
         feed_forward_length=4 * spec.d_model,  # as some converters do, whatever it is
         attention__head_count=attn.n_heads,
-        attention__head_count_kv=attn.n_kv_heads if attn.n_kv_heads != attn.n_heads else None,
+        attention__head_count_kv=n_kv_heads if n_kv_heads != attn.n_heads else None,
         attention__key_length=config.get("head_dim"),
         attention__value_length=config.get("head_dim"),
         attn_logit_softcapping=config.get("attn_logit_softcapping"),
@@ -124,12 +137,16 @@ def convert(folder, *, vocabulary=True):
         draft.set(attention__max_alibi_bias=bias_max, attention__clamp_kqv=attn.clip_qkv)
     if attn.rotary:
         _add_rotary(draft, attn.rotary, config)
+    add_parts(draft, spec, config)
     return draft
 
 
 def _add_rotary(draft, rotary, config):
-    scaling = config.get("rope_scaling") or {}
-    kind = scaling.get("rope_type")
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if draft.architecture == "gpt-oss" and not scaling:  # the family's default
+        scaling = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+        draft.set(rope__scaling__yarn_truncate=False)
+    kind = scaling.get("rope_type") or scaling.get("type")
     draft.set(rope__dimension_count=rotary.dims, rope__freq_base=rotary.base)
     draft.set(rope__freq_base_swa=config.get("rope_local_base_freq"))
     if kind in ("linear", "yarn"):

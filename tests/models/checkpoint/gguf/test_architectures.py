@@ -131,7 +131,8 @@ def test_an_option_that_is_not_applied_is_flagged(draft, path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"expert_count": 8}, "mixture of experts"),
+        ({"expert_count": 8, "expert_used_count": 2}, r"no matrix blk\.0\.ffn_down_exps"),
+        ({"swiglu_clamp_exp": [0.0, 0.0, 7.0, 0.0]}, "swiglu_clamp_exp = .* changes"),
         ({"attention__causal": False}, "only causal"),
         ({"pooling_type": 1}, "for embeddings"),
         ({"attention__value_length": 8}, "value_length = 8 changes"),
@@ -139,7 +140,8 @@ def test_an_option_that_is_not_applied_is_flagged(draft, path):
         ({"block_count": 2**30}, r"llama\.block_count = .* from 1 to"),
         ({"block_count": 5}, r"Missing: blk\.4.* convert the file again"),
         ({"block_count": 3}, r"Unexpected: blk\.3"),
-        ({"attention__head_count_kv": [2, 2, 1, 1]}, "must be a whole number"),
+        ({"attention__head_count_kv": [2, 2, 1, 1]}, "differs between blocks"),
+        ({"attention__head_count_kv": [2, 2]}, "for each of the 4 blocks"),
         ({"attention__head_count_kv": 3}, r"Wrong shape: blk\.0\.attn_k"),
         ({"attention__layer_norm_rms_epsilon": float("nan")}, "epsilon = NaN must be"),
         ({"rope__dimension_count": 8}, "changes the model's mathematics"),

@@ -159,13 +159,13 @@ def test_the_hub_gives_only_what_is_needed(hub, tmp_path, monkeypatch):  # noqa:
     monkeypatch.setattr(parts, "_PEEKS", (100, 20_000))
     draft = convert(checkpoint(tmp_path, "llama3"))
     files = split(draft, tmp_path / "repository")
-    draft.set(expert_count=8).write(tmp_path / "repository" / "experts.gguf")
+    draft.set(pooling_type=1).write(tmp_path / "repository" / "embedder.gguf")
     commit, source = hub.publish(NAME, tmp_path / "repository"), f"{NAME}/{files[0].name}"
 
     plans = [llmlab.plan(each, memory={"cpu": "1GiB"}) for each in (source, files[0])]
     assert plans[0].usage.equals(plans[1].usage)
-    with pytest.raises(CheckpointError, match="mixture of experts"):
-        load(f"{NAME}/experts.gguf")
+    with pytest.raises(CheckpointError, match="for embeddings"):
+        load(f"{NAME}/embedder.gguf")
     assert hub.downloads == []
 
     assert same_logits(source, files[0])

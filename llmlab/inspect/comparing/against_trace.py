@@ -8,14 +8,17 @@ from torch.nn import functional
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
-from llmlab.inspect.judging.errors import total_only
+from llmlab.inspect.comparing.routing import counted
+from llmlab.inspect.judging.errors import Errors, other_experts, total_only
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.record import batches_of
 from llmlab.inspect.tracing.trace_record import TraceRecord
+from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
+from llmlab.placement.memory import HOST
 
 
 class TraceReference:
@@ -38,12 +41,34 @@ class TraceReference:
             )
         return [first, *batches_of(self._steps[:max_new_tokens], spec)[1:]]
 
-    def value(self, name: str, batch: Batch) -> Tensor | None:
+    def value(self, site: Site, batch: Batch) -> Tensor | None:
         """A trace has only a step's own tokens, so those that it ran again are unknown: NaN."""
-        value = self._steps[batch.step].kept.get(name)
-        if value is None or not batch.repeated:
+        value = self._steps[batch.step].kept.get(site.name)
+        if value is None or not batch.repeated or site.axes == "state":
             return value
         return functional.pad(value, (0, 0, batch.repeated, 0), value=torch.nan)
+
+    def experts(self, block: int, batch: Batch) -> Tensor | None:
+        """A block's choices. A trace has them whether or not it kept their site."""
+        route = self._steps[batch.step].routes.get(block)
+        if route is None:
+            return None
+        chosen = torch.as_tensor(route.experts).float()
+        return functional.pad(chosen, (0, 0, batch.repeated, 0), value=torch.nan)
+
+    def lined_up(self, site: Site, batch: Batch, chosen: Tensor | None) -> Tensor | None:
+        """`value`, with each token's experts in the order of `chosen`, or NaN if it lacks one."""
+        value = self.value(site, batch)
+        if value is None or chosen is None or not (site.routed or site.holds == "router weights"):
+            return value
+        theirs = self.experts(int(site.unit), batch)
+        if theirs is None or theirs.shape != chosen.shape:
+            return value
+        same = chosen[..., None] == theirs[..., None, :]
+        places, found = same.int().argmax(-1), same.any(-1)
+        if not site.routed:
+            return value.gather(-1, places).where(found, torch.nan)
+        return value.take_along_dim(places.mT[..., None], 1).where(found.mT[..., None], torch.nan)
 
 
 class TotalErrors(Observer):
@@ -52,6 +77,16 @@ class TotalErrors(Observer):
     def __init__(self, reference: TraceReference, reached: Callable[[Call, Batch], None]) -> None:
         self.steps: list[dict[str, SiteErrors]] = []
         self._reference, self._reached = reference, reached
+        self._chosen: Tensor | None = None  # by the latest block that has experts
+        self._choices = self._others = 0
+
+    def notes(self) -> list[str]:
+        if not self._others:
+            return []
+        return [
+            f"The trace took other experts in {self._others:,} of {self._choices:,} choices. "
+            "Rounding can do that at a near tie. The errors and the KL include what that changes"
+        ]
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._batch = batch
@@ -63,11 +98,10 @@ class TotalErrors(Observer):
             self.replaced(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:
-        site, unit, wanted = (
-            call.site,
-            call.unit,
-            self._reference.value(call.site.name, self._batch),
-        )
+        site, unit, batch = call.site, call.unit, self._batch
+        if site.holds == "choice":
+            self._count(site, HOST.take(value))
+        wanted = self._reference.lined_up(site, batch, self._chosen)
         if wanted is None:
             return
         if wanted.shape != value.shape:
@@ -75,7 +109,20 @@ class TotalErrors(Observer):
                 f"{site.name} has the shape {list(value.shape)} here and {list(wanted.shape)} in "
                 "the reference. Give a reference with the same architecture."
             )
-        seen = stats.cells_of(value, call, self._batch).counted
-        errors = total_only(value.cpu(), wanted, None if seen is None else seen.cpu())
-        how = site.op or "", call.backend or "", unit.device.name, dtype_name(unit.dtype)
+        if site.holds == "choice":
+            total = other_experts(value.cpu(), wanted).where(wanted[..., 0].isfinite(), torch.nan)
+            errors = Errors(*[torch.full_like(total, torch.nan)] * 3, total)
+        elif site.axes == "state":
+            errors = total_only(value.cpu(), wanted, None).at_last_of(batch.ids.shape[1])
+        else:
+            seen = stats.cells_of(value, call, batch).counted
+            errors = total_only(value.cpu(), wanted, None if seen is None else seen.cpu())
+        how = site.op or "", call.backend or "", unit.device_of(site).name, dtype_name(unit.dtype)
         self.steps[-1][site.name] = SiteErrors(site, *how, errors.without(self._batch.idle))
+
+    def _count(self, site: Site, chosen: Tensor) -> None:
+        self._chosen, theirs = chosen, self._reference.experts(int(site.unit), self._batch)
+        if theirs is not None:
+            differ = counted(other_experts(chosen, theirs) > 0, self._batch)
+            self._choices += differ.numel()
+            self._others += int(differ.sum())

@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord
+from llmlab.models.architecture.sites import Site
 
 
 class Beside(NamedTuple):
@@ -51,3 +52,18 @@ def column_name(site: str) -> str:
     if site.endswith(("attn.qk", "attn.scores", "attn.pattern")):
         return "key"
     return "token id" if site == "logits" else "channel"
+
+
+def column_of(site: Site) -> str:
+    """What the last axis of a site counts."""
+    by_content = {"logits": "token id", "router logits": "expert"}
+    by_content |= {"choice": "place", "router weights": "place"}
+    return "key" if site.axes == "scores" else by_content.get(str(site.holds), "channel")
+
+
+def experts_of_rows(result: ComparisonRecord, site: str, row: int, token: int) -> list[int] | None:
+    """At a routed site: the expert of each row of its `Beside`, if the comparison knows them."""
+    found = result.site(site)
+    if not found.routed or result.experts_at is None:
+        return None
+    return result.experts_at(found.unit, row, token)

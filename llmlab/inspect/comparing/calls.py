@@ -1,25 +1,31 @@
 """Rebuilds the calls of one unit from its log, with the weights and options of either side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.inspect.comparing.log import Entry, UnitLog
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.judging.errors import judge
 from llmlab.inspect.tracing.keeping import join
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.op import Op
 from llmlab.kernels.ops import OPS
+from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.positions import rotary_tables
 from llmlab.models.architecture.outline import Node
 from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
+from llmlab.models.program.events import Batch
 from llmlab.models.program.program import UnitProgram
+
+_STATE_CELLS = 2**20  # of the recurrent states that are judged at a time
 
 
 class Side(NamedTuple):
@@ -82,6 +88,18 @@ class UnitCalls:
     def sites(self, passes: slice) -> list[Site]:
         return [self.window.program.sites[name] for name in self.log.passes[passes.start]]
 
+    def pieces(self, site: Site, passes: slice) -> Iterator[slice]:
+        """A stretch in the parts in which one site is judged. See `recurrence.errors_of`."""
+        first, given = passes.start, self.log.passes[passes.start][site.name].given
+        if given is None:
+            yield passes
+            return
+        if not self.window.batches[first].past:
+            yield slice(first, first := first + 1)
+        size = max(1, _STATE_CELLS // given.numel())
+        for start in range(first, passes.stop, size):
+            yield slice(start, min(start + size, passes.stop))
+
     def logged(self, site: Site, passes: slice) -> Logged:
         entries = [each[site.name] for each in self.log.passes[passes]]
         value = computed = self._value(site.name, passes)
@@ -99,8 +117,27 @@ class UnitCalls:
 
     def unsplit(self, site: Site, value: Tensor) -> Tensor:
         node = self.unit.outline.nodes.get(site.local)
-        is_split = node is not None and len(node.shapes[0]) == 3 and value.ndim == 4
-        return value.transpose(1, 2).flatten(2) if is_split else value
+        if node is None or site.axes != "heads" or len(node.op.output_shape(node.shapes)) == 4:
+            return value
+        return value.transpose(1, 2).flatten(2)
+
+    def beside(self, logged: Logged, wanted: Mapping[str, Tensor]) -> Tensor | None:
+        """The reference's values for the same tokens, out of those for the window by local name."""
+        site, right = logged.site, wanted.get(logged.site.local)
+        if right is None:
+            return None
+        if site.axes == "state":  # a reference that took the window in one pass has only the last
+            unknown = len(self.window.batches) - right.shape[2]
+            if logged.passes.stop <= unknown:
+                return None
+            start = logged.passes.start - unknown
+            right = right[:, :, max(start, 0) : logged.passes.stop - unknown]
+            return functional.pad(right, (0, 0, max(-start, 0), 0), value=torch.nan)
+        right = self.unsplit(site, right)[..., self.window.tokens(logged.passes), :]
+        if site.axes == "scores":
+            return right[..., : logged.value.shape[-1]]
+        # With another k in its config, the reference has nothing that lines up with a routed site.
+        return right if right.shape == logged.value.shape or site.holds == "choice" else None
 
     def completed(self, logged: Logged, side: Side) -> OpCall:
         """The call with that side's weights, numbers, tables and options."""
@@ -110,18 +147,19 @@ class UnitCalls:
         batch = self.window.merged(logged.passes)
         args: dict[str, Any] = dict(zip(node.op.arguments, call.args, strict=True))
         args |= node.numbers
+        options = dict(side.unit.options[site.local])
         if node.index:
             args["rows"] = side.source.rows(node.weights["weight"], getattr(batch, node.index))
             args["rows"] = (
                 args["rows"] if side.dtype == torch.float32 else args["rows"].to(side.dtype)
             )
         else:
-            args |= {name: side.weight(param) for name, param in side.params(site).items()}
+            for name, param in side.params(site).items():  # attention's sinks are an option
+                (args if name in args else options)[name] = side.weight(param)
         if node.rotary:  # scaling that depends on the length gives each pass its own tables
             batches = self.window.batches[logged.passes] if node.rotary.threshold else [batch]
             tables = zip(*(rotary_tables(node.rotary, b.positions) for b in batches), strict=True)
             args["cos"], args["sin"] = (torch.cat(each, 1).to(side.dtype) for each in tables)
-        options = dict(side.unit.options[site.local])
         if call.op == "attention":
             options |= {"padding": batch.padding, "slopes": node.slopes()}
         return replace(call, args=tuple(args.values()), options=options)
@@ -154,7 +192,12 @@ class UnitCalls:
             args[index] = x.transpose(1, 2).flatten(2) if is_joined else x
         if op.output_index is not None:
             args[op.output_index] = torch.zeros_like(args[0], dtype=self.unit.dtype)
-        return OpCall(op.name, tuple(args), {}, self.unit.dtype)
+        for index in op.places("carried"):
+            states = [entry.given for entry in entries if entry.given is not None]
+            args[index] = torch.cat(states) if states[1:] else states[0]
+            args = _without_padding(op, args, self.window.batches[passes.start])
+        result = "state" if site.axes == "state" else "z"
+        return OpCall(op.name, tuple(args), {}, self.unit.dtype, result)
 
     def _attention(
         self, site: Site, passes: slice, computed: Tensor, backend: str | None
@@ -162,7 +205,8 @@ class UnitCalls:
         unit, names = self.unit, list(self.log.passes[passes.start])
         before = [self.window.program.sites[name] for name in names[: names.index(site.name)]]
         inner = {str(each.holds): each.name for each in before if each.axes == "scores"}
-        if site.op == "softmax" and "scores" in inner:
+        has_sinks = "sinks" in unit.outline.nodes[site.local].weights
+        if site.op == "softmax" and "scores" in inner and not has_sinks:
             given = self._read(site, inner["scores"], passes)
             softmax = OpCall("softmax", (given,), {}, unit.dtype)
             chosen = backend == unit.kernel("softmax").backend
@@ -177,6 +221,15 @@ class UnitCalls:
         reported = {result: self._value(name, passes) for result, name in inner.items()}
         call = OpCall("attention", (q, k, v), {}, unit.dtype, str(site.holds), reported)
         return call, unit.kernel("attention").backend
+
+
+def _without_padding(op: Op, args: list[Any], batch: Batch) -> list[Any]:
+    """A recurrent op gets zeros at padding, which leave its state empty."""
+    if batch.past or batch.padding is None:
+        return args
+    masks = {3: batch.padding[..., None], 4: batch.padding[:, None, :, None]}
+    places = op.places("activation")
+    return [zero_padding(x, masks[x.ndim]) if i in places else x for i, x in enumerate(args)]
 
 
 def _kind(entries: dict[str, Entry]) -> list[tuple[str, str | None]]:

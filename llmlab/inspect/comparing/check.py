@@ -17,6 +17,9 @@ class Check:
     faults: list[Fault] = field(default_factory=list)  # the first of each unit, op and cause
     errors: list[Peaks] = field(default_factory=list)  # of each unit's output, by step
     kls: list[float] = field(default_factory=list)  # by position
+    flips: int = 0  # as a `Comparison` has them
+    choices: int = 0  # of experts, one for each token and block
+    notes: list[str] = field(default_factory=list)  # on flips, and on experts that were not tested
     differs: str | None = None  # a site that did not get the values that it had in the run
     failure: str = ""  # why the check could not go on
 

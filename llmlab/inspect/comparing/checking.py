@@ -8,9 +8,11 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.inspect.comparing.check import Check
+from llmlab.inspect.comparing.comparison_record import flip_words
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.log import Log
 from llmlab.inspect.comparing.references import default_reference
+from llmlab.inspect.comparing.scope import unused_experts
 from llmlab.inspect.comparing.window import Window, follows_on
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.divergence import kl_by_token
@@ -142,6 +144,10 @@ class Checking:
         check.kls += (kl.flatten() if whole.idle is None else kl[~whole.fresh(whole.idle)]).tolist()
         by_step = (np.split(each, len(window.batches), -1) for each in self._errors)
         check.errors += map(Peaks, *by_step)
+        routing = self._examiner.routing
+        check.flips, check.choices = routing.flips, routing.choices
+        check.notes = [flip_words(routing.flips, routing.choices)] if routing.flips else []
+        check.notes += [] if check.faults else unused_experts(routing)
         check.checked = whole.past + whole.ids.shape[1]
         self._depth, self._values = 0, []
 
@@ -183,6 +189,8 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
     for name, unit in program.units.items():
         values = sum(
             site_bytes(site, program, rows, length) * min(widest, length) // length
+            if site.axes != "state"
+            else site_bytes(site, program, rows, length, min(len(batches), _MOST_MERGED))
             for site in unit.sites.values()
         )
         weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
@@ -20,12 +20,13 @@ from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Positio
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.live import LiveJudging
 from llmlab.inspect.comparing.references import LiveReference, open_reference
+from llmlab.inspect.comparing.repeats import Repeats
 from llmlab.inspect.comparing.rerun import Rerun
 from llmlab.inspect.judging.fault import Fault, SiteErrors
 from llmlab.inspect.onsets.onset import first_unabsorbed
 from llmlab.inspect.records.divergence import NOTABLE_KL, kl_by_token
 from llmlab.inspect.records.scope import edited_weights_note
-from llmlab.inspect.reruns import Trials, passes_of, unit_progress
+from llmlab.inspect.reruns import passes_of, unit_progress
 from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.inspect.tracing.trace import Trace
 from llmlab.inspect.tracing.tracing import check_model, extent, sampling_of
@@ -39,8 +40,6 @@ from llmlab.models.model import Model, engine_of, start_run, token_text_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
-from llmlab.placement.placement import devices_of
-from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
 
@@ -98,15 +97,16 @@ def compare(
         n_blocks=engine.spec.n_blocks,
     )
     if isinstance(other, TraceReference):
-        return as_comparison(record)
+        return as_comparison(replace(record, notes=tuple(found.notes)))
 
-    wanted, notes, arises = found.wanted, list[str](), ""
+    wanted, routing, notes, arises = found.wanted, examiner.routing, list[str](), ""
     if record.first is None and record.onset is None:
         if other.source.store.overlay is source.store.overlay and (
             note := edited_weights_note(model)
         ):
             notes.append(note.rstrip("."))
         notes += scope.unseen_config(program, source.spec, other.source.spec)
+        notes += scope.unused_experts(routing)
         notes += scope.blind_spots(found.steps)
         if recorder.tracker.onsets:
             notes += scope.not_judged(found.steps, batches)
@@ -114,9 +114,19 @@ def compare(
             arises = scope.where_it_arises(record.kl, program, found.steps, wanted, batches)
     if lead:
         warnings.warn(f"{lead}.", stacklevel=2)
-    blame = partial(_blame, source, settings, other, batches, wanted, registry.known_now())
-    record = replace(record, run_blame=_no_blame if found.changed else blame)
-    return as_comparison(replace(record, notes=tuple(notes), lead=lead, arises=arises))
+    again = Repeats(source, settings, other, batches, registry.known_now(), found.changed)
+    record = replace(
+        record,
+        notes=tuple(notes),
+        flips=routing.flips,
+        choices=routing.choices,
+        lead=lead,
+        arises=arises,
+        run_blame=partial(again.blame, wanted, routing),
+        run_freely=again.free_kl,
+        experts_at=routing.experts_at,
+    )
+    return as_comparison(record)
 
 
 @dataclass
@@ -130,6 +140,7 @@ class _Found:
     batches: list[Batch] = field(default_factory=list)
     wanted: list[Tensor] = field(default_factory=list)  # the reference's logits, if it has them
     positions: list[Position] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def add(self, batch: Batch, logits: Tensor, wanted: Tensor | None) -> None:
         self.batches.append(batch)
@@ -167,7 +178,7 @@ def _beside_run(
 def _beside_trace(
     engine: Engine, run: Run, other: TraceReference, recorder: Recorder, found: _Found
 ) -> None:
-    logits = engine.program.units["head"].last_site.name
+    logits = engine.program.units["head"].last_site
     with unit_progress("compare", engine.spec, run) as reached:
         errors = TotalErrors(other, reached)
         for batch in other.batches(run.next_batch(), run.max_new_tokens, engine.spec):
@@ -175,7 +186,7 @@ def _beside_trace(
                 batch, run.forward(batch, _Both(recorder, errors)), other.value(logits, batch)
             )
             recorder.flush()
-    found.steps = errors.steps
+    found.steps, found.notes = errors.steps, errors.notes()
     if not any(errors.steps):
         raise LlmlabError(
             "The model has none of the sites that this trace kept. Apply the trace's settings, or "
@@ -233,33 +244,3 @@ def _texts(batches: Sequence[Batch], token_text: Callable[[int], str]) -> list[l
                 for at in range(batch.repeated, len(ids))
             ]
     return rows
-
-
-def _no_blame() -> NoReturn:
-    raise LlmlabError(
-        "The model's settings or weights changed during this run, so blame cannot repeat it. "
-        "Compare again with the model as it is now."
-    )
-
-
-def _blame(
-    source: Snapshot,
-    settings: Settings,
-    other: LiveReference,
-    batches: Sequence[Batch],
-    wanted: Sequence[Tensor],
-    known: registry.Known,
-) -> tuple[float, dict[Unit, float]]:
-    """The KL as it is, and with each unit in turn taken from the reference."""
-    trials, theirs = Trials(source, batches, wanted, known), other.settings
-    with progress_line("blame", " runs", total=1 + len(settings.dtypes)) as tick:
-        tick("as it is")
-        before, after = trials.kl(settings), {}
-        for unit in settings.dtypes:
-            tick(describe_unit(unit))
-            mixed = settings.with_dtype(theirs.dtypes[unit], unit)
-            mixed = mixed.with_placement({unit: devices_of(theirs.placement)[unit]})
-            for op, choices in theirs.kernels.items():
-                mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
-            after[unit] = trials.kl(mixed, {unit: other.source})
-    return before, after

@@ -85,6 +85,14 @@ class Comparison(Checked):
         """
         return self._record.blame
 
+    @property
+    def free_kl(self) -> float:
+        """The KL from a reference that chooses its own experts, so with what the flips change.
+
+        If there were flips, it runs both models once more, the first time that it is read.
+        """
+        return self._record.free_kl
+
     def plot(self, kind: str = "depth", *, row: int | None = None) -> "Figure":
         """A matplotlib figure: the errors by `"depth"`, their `"map"` by depth and token, the KL by
         `"position"`, or `"blame"`. The map is of one `row`, by default the one that is most wrong.

@@ -19,7 +19,7 @@ from llmlab.inspect.judging.errors import Errors
 from llmlab.inspect.judging.fault import Fault, SiteErrors
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.records.divergence import NOTABLE_KL
-from llmlab.models.architecture.sites import canonical
+from llmlab.models.architecture.sites import Site, canonical
 from llmlab.placement.units import Unit
 
 if TYPE_CHECKING:
@@ -61,6 +61,9 @@ class ComparisonRecord:
     arises: str = ""  # where a large KL comes from, if no op is to blame
     # Given a site, row and token: the run's values and the right ones, each [heads or 1, width].
     values: Callable[[str, int, int], tuple[torch.Tensor, torch.Tensor]] | None = None
+    # Given a block, row and token: the numbers of its experts, as the routed sites order them.
+    experts_at: Callable[[Unit, int, int], list[int]] | None = None
+    run_freely: Callable[[], float] | None = None  # gives the KL with no choice imposed
     texts: Sequence[Sequence[str]] = ()  # the text of each token, by row
     n_blocks: int = 0  # in the model; `steps` has fewer if the last blocks were not recorded
 
@@ -117,6 +120,18 @@ class ComparisonRecord:
         rows = [(0.0 if after[u] == before else before - after[u], after[u]) for u in units]
         index = pd.Index(units, name="unit", dtype=object)
         return pd.DataFrame(rows, index=index, columns=["recovered", "kl"])
+
+    @cached_property
+    def free_kl(self) -> float:
+        if not self.flips:
+            return self.kl
+        if self.run_freely is None:
+            raise LlmlabError("Only llmlab.compare can run the reference again to give free_kl.")
+        return self.run_freely()
+
+    def site(self, name: str) -> Site:
+        """One that was compared."""
+        return next(step[name].site for step in self.steps if name in step)
 
     @property
     def blame_is_known(self) -> bool:
@@ -199,18 +214,10 @@ class ComparisonRecord:
         if self.costs and self._cost_words() not in self.headline():
             remarks.append(f"Costs of rounding: {self._cost_words()}")
         if self.flips:
-            remarks.append(self._flip_words())
+            remarks.append(
+                flip_words(self.flips, self.choices) + "; .free_kl has it" * bool(self.run_freely)
+            )
         return [*remarks, *self.notes]
-
-    def _flip_words(self) -> str:
-        among = f" of {self.choices:,}" * bool(self.choices)
-        plural = "s" * (max(self.flips, self.choices) > 1)
-        count = f"{self.flips:,}{among} choice{plural} of experts"
-        why = "Rounding flipped" if self.first is None else "Rounding or the fault flipped"
-        return (
-            f"{why} {count}. The reference was given this run's choices, so the errors and the KL "
-            "leave out what the flips change"
-        )
 
     def verdict(self) -> str:
         return "\n".join([self.headline(), *self.remarks()])
@@ -219,6 +226,14 @@ class ComparisonRecord:
         remarks = "".join(f"<li>{escape(remark)}</li>" for remark in self.remarks())
         verdict = markup.verdict(self.headline(), self.colour, self.title)
         return verdict + (f"<ul>{remarks}</ul>" if remarks else "")
+
+
+def flip_words(flips: int, choices: int) -> str:
+    among = f" of {choices:,}" * bool(choices)
+    return (
+        f"Rounding flipped {flips:,}{among} choice{'s' * (max(flips, choices) > 1)} of experts. "
+        "The reference was given this run's choices, so the KL leaves out what the flips change"
+    )
 
 
 def largest(values: torch.Tensor) -> float:

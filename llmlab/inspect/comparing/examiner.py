@@ -1,6 +1,5 @@
 """Judges the ops of a logged run against a reference, a unit and a window of passes at a time."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -8,20 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.dtypes import dtype_name
 from llmlab.inspect.comparing import causes
 from llmlab.inspect.comparing.calls import Logged, Side, UnitCalls
 from llmlab.inspect.comparing.causes import Reason
+from llmlab.inspect.comparing.finding import Finding
 from llmlab.inspect.comparing.log import UnitLog
+from llmlab.inspect.comparing.recurrence import errors_of, spread_backwards
 from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.routing import Choices, Routing, choice_site
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.comparing.window_errors import WindowErrors
 from llmlab.inspect.judging.errors import Errors, judge, relative_error
 from llmlab.inspect.judging.fault import Fault, unit_of
-from llmlab.inspect.judging.saved_calls import Case
-from llmlab.inspect.replaying.calls import explain_call
-from llmlab.inspect.wording import percent, token_words
-from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.inspect.judging.probing import run_again
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import OURS
 from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
@@ -44,6 +43,7 @@ class _Suspect(NamedTuple):
     passes: slice
     errors: Errors
     reason: Reason | None = None  # if it is known already
+    underflow: bool = False  # it is wrong only with no allowance for that
 
 
 class Examiner:
@@ -63,11 +63,13 @@ class Examiner:
     ) -> None:
         """Make it before the run, under whose `program` it notes the state of the weights."""
         self.faults: list[Fault] = []
+        self.routing = Routing()
         self.source = source  # replaced, between windows, if a weight is set during the run
         self._reference, self._token_text = reference, token_text
         self._pause, self._every_fault = pause, every_fault
         self._order = {unit: depth for depth, unit in enumerate(program.units)}
         self._prompt: Batch | None = None
+        self._after_fault = torch.zeros((1, 1), dtype=torch.bool, device="cpu")
         self._written_earlier = {
             param
             for unit in program.units.values()
@@ -81,16 +83,26 @@ class Examiner:
         self._prompt = self._prompt or window.batches[0]
         self.output: Tensor | None = None  # of the latest unit, for all the window's tokens
         self._drift = torch.zeros(window.merged().ids.shape, device="cpu")  # of that output
+        # [batch, tokens]: a fault of an earlier window, or an earlier unit, may have reached it
+        self._after_fault = self._after_fault[:, -1:].expand(self._drift.shape)
         self._reference.start(window)
         return self._errors
 
     def examine(self, unit: Unit, log: UnitLog) -> None:
         calls = UnitCalls(self._window, self._window.program.units[unit], log, self.output)
         names = {name for entries in log.passes for name in entries}
-        with self._reference.running(unit, names) as (theirs, wanted):
+        choice = choice_site(calls.unit)
+        if choice:
+            self.routing.add(calls.unit, self._window, choices := self._choices(calls, choice))
+        with self._reference.running(unit, names, self.routing) as (theirs, wanted):
             self.output, before = calls.output, self._drift
             self._drift = relative_error(self.output, wanted[calls.unit.last_site.local])
-            sites = [(site, passes) for passes in calls.stretches() for site in calls.sites(passes)]
+            sites = [
+                (site, piece)
+                for passes in calls.stretches()
+                for site in calls.sites(passes)
+                for piece in calls.pieces(site, passes)
+            ]
             suspects = [
                 suspect
                 for each in sites
@@ -98,10 +110,24 @@ class Examiner:
             ]
             suspects += self._unseen_writes(calls, suspects)
             harmed = (self._drift > 2 * before + _HARM) & ~self._reached_by(suspects)
+            if choice:  # other experts are reason enough for another output
+                harmed &= ~self.routing.count_flips(self._window, choices, wanted[choice.local])
             for each in sites if harmed.any() else ():
                 suspects += self._underflows(calls, calls.logged(*each), theirs, harmed)
             for suspect in sorted(suspects, key=self._first_pass):
                 self._report(calls, suspect, theirs)
+            self._after_fault = self._after_fault | self._reached_by(suspects)
+
+    def _choices(self, calls: UnitCalls, site: Site) -> Choices:
+        """Judges the router ahead of the unit's other ops, since the reference needs the result."""
+        every, theirs = slice(0, len(self._window.batches)), self._reference.side(site.unit, {})
+        logits = calls.logged(calls.unit.site_holding("router logits"), every)
+        chosen = calls.logged(site, every)
+        trusted = ~self._after_fault & logits.value.isfinite().all(-1)
+        for each in (logits, chosen):
+            trusted &= judge(calls.completed(each, theirs), each.value).excess <= 1
+        trusted &= not self._reference.has_hook(site)
+        return Choices(self._window.batches[0].past, chosen.value, trusted)
 
     def _judge(
         self, calls: UnitCalls, logged: Logged, theirs: Side, wanted: Mapping[str, Tensor]
@@ -109,10 +135,12 @@ class Examiner:
         self._pause()
         site, passes, window = logged.site, logged.passes, self._window
         tokens, idle = window.tokens(passes), window.merged(passes).idle
-        call, right = calls.completed(logged, theirs), wanted.get(site.local)
-        if right is not None:
-            right = calls.unsplit(site, right)[..., tokens, : logged.value.shape[-1]]
-        errors = judge(call, logged.value, right).without(idle)
+        call = calls.completed(logged, theirs)
+        errors = errors_of(call, logged.value, calls.beside(logged, wanted)).without(idle)
+        if _may_spread(calls.unit, logged, errors):
+            ours = calls.completed(logged, self._model(calls.unit))
+            kernel = partial(run_again, calls.unit, site)
+            errors = errors.without(spread_backwards(ours, errors, kernel))
         found = [_Suspect(site, passes, errors)]
         for change in reversed(calls.log.changes):
             if change.site is site and passes.start <= change.in_pass < passes.stop:
@@ -139,17 +167,16 @@ class Examiner:
     ) -> Iterator[_Suspect]:
         """Judge an op again, with no allowance for values that are too small for the dtype."""
         harmed = harmed[:, self._window.tokens(logged.passes)]
-        if logged.call.op in ("attention", "softmax") or not harmed.any():
+        if logged.call.op in ("attention", "softmax", "top_k") or not harmed.any():
             return
         self._pause()
         call = calls.completed(logged, theirs)
-        strict = judge(call, logged.before_hooks, underflow=False)
+        strict = errors_of(call, logged.before_hooks, underflow=False)
         strict = strict.without(self._window.merged(logged.passes).idle)
         if (lost := harmed & (strict.own > _LOST) & (strict.excess > 1)).any():
             strict = strict._replace(limit=torch.where(lost, strict.limit, torch.inf))
             self._errors.worsen(logged, strict)
-            reason = causes.of_underflow(logged, call, self._model(calls.unit))
-            yield _Suspect(logged.site, logged.passes, strict, reason)
+            yield _Suspect(logged.site, logged.passes, strict, underflow=True)
 
     def _unseen_writes(self, calls: UnitCalls, seen: list[_Suspect]) -> list[_Suspect]:
         """A kernel that writes to its weight after using it spoils only later passes."""
@@ -178,7 +205,11 @@ class Examiner:
         logged = calls.logged(suspect.site, slice(index, index + 1))
         tokens, start = window.tokens(logged.passes), window.tokens(suspect.passes).start
         errors = Errors(*(x[:, tokens.start - start : tokens.stop - start] for x in suspect.errors))
-        fault = self._fault(calls, logged, errors, suspect.reason, theirs, explain=is_first)
+        finding = Finding(calls, logged, errors, self._model(calls.unit), theirs, suspect.underflow)
+        reason = suspect.reason or finding.reason(self._written_earlier)
+        assert self._prompt is not None
+        explanation = finding.explanation(self._prompt) if is_first and reason.explainable else None
+        fault = finding.fault(reason, explanation, self._token_text, saved=not self._every_fault)
         key = unit_of(fault), fault.op, fault.cause
         if not self._every_fault:
             self.faults[:] = [fault]
@@ -186,68 +217,22 @@ class Examiner:
             self.faults.append(fault)
             self.faults.sort(key=lambda each: (each.step, self._order[unit_of(each)]))
 
-    def _fault(
-        self,
-        calls: UnitCalls,
-        logged: Logged,
-        errors: Errors,
-        known: Reason | None,
-        theirs: Side,
-        *,
-        explain: bool,
-    ) -> Fault:
-        unit, batch, flagged = calls.unit, self._window.merged(logged.passes), errors.excess > 1
-        token, row = flagged.T.nonzero()[0].tolist() if flagged.any() else (0, 0)
-        own, limit = float(errors.own[row, token]), float(errors.limit[row, token])
-        model, site = self._model(unit), self._window.program.sites[logged.site.shown_as]
-        earlier = self._written_earlier
-        reason = known or causes.of_error(calls, logged, (row, token), model, theirs, earlier)
-
-        explanation, count = None, int(flagged.sum())
-        if explain and reason.explainable and math.isfinite(own):
-            assert self._prompt is not None
-            node, call = theirs.node(logged.site), calls.completed(logged, theirs)
-            rotary, output = node.rotary if node else None, logged.before_hooks
-            explanation = explain_call(
-                call, logged.site, output, flagged, batch, rotary, self._prompt
-            )
-        where = token_words(batch, row, token, self._token_text)
-        where += f" (and {count - 1} more)" * (count > 1)
-        actor = f"{logged.backend} " * (
-            bool(logged.backend) and reason.cause not in ("hook", "cache")
-        )
-        sentence = (
-            f"Wrong at {site.name}, step {batch.step}, {where}, {actor}on {unit.device.label}: "
-            + "; ".join(filter(None, [_size(own, limit), reason.words, str(explanation or "")]))
-        )
-        saves = reason.cause not in ("hook", "cache") and not self._every_fault
-        return Fault(
-            step=batch.step,
-            block=site.block,
-            site=site.name,
-            op=logged.call.op or None,
-            backend=logged.backend,
-            device=unit.device.name,
-            dtype=dtype_name(unit.dtype),
-            row=row,
-            token=batch.past + token,
-            count=count,
-            own=own,
-            limit=limit,
-            cause=reason.cause,
-            explanation=explanation,
-            _unit=logged.site.unit,
-            _sentence=sentence,
-            _case=_case(calls, logged, model, batch) if saves else None,
-        )
-
     def _model(self, unit: UnitProgram) -> Side:
         load = partial(_load, self.source, unit.dtype)
         return Side(self.source, unit, unit.dtype, load)
 
 
 def _load(source: Snapshot, dtype: torch.dtype, param: Param) -> Tensor:
-    return source.store.load(param, HOST, dtype)
+    return source.store.load(param, HOST, param.dtype_in(dtype))
+
+
+def _may_spread(unit: UnitProgram, logged: Logged, errors: Errors) -> bool:
+    """Whether a scan's own NaN or infinity in a prompt can have come from a later token."""
+    if OPS[logged.call.op].non_finite != "head" or logged.site.axes == "state":
+        return False
+    one_pass = logged.passes.stop - logged.passes.start == 1
+    lost = errors.own[:, :-1].isinf().any() and not logged.before_hooks.isfinite().all()
+    return one_pass and bool(lost) and unit.kernel(logged.call.op).backend != "eager"
 
 
 def _with_users_kernels(unit: UnitProgram) -> list[Site]:
@@ -255,24 +240,6 @@ def _with_users_kernels(unit: UnitProgram) -> list[Site]:
     return [
         site
         for site in unit.sites.values()
-        if site.op in unit.bindings and unit.kernel(str(site.op)).backend not in OURS
+        if site.op in unit.bindings and unit.kernel_at(site).backend not in OURS
         if (node := unit.outline.nodes.get(site.local)) and node.weights
     ]
-
-
-def _size(own: float, limit: float) -> str:
-    if not math.isfinite(own):
-        return "" if math.isnan(own) else "not finite"
-    explained = percent(limit) if limit > 1e-20 else "none"  # a lookup in float32 is exact
-    return f"off by {percent(own)}, where rounding explains {explained}"
-
-
-def _case(calls: UnitCalls, logged: Logged, model: Side, batch: Batch) -> Case | None:
-    """The kernel's call, to be saved."""
-    if logged.call.op not in KERNEL_OPS:
-        return None
-    call = calls.completed(logged, model).whole().mapped(HOST.take)
-    strides = calls.log.passes[logged.passes.start][logged.site.name].strides
-    named = zip(KERNEL_OPS[call.op].arguments, strides, strict=False)
-    layouts = {name: each for name, each in named if each and call.op != "softmax"}
-    return Case(call, layouts, batch.idle)

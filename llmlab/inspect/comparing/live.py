@@ -63,8 +63,9 @@ class LiveJudging(Summariser):
             self.flush()
             self.changed |= self._program is not None and self._program.settings != program.settings
             self._program, self._sizes = program, _sizes(program)
-        by_token, by_key = self._sizes
+        by_row, by_token, by_key = self._sizes
         size = batch.ids.numel() * (by_token + by_key * (batch.past + batch.ids.shape[1]))
+        size += len(batch.ids) * by_row
         full = self._bytes + size > self._room or len(self._waiting) == _MOST_PASSES
         # A reference's hooks may keep values from one unit for the next, so it runs pass by pass.
         if self._waiting and (
@@ -132,12 +133,13 @@ class LiveJudging(Summariser):
                 self._judged(*each)
 
 
-def _sizes(program: Program) -> tuple[int, int]:
-    """The bytes that are logged for each token, and besides for each pair of a token and a key."""
-    by_token = by_key = 0
+def _sizes(program: Program) -> tuple[int, int, int]:
+    """The bytes that a pass logs for each row, each token, and each pair of a token and a key."""
+    by_row = by_token = by_key = 0
     for unit in program.units.values():
         for site in (site for site in unit.sites.values() if not site.hidden):
-            itemsize = site_dtype(site, unit, unit.dtype).itemsize
-            by_token += site.heads * site.width * itemsize
-            by_key += site.heads * itemsize * (site.axes == "scores")
-    return by_token, by_key
+            size = site.heads * site_dtype(site, unit, unit.dtype).itemsize
+            by_row += size * site.width * (site.axes == "state")
+            by_token += size * site.width * (site.axes != "state")
+            by_key += size * (site.axes == "scores")
+    return by_row, by_token, by_key

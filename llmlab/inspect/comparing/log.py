@@ -2,18 +2,21 @@
 
 An op is judged on the values that its inputs had when they were made, and attention on the keys
 and values that went into the cache. If anything changes those in between, the log notes who did.
+A recurrent op is judged on the state that it was given, which must be what the pass before left.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmlab.inspect.judging.errors import relative_error
 from llmlab.kernels.contract.call import same_bits
+from llmlab.kernels.contract.recurrence import as_site
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.registry import OURS
 from llmlab.models.architecture.sites import Site
@@ -23,7 +26,7 @@ from llmlab.models.program.program import Program, UnitProgram
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
-Culprit = Literal["kernel", "hook", "cache"]
+Culprit = Literal["kernel", "hook", "cache", "state"]
 
 
 class Entry(NamedTuple):
@@ -34,6 +37,7 @@ class Entry(NamedTuple):
     before_hooks: Tensor | None = None  # None if it had none
     strides: Sequence[tuple[int, ...] | None] = ()  # of the kernel's arguments
     altered: Mapping[str, Tensor] = {}  # sites that no longer held what they were made with
+    given: Tensor | None = None  # a recurrent op's state before the pass
 
 
 class Change(NamedTuple):
@@ -61,6 +65,7 @@ class Log(Observer):
         self._limit = limit
         self._units: dict[Unit, UnitLog] = defaultdict(UnitLog)
         self._caches: dict[Unit, KVCache] = {}  # our own, without a window
+        self._left: dict[str, Tensor] = {}  # each recurrent state after the latest pass, by site
 
     def take(self, unit: Unit) -> UnitLog:
         """What has been logged for a unit since the last time."""
@@ -83,6 +88,7 @@ class Log(Observer):
             call.backend,
             strides=() if call.dropped else strides,
             altered=dict(self._altered),
+            given=self._state_given(site, call.args),
         )
         if not hooked:
             self._settle(site, call.output)
@@ -101,7 +107,10 @@ class Log(Observer):
             self._enter(self._program.units[site.unit])
             if site.holds == "z":
                 self._check_cache(site, *summary.cached(int(site.unit)))
-            self._entries[site.name] = Entry(value.clone(), backend)
+            entry = Entry(value.clone(), backend, given=self._state_given(site, ()))
+            self._entries[site.name] = entry
+            if site.axes == "state":
+                self._left[site.name] = entry.value
 
     def _enter(self, unit: UnitProgram) -> None:
         if unit is not self._unit:
@@ -114,7 +123,9 @@ class Log(Observer):
 
     def _settle(self, site: Site, value: Tensor) -> None:
         assert self._unit is not None
-        if site is self._unit.last_site:
+        if site.axes == "state":
+            self._left[site.name] = self._entries[site.name].value
+        elif site is self._unit.last_site:
             self._live, self._unit = {}, None
         elif site.axes != "scores":  # those are the attention kernel's own, to reuse as it likes
             self._live[site.name] = value
@@ -169,6 +180,29 @@ class Log(Observer):
                         x.take_along_dim(worst[:, None, :, None], 2) for x in (got, right)
                     )
                 self._note("cache", site, what, size, (got, right))
+
+    def _state_given(self, site: Site, args: Sequence[Any]) -> Tensor | None:
+        """For either site of a recurrent op. The fused path gives no `args` to check it against."""
+        op, batch = OPS[site.op or ""], self._batch
+        if op.state_shape is None:
+            return None
+        if site.axes == "state":
+            return self._given
+        assert self._unit is not None
+        sites = list(self._unit.sites.values())
+        state = sites[sites.index(site) + 1]
+        shape = (len(batch.ids), *self._unit.outline.carried[state.local])
+        if batch.past:
+            self._given = self._left[state.name].reshape(shape)
+        else:
+            self._given = torch.zeros(shape, dtype=torch.float32, device="cpu")
+        if args and not same_bits((got := args[op.places("carried")[0]]).cpu(), self._given):
+            right, self._given = self._given, HOST.take(got)
+            now, before = as_site(self._given), as_site(right)
+            size = _size(now, before)
+            what = "a state" if now[size[:, 0] > 0].any() else "an empty state"
+            self._note("state", site, what, size, (now, before))
+        return self._given
 
     def _note(
         self, by: Culprit, site: Site, victim: str, size: Tensor, values: tuple[Tensor, Tensor]

@@ -14,6 +14,7 @@ from llmlab.inspect import archive
 from llmlab.inspect.comparing.against_trace import TraceReference
 from llmlab.inspect.comparing.calls import Side
 from llmlab.inspect.comparing.configs import differing_keys
+from llmlab.inspect.comparing.routing import Routing, Steered
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.tracing.keeping import join
 from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
@@ -39,7 +40,7 @@ _MOST_PADDING = 128  # rows that a GGUF converter may have cut from a vocabulary
 
 
 class LiveReference:
-    """It holds one unit's weights and values at a time, and its own KV caches."""
+    """It holds one unit's weights and values at a time, and its own caches and states."""
 
     def __init__(
         self, name: str, source: Snapshot, settings: Settings, tokenizer: Tokenizer | None = None
@@ -61,9 +62,13 @@ class LiveReference:
 
     @contextmanager
     def running(
-        self, unit: Unit, names: Collection[str]
+        self, unit: Unit, names: Collection[str], routing: Routing
     ) -> Iterator[tuple[Side, Mapping[str, Tensor]]]:
-        """Run the next unit. Gives its weights, and the values of these sites by local name."""
+        """Run the next unit. Gives its weights, and the values of these sites by local name.
+
+        It goes on with the trusted choices of `routing`, but gives the choices that were its own.
+        """
+        source = Steered(self.source, routing)
         held: dict[Key, Tensor] = {}
         keeper, bound = _Keeper(names), self.program.units[unit]
         whole = {*names, *hooks_by_site(self.source.hooks, self.program, strict=False)}
@@ -72,9 +77,7 @@ class LiveReference:
             # Score matrices that nobody looks at are never held whole.
             program = in_chunks(self.program, batch, whole, None) if self._plain else self.program
             x = self._inputs[index]
-            self._inputs[index] = self.source.run(
-                program, [unit], batch, x, self._states, keeper, held
-            )
+            self._inputs[index] = source.run(program, [unit], batch, x, self._states, keeper, held)
         values = {"transfer": torch.cat(given, 1)} if given else {}
         values |= {site.local: join(site, parts) for site, parts in keeper.parts.items()}
         if unit == "head":
@@ -84,6 +87,9 @@ class LiveReference:
             yield self.side(unit, held), values
         finally:
             held.clear()
+
+    def has_hook(self, site: Site) -> bool:
+        return site.name in hooks_by_site(self.source.hooks, self.program, strict=False)
 
     def side(self, unit: Unit, held: Mapping[Key, Tensor]) -> Side:
         """In float32, whatever the dtype in which the reference runs."""
@@ -114,10 +120,14 @@ class _Keeper(Observer):
         self.parts: dict[Site, list[Tensor]] = defaultdict(list)
 
     def computed(self, call: Call, hooked: bool) -> None:
-        if not hooked:
-            self.replaced(call, call.output)
+        if not hooked or call.site.holds == "choice":
+            self._keep(call, call.output)
 
     def replaced(self, call: Call, value: Tensor) -> None:
+        if call.site.holds != "choice":
+            self._keep(call, value)
+
+    def _keep(self, call: Call, value: Tensor) -> None:
         if call.site.name in self._names:
             self.parts[call.site].append(HOST.take(value))
 
@@ -125,7 +135,8 @@ class _Keeper(Observer):
 def _is_plain(program: Program) -> bool:
     """Whether it computes as the default reference does."""
     return all(
-        (unit.device.compute, unit.dtype) == (HOST, torch.float32)
+        (unit.device.compute, unit.experts_device.compute) == (HOST, HOST)
+        and unit.dtype == torch.float32
         and all(binding.kernel.backend == "eager" for binding in unit.bindings.values())
         for unit in program.units.values()
     )
@@ -185,5 +196,11 @@ def _trim(source: Snapshot, size: int) -> None:
 
 
 def _structure(spec: Spec) -> object:
+    """How many experts a token takes is left out, since that is judged as a fault."""
+    parts = [
+        replace(part, router=replace(part.router, k=1)) if (part := b.experts) else b.feed_forward
+        for b in spec.blocks
+    ]
+    spec = spec.with_blocks(feed_forward=parts)
     sites = Program(spec, reference_settings(spec.n_blocks)).sites
     return sites, {rotary.dims for rotary in spec.rotaries}

@@ -8,7 +8,7 @@ from llmlab import markup
 from llmlab.errors import LlmlabError
 from llmlab.inspect import archive
 from llmlab.inspect.comparing import plots
-from llmlab.inspect.comparing.beside import Beside, column_name
+from llmlab.inspect.comparing.beside import Beside, column_of, experts_of_rows
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 from llmlab.inspect.comparing.error_map import ErrorMap
 from llmlab.inspect.judging.fault import Fault
@@ -54,6 +54,7 @@ def _fault(result: ComparisonRecord, fault: Fault) -> str:
         * (len(fault.between) > _MOST_LINES),
         "ran as": ", ".join(filter(None, (fault.op, fault.backend, fault.device, fault.dtype))),
         "where": f"step {fault.step}, row {fault.row}, token {fault.token}",
+        "expert": "" if fault.expert is None else str(fault.expert),
         "own error": _share(fault.own),
         "most that rounding explains": _share(fault.limit),
         "cause": fault.cause,
@@ -64,9 +65,15 @@ def _fault(result: ComparisonRecord, fault: Fault) -> str:
         beside = Beside.of(result, fault.site, fault.row, fault.token)
     except LlmlabError as error:  # the report is still of use without them
         return f"{html}<p>The values cannot be shown. {escape(str(error))}</p>"
+    site, experts = (
+        result.site(fault.site),
+        experts_of_rows(result, fault.site, fault.row, fault.token),
+    )
+    first = "expert" if experts else "place" if site.routed else "head"
     start = 0 if len(beside.got) > 1 else 1  # without heads, there is no column for them
-    columns = ["head", column_name(fault.site), "this run", "right", "difference"][start:]
-    rows = [line[start:] for line in beside.largest(10)]
+    columns = [first, column_of(site), "this run", "right", "difference"][start:]
+    lines = [(experts[head] if experts else head, *rest) for head, *rest in beside.largest(10)]
+    rows = [line[start:] for line in lines]
     return f"{html}<p>The largest differences at that token:</p>{markup.table(columns, rows)}"
 
 

@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.against_trace import TraceReference
 from llmlab.inspect.comparing.calls import Logged, UnitCalls
 from llmlab.inspect.comparing.log import Log, UnitLog
+from llmlab.inspect.comparing.recurrence import errors_of
 from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.routing import choice_site
 from llmlab.inspect.comparing.window import Window
-from llmlab.inspect.judging.errors import by_head, judge, measure, truth
+from llmlab.inspect.judging.errors import by_head, measure, truth
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.kernels import masks
+from llmlab.kernels.contract.rounding import Truth
 from llmlab.kernels.ops.attention import align_scores
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.forward.state import new_states
@@ -53,6 +57,7 @@ class Rerun:
         Against a trace, the second are the trace's. Where code at this site wrote over another
         value, they are that value's, after and before.
         """
+        self._require_value(site, token)
         excess, step = max(  # a token that was run twice has the worse of its results
             (float(found[site].errors.excess[row, token - batch.past]), -step)
             for step, (found, batch) in enumerate(zip(self._steps, self._batches, strict=True))
@@ -65,13 +70,23 @@ class Rerun:
         # An underflow is within the usual limit, so there it is the same error that must recur.
         own = float(self._steps[-step][site].errors.own[row, token - self._batches[-step].past])
         if pair is None or (
-            (pair.excess > 1) != (excess > 1) and not math.isclose(pair.own, own, rel_tol=1e-6)
+            (pair.excess > 1) != (excess > 1)
+            and not math.isclose(pair.own, own, rel_tol=1e-6)
+            and not (math.isnan(own) and math.isinf(pair.own))  # a later token's NaN was spread
         ):
             raise LlmlabError(
                 f"When the model ran again, {site} did not get the values that were judged. A hook "
                 "or a kernel gives other results from run to run, or has changed since."
             )
         return pair.got, pair.right
+
+    def _require_value(self, site: str, token: int) -> None:
+        ends = [batch.past + batch.ids.shape[1] - 1 for batch in self._batches]
+        if self._program.sites[site].axes == "state" and token not in ends:
+            raise LlmlabError(
+                f"{site} has one value for a whole pass, as of its last token. Choose token "
+                f"{min(end for end in ends if end > token)}."
+            )
 
     def _run(self, unit: Unit, step: int, row: int, token: int) -> dict[str, _Pair]:
         program, batches = self._program, self._batches[: step + 1]
@@ -110,6 +125,11 @@ class Rerun:
 
     def _pairs(self, calls: UnitCalls, logged: Logged, row: int, token: int) -> Iterator[_Pair]:
         site, reference, at = logged.site, self._reference, slice(token, token + 1)
+        batch, own_place = calls.window.batches[0], at
+        if site.axes == "state":
+            if token < batch.ids.shape[1] - 1:
+                return
+            own_place = slice(0, 1)
 
         def pair(got: Tensor, right: Tensor, excess: float, own: float) -> _Pair:
             heads = got.shape[1] if got.ndim == 4 else site.heads
@@ -117,26 +137,45 @@ class Rerun:
             return _Pair(got, right, excess, own)
 
         if isinstance(reference, TraceReference):
-            if (kept := reference.value(site.name, calls.window.batches[0])) is not None:
-                got, right = (by_head(x)[..., at, :] for x in (site.shaped(logged.value), kept))
+            choice = choice_site(calls.unit)
+            chosen = calls.logged(choice, logged.passes).value if choice else None
+            if (kept := reference.lined_up(site, batch, chosen)) is not None:
+                both = site.shaped(logged.value), kept
+                got, right = (by_head(x)[..., own_place, :] for x in both)
                 if site.axes == "scores":
                     seen = _seen(calls, logged, at)
                     got, right = got.masked_fill(~seen, 0), right.masked_fill(~seen, 0)
                 yield pair(got, right, 0.0, math.nan)
             return
         call = calls.completed(logged, reference.side(site.unit, {}))
-        got, true = logged.value[..., at, :].double(), truth(call, at)
+        value = logged.value[..., own_place, :]
+        got, true = value.double(), truth(call, at)
+        if true.accepts is not None:
+            got, true = _choices_side_by_side(got, true)
         if call.result == "scores":
             got, true = align_scores(got, true, call)
         counted = torch.tensor(True, device="cpu") if true.counted is None else true.counted
-        excess = float(judge(call, logged.value).excess[row, token])
-        strict = measure(call, truth(call, at, underflow=False), logged.value[..., at, :])
+        excess = float(errors_of(call, logged.value).excess[row, token])
+        strict = measure(call, truth(call, at, underflow=False), value)
         own = float(strict.own[row, 0])
         yield pair(got.where(counted, 0), true.value.where(counted, 0), excess, own)
         for change in calls.log.changes:
             if change.site is site and change.size[row, token] > 0:
                 after, before = (by_head(x)[..., at, :] for x in change.values)
                 yield pair(after, before, math.inf, float(change.size[row, token]))
+
+
+def _choices_side_by_side(chosen: Tensor, true: Truth) -> tuple[Tensor, Truth]:
+    """Both in rising order. A choice that rounding can have led to is itself the right one."""
+    assert true.accepts is not None
+    same_k = chosen.shape == true.value.shape
+    right = chosen.where(true.accepts(chosen), true.value) if same_k else true.value
+    k = max(chosen.shape[-1], right.shape[-1])
+    chosen, right = (
+        functional.pad(x.sort().values, (0, k - x.shape[-1]), value=torch.nan)
+        for x in (chosen, right)
+    )
+    return chosen, true._replace(value=right)
 
 
 def _seen(calls: UnitCalls, logged: Logged, at: slice) -> Tensor:

@@ -10,8 +10,10 @@ from llmlab.dtypes import dtype_name
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.configs import differing_keys, op_at
 from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.routing import Routing
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.records.divergence import mean_kl
+from llmlab.inspect.wording import listed
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.generation.prompts import Prompt, PromptLike, read_prompt
 from llmlab.models.program.events import Batch
@@ -19,6 +21,7 @@ from llmlab.models.program.program import Program
 from llmlab.placement.units import describe_unit
 
 _COARSE, _FEW_TOKENS = 0.25, 0.05  # a limit that could hide a gross fault, and a share of tokens
+_MOST_BLOCKS, _MOST_EXPERTS = 4, 8  # that a note names
 
 
 def all_clear(batches: Sequence[Batch]) -> str:
@@ -70,11 +73,35 @@ def unseen_config(program: Program, ours: Spec, theirs: Spec) -> list[str]:
     return []
 
 
+def unused_experts(routing: Routing) -> list[str]:
+    """The experts that no token went to. An all-clear says nothing of their weights."""
+    unused = {unit: sorted(experts) for unit, experts in routing.unused.items() if experts}
+    if not unused:
+        return []
+    count = sum(map(len, unused.values()))
+    named = [
+        f"{listed(_first_few(experts, _MOST_EXPERTS))} in {describe_unit(unit)}"
+        for unit, experts in list(unused.items())[:_MOST_BLOCKS]
+    ]
+    more = len(unused) - len(named)
+    named += [f"and others in {more} more block{'s' * (more > 1)}"] * (more > 0)
+    return [
+        f"No token went to {count:,} of the {routing.n_experts:,} experts, so "
+        f"{'they were' if count > 1 else 'it was'} not tested: {'; '.join(named)}"
+    ]
+
+
+def _first_few(numbers: Sequence[int], most: int) -> list[str]:
+    rest = len(numbers) - most
+    return [str(number) for number in numbers[:most]] + [f"{rest} more"] * (rest > 0)
+
+
 def blind_spots(steps: Sequence[Mapping[str, SiteErrors]]) -> list[str]:
     """Sites of the prefill at which rounding explains so much that an all-clear says little."""
     coarse = [
         name
         for name, found in steps[0].items()
+        if found.site.heads * found.site.width != 1  # a lone number is often near zero by chance
         if (found.errors.limit > _COARSE).sum() > _FEW_TOKENS * found.errors.limit.isfinite().sum()
     ]
     if not coarse:
@@ -91,7 +118,8 @@ def not_judged(steps: Sequence[Mapping[str, SiteErrors]], batches: Sequence[Batc
     for step, batch in zip(steps, batches, strict=True):
         for name, found in step.items():
             unknown = found.errors.own.isnan()
-            if (unknown if batch.idle is None else unknown & ~batch.idle).any():
+            unknown = unknown if batch.idle is None else unknown & ~batch.idle
+            if unknown[:, -1 if found.site.axes == "state" else slice(None)].any():
                 return [f"From {name} on, ops whose inputs were not finite could not be judged"]
     return []
 

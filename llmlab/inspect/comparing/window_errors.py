@@ -34,7 +34,8 @@ class WindowErrors:
         before, is_part = Errors(*(x[:, tokens] for x in found.errors)), logged.site is not site
         worst, excess = found.errors.excess.max(), errors.excess.max()
         if not found.dtype or (excess > worst if is_part else excess >= worst):
-            how = logged.call.op, logged.backend or "", unit.device.name, dtype_name(unit.dtype)
+            device = unit.device_of(logged.site).name
+            how = logged.call.op, logged.backend or "", device, dtype_name(unit.dtype)
             self.sites[site.name] = SiteErrors(site, *how, found.errors)
         merged = before.worse(errors) if is_part else errors.worse(before)
         for whole, part in zip(found.errors, merged, strict=True):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.rounding import Precision, Truth
@@ -21,6 +22,9 @@ class Errors(NamedTuple):
     `own` is the op against a float64 replay of its inputs, and `limit` the most that rounding
     explains. `inherited` is that replay against the reference, and `total` the op against the
     reference. NaN means not known, as at padding or where the inputs were not finite.
+
+    For a choice of experts, each is the share of the token's experts that differ, and `own` is 0
+    where rounding can have led to the choice.
     """
 
     own: Tensor
@@ -36,6 +40,10 @@ class Errors(NamedTuple):
     def without(self, idle: Tensor | None) -> "Errors":
         """Unknown at these tokens, which are padding or come after a row's end."""
         return self if idle is None else Errors(*(x.masked_fill(idle, torch.nan) for x in self))
+
+    def at_last_of(self, n_tokens: int) -> "Errors":
+        """A state has one value for a whole pass, so its errors count for the pass's last token."""
+        return Errors(*(functional.pad(x, (n_tokens - 1, 0), value=torch.nan) for x in self))
 
     def worse(self, other: "Errors") -> "Errors":
         """With the other's `own` and `limit` at the tokens where those are worse."""
@@ -89,6 +97,12 @@ def relative_error(got: Tensor, wanted: Tensor) -> Tensor:
     return _relative(by_head(got.to(wide)), by_head(wanted.to(wide)), None)
 
 
+def other_experts(got: Tensor, wanted: Tensor) -> Tensor:
+    """Of two choices `[batch, tokens, k]`: the share of each token's experts that only one has."""
+    shared = (wanted[..., None] == got[..., None, :]).any(-1).sum(-1)
+    return 1 - shared.double() / max(got.shape[-1], wanted.shape[-1])
+
+
 def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
     """Runs of tokens that are few enough to judge at once."""
     n_tokens = output.shape[-2]
@@ -101,6 +115,8 @@ def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
 
 def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None = None) -> Errors:
     """`output` against a truth that has been worked out for the same tokens."""
+    if true.accepts is not None:
+        return _measure_choice(true, output.double(), reference)
     got = by_head(output.double())
     inherited = total = torch.full((len(got), got.shape[2]), torch.nan, dtype=torch.float64)
     if reference is not None:
@@ -108,8 +124,6 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
         visible = true.counted if call.result in ("qk", "scores") else None
         inherited = _relative(by_head(true.value), wanted, visible)
         total = _relative(got, wanted, visible)
-    if true.accepts is not None:
-        got = by_head(true.settled(output.double()))
     if call.result == "scores":
         got, true = align_scores(got, true, call)
 
@@ -120,6 +134,8 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     # for spreading such a value along that token, but the token's finite cells are still judged.
     bound = value.abs() + slack
     sound = bound.amax(-1, keepdim=True) < torch.inf  # [batch, heads, tokens, 1]
+    if OPS[call.op].non_finite == "head":  # a chunked scan spreads it to earlier tokens too
+        sound = sound.all(2, keepdim=True).expand_as(sound)
     if not sound.all():
         finite = bound.isfinite() & got.isfinite()
         sound = sound | (finite if true.counted is None else finite & true.counted)
@@ -141,6 +157,15 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     judged = sound.any(-1).any(1)
     own, limit = (x.masked_fill(~judged, torch.nan) for x in (own, limit))
     return Errors(own, limit, inherited, total)
+
+
+def _measure_choice(true: Truth, chosen: Tensor, reference: Tensor | None) -> Errors:
+    settled = true.settled(chosen) if chosen.shape == true.value.shape else chosen
+    own = other_experts(settled, true.value)
+    inherited = total = torch.full_like(own, torch.nan)
+    if reference is not None:
+        inherited, total = other_experts(true.value, reference), other_experts(chosen, reference)
+    return Errors(own, torch.zeros_like(own), inherited, total)
 
 
 def by_head(x: Tensor) -> Tensor:

@@ -1,9 +1,14 @@
 """Turns what an observer is told about a site into the call that an op's rule can judge."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.contract.recurrence import as_site
 from llmlab.kernels.ops import OPS
 from llmlab.models.program.events import Call
 
@@ -29,6 +34,20 @@ def op_output(call: OpCall, value: Tensor) -> Tensor:
     value = value.detach().cpu()
     split = call.result == "z" and value.ndim > len(OPS[call.op].shape_for(call.args))
     return value.transpose(1, 2).flatten(2) if split else value
+
+
+def with_room_for_state(call: OpCall, take: Callable[[Tensor], Tensor]) -> OpCall:
+    """With zeros for a recurrent kernel to fill. `take` puts a tensor where the kernel runs."""
+    op, args = OPS[call.op], list(call.args)
+    for given, filled in zip(op.places("carried"), op.places("next"), strict=True):
+        args[filled] = take(torch.zeros(args[given].shape, dtype=args[given].dtype, device="cpu"))
+    return replace(call, args=tuple(args))
+
+
+def states_left(op: str, args: Sequence[Any]) -> dict[str, Tensor]:
+    """After a recurrent kernel has run on these arguments: its result "state", on the CPU."""
+    filled = OPS[op].places("next")
+    return {"state": as_site(args[filled[0]].cpu())} if filled else {}
 
 
 def with_strides(tensor: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:

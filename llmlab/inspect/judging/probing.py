@@ -4,30 +4,40 @@ from typing import Any
 
 from torch import Tensor
 
+from llmlab.inspect.judging.opcall import states_left, with_room_for_state
 from llmlab.kernels.contract.call import OpCall, same_bits
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS
+from llmlab.kernels.registry import Kernel
 from llmlab.kernels.taps import KeepingTap
+from llmlab.models.architecture.sites import Site
 from llmlab.models.forward.calling import call_kernel
 from llmlab.models.program.program import UnitProgram
 
 
-def run_again(unit: UnitProgram, call: OpCall) -> Tensor:
-    """The call's result, on the CPU."""
-    return _run(unit, call.mapped(unit.device.compute.take))
+def run_again(unit: UnitProgram, site: Site, call: OpCall) -> Tensor:
+    """The result of a call that is made at `site`, on the CPU."""
+    return _run(unit, site, call.mapped(unit.device_of(site).compute.take))
 
 
-def writes_to_weights(unit: UnitProgram, call: OpCall) -> bool:
+def writes_to_weights(unit: UnitProgram, site: Site, call: OpCall) -> bool:
     """Whether the kernel changes a weight that it is given, in a way that PyTorch does not see."""
-    copy = call.mapped(unit.device.compute.take)
-    _run(unit, copy)
+    copy = call.mapped(unit.device_of(site).compute.take)
+    _run(unit, site, copy)
     weights = [(call.args[i], copy.args[i]) for i in OPS[call.op].places("weight")]
     return any(a is not None and not same_bits(a.cpu(), b.cpu()) for a, b in weights)
 
 
-def _run(unit: UnitProgram, call: OpCall) -> Tensor:
-    tap = KeepingTap()
+def kernel_of(unit: UnitProgram, site: Site, call: OpCall) -> Kernel:
+    """The call behind a site may be of another op, as attention's is behind its pattern."""
+    return unit.kernel_at(site) if call.op == site.op else unit.kernel(call.op)
+
+
+def _run(unit: UnitProgram, site: Site, call: OpCall) -> Tensor:
+    tap, memory = KeepingTap(), unit.device_of(site).compute
+    call = with_room_for_state(call, memory.take)
     options: dict[str, Any] = {**call.options, "tap": tap}
     with plain_torch():
-        out = call_kernel(unit.kernel(call.op), "a probe", unit.device.compute, call.args, options)
-    return tap.found.get(call.result, out).cpu()
+        out = call_kernel(kernel_of(unit, site, call), "a probe", memory, call.args, options)
+    found = tap.found | states_left(call.op, call.args)
+    return found.get(call.result, out).cpu()

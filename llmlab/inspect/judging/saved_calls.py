@@ -1,7 +1,7 @@
 """A failing call as a file, and `llmlab.replay`."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,12 +12,19 @@ from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, OutOfMemoryError, UnsupportedError
 from llmlab.inspect import archive
 from llmlab.inspect.judging import errors
-from llmlab.inspect.judging.opcall import op_call, op_output, with_strides
+from llmlab.inspect.judging.opcall import (
+    op_call,
+    op_output,
+    states_left,
+    with_room_for_state,
+    with_strides,
+)
 from llmlab.inspect.wording import percent
 from llmlab.kernels import registry
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.kernels.ops.top_k import well_formed
 from llmlab.kernels.taps import KeepingTap
 from llmlab.models.forward.calling import call_kernel
 from llmlab.models.program.events import Batch, Call
@@ -31,29 +38,43 @@ _LONGEST_STRIDE = 2**40
 
 @dataclass(frozen=True)
 class Case:
-    """A copy of what a kernel was given, which outlives the pass."""
+    """A copy of what a kernel was given, which outlives the pass. Make it with `of` or `copy`."""
 
-    call: OpCall
+    call: OpCall  # its weights have only the experts that were chosen, in order
     strides: Mapping[str, tuple[int, ...]]  # by argument
     idle: Tensor | None
+    n_experts: int = 0  # that its weights had, if they have an axis of experts
 
     @staticmethod
     def of(call: Call, batch: Batch) -> "Case | None":
         """`None` where no kernel ran."""
         call = call.with_all_keys()
-        found = op_call(call).whole()
+        found = op_call(call)
         if found.op not in KERNEL_OPS:
             return None
         given = (call.reported["scores"],) if found.op == "softmax" else call.args
         named = zip(KERNEL_OPS[found.op].arguments, given, strict=True)
         strides = {name: arg.stride() for name, arg in named if isinstance(arg, Tensor)}
-        found = found.mapped(HOST.take)
-        for index in KERNEL_OPS[found.op].places("output"):  # the kernel has filled it since
-            found.args[index].zero_()
-        return Case(found, strides, batch.idle)
+        return Case.copy(found, strides, batch.idle)
+
+    @staticmethod
+    def copy(call: OpCall, strides: Mapping[str, tuple[int, ...]], idle: Tensor | None) -> "Case":
+        n_experts = 0
+        if call.op == "expert_linear":
+            used, n_experts = call.args[1].unique().long(), len(call.args[2])
+            call = _with_each_weight(call, lambda weight: weight[used])
+        call = with_room_for_state(call.whole().mapped(HOST.take), HOST.take)
+        for index in KERNEL_OPS[call.op].places("output"):  # the kernel has filled it since
+            call.args[index].zero_()
+        return Case(call, strides, idle, n_experts)
 
     def save(self, path: archive.PathLike, site: str, backend: str | None, verdict: str) -> None:
-        call = self.call
+        def spread(weight: Tensor) -> Tensor:
+            """The experts keep their numbers, since a kernel's fault may depend on those."""
+            whole = weight.new_zeros((self.n_experts, *weight.shape[1:]))
+            return whole.index_copy_(0, self.call.args[1].unique().long(), weight)
+
+        call = _with_each_weight(self.call, spread) if self.n_experts else self.call
         values = dict(zip(KERNEL_OPS[call.op].arguments, call.args, strict=True)) | dict(
             call.options
         )
@@ -70,9 +91,18 @@ class Case:
             "versions": archive.library_versions(),
         }
         tensors["expected"] = errors.expected(call, like)
+        for index in KERNEL_OPS[call.op].places("carried"):
+            state = errors.truth(replace(call, result="state"), slice(None)).value
+            tensors["expected_state"] = state.reshape(call.args[index].shape)
         if self.idle is not None:
             tensors["idle"] = self.idle
         archive.write(path, "call", document, tensors)
+
+
+def _with_each_weight(call: OpCall, change: Callable[[Tensor], Tensor]) -> OpCall:
+    weights = [i for i in KERNEL_OPS[call.op].places("weight") if call.args[i] is not None]
+    args = (change(arg) if index in weights else arg for index, arg in enumerate(call.args))
+    return replace(call, args=tuple(args))
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,13 +184,22 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     for result, value in (*tap.found.items(), ("z", output)):
         results.append(errors.judge(replace(call, result=result, reported=dict(earlier)), value))
         earlier[result] = value
+    for result, value in states_left(op, inputs).items():
+        found = errors.judge(replace(call, result=result), value)
+        results.append(found.at_last_of(output.shape[-2]))
+        earlier[result] = value
     excess = torch.stack([r.excess if idle is None else r.excess.where(~idle, 0) for r in results])
     worst, row, token = map(int, torch.unravel_index(excess.argmax(), excess.shape))
     own, limit = (float(x[row, token]) for x in results[worst][:2])
 
     passed = bool(excess.max() <= 1)
-    if not passed:
-        where = f" in {list(earlier)[worst]}" if tap.found else ""
+    name = list(earlier)[worst]
+    if op == "top_k" and passed:
+        words = "passes: rounding can lead to every token's choice"
+    elif op == "top_k":
+        words = f"fails: rounding cannot lead to the experts that token {token} was given"
+    elif not passed:
+        where = f" in {name}" if tap.found else " in the state that it leaves" * (name == "state")
         size = f"off by {percent(own)}" if own < torch.inf else "not finite"
         words = f"fails: token {token} is {size}{where}, and rounding explains {percent(limit)}"
     elif expected.isfinite().all():
@@ -207,6 +246,17 @@ def _check_call(call: OpCall, expected: Tensor, idle: Tensor | None) -> None:
         raise ValueError(f"its result has the shape {list(expected.shape)}, not {list(shape)}")
     if idle is not None and (idle.dtype, idle.shape) != (torch.bool, (shape[0], shape[-2])):
         raise ValueError("idle is not a mask of its tokens")
+    if "chosen" in definition.arguments:
+        named = dict(zip(definition.arguments, call.args, strict=True))
+        n_experts = len(named["weight"]) if "weight" in named else named["logits"].shape[-1]
+        if not well_formed(named["chosen"], n_experts).all():
+            raise ValueError(f"chosen has a value that is not one of its {n_experts} experts")
+    if definition.state_shape:
+        state = definition.state_shape(
+            list(map(definition.shape_of, definition.arguments, call.args))
+        )
+        if any(call.args[index].shape != state for index in definition.places("carried", "next")):
+            raise ValueError(f"its states do not have the shape {list(state)}")
     with plain_torch():
         first_token = definition.plain(call, slice(0, 1))
     if first_token.shape != (*shape[:-2], 1, shape[-1]):

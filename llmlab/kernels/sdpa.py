@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from llmlab.kernels import masks
 from llmlab.kernels.modes import Pinned
 from llmlab.kernels.ops.attention import FUSED_QUERIES, Upcast
+from llmlab.kernels.ops.softmax import with_sinks
 from llmlab.kernels.registry import built_in
 
 # The masks made from a pass's padding or slopes, which go when that tensor does.
@@ -37,18 +38,25 @@ def attention(
     window: int | None = None,
     slopes: Tensor | None = None,
     upcast: Upcast = False,  # always met: the fused kernels keep their scores in float32
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if q.is_cpu and q.element_size() == 2:
         # The half-precision CPU kernel turns an infinite score into finite output.
-        q32, k32, v32 = q.float(), k.float(), v.float()
-        wide = attention(q32, k32, v32, scale=scale, padding=padding, window=window, slopes=slopes)
+        wide = attention(
+            *(q.float(), k.float(), v.float()),
+            scale=scale,
+            padding=padding,
+            window=window,
+            slopes=slopes,
+            sinks=sinks,
+        )
         return wide.to(q.dtype)
 
     q, k, v = map(_readable, (q, k, v))
     n_queries, past = q.shape[2], k.shape[2] - q.shape[2]
     if window is not None and window >= k.shape[2]:
         window = None
-    if padding is None and slopes is None:
+    if padding is None and slopes is None and sinks is None:
         if n_queries == 1:  # it sees all the keys of its window
             seen = slice(-window if window else 0, None)
             return _restore_nan(_fused(q, k[:, :, seen], v[:, :, seen], None, scale), q, k)
@@ -59,16 +67,22 @@ def attention(
         queries = q[:, :, start : start + FUSED_QUERIES]
         end = past + start + queries.shape[2]
         keys = range(0 if window is None else max(0, past + start + 1 - window), end)
+        seen = k[:, :, keys.start : end], v[:, :, keys.start : end]
+        if sinks is not None:  # each is the score of one more key, which is zero, as its value is
+            mask = _mask(queries, k.shape[1], keys, padding, window, slopes, sinks)
+            longer_k, longer_v = (_readable(functional.pad(x, (0, 0, 0, 1))) for x in seen)
+            return _fused(queries, longer_k, longer_v, mask, scale)
         make = _shared_mask if n_queries <= FUSED_QUERIES else _mask
         mask = make(queries, k.shape[1], keys, padding, window, slopes)
-        return _fused(queries, k[:, :, keys.start : end], v[:, :, keys.start : end], mask, scale)
+        return _fused(queries, *seen, mask, scale)
 
     if n_queries <= FUSED_QUERIES:
-        return _restore_nan(chunk(0), q, k)
-    out = torch.empty_like(q)
-    for start in range(0, n_queries, FUSED_QUERIES):
-        out[:, :, start : start + FUSED_QUERIES] = chunk(start)
-    return _restore_nan(out, q, k)
+        out = chunk(0)
+    else:
+        out = torch.empty_like(q)
+        for start in range(0, n_queries, FUSED_QUERIES):
+            out[:, :, start : start + FUSED_QUERIES] = chunk(start)
+    return _restore_nan(out, q, k) if sinks is None else out  # a sink is a finite score
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
@@ -103,12 +117,15 @@ def _mask(
     padding: Tensor | None,
     window: int | None,
     slopes: Tensor | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """What to add to the scores of `q`, whose queries are the last of `keys`."""
     distance = masks.distances(q.shape[2], len(keys), q.device)
     pads = None if padding is None else padding[:, keys.start : keys.stop]
     bias = 0.0 if slopes is None else masks.alibi_bias(distance, slopes)
     mask = torch.where(masks.visible(distance, pads, window), bias, -torch.inf).to(q.dtype)
+    if sinks is not None:
+        mask = with_sinks(mask.expand(-1, q.shape[1], -1, -1), sinks)
     if not q.is_cuda:
         return mask
     if mask.shape[1] > 1:
@@ -116,7 +133,8 @@ def _mask(
     elif q.shape[2] > 1:
         mask = mask.repeat(1, 1, q.shape[1] // kv_heads, 1)
     # PyTorch would copy a mask at every call, unless its rows are a multiple of 16 apart.
-    return functional.pad(mask, (0, -len(keys) % 16))[..., : len(keys)]
+    columns = mask.shape[-1]
+    return functional.pad(mask, (0, -columns % 16))[..., :columns]
 
 
 def _shared_mask(

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from llmlab.kernels import sdpa
 from llmlab.kernels.heap import empty
-from llmlab.kernels.numba import instructions, machine
+from llmlab.kernels.numba import encoders, instructions, machine
+from llmlab.kernels.numba.instructions import BadArgumentError
+from llmlab.kernels.ops import KERNEL_OPS, OPS
 from llmlab.kernels.ops.linear import TILE
 from llmlab.kernels.registry import built_in
 
@@ -22,21 +26,26 @@ _buffers = threading.local()
 
 def _as_kernel(encode: Callable[..., instructions.Instruction]) -> Callable[..., Tensor]:
     @wraps(encode)
-    def kernel(x: Tensor, *args: Any, **options: Any) -> Tensor:
-        return machine.run(encode(x, *args, **options), x.dtype)
+    def kernel(*args: Any, **options: Any) -> Tensor:
+        return _run(encode(*args, **options))
 
     return kernel
 
 
-for _op in ("rms_norm", "layer_norm", "rope", "activation", "add"):
-    built_in(_op, "numba", machine.unavailable)(_as_kernel(instructions.ENCODERS[_op]))
+def _run(instruction: instructions.Instruction) -> Tensor:
+    return machine.run(instruction, instruction.first_input.dtype)
+
+
+for _op in KERNEL_OPS:  # some are replaced below, by kernels that do more
+    if _op in encoders.ENCODERS:
+        built_in(_op, "numba", machine.unavailable)(_as_kernel(encoders.ENCODERS[_op]))
 
 
 @built_in("linear", "numba", machine.unavailable)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (features, width), dtype = weight.shape, x.dtype
     if x.numel() <= machine.native_rows() * x.shape[-1]:
-        return machine.run(instructions.linear(x, weight, bias), dtype)
+        return machine.run(encoders.linear(x, weight, bias), dtype)
     if dtype == torch.float32 or weight.dtype != dtype:
         return functional.linear(x, weight, bias)
 
@@ -56,14 +65,69 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+@built_in("head_linear", "numba", machine.unavailable)
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) * x.shape[2] > machine.native_rows():
+        return OPS["head_linear"].definition(x, weight)
+    return _run(encoders.head_linear(x, weight))
+
+
+@built_in("router_linear", "numba", machine.unavailable)
+def router_linear(x: Tensor, weight: Tensor) -> Tensor:
+    if x.numel() > machine.NATIVE_ROWS * x.shape[-1]:
+        return linear(_cast(x, torch.float32), weight, None)
+    return _run(encoders.router_linear(x, weight))
+
+
+@built_in("router", "numba", machine.unavailable)
+def router(logits: Tensor, chosen: Tensor, expert_scales: Tensor | None, **options: Any) -> Tensor:
+    instruction = encoders.router(logits, chosen, expert_scales, **options)
+    _expert_numbers(chosen, logits.shape[-1])
+    return _run(instruction)
+
+
+@built_in("expert_linear", "numba", machine.unavailable)
+def expert_linear(x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each expert's rows get the bits that `linear` gives them, whichever others are stacked."""
+    most_rows = machine.native_rows()
+    instruction = encoders.expert_linear(x, chosen, weight, bias, most_rows)
+    counts = np.bincount(_expert_numbers(chosen, len(weight)))
+    out = _run(instruction)
+    for expert in np.flatnonzero(counts > most_rows).tolist():
+        cells = (chosen.mT == expert).nonzero(as_tuple=True)
+        own = weight[expert]
+        if own.itemsize == 4 and own.data_ptr() % 64:  # the BLAS's bits depend on alignment
+            own = own.clone()
+        inputs = instruction.first_input[cells]
+        out[cells] = linear(inputs, own, None if bias is None else bias[expert])
+    return out
+
+
+def _expert_numbers(chosen: Tensor, n_experts: int) -> npt.NDArray[np.int64]:
+    numbers = chosen.detach().numpy().ravel()
+    valid = (numbers >= 0) & (numbers < n_experts) & (numbers == np.floor(numbers))
+    if not valid.all():
+        raise BadArgumentError(
+            f"chosen has the value {numbers[~valid][0]:g}, where the experts are 0 to "
+            f"{n_experts - 1}."
+        )
+    return numbers.astype(np.int64)
+
+
 @built_in("attention", "numba", machine.unavailable)
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, softcap: float | None = None, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     if q.shape[2] > _MOST_QUERIES and softcap is None:
         wide = (_cast(x, torch.float32) for x in (q, k, v))
-        return _cast(sdpa.attention(*wide, **options), q.dtype)
-    return machine.run(instructions.attention(q, k, v, softcap=softcap, **options), q.dtype)
+        return _cast(sdpa.attention(*wide, sinks=sinks, **options), q.dtype)
+    return _run(encoders.attention(q, k, v, softcap=softcap, sinks=sinks, **options))
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from llmlab.dtypes import DTYPES
-from llmlab.kernels.numba.instructions import Instruction
+from llmlab.kernels.numba.instructions import BadArgumentError, Instruction
 from llmlab.kernels.requirements import import_problem
 
 _SYMBOLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "clock_gettime")
@@ -43,12 +43,20 @@ def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @cache
-def _worker(dtype: torch.dtype) -> Any:
-    if dtype not in DTYPES.values():
-        raise ValueError(f"numba has no kernels for {dtype}")
+def _worker() -> Any:
     from llmlab.kernels.numba.worker import compile_worker
 
-    return compile_worker(dtype)
+    return compile_worker()
+
+
+@cache
+def _routine(code: int, dtype: torch.dtype) -> int:
+    """The address of the code that runs such an instruction."""
+    if dtype not in DTYPES.values():
+        raise BadArgumentError(f"numba has no kernels for {dtype}.")
+    from llmlab.kernels.numba.worker import ROUTINES, compile_routine
+
+    return int(compile_routine(ROUTINES[code], dtype).address)
 
 
 @cache
@@ -69,11 +77,16 @@ def header(count: int) -> bytes:
     return runtime[1] + struct.pack("2q", count, 0)
 
 
-def start(program: bytes | int, dtype: torch.dtype, threads: int) -> None:
+def packed(instruction: Instruction, dtype: torch.dtype) -> bytes:
+    """Its words. The first instruction of a kind and dtype has its routine compiled or loaded."""
+    return instruction.packed(_routine(instruction.code, dtype))
+
+
+def start(program: bytes | int, threads: int) -> None:
     """Run a header and its instructions, given as bytes or by address. It lets go of the GIL."""
     runtime = _runtime()
     assert runtime is not None
-    runtime[0](_worker(dtype).address, program, threads, 0)
+    runtime[0](_worker().address, program, threads, 0)
 
 
 def run(instruction: Instruction, dtype: torch.dtype) -> torch.Tensor:
@@ -81,5 +94,5 @@ def run(instruction: Instruction, dtype: torch.dtype) -> torch.Tensor:
     n0, n1, n2, width = instruction.shape
     work = n0 * n1 * n2 * width * max(1, instruction.ints[0])
     threads = torch.get_num_threads() if work >= _WORTH_SHARING else 1
-    start(header(1) + instruction.packed(), dtype, threads)
+    start(header(1) + packed(instruction, dtype), threads)
     return instruction.output

@@ -12,7 +12,7 @@ from numba import carray
 
 from llmlab.kernels.numba import instructions as w
 from llmlab.kernels.numba import vectors as v
-from llmlab.kernels.numba.rowwise import F32, exp, row_address
+from llmlab.kernels.numba.rowwise import F32, exp, nth_row, row_address, share
 from llmlab.kernels.numba.vectors import LANES, Like, fma, get, inline, kernel, load, put, store
 
 
@@ -37,23 +37,26 @@ def _accumulate(sums: Any, four: Any, x: Any) -> Any:
 
 
 @inline
-def _finish(like: Like, op: Any, sums: Any, row: int, feature: int) -> None:
+def _finish(like: Like, sums: Any, bias: int, out: int, feature: int, features: int) -> None:
     totals = (v.total(sums[0]), v.total(sums[1]), v.total(sums[2]), v.total(sums[3]))
-    for j in range(min(4, op[w.INT0] - feature)):
-        value = totals[j] + get(like, op[w.C], feature + j) if op[w.C] else totals[j]
-        put(like, op[w.OUT] + row * op[w.OUT + 3], feature + j, value)
+    for j in range(min(4, features - feature)):
+        value = totals[j] + get(like, bias, feature + j) if bias else totals[j]
+        put(like, out, feature + j, value)
 
 
-@kernel
-def linear(like: Like, op: Any, thread: int, threads: int) -> None:
-    """Four rows of the weight at a time, against one or two rows of x."""
-    rows, width, features = op[w.N2], op[w.WIDTH], op[w.INT0]
-    whole, groups, step = width - width % LANES, (features + 3) // 4, op[w.B + 3]
-    zero = v.splat(0.0)
-    zeros, size = (zero, zero, zero, zero), op[w.A + 3] // max(width, 1)
-    for group in range(groups * thread // threads, groups * (thread + 1) // threads):
+@inline
+def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) -> None:
+    """Four rows of the weight at a time, against one or two rows of x.
+
+    `xs` and `outs` are the rows' addresses, and `groups` says which fours are this thread's.
+    """
+    rows, width, features, step = len(xs), op[w.WIDTH], op[w.INT0], op[w.B + 3]
+    weight, bias = op[w.B] + matrix * op[w.B + 2], op[w.C] + matrix * op[w.C + 3]
+    whole, size, zero = width - width % LANES, v.size_of(like), v.splat(0.0)
+    zeros = (zero, zero, zero, zero)
+    for group in groups:
         feature = 4 * group
-        start, last = op[w.B] + feature * step, op[w.B] + (features - 1) * step
+        start, last = weight + feature * step, weight + (features - 1) * step
         four = (
             start,
             min(start + step, last),
@@ -61,7 +64,7 @@ def linear(like: Like, op: Any, thread: int, threads: int) -> None:
             min(start + 3 * step, last),
         )
         for row in range(0, rows - 1, 2):
-            x, y = op[w.A] + row * op[w.A + 3], op[w.A] + (row + 1) * op[w.A + 3]
+            x, y = xs[row], xs[row + 1]
             with_x = with_y = zeros
             for i in range(0, whole, LANES):
                 weights = _load_four(like, four, i, LANES)
@@ -71,10 +74,10 @@ def linear(like: Like, op: Any, thread: int, threads: int) -> None:
                 weights = _load_four(like, four, whole, width - whole)
                 with_x = _accumulate(with_x, weights, load(like, x, whole, width - whole))
                 with_y = _accumulate(with_y, weights, load(like, y, whole, width - whole))
-            _finish(like, op, with_x, row, feature)
-            _finish(like, op, with_y, row + 1, feature)
+            _finish(like, with_x, bias, outs[row], feature, features)
+            _finish(like, with_y, bias, outs[row + 1], feature, features)
         if rows % 2:
-            x, sums, ahead = op[w.A] + (rows - 1) * op[w.A + 3], zeros, start + 4 * step
+            x, sums, ahead = xs[rows - 1], zeros, start + 4 * step
             for i in range(0, whole, LANES):
                 # The next four rows, in memory order.
                 for line in range(0, 4 * LANES * size, 64):
@@ -83,7 +86,52 @@ def linear(like: Like, op: Any, thread: int, threads: int) -> None:
             if whole < width:
                 weights = _load_four(like, four, whole, width - whole)
                 sums = _accumulate(sums, weights, load(like, x, whole, width - whole))
-            _finish(like, op, sums, rows - 1, feature)
+            _finish(like, sums, bias, outs[rows - 1], feature, features)
+
+
+@inline
+def _matrix_of(op: Any, row: int) -> Any:
+    """Which of the stacked matrices a row of x meets. -1 stands for an expert that is not there."""
+    if op[w.CODE] == w.LINEAR:
+        return 0
+    token, second = row % op[w.N2], row // op[w.N2] % op[w.N1]
+    if op[w.CODE] == w.HEAD_LINEAR:
+        return second
+    number = get(F32, row_address(op, w.D, 0, row // op[w.N2] // op[w.N1], token), second)
+    return np.int64(number) if 0 <= number < op[w.INT1] else -1
+
+
+@kernel
+def linear(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
+    """One matrix, or one for each head or expert.
+
+    Rows are sorted by their matrix, so each matrix is read once, and one that nobody chose is not
+    read. Every thread takes a part of every matrix, which is even however the tokens are routed.
+    """
+    rows, matrices, features = op[w.N0] * op[w.N1] * op[w.N2], op[w.INT1], op[w.INT0]
+    scratch = np.empty(2 * rows + matrices + 1, np.int64)
+    xs, outs, starts = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
+    for matrix in range(matrices + 1):
+        starts[matrix] = 0
+    for row in range(rows):
+        matrix = _matrix_of(op, row)
+        if matrix >= 0:
+            starts[matrix] += 1
+    for matrix in range(matrices):  # they are the ends now, and move down as rows are filled in
+        starts[matrix + 1] += starts[matrix]
+    for row in range(rows):
+        matrix, out = _matrix_of(op, row), nth_row(op, w.OUT, row)
+        if matrix >= 0:
+            starts[matrix] -= 1
+            xs[starts[matrix]], outs[starts[matrix]] = nth_row(op, w.A, row), out
+        else:
+            for feature in range(features):
+                put(like, out, feature, np.nan)
+    groups = share((features + 3) // 4, thread, threads)
+    for matrix in range(matrices):
+        start, end = starts[matrix], starts[matrix + 1]
+        if 0 < end - start <= op[w.INT2]:
+            _product(like, op, matrix, xs[start:end], outs[start:end], groups)
 
 
 @inline
@@ -106,9 +154,8 @@ def attention(like: Like, op: Any, reals: Any, thread: int, threads: int) -> Non
     """One query at a time, reading keys and values where they are."""
     heads, tokens, dim, n_keys, window = op[w.N1], op[w.N2], op[w.WIDTH], op[w.INT0], op[w.INT2]
     scale, softcap = np.float32(reals[w.REAL0]), reals[w.REAL1]
-    scores, zero = np.empty(n_keys, np.float32), v.splat(0.0)
-    queries = op[w.N0] * heads * tokens
-    for query in range(queries * thread // threads, queries * (thread + 1) // threads):
+    scores, zero = np.empty(n_keys + 1, np.float32), v.splat(0.0)
+    for query in share(op[w.N0] * heads * tokens, thread, threads):
         row, head, token = query // tokens // heads, query // tokens % heads, query % tokens
         own = n_keys - tokens + token
         begin = max(0, own + 1 - window) if window else 0
@@ -128,13 +175,15 @@ def attention(like: Like, op: Any, reals: Any, thread: int, threads: int) -> Non
             masked = op[w.D] and padding[begin + j] and begin + j != own
             scores[j] = -np.inf if masked else score - slope * np.float32(count - 1 - j)
 
-        denominator = _softmax_numerators(scores.ctypes.data, count)
+        if op[w.F]:  # a sink is one more score, which has no value
+            scores[count] = get(F32, op[w.F], head)
+        denominator = _softmax_numerators(scores.ctypes.data, count + 1 if op[w.F] else count)
         out = row_address(op, w.OUT, row, head, token)
         for i in range(0, dim, 2 * LANES):
             low = high = zero
             for j in range(count):
-                value, share = values + j * op[w.C + 3], scores[j] / denominator
-                low = fma(load(like, value, i, dim - i), share, low)
-                high = fma(load(like, value, i + LANES, dim - i - LANES), share, high)
+                value, part = values + j * op[w.C + 3], scores[j] / denominator
+                low = fma(load(like, value, i, dim - i), part, low)
+                high = fma(load(like, value, i + LANES, dim - i - LANES), part, high)
             store(like, out, i, dim - i, low)
             store(like, out, i + LANES, dim - i - LANES, high)

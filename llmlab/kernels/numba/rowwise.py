@@ -28,7 +28,7 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
-def _activate(x: Vector, kind: int) -> Vector:
+def activate(x: Vector, kind: int) -> Vector:
     if kind == w.RELU:
         return v.if_less(x, 0.0, 0.0, x)
     if kind == w.GELU:  # the normal tail by Abramowitz and Stegun's 7.1.26, to 1e-7
@@ -44,6 +44,24 @@ def _activate(x: Vector, kind: int) -> Vector:
 @inline
 def row_address(op: Any, operand: int, i0: int, i1: int, i2: int) -> Any:
     return op[operand] + i0 * op[operand + 1] + i1 * op[operand + 2] + i2 * op[operand + 3]
+
+
+@inline
+def nth_row(op: Any, operand: int, row: int) -> Any:
+    """The address of a row, counted over the instruction's first three axes."""
+    n1, n2 = op[w.N1], op[w.N2]
+    return row_address(op, operand, row // n2 // n1, row // n2 % n1, row % n2)
+
+
+@inline
+def share(count: int, thread: int, threads: int) -> Any:
+    """A thread's part of so many pieces of work."""
+    return range(count * thread // threads, count * (thread + 1) // threads)
+
+
+@inline
+def own_rows(op: Any, thread: int, threads: int) -> Any:
+    return share(op[w.N0] * op[w.N1] * op[w.N2], thread, threads)
 
 
 @inline
@@ -64,7 +82,8 @@ def _norm(like: Like, op: Any, reals: Any, out: int, x: int, width: int) -> None
         normed = (load(like, x, i, width - i) - mean) * scale
         if op[w.INT0]:
             normed = v.rounded(like, normed)
-        normed = normed * (load(like, weight, i, width - i) + reals[w.REAL1])
+        gain = load(like, weight, i, width - i) if weight else v.splat(0.0)
+        normed = normed * (gain + reals[w.REAL1])
         store(like, out, i, width - i, normed + load(like, bias, i, width - i) if bias else normed)
 
 
@@ -92,8 +111,7 @@ def _rope(like: Like, op: Any, out: int, x: int, cos: int, sin: int, width: int)
 @kernel
 def by_row(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
     code, width, n1, n2 = op[w.CODE], op[w.WIDTH], op[w.N1], op[w.N2]
-    rows = op[w.N0] * n1 * n2
-    for row in range(rows * thread // threads, rows * (thread + 1) // threads):
+    for row in own_rows(op, thread, threads):
         i0, i1, i2 = row // n2 // n1, row // n2 % n1, row % n2
         out, a = row_address(op, w.OUT, i0, i1, i2), row_address(op, w.A, i0, i1, i2)
         b = row_address(op, w.B, i0, i1, i2)
@@ -103,7 +121,7 @@ def by_row(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
             _rope(like, op, out, a, b, row_address(op, w.C, i0, i1, i2), width)
         elif code == w.ACTIVATION:
             for i in range(0, width, LANES):
-                x = _activate(load(like, a, i, width - i), op[w.INT0])
+                x = activate(load(like, a, i, width - i), op[w.INT0])
                 x = v.rounded(like, x) * load(like, b, i, width - i) if b else x
                 store(like, out, i, width - i, x)
         elif code == w.WIDEN:
@@ -116,11 +134,11 @@ def by_row(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
 
 
 @kernel
-def measure(like: Like, op: Any, thread: int, threads: int) -> None:
+def measure(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
     """Per token: absmax, rms, and the counts of finite values, NaN, +inf and -inf."""
     heads, tokens, width = op[w.N1], op[w.N2], op[w.WIDTH]
     cells = op[w.N0] * tokens
-    for cell in range(cells * thread // threads, cells * (thread + 1) // threads):
+    for cell in share(cells, thread, threads):
         tops, sums = v.splat(0.0), v.splat(0.0)
         for head in range(heads):
             x = row_address(op, w.A, cell // tokens, head, cell % tokens)

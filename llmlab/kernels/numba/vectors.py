@@ -199,6 +199,11 @@ def put(b: Any, like: Like, address: Any, index: Any, x: Any) -> None:
     b.store(_narrow(b, like, _splat(b, x, 1)), pointer, align=size)
 
 
+@_native(_N, None)
+def size_of(b: Any, like: Like) -> Any:
+    return _I64(4 if like == _F else 2)
+
+
 @_native(_V, None, _V)
 def rounded(b: Any, like: Like, v: Vector) -> Vector:
     return _widen(b, like, _narrow(b, like, v))

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmlab.kernels.numba.instructions import ENCODERS, Instruction
+from llmlab.kernels.contract.recurrence import as_site
+from llmlab.kernels.numba.encoders import ENCODERS
+from llmlab.kernels.numba.instructions import Instruction
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.machine import At, Index, Opaque, UnrecordableError
@@ -56,6 +58,14 @@ class CacheStandIns(NamedTuple):
     padding: Tensor | None  # that of the keys which the token sees
 
 
+class StateStandIns(NamedTuple):
+    """They take the place of a recurrent op's two states, which swap at every token."""
+
+    site: Site
+    before: Tensor
+    after: Tensor
+
+
 class Recording:
     """The `Machine` of the fused path. Set `unit` to each block before the decoder runs it."""
 
@@ -66,6 +76,7 @@ class Recording:
         self.sites: list[Recorded] = []
         self.tables: dict[Rotary, tuple[Tensor, Tensor]] = {}  # to be filled at every token
         self.caches: dict[int, CacheStandIns] = {}  # by block
+        self.states: list[StateStandIns] = []
 
     def run(self, at: At, op: str, *args: Buffer | float | None, **_: Any) -> Buffer:
         return self._record(at, op, args, dict(self.unit.program.options[at.name]))
@@ -76,13 +87,21 @@ class Recording:
         tables = {
             "padding": self.caches[self._block].padding,
             "slopes": self.unit.slopes(options.get("slopes"), q.tensor.shape[1]),
+            "sinks": _unwrapped(options.get("sinks")),
         }
         return self._record(
             at, "attention", (q, k, v), {**self.unit.program.options[at.name], **tables}
         )
 
     def carry(self, at: At, state: At, op: str, *args: Buffer | None, **_: Any) -> Buffer:
-        raise UnrecordableError(f"{op} has a recurrent state, which cannot be recorded.")
+        program = self.unit.program
+        shape = (len(self.unit.batch.ids), *program.outline.carried[state.name])
+        before, after = (torch.empty(shape, dtype=torch.float32, device="cpu") for _ in range(2))
+        out = self.run(at, op, *args, Buffer(before), Buffer(after))
+        site = program.sites[state.name]
+        self.states.append(StateStandIns(site, before, after))
+        self.sites.append(Recorded(site, program.kernel(op).backend, as_site(after), None))
+        return out
 
     def show(self, at: At, x: Buffer) -> Buffer:
         self.sites.append(Recorded(self.unit.program.sites[at.name], None, x.tensor, None))
@@ -93,7 +112,7 @@ class Recording:
         padded = self.unit.batch.padding is not None
         padding = keys.new_empty((len(keys), 1), dtype=torch.bool) if padded else None
         self.caches[self._block] = CacheStandIns(keys, values, new_key, new_value, padding)
-        for x, slot in ((k, new_key), (v, new_value)):
+        for x, slot in ((k, new_key), (v, new_value))[: 1 if v is k else 2]:
             self._add(_encoded("cache_write", (x, Buffer(slot)), {}))
         return Buffer(keys), Buffer(values)
 
@@ -136,11 +155,12 @@ class Recording:
         step: Instruction | Apart
         if op in ENCODERS:
             step = _encoded(op, args, options)
-        elif OPS[op].places("state"):
-            raise UnrecordableError(f"{op} reads a cache and has no native instruction.")
+        elif OPS[op].places("state", "carried"):
+            raise UnrecordableError(f"{op} reads its block's state and has no native instruction.")
         else:
             given = tuple(map(_unwrapped, args))
-            step = Apart(kernel.fn, given, options, given[0].new_empty(OPS[op].shape_for(given)))
+            shape, dtype = OPS[op].shape_for(given), OPS[op].output_dtype(given[0].dtype)
+            step = Apart(kernel.fn, given, options, given[0].new_empty(shape, dtype=dtype))
         out = site.shaped(step.output)
         self.sites.append(Recorded(site, kernel.backend, out, len(self.steps)))
         self._add(step)
@@ -154,11 +174,15 @@ class Recording:
 def _encoded(op: str, args: tuple[Any, ...], options: dict[str, Any]) -> Instruction:
     """An encoder copies an input whose layout it cannot read. A replay would read a stale copy."""
     instruction = ENCODERS[op](*map(_unwrapped, args), **options)
-    read = {tensor.data_ptr() for tensor, *_ in instruction.operands if tensor is not None}
+    read = {_storage(tensor) for tensor, *_ in instruction.operands if tensor is not None}
     changing = [arg.tensor for arg in args if isinstance(arg, Buffer) and not arg.constant]
-    if any(tensor.data_ptr() not in read for tensor in changing):
+    if any(_storage(tensor) not in read for tensor in changing):
         raise UnrecordableError(f"An input of {op} must be copied first, which cannot be recorded.")
     return instruction
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _unwrapped(arg: Any) -> Any:

@@ -1,11 +1,11 @@
 """The fused path: a decoding step of several blocks, recorded once and replayed in a native call.
 
 Running each op from Python costs more than the op itself in a small model. `recording.py` makes
-the instructions. Here they are packed, pointed at the KV caches for each token, and run.
+the instructions. Here they are packed, pointed at the blocks' states for each token, and run.
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import cast
 
@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llmlab.kernels.contract.recurrence import as_site
 from llmlab.kernels.numba import instructions as words
 from llmlab.kernels.numba import machine
-from llmlab.kernels.numba.instructions import ENCODERS, Instruction
+from llmlab.kernels.numba.encoders import ENCODERS
+from llmlab.kernels.numba.instructions import Instruction
 from llmlab.models.architecture import decoder
 from llmlab.models.forward.dispatch import Pass, UnitPass
 from llmlab.models.forward.recording import Apart, Buffer, Recording
-from llmlab.models.forward.state import KVCache
+from llmlab.models.forward.state import KVCache, RecurrentState
 from llmlab.models.program.events import Summariser, Summary
 from llmlab.models.program.program import UnitProgram
 
@@ -27,9 +29,10 @@ _MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native cod
 
 # A cache's pointers and sizes change at every token. Each block has one number of each of these
 # kinds, and the instructions' words are patched from those. The first five are addresses, in the
-# order of `CacheStandIns`.
+# order of `CacheStandIns`. After the caches' numbers come two addresses for each recurrent state.
 _KINDS = range(9)
 _KEYS, _VALUES, _NEW_KEY, _NEW_VALUE, _PADDING, _PADDING_STRIDE, _ROW, _HEAD, _N_KEYS = _KINDS
+_Numbers = dict[int, tuple[int, int | None]]  # see `_numbers_by_address`
 _Room = tuple[Tensor, int, int]  # a cache's buffer, and the range of its slots in use
 
 
@@ -67,9 +70,6 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
 
 def _is_native(unit: UnitProgram) -> bool:
     """Whether each op runs as an instruction, or else has none and is not a user's."""
-    cache = unit.outline.cache
-    if not cache or cache.planes == 1 or any(site.wide for site in unit.sites.values()):
-        return False
     return all(
         binding.kernel.backend == "numba" if op in ENCODERS else binding.kernel.ours
         for op, binding in unit.bindings.items()
@@ -87,32 +87,50 @@ class Tape:
             block = spec.blocks[int(recording.unit.program.unit)]
             stream = decoder.block(recording, spec, block, stream)
         # Not the recording itself, which holds on to the pass, with its observer and its caches.
-        self._output, self._tables, self._caches = stream.tensor, recording.tables, recording.caches
-        self._steps = recording.steps  # they keep their tensors alive
+        self._output, self._tables, self._cached = (
+            stream.tensor,
+            recording.tables,
+            [*recording.caches],
+        )
+        self._carried = [(each.site, each.after.shape) for each in recording.states]
 
         self._count = len(recording.steps)
-        self._computed = [(each.site, each.backend, each.value) for each in recording.sites]
         # An overflow in a step that is no site shows in the site that it is part of.
-        named = (each for each in recording.sites if each.site.part_of is None)
-        self._sites, self._backends, self._values, makers = zip(*named, strict=True)
+        named = [each for each in recording.sites if each.site.part_of is None]
+        self._sites, self._backends, values, makers = zip(*named, strict=True)
         self._makers = np.array([self._count if maker is None else maker for maker in makers])
         self._owners = np.array(recording.blocks) - recording.blocks[0]
         self._measured = x.new_empty((len(self._sites), 6, len(x), 1), dtype=torch.float32)
-        self._measures = [  # they come last, and run only for an observer
+        measures = [  # they come last, and run only for an observer
             words.measure(value if value.ndim == 4 else value[:, None], out)
-            for value, out in zip(self._values, self._measured, strict=True)
+            for value, out in zip(values, self._measured, strict=True)
         ]
-        self._times = np.zeros((self._count + len(self._measures), 2), np.int64)
-        self._pack([*recording.steps, *self._measures])
+        self._times = np.zeros((self._count + len(measures), 2), np.int64)
+        numbers = _numbers_by_address(recording)
+        self._pack([*recording.steps, *measures], numbers)
 
-    def _pack(self, steps: list[Instruction | Apart]) -> None:
+        # The stand-ins are let go, since a recurrent state is large. `_summary` shows the real one.
+        self._held = [  # the words have only these tensors' addresses
+            tensor
+            for step in recording.steps
+            if isinstance(step, Instruction)
+            for tensor, *_ in step.operands
+            if tensor is not None and tensor.data_ptr() not in numbers
+        ]
+        self._computed = [
+            (each.site, each.backend, x[:0].clone() if each.site.axes == "state" else each.value)
+            for each in recording.sites
+        ]
+        self._values = [value for site, _, value in self._computed if site.part_of is None]
+        places = {each.site.name: place for place, each in enumerate(named)}
+        self._state_places = [  # in `_computed`, and in `_values` if it has a name
+            (place, places.get(each.site.name))
+            for place, each in enumerate(recording.sites)
+            if each.site.axes == "state"
+        ]
+
+    def _pack(self, steps: list[Instruction | Apart], numbers: _Numbers) -> None:
         """Lay out each run of instructions after a header, and note which words to patch."""
-        numbers = {  # by a stand-in's address: where its block's numbers start, and its kind
-            tensor.data_ptr(): (order * len(_KINDS), kind)
-            for order, stand_ins in enumerate(self._caches.values())
-            for kind, tensor in enumerate(stand_ins)
-            if tensor is not None
-        }
         program, patches = bytearray(), []
         self._calls: list[tuple[int, Apart | int]] = []  # the first step, and an op or a header
         for native, group in groupby(enumerate(steps), lambda s: isinstance(s[1], Instruction)):
@@ -125,9 +143,9 @@ class Tape:
                     self._calls.append((index, step))
                 else:
                     patches += _patches(step, len(program) // 8, numbers)
-                    program += step.packed()
+                    program += machine.packed(step, step.first_input.dtype)
         self._words = np.frombuffer(program, np.int64).copy()
-        self._patched, self._sources = np.array(patches).T
+        self._patched, self._sources = np.array(patches, np.int64).reshape(-1, 2).T
 
     def run(self, m: UnitPass, x: Tensor) -> Tensor | None:
         """The last block's output, or `None` if the observer wants the blocks run op by op."""
@@ -136,9 +154,18 @@ class Tape:
             block: cast(KVCache, m.whole.states[block]).reserve(
                 len(x), 1, x.dtype, m.memory, m.batch.past
             )
-            for block in self._caches
+            for block in self._cached
         }
-        self._words[self._patched] = np.array(_cache_numbers(m, rooms.values()))[self._sources]
+        # A replay reads one of each pair and fills the other. Only the pass's commit swaps them.
+        pairs = [
+            cast(RecurrentState, m.whole.states[site.unit]).pair(
+                site.local, shape, m.memory, m.batch.past
+            )
+            for site, shape in self._carried
+        ]
+        numbers = _cache_numbers(m, rooms.values())
+        numbers += [state.data_ptr() for pair in pairs for state in pair]
+        self._words[self._patched] = np.array(numbers, np.int64)[self._sources]
         self._input.copy_(x)
         for rotary, tables in self._tables.items():
             for table, now in zip(tables, m.rotary_tables(rotary), strict=True):
@@ -156,25 +183,50 @@ class Tape:
             if index == self._calls[-1][0]:
                 program[call + words.COUNT] = (len(times) if observer else self._count) - index
             program[call + words.TIMES] = times_address + 16 * index if observer else 0
-            machine.start(address + 8 * call, x.dtype, threads)
-        if observer and not cast(Summariser, observer).summarised(self._summary(rooms)):
+            machine.start(address + 8 * call, threads)
+        if observer and not cast(Summariser, observer).summarised(self._summary(rooms, pairs)):
             return None
         return self._output.clone()
 
-    def _summary(self, rooms: Mapping[int, _Room]) -> Summary:
+    def _summary(
+        self, rooms: Mapping[int, _Room], pairs: Sequence[tuple[Tensor, Tensor]]
+    ) -> Summary:
         def cached(block: int) -> tuple[Tensor, Tensor]:
             buffer, start, end = rooms[block]
-            return buffer[0, :, :, start:end], buffer[1, :, :, start:end]
+            return buffer[0, :, :, start:end], buffer[-1, :, :, start:end]
+
+        computed, values = list(self._computed), list(self._values)
+        for (place, named), (_, after) in zip(self._state_places, pairs, strict=True):
+            computed[place] = (*computed[place][:2], as_site(after))
+            if named is not None:
+                values[named] = computed[place][2]
 
         stamps = self._times[: self._count + 1]  # each step's start, and then the end of the last
         seconds = np.diff(stamps[:, 0] * 10**9 + stamps[:, 1]) / 1e9
         return Summary(
-            *(self._sites, self._backends, self._values, self._measured.numpy().copy()),
+            *(self._sites, self._backends, values, self._measured.numpy().copy()),
             seconds=np.append(seconds, 0)[self._makers],
             unit_seconds=np.bincount(self._owners, seconds).tolist(),
-            computed=self._computed,
+            computed=computed,
             cached=cached,
         )
+
+
+def _numbers_by_address(recording: Recording) -> _Numbers:
+    """For a cache's stand-in, where its block's numbers start, and its kind.
+
+    A recurrent state's has no kind, and just one number.
+    """
+    numbers: _Numbers = {
+        tensor.data_ptr(): (order * len(_KINDS), kind)
+        for order, stand_ins in enumerate(recording.caches.values())
+        for kind, tensor in enumerate(stand_ins)
+        if tensor is not None
+    }
+    states = (state for each in recording.states for state in (each.before, each.after))
+    for index, state in enumerate(states, len(recording.caches) * len(_KINDS)):
+        numbers[state.data_ptr()] = index, None
+    return numbers
 
 
 def _cache_numbers(m: UnitPass, rooms: Iterable[_Room]) -> list[int]:
@@ -185,22 +237,23 @@ def _cache_numbers(m: UnitPass, rooms: Iterable[_Room]) -> list[int]:
     for buffer, start, end in rooms:
         to_values, row, head, slot, _ = buffer.stride()
         keys = buffer.data_ptr() + start * slot * size
-        new, to_values = keys + (end - start - 1) * slot * size, to_values * size
+        new = keys + (end - start - 1) * slot * size
+        to_values *= (len(buffer) - 1) * size  # with one plane, the keys are the values
         numbers += (keys, keys + to_values, new, new + to_values, padding_end - (end - start))
         numbers += (n_tokens, row * size, head * size, end - start)
     return numbers
 
 
-def _patches(
-    instruction: Instruction, base: int, numbers: dict[int, tuple[int, int]]
-) -> list[tuple[int, int]]:
-    """The words of an instruction at `base` that follow a cache, each with its number's index."""
+def _patches(instruction: Instruction, base: int, numbers: _Numbers) -> list[tuple[int, int]]:
+    """The words of an instruction at `base` that follow a state, each with its number's index."""
     patches = []
     for place, (tensor, *_) in enumerate(instruction.operands):
         if tensor is None or tensor.data_ptr() not in numbers:
             continue
         at, (block, kind) = base + words.OUT + 4 * place, numbers[tensor.data_ptr()]
-        patches.append((at, block + kind))
+        patches.append((at, block + (kind or 0)))
+        if kind is None:
+            continue
         if kind == _PADDING:
             patches.append((at + 3, block + _PADDING_STRIDE))
         else:

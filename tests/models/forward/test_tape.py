@@ -10,7 +10,7 @@ import llmlab
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels.numba import machine
 from llmlab.models.forward import tape
-from tests.support import DOWN, DTYPES, LAYOUTS, edit_weight, tiny
+from tests.support import DOWN, DTYPES, EVERY_FEATURE, edit_weight, tiny
 
 OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
 
@@ -40,13 +40,13 @@ def assert_same(a, b, sites):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EVERY_FEATURE)
 def test_a_replay_gives_the_same_bits_and_statistics(layout, dtype, replayed):
     model = tiny(layout, dtype=dtype)
     expected = op_by_op(model, ["hi", "hello"], **OPTIONS)
     assert replayed == []
     run = llmlab.trace(model, ["hi", "hello"], **OPTIONS)
-    assert replayed == [0, 1, 2, 3] * 4
+    assert replayed == [*range(model.n_blocks)] * 4
     assert_same(run, expected, model.sites)
     assert (run.stats[run.stats.op == "linear"].seconds > 0).all()
 

@@ -10,6 +10,7 @@ import llmlab
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels.numba import machine
 from llmlab.models.forward import tape
+from llmlab.models.model import engine_of
 from tests.support import DOWN, DTYPES, EVERY_FEATURE, edit_weight, tiny
 
 OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
@@ -46,7 +47,7 @@ def test_a_replay_gives_the_same_bits_and_statistics(layout, dtype, replayed):
     expected = op_by_op(model, ["hi", "hello"], **OPTIONS)
     assert replayed == []
     run = llmlab.trace(model, ["hi", "hello"], **OPTIONS)
-    assert replayed == [*range(model.n_blocks)] * 4
+    assert replayed == [*range(engine_of(model).spec.n_blocks)] * 4
     assert_same(run, expected, model.sites)
     assert (run.stats[run.stats.op == "linear"].seconds > 0).all()
 

@@ -66,5 +66,13 @@ def experts_selector(blocks: Collection[int], mixtures: Collection[int]) -> str:
     return ",".join(selector for selector, _ in experts_runs(chosen))
 
 
+def selector_with_parts(names: Collection[Unit]) -> str:
+    """The selector for some units and parts, such as `[3, 4, "5.experts", "6.experts"]`."""
+    parts = [name for name in names if str(name).endswith(f".{EXPERTS}")]
+    ranges = selector_for(int(str(name).partition(".")[0]) for name in parts).split(",")
+    units = selector_for(name for name in names if name not in parts)
+    return ",".join(filter(None, [units, *(f"{each}.{EXPERTS}" for each in ranges if each)]))
+
+
 def _range(first: int, last: int) -> str:
     return selector_for(range(first, last + 1))

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from llmlab.errors import OutOfMemoryError
-from llmlab.placement.devices import DISK, Device
+from llmlab.placement.devices import CPU, DISK, Device
 from llmlab.placement.memory import HOST, Memory, memory_label
 from llmlab.sizes import format_size
 
@@ -40,6 +41,15 @@ class Usage:
     @property
     def total(self) -> int:
         return self.weights + self.cache + self.working
+
+
+class Split(NamedTuple):
+    devices: list[Device]  # of each unit
+    experts: dict[int, Device]  # by the unit's index, for those that are not with their unit
+
+    def usage(self, needs: Sequence[Need]) -> dict[Memory | None, Usage]:
+        experts = [self.experts.get(index, device) for index, device in enumerate(self.devices)]
+        return usage(needs, self.devices, experts)
 
 
 def usage(
@@ -82,33 +92,46 @@ def usage(
 
 
 def fit(
-    needs: Sequence[Need], budgets: Budgets, *, balance: bool = False, barred: Barred = ()
-) -> list[Device]:
-    """A device for each unit: the memories in the order given, then the disk."""
+    needs: Sequence[Need],
+    budgets: Budgets,
+    *,
+    balance: bool = False,
+    barred: Barred = (),
+    apart: Collection[int] = (),
+) -> Split:
+    """A device for each unit: the memories in the order given, then the disk.
+
+    Experts give way first: a token reads few of them, and all of the other weights. Those of the
+    units `apart` never go on an accelerator.
+    """
     accelerators: Budgets = {m: budget for m, budget in budgets.items() if m not in (None, HOST)}
-    if balance and len(_fill(needs, accelerators, barred)) == len(needs):
+    spilled = _to_spill(needs, budgets, accelerators, barred, apart)
+    kept = _without_experts(needs, spilled)
+    order = {**accelerators, **budgets} if spilled else budgets
+    if balance and len(_fill(kept, accelerators, barred)) == len(needs):
         low, high = 0.0, 1.0  # the smallest share of every budget that still holds the model
         for _ in range(30):
             share = (low + high) / 2
-            fits = len(_fill(needs, accelerators, barred, share)) == len(needs)
+            fits = len(_fill(kept, accelerators, barred, share)) == len(needs)
             low, high = (low, share) if fits else (share, high)
-        return _fill(needs, accelerators, barred, high)
-
-    devices = _fill(needs, budgets, barred)
-    if len(devices) == len(needs):
-        return devices
+        devices = _fill(kept, accelerators, barred, high)
+    else:
+        devices = _fill(kept, order, barred)
+    if len(devices) == len(needs) and not spilled:
+        return Split(devices, {})
     if HOST not in budgets:
         raise _no_room(needs, budgets, devices)
 
     # Units on disk compute on the CPU, so it gives up weights until their caches fit as well.
-    attempts = []
-    for on_host in range(sum(device.home == HOST for device in devices), -1, -1):
-        devices = _fill(needs, budgets, barred, most_on_host=on_host)
-        devices += [DISK] * (len(needs) - len(devices))
-        used = usage(needs, devices)
+    attempts, most = [], sum(device.home == HOST for device in devices)
+    for on_host in range(most, -1, -1):
+        if on_host < most:
+            devices = _fill(kept, order, barred, most_on_host=on_host)
+        split = _spill(needs, devices + [DISK] * (len(needs) - len(devices)), spilled, budgets)
+        used = split.usage(needs)
         over = {m: used[m].total - budgets[m] for m in budgets.keys() & used.keys()}
         if max(over.values()) <= 0:
-            return devices
+            return split
         attempts.append((sum(max(0, n) for n in over.values()), on_host, over, used))
     _, _, over, used = min(attempts)
     problems = [
@@ -135,6 +158,49 @@ def excess(used: Usage, budget: int, run: str = "") -> str:
         f"{format_size(used.weights)} of weights, {format_size(used.cache)} of cache and "
         f"{format_size(used.working)} of working memory."
     )
+
+
+def _to_spill(
+    needs: Sequence[Need],
+    budgets: Budgets,
+    accelerators: Budgets,
+    barred: Barred,
+    apart: Collection[int],
+) -> list[int]:
+    """The units whose experts must leave the accelerators, or all of them if that is not enough.
+
+    The first blocks' go first, as with llama.cpp's `--n-cpu-moe`.
+    """
+    mixtures = [index for index, need in enumerate(needs) if need.experts]
+    if HOST not in budgets or not mixtures:
+        return []
+    cpu_first = next(memory for memory in budgets if memory is not None) == HOST
+    if cpu_first and not apart and len(_fill(needs, budgets, barred)) == len(needs):
+        return []
+    for count in range(len(mixtures)):
+        spilled = sorted({*mixtures[:count], *apart})
+        if len(_fill(_without_experts(needs, spilled), accelerators, barred)) == len(needs):
+            return spilled
+    return mixtures
+
+
+def _without_experts(needs: Sequence[Need], units: Collection[int]) -> list[Need]:
+    return [
+        replace(need, weights=need.weights - need.experts) if index in units else need
+        for index, need in enumerate(needs)
+    ]
+
+
+def _spill(
+    needs: Sequence[Need], devices: list[Device], spilled: Sequence[int], budgets: Budgets
+) -> Split:
+    """As many of these units' experts on the CPU as it has room for, and the rest on disk."""
+    for on_disk in range(len(spilled) + 1):
+        places = dict.fromkeys(spilled, CPU) | dict.fromkeys(spilled[:on_disk], DISK)
+        split = Split(devices, {i: d for i, d in places.items() if devices[i] not in (d, DISK)})
+        if split.usage(needs).get(HOST, Usage()).total <= budgets[HOST]:
+            break
+    return split
 
 
 def _fill(

@@ -27,14 +27,18 @@ from llmlab.models.weights.residency import Residency
 from llmlab.models.weights.store import WeightStore
 from llmlab.models.weights.uploader import Uploader
 from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.placement.parts import experts_name, selector_with_parts
 from llmlab.placement.placement import with_mixtures
-from llmlab.placement.units import Unit, selector_for
+from llmlab.placement.units import Unit
 from llmlab.sizes import format_size
 
 
 @dataclass(frozen=True, repr=False)
 class Move:
-    """The units that changed device, the bytes of their weights and caches, and the time taken."""
+    """The units that changed device, the bytes of their weights and caches, and the time taken.
+
+    Experts that did not just go along with their block are in `units` too, as `"5.experts"`.
+    """
 
     units: list[Unit]
     bytes: int
@@ -43,9 +47,8 @@ class Move:
     def __repr__(self) -> str:
         if not self.units:
             return "Nothing moved"
-        return (
-            f"Moved {selector_for(self.units)}: {format_size(self.bytes)} in {self.seconds:.2f} s"
-        )
+        what = selector_with_parts(self.units)
+        return f"Moved {what}: {format_size(self.bytes)} in {self.seconds:.2f} s"
 
 
 class Engine:
@@ -109,10 +112,16 @@ class Engine:
         seen: set[object] = set()
         sizes = {}
         for unit in units:
-            own = {(p, unit.device.home, unit.dtype) for p in self.store.params[unit.unit].values()}
+            params = self.store.params[unit.unit].values()
+            own = {(p, unit.device_of(p).home, p.dtype_in(unit.dtype)) for p in params}
             sizes[unit.unit] = sum(p.numel * dtype.itemsize for p, _, dtype in own - seen)
             seen |= own
         return sizes
+
+    def expert_bytes(self, unit: UnitProgram) -> int:
+        """The share of its `weight_bytes` that is on its experts' device."""
+        routed = (param for param in self.store.params[unit.unit].values() if param.routed)
+        return sum(param.numel * param.dtype_in(unit.dtype).itemsize for param in routed)
 
     def held(self) -> Counter[Memory]:
         """The bytes of weights in each memory."""
@@ -194,9 +203,7 @@ class Engine:
                         f"A hook needs a site that this change would take away. Leave the hook's "
                         f"`with` block first. After the change: {error}"
                     ) from None
-            moved = [unit for unit in new.units if new.units[unit].device != old.units[unit].device]
-            n_bytes = sum(self.weight_bytes(new.units[unit] for unit in moved).values())
-            n_bytes += sum(n for block, n in self.cache_bytes().items() if block in moved)
+            moved, n_bytes = self._moving(old, new)
             self._forget_weights()
             # A hook's change takes effect at the next pass, and the caches follow then.
             states = {} if self._passes else dict(self._states)
@@ -234,6 +241,20 @@ class Engine:
         self._forget_weights()
         self.store.unmap()
         self.residency.drop(self.residency.altered())
+
+    def _moving(self, old: Program, new: Program) -> tuple[list[Unit], int]:
+        """The units and parts whose device differs, and their bytes."""
+        units = [now for name, now in new.units.items() if now.device != old.units[name].device]
+        moved, caches = [unit.unit for unit in units], self.cache_bytes()
+        n_bytes = sum(self.weight_bytes(units).values()) + sum(caches[unit] for unit in moved)
+        n_bytes -= sum(map(self.expert_bytes, units))
+        for block in mixtures_of(self.spec):
+            before, after = old.units[block], new.units[block]
+            if after.experts_device != before.experts_device:
+                n_bytes += self.expert_bytes(after)
+                if any(unit.experts_device != unit.device for unit in (before, after)):
+                    moved.append(experts_name(block))
+        return moved, n_bytes
 
     def _forget_weights(self) -> None:
         """Drop what passes have prepared for the weights as they lie now."""

@@ -1,4 +1,4 @@
-"""Moves weights and KV caches from one program to the next, or leaves them as they were."""
+"""Moves weights and states from one program to the next, or leaves them as they were."""
 
 import traceback
 from collections import Counter
@@ -62,6 +62,10 @@ def _needs_files(residency: Residency, keys: list[Key], old: Program, new: Progr
     """Whether a change reads the checkpoint, or gives up a copy that only it could restore."""
     held = {(key.param, key.dtype) for key in residency.tensors}
     return held != {(key.param, key.dtype) for key in keys} or any(
-        unit.device.home is None and old.units[name].device.home is not None
-        for name, unit in new.units.items()
+        now.home is None and then.home is not None
+        for after, before in zip(new.units.values(), old.units.values(), strict=True)
+        for now, then in [
+            (after.device, before.device),
+            (after.experts_device, before.experts_device),
+        ]
     )

@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -18,7 +19,8 @@ from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.hooks import hooks_by_site
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings, default_settings
-from llmlab.models.weights.feed import WeightFeed
+from llmlab.models.weights.experts import gathered
+from llmlab.models.weights.feed import Chosen, WeightFeed
 from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import reporting_no_memory
 from llmlab.placement.units import Unit
@@ -43,20 +45,21 @@ class Snapshot:
         self._engine = weakref.ref(engine) if live else lambda: None
 
     def weight(self, key: Key) -> Tensor:
-        engine = self._engine()
-        if engine is not None and engine.store.overlay is self.store.overlay:
-            resident = engine.residency.tensors.get(key)
-            if resident is not None:
-                return resident
-        return self.store.load(*key)
+        resident = self._resident(key)
+        return self.store.load(*key) if resident is None else resident
+
+    def experts(self, key: Key, numbers: Iterable[int]) -> Tensor:
+        """A routed weight, of which only these experts are sure to be read. Others may be zeros."""
+        if (resident := self._resident(key)) is not None:
+            return resident
+        with self._mapping():
+            source = partial(self.store.expert, key.param)
+            return gathered(source, numbers, key.param.shape, key.memory, key.dtype)
 
     def rows(self, role: str, ids: Tensor) -> Tensor:
         """Rows of an embedding table, as they are stored."""
-        self.store.verify()
-        rows = self.store.rows(self.store.params["embed"][role], ids)
-        if not self._on_disk:  # only such a model keeps its files mapped
-            self.store.unmap()
-        return rows
+        with self._mapping():
+            return self.store.rows(self.store.params["embed"][role], ids)
 
     def run(
         self,
@@ -71,6 +74,7 @@ class Snapshot:
     ) -> Tensor:
         """Some units' part of a pass. Each weight is dropped after use, unless `held` keeps it.
 
+        Of a routed weight only the chosen experts are read, and `held` does not keep those.
         `imposed` has values that replace those of some sites, such as another run's choice of
         experts. The observer sees both, as it does with a hook.
         """
@@ -122,9 +126,23 @@ class Snapshot:
             outputs.append(self.run(program, [unit], batch, x, states, seen_by, held))
         return outputs
 
+    def _resident(self, key: Key) -> Tensor | None:
+        engine = self._engine()
+        if engine is None or engine.store.overlay is not self.store.overlay:
+            return None
+        return engine.residency.tensors.get(key)
+
+    @contextmanager
+    def _mapping(self) -> Iterator[None]:
+        self.store.verify()
+        yield
+        if not self._on_disk:  # only such a model keeps its files mapped
+            self.store.unmap()
+
 
 def _impose(program: Program, value: Tensor, own: Tensor, site: str) -> Tensor:
-    return program.units[program.sites[site].unit].device.compute.take(value, own.dtype)
+    at = program.sites[site]
+    return program.units[at.unit].device_of(at).compute.take(value, own.dtype)
 
 
 class _Feed(WeightFeed):
@@ -140,12 +158,19 @@ class _Feed(WeightFeed):
         param = self._source.store.params[unit.unit].get(role)
         if param is None:
             return None
-        key, held = Key.of(param, unit.device.compute, unit.dtype), self._held
+        key, held = Key.of(param, unit.device_of(param).compute, unit.dtype), self._held
         if held is None:
             return self._source.weight(key)
         if key not in held:
             held[key] = self._source.weight(key)
         return held[key]
+
+    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Tensor | None:
+        param = self._source.store.params[unit.unit].get(role)
+        if param is None:
+            return None
+        key = Key.of(param, unit.experts_device.compute, unit.dtype)
+        return self._source.experts(key, chosen())
 
     def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
         return unit.device.compute.take(self._source.rows(role, ids), unit.dtype)

@@ -30,11 +30,14 @@ from llmlab.models.forward.calling import (
     call_kernel,
     kernel_error,
 )
+from llmlab.models.forward.crossing import Crossing
 from llmlab.models.forward.state import KVCache, RecurrentState, State
 from llmlab.models.program.events import Batch, Call, Observer, with_dropped_keys
 from llmlab.models.program.hooks import HookFn, run_hooks
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.weights.experts import numbers_in
 from llmlab.models.weights.feed import WeightFeed
+from llmlab.placement.memory import Memory
 from llmlab.placement.units import Unit
 
 T = TypeVar("T")
@@ -71,13 +74,18 @@ class UnitPass:
     its dtype, so they are taken from there.
     """
 
-    def __init__(self, whole: Pass, program: UnitProgram) -> None:
+    def __init__(self, whole: Pass, program: UnitProgram, memory: Memory | None = None) -> None:
+        """`memory` is given for the one that runs the unit's experts on another device."""
         self.whole, self.program = whole, program
-        self.batch, self.memory = whole.batch, program.device.compute
+        self.batch, self.memory = whole.batch, memory or program.device.compute
         self.stopwatch = None if whole.observer is None else Stopwatch(self.memory)
+        self._numbers: list[int] | None = None  # of the chosen experts
+        self._apart: tuple[Crossing, UnitPass] | None = None
+        if (there := program.experts_device.compute) != self.memory:
+            self._apart = Crossing(program, whole.observer), UnitPass(whole, program, there)
 
     def receive(self, x: Tensor) -> Tensor:
-        """The one place where activations change device or dtype."""
+        """Where the residual stream changes device or dtype."""
         if "transfer" not in self.program.sites:
             return x
         # Zeroed, so that what a faulty copy leaves unwritten is the same every time.
@@ -85,8 +93,13 @@ class UnitPass:
         return self.run(At("transfer"), "copy", x, room)
 
     def run(self, at: At, op: str, *args: Tensor | float | None, **_: Any) -> Tensor:
-        site, kernel = self.program.sites[at.name], self.program.kernel(op)
-        options = self.program.options[at.name]
+        site, options = self.program.sites[at.name], self.program.options[at.name]
+        if self._apart is not None:
+            crossing, experts = self._apart
+            args = crossing.inputs(site, args)
+            if site.routed:
+                return experts.run(at, op, *args)
+        kernel = self.program.kernel_at(site)
         out = call_kernel(kernel, site.shown_as, self.memory, args, options, self.stopwatch)
         if site.holds != "choice":
             return self.emit(site, site.shaped(out), kernel.backend, args, options)
@@ -95,9 +108,11 @@ class UnitPass:
         if not kernel.ours and (problem := _no_expert(out, n_experts)):
             raise kernel_error(kernel, site.name, args, f"returned {problem}")
         out = self.emit(site, out, kernel.backend, args, options)
-        if site.name in self.whole.hooks and (problem := _no_expert(out, n_experts)):
+        if site.name not in self.whole.hooks:
+            return out
+        if problem := _no_expert(out, n_experts):
             raise LlmlabError(f"A hook on {site.name} left {problem}. Give experts' numbers.")
-        return out
+        return self.memory.take(out)  # the hook may have kept its tensor, to write to it later
 
     def carry(self, at: At, state: At, op: str, *args: Tensor | None, **_: Any) -> Tensor:
         program, batch, given = self.program, self.batch, list(args)
@@ -170,7 +185,11 @@ class UnitPass:
         return self.whole.feed.get(self.program, role)
 
     def experts(self, role: str, chosen: Tensor, *shape: int) -> Tensor | None:
-        return self.whole.feed.get(self.program, role)
+        def numbers() -> list[int]:
+            self._numbers = self._numbers or numbers_in(chosen)
+            return self._numbers
+
+        return self.whole.feed.experts(self.program, role, numbers)
 
     def rows(self, role: str, index: Index, *shape: int) -> Tensor:
         return self.whole.feed.rows(self.program, role, getattr(self.batch, index))

@@ -1,6 +1,7 @@
 """How many bytes each unit takes, worked out from the decoder's outline. It reads no weights."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -33,12 +34,19 @@ def unit_needs(
             param: param.numel * param.dtype_in(dtype).itemsize for param in params[unit].values()
         }
         fetched = {
-            param: sizes[param] for role, param in params[unit].items() if role not in TABLES
+            param: sizes[param]
+            for role, param in params[unit].items()
+            if role not in TABLES and not param.routed
         }
+        routed = {role: param for role, param in params[unit].items() if param.routed}
+        by_op: Counter[str] = Counter()  # an op takes a weight and its bias
+        for role, param in routed.items():
+            by_op[role.rpartition(".")[0]] += sizes[param]
         shares = unit == "head" and name == settings.dtypes["embed"]
         # The unit's input, before and after a transfer.
         stream = 2 * batch * context * spec.width_into(unit) * dtype.itemsize
-        inside = _working(outline_of(spec, unit), dtype, context, batch, fused)
+        outline = outline_of(spec, unit)
+        inside = _working(outline, dtype, context, batch, fused)
         needs.append(
             Need(
                 weights=sum(sizes.values()),
@@ -47,6 +55,10 @@ def unit_needs(
                 streamed=sum(fetched.values()),
                 largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
                 tied=sizes.get(embedding, 0) if shares else 0,
+                experts=by_op.total(),
+                experts_working=_experts_working(outline, dtype, context, batch),
+                experts_fetched=max(by_op.values(), default=0),
+                experts_read=max(map(_one_expert, routed.values()), default=0),
             )
         )
     return needs
@@ -56,6 +68,21 @@ def _widening(param: Param, dtype: torch.dtype) -> int:
     """The float32 tensor that a quantised parameter is cast or cut from."""
     whole = dtype == torch.float32 and not param.part and not param.paired_heads
     return math.prod(param.stored_shape) * WIDE if param.widened and not whole else 0
+
+
+def _one_expert(param: Param) -> int:
+    """Its stored values, then those unpacked or cast, neither wider than float32."""
+    return 2 * WIDE * math.prod(param.stored_shape[not param.scattered :])
+
+
+@lru_cache(maxsize=256)
+def _experts_working(outline: Outline, dtype: torch.dtype, context: int, batch: int) -> int:
+    """The same bound as `_working`, for experts on a device of their own, with their inputs."""
+    nodes = [node for node in outline.nodes.values() if node.site.routed]
+    alive = {name for node in nodes for name in (node.site.name, *node.site.reads)}
+    outputs = sum(_output_bytes(outline.nodes[name], dtype, context, batch) for name in alive)
+    temporaries = (n for node in nodes for n in _temporaries(node, dtype, context, batch, False))
+    return outputs + max(temporaries, default=0)
 
 
 @lru_cache(maxsize=256)
@@ -85,7 +112,7 @@ def _working(outline: Outline, dtype: torch.dtype, context: int, batch: int, fus
 def _output_bytes(node: Node, dtype: torch.dtype, context: int, batch: int) -> int:
     site = node.site
     if site.axes == "scores":
-        dtype = inner_dtype(str(site.holds), dtype, node.options["upcast"])
+        dtype = inner_dtype(str(site.holds), dtype, node.options.get("upcast", False))
     tokens, itemsize = 1 if site.axes == "state" else context, WIDE if site.wide else dtype.itemsize
     return batch * site.heads * tokens * (site.width or context) * itemsize
 

@@ -16,13 +16,15 @@ from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.planning.needs import unit_needs
 from llmlab.models.planning.request import PlanRequest
-from llmlab.models.planning.workload import Workload
+from llmlab.models.planning.workload import Workload, placement_of
 from llmlab.models.program.settings import Settings, default_settings, mixtures_of
 from llmlab.placement import planner
+from llmlab.placement.devices import DISK
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import (
     Placement,
     all_devices,
+    device_runs,
     preferring,
     updated_placement,
     with_mixtures,
@@ -30,7 +32,6 @@ from llmlab.placement.placement import (
 from llmlab.placement.plan import Plan, machine_budgets, parse_budgets
 from llmlab.placement.planner import Budgets
 from llmlab.placement.simulated import SimulatedDevice
-from llmlab.placement.units import selector_for
 
 _CONTEXT = 2048
 
@@ -39,7 +40,11 @@ class _Default(str):
     """A default argument, which can be told from the same text given by the caller."""
 
 
-_EAGER_IF_IT_FITS = _Default("eager")
+class _DefaultNumber(int):
+    """The same, for a number."""
+
+
+_EAGER_IF_IT_FITS, _USUAL_CONTEXT = _Default("eager"), _DefaultNumber(_CONTEXT)
 
 
 def plan(
@@ -47,7 +52,7 @@ def plan(
     *,
     memory: object,
     dtype: str | torch.dtype = "auto",
-    context: int = _CONTEXT,
+    context: int = _USUAL_CONTEXT,
     batch: int = 1,
     balance: bool = False,
     attention: str = _EAGER_IF_IT_FITS,
@@ -59,19 +64,26 @@ def plan(
         plan = llmlab.plan(source, memory={"cuda:0": "16GiB", "cpu": "32GiB"}, context=4096)
         model = llmlab.load(source, placement=plan)
 
-    Devices fill in the order given, and what is left stays on disk. With `balance`, GPUs that hold
-    the whole model fill to the same share instead. `context` counts prompt and new tokens, up to
-    the model's own limit. Working memory is counted for the `attention` backend; `eager` needs the
-    most, so its plan survives any swap. If you name no backend and `eager` cannot fit, the plan is
-    for fused attention, and says so. A `placement` of your own, by selector, is sized and checked
-    in place of the planner's.
+    Devices fill in the order given, and what is left stays on disk. Experts are the first to leave
+    the GPUs, and then the CPU. With `balance`, GPUs that hold the whole model fill to the same
+    share instead.
+
+    `context` counts prompt and new tokens, up to the model's own limit. Working memory is counted
+    for the `attention` backend; `eager` needs the most, so its plan survives any swap. If you name
+    no backend and `eager` cannot fit, the plan is for fused attention, and says so. A `placement`
+    of your own, by selector, is sized and checked in place of the planner's.
     """
-    budgets = parse_budgets(memory)
+    budgets, asked = parse_budgets(memory), context is not _USUAL_CONTEXT
     context, batch = whole_number("context", context, 1), whole_number("batch", batch, 1)
     fused = registry.candidates("attention", attention)[0].fused
     files = open_source(source, revision, outline=True)
     config = files.config()
     spec, layout = files.describe()
+    if asked and spec.context_reason and spec.context and context > spec.context:
+        raise LlmlabError(
+            f"context={context:,} is more than the {spec.context:,} tokens that llmlab can run. "
+            f"{spec.context_reason} Use context={spec.context} or less."
+        )
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
     settings = default_settings(spec.n_blocks, chosen, mixtures_of(spec))
     workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
@@ -142,10 +154,11 @@ def place(
     choices = {settings.kernels["attention"][block] for block in range(spec.n_blocks)}
     fused = all(registry.candidates("attention", choice)[0].fused for choice in choices)
     needs = unit_needs(spec, params, settings, usual_context(spec), 1, fused=fused)
-    placement = Placement(planner.fit(needs, machine_budgets(held)))
-    if on_disk := [unit for unit, device in placement.items() if device == "disk"]:
+    placement = placement_of(planner.fit(needs, machine_budgets(held)), spec)
+    if on_disk := [selector for selector, device in device_runs(placement) if device == DISK]:
+        what = "all units" if on_disk == ["*"] else ",".join(on_disk)
         warnings.warn(
-            f"The model does not fit in the free memory, so {selector_for(on_disk)} stay on disk.",
+            f"The model does not fit in the free memory, so {what} stay on disk.",
             stacklevel=3,
         )
     return settings.with_placement(placement)

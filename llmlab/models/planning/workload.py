@@ -10,11 +10,11 @@ from llmlab.models.architecture.param import Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.planning.needs import unit_needs
 from llmlab.models.program.lacks import Lack, first_lack
-from llmlab.models.program.settings import Settings
+from llmlab.models.program.settings import Settings, mixtures_of
 from llmlab.placement import planner
 from llmlab.placement.memory import HOST, Memory, memory_label
 from llmlab.placement.placement import Placement, devices_of, experts_device
-from llmlab.placement.planner import Budgets, Need, Usage
+from llmlab.placement.planner import Budgets, Need, Split, Usage
 
 
 class Arrangement(NamedTuple):
@@ -77,11 +77,14 @@ class Workload:
     def _arrange(self, budgets: Budgets, balance: bool) -> Arrangement:
         """It plans again after each lack, since the need for `copy` depends on the split."""
         barred: set[tuple[int, Memory]] = set()
+        apart: set[int] = set()
         reasons: dict[str, None] = {}
         while True:
             passed_over = f"Passed over: {'; '.join(reasons)}." * bool(reasons)
             try:
-                devices = planner.fit(self.needs, budgets, balance=balance, barred=barred)
+                split = planner.fit(
+                    self.needs, budgets, balance=balance, barred=barred, apart=apart
+                )
             except OutOfMemoryError as error:
                 if HOST in budgets or not reasons:
                     raise OutOfMemoryError(f"{error} {passed_over}".rstrip()) from None
@@ -89,11 +92,14 @@ class Workload:
                     f"The model does not fit on the devices that can run it. {passed_over} "
                     'Choose another dtype, or add a device such as "cpu".'
                 ) from None
-            placement = Placement(devices)
+            placement = placement_of(split, self.spec)
             if (lack := self._lack(placement)) is None:
                 return Arrangement(placement, passed_over)
             index = list(placement).index(lack.unit)
-            barred.add((index, devices[index].compute))
+            if lack.experts and HOST in budgets:
+                apart.add(index)
+            else:
+                barred.add((index, split.devices[index].compute))
             reasons[str(lack.error.reason)] = None
 
     def _lack(self, placement: Placement) -> Lack | None:
@@ -109,6 +115,11 @@ class Workload:
         if not self.fused and fits(replace(self, fused=True)):
             found.append("with fused attention, such as sdpa")
         return f"It would fit {', or '.join(found)}." if found else ""
+
+
+def placement_of(split: Split, spec: Spec) -> Placement:
+    experts = {block: split.experts.get(block + 1) for block in mixtures_of(spec)}  # after embed
+    return Placement(split.devices, experts=experts)
 
 
 def _most(too_many: int, fits: Callable[[int], bool]) -> int:

@@ -3,7 +3,7 @@
 import copy
 import mmap
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
@@ -11,19 +11,25 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.models.architecture.param import Param
 from llmlab.models.program.events import Observer
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.weights.experts import gathered
 from llmlab.models.weights.residency import Key
 from llmlab.models.weights.store import WeightStore
 from llmlab.models.weights.uploader import Upload, Uploader
 from llmlab.placement.devices import CPU, DISK
 from llmlab.placement.memory import HOST
 
+Chosen = Callable[[], list[int]]  # asked only if need be, since it waits for the device
 _TAKE_WEIGHTS = frozenset(name for name, op in KERNEL_OPS.items() if op.places("weight"))
 
 
 class WeightFeed:
-    """A unit that streams to an accelerator is uploaded whole, while the unit before it runs."""
+    """A unit that streams to an accelerator is uploaded whole, while the unit before it runs.
+
+    Its experts are not: the chosen ones are fetched for each op, once the router has run.
+    """
 
     def __init__(
         self,
@@ -57,6 +63,8 @@ class WeightFeed:
 
     def get(self, unit: UnitProgram, role: str) -> Tensor | None:
         param = self._store.params[unit.unit].get(role)
+        if param is not None and param.routed:
+            return self.experts(unit, role, lambda: list(range(param.shape[0])))
         if param is None or self._uploaded:
             return self._uploaded.get(role)
         if unit.device.home is not None:
@@ -66,16 +74,42 @@ class WeightFeed:
         if any(not b.kernel.ours for op, b in unit.bindings.items() if op in _TAKE_WEIGHTS):
             weight = weight.clone()  # a user's kernel might write to it, and the file is read-only
         if self._observer is not None:  # fault the pages in now, so that it counts as reading
-            weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()
+            _page_in(weight)
             self._report(unit, time.perf_counter() - start, 0.0)
+        return weight
+
+    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Tensor | None:
+        """A routed weight. If it is streamed, only the experts that `chosen` gives are fetched."""
+        param, device = self._store.params[unit.unit].get(role), unit.experts_device
+        if param is None:
+            return None
+        if not device.streamed:
+            return self._resident[Key.of(param, device.compute, unit.dtype)]
+        numbers, start = chosen(), time.perf_counter()
+        into = param.shape, device.compute, param.dtype_in(unit.dtype)
+        if device.home is not None:
+            held = self._resident[Key.of(param, device.home, unit.dtype)]
+            weight = gathered(held.__getitem__, numbers, *into, pinned=device.to_cuda)
+            self._report(unit, 0.0, time.perf_counter() - start)
+            return weight
+        if (in_place := self._mapped(unit, param)) is None:
+            weight = gathered(partial(self._store.expert, param), numbers, *into)
+        else:
+            weight = in_place
+            for number in numbers if self._observer is not None else ():
+                _page_in(weight[number])
+        self._report(unit, time.perf_counter() - start, 0.0)
         return weight
 
     def stays_put(self, unit: UnitProgram) -> bool:
         """Whether the unit's weights are in host memory, at the same addresses in every pass."""
+        if unit.outline.routed and unit.experts_device != CPU:
+            return False
         if unit.device != DISK:
             return unit.device == CPU
         borrow = partial(self._store.borrow, dtype=unit.dtype)
-        pairs = ((borrow(param), borrow(param)) for param in self._store.params[unit.unit].values())
+        params = (param for param in self._store.params[unit.unit].values() if not param.routed)
+        pairs = ((borrow(param), borrow(param)) for param in params)
         return all(first.data_ptr() == second.data_ptr() for first, second in pairs)
 
     def touch(self, unit: UnitProgram) -> None:
@@ -99,6 +133,15 @@ class WeightFeed:
             wait([self._next])
         self._next, self._uploaded, self._resident = None, {}, {}
 
+    def _mapped(self, unit: UnitProgram, param: Param) -> Tensor | None:
+        """Experts that the kernel can read where they lie. Ours never look at unchosen ones."""
+        kernel = unit.kernel("expert_linear")
+        if unit.experts_device != DISK or not kernel.ours:
+            return None
+        weight = self._store.mapped_experts(param, unit.dtype)
+        takes_strides = kernel.backend == "eager"
+        return weight if weight is not None and (takes_strides or weight.is_contiguous()) else None
+
     def _report(self, unit: UnitProgram, read_seconds: float, copy_seconds: float) -> None:
         if self._observer is not None:
             self._observer.fetched(unit.unit, read_seconds, copy_seconds)
@@ -107,3 +150,7 @@ class WeightFeed:
         self._next = None
         if self._queue:
             self._next = self._uploader.start(self._queue[0], self._store, self._resident)
+
+
+def _page_in(weight: Tensor) -> None:
+    weight.view(-1)[:: mmap.PAGESIZE // weight.itemsize].clone()

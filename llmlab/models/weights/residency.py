@@ -47,10 +47,10 @@ class Residency:
 
     def keys(self, program: Program) -> list[Key]:
         keys = (
-            Key.of(param, unit.device.home, unit.dtype)
+            Key.of(param, home, unit.dtype)
             for unit in program.units.values()
-            if unit.device.home is not None
             for param in self.store.params[unit.unit].values()
+            if (home := unit.device_of(param).home) is not None
         )
         return list(dict.fromkeys(keys))
 
@@ -93,9 +93,9 @@ class Residency:
         wanted = {
             Key.of(param, HOST, unit.dtype)
             for unit in program.units.values()
-            if unit.device.to_cuda and unit.device.home == HOST
             for role, param in self.store.params[unit.unit].items()
-            if role not in TABLES
+            for device in [unit.device_of(param)]
+            if device.to_cuda and device.home == HOST and role not in TABLES
         }
         for key in wanted ^ self._pinned:
             empty = pinned.empty if key in wanted else HOST.empty

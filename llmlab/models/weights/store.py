@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llmlab.kernels import heap
 from llmlab.models.architecture.param import Param, Params, stored_shapes
+from llmlab.models.checkpoint.formats.mapped_file import Span
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.placement.memory import HOST, Memory
 
@@ -48,7 +49,7 @@ class WeightStore:
     def view(self, param: Param) -> Tensor:
         """`param.view` of the stored tensor, without reading it. Call `verify` first.
 
-        Experts that are stored one by one have to be copied side by side.
+        Experts that are stored one by one have to be copied side by side, and `expert` does not.
         """
         if param.scattered:
             return torch.stack([self.view(param.of_expert(e)) for e in range(param.shape[0])])
@@ -60,11 +61,29 @@ class WeightStore:
     def borrow(self, param: Param, dtype: torch.dtype) -> Tensor:
         """A parameter for one use on the CPU, copied only where it must be."""
         view, dtype = self.view(param), param.dtype_in(dtype)
-        # The BLAS's bits depend on alignment. Half-precision weights are widened before they
-        # reach it, so those can stay where they are.
-        in_place = view.is_contiguous() and (dtype.itemsize == 2 or view.data_ptr() % 64 == 0)
+        in_place = view.is_contiguous() and _aligned(view)
         if view.dtype != dtype or not in_place or param.name in self.overlay:
             view = heap.empty(view.shape, dtype).copy_(view)
+        return view.view(param.shape)
+
+    def expert(self, param: Param, number: int) -> Tensor:
+        """One expert's values, in order. It reads no other expert. Call `verify` first."""
+        if param.scattered:
+            return self.view(param.of_expert(number))
+        if param.name in self.overlay or self._is_mapped(param.name):
+            return self.view(param)[number]
+        return param.view(self._files[param.name].view(param.name, torch.tensor([number])))[0]
+
+    def mapped_experts(self, param: Param, dtype: torch.dtype) -> Tensor | None:
+        """All the experts where they lie in the file, if each could be used there as it is.
+
+        The stride between two experts may be more than one's size. Call `verify` first.
+        """
+        if param.scattered or param.name in self.overlay or not self._is_mapped(param.name):
+            return None
+        view, dtype = self.view(param), param.dtype_in(dtype)
+        if view.dtype != dtype or not view[0].is_contiguous() or not _aligned(view):
+            return None
         return view.view(param.shape)
 
     def rows(self, param: Param, ids: Tensor) -> Tensor:
@@ -72,3 +91,19 @@ class WeightStore:
         if param.name in self.overlay:
             return self.overlay[param.name][ids]
         return self._files[param.name].view(param.name, ids.flatten()).view(*ids.shape, -1)
+
+    def _is_mapped(self, name: str) -> bool:
+        """Whether a view of the whole tensor reads none of it. A quantised one is unpacked."""
+        entry = self._files[name].entries[name]
+        return (
+            type(entry) is Span
+            and entry.dtype is not None
+            and not entry.start % entry.dtype.itemsize
+        )
+
+
+def _aligned(weight: Tensor) -> bool:
+    """The BLAS's bits depend on alignment. Half-precision weights are widened before they reach
+    it, so those can lie anywhere.
+    """
+    return weight.itemsize == 2 or weight.data_ptr() % 64 == 0

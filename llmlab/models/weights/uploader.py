@@ -38,7 +38,11 @@ class Uploader:
         self, unit: UnitProgram, store: WeightStore, resident: Mapping[Key, Tensor]
     ) -> Upload:
         memory, home = unit.device.compute, unit.device.home
-        params = {role: p for role, p in store.params[unit.unit].items() if role not in TABLES}
+        params = {  # a pass fetches the others' rows and experts as it needs them
+            role: param
+            for role, param in store.params[unit.unit].items()
+            if role not in TABLES and not param.routed
+        }
         start, reading, weights = time.perf_counter(), 0.0, {}
         rooms = self._rooms(params, unit.dtype) if home is None and unit.device.to_cuda else {}
         with memory.side_stream():

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import llmlab
-from tests.support import LAYOUTS, random_ids, tiny
+from tests.support import EVERY_FEATURE, random_ids, tiny
 
 
 class Peak(TorchDispatchMode):
@@ -27,7 +27,7 @@ class Peak(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EVERY_FEATURE)
 def test_the_bound_holds_and_is_not_far_above(layout, dtype):
     model, ids = tiny(layout, dtype=dtype, kernels="eager"), random_ids(1, 200)
     with Peak() as peak:

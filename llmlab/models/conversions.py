@@ -7,11 +7,13 @@ from torch import nn
 
 from llmlab.errors import LlmlabError, flag, unknown
 from llmlab.models.checkpoint.opening import open_source
-from llmlab.models.model import Model, internals_of
+from llmlab.models.model import Model, engine_of, internals_of
+from llmlab.models.program.settings import mixtures_of
 from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import llama_cpp_flags
 from llmlab.placement.memory import HOST
-from llmlab.placement.placement import Placement, devices_of, gpu_numbers
+from llmlab.placement.parts import EXPERTS
+from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
 from llmlab.placement.plan import Plan, details_of
 from llmlab.placement.units import describe_unit
 
@@ -23,9 +25,17 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
 
     Weights rest where they do here. accelerate runs whatever rests on the CPU or disk on the first
     GPU of the map, if it has one. Simulated devices become the GPUs after the real ones.
+    Experts must be with their block.
     """
     placement = _checked(placed).placement
     modules = (internals_of(placed) if isinstance(placed, Model) else details_of(placed)).modules
+    for block, device in expert_devices(placement).items():
+        if device != devices_of(placement)[block]:
+            raise LlmlabError(
+                f"A device_map keeps each block whole, and the experts of block {block} are on "
+                f'{device.label}, apart from it. Place them with {{"*.experts": None}}, or use '
+                "to_llama_cpp, which has flags for this."
+            )
     numbers = gpu_numbers(placement)
     whole = [d.compute for d in devices_of(placement).values() if not d.streamed and d.home != HOST]
     device_map: dict[str, int | str] = {}
@@ -49,7 +59,7 @@ def from_device_map(
     *,
     stream: bool = False,
 ) -> Placement:
-    """An accelerate `device_map` that keeps each block whole, as a placement for `source`.
+    """An accelerate `device_map` as a placement for `source`. Only experts may leave their block.
 
         model.place(llmlab.from_device_map(hf_model, model, stream=True))
 
@@ -62,9 +72,10 @@ def from_device_map(
     if not isinstance(device_map, Mapping) or not all(isinstance(key, str) for key in device_map):
         raise LlmlabError(f"A device_map maps module names to devices; this is {device_map!r:.80}.")
     if isinstance(source, Model):
-        modules = internals_of(source).modules
+        modules, spec = internals_of(source).modules, engine_of(source).spec
     else:
-        modules = open_source(source, outline=True).modules()
+        files = open_source(source, outline=True)
+        modules, (spec, _) = files.modules(), files.describe()
     given = {
         "lm_head" if key == "embed_out" else key: _device(value)  # GPT-NeoX in transformers 4
         for key, value in device_map.items()
@@ -75,34 +86,46 @@ def from_device_map(
         if not any(_within(path, key) or _within(key, path) for path in paths):
             raise unknown("module", key, paths, "Is this device_map for another model?")
 
+    cards = [d.compute for d in given.values() if d.compute.torch_device.type == "cuda"]
+    if flag("stream", stream) and cards:
+        given = {k: Device(d.home, cards[0]) if d.compute == HOST else d for k, d in given.items()}
+    experts: dict[int, Device | None] = {}
+    for block in mixtures_of(spec):
+        keys = [k for k in given if _within(k, modules[block][0]) and EXPERTS in k.split(".")]
+        found = {given.pop(key) for key in keys}
+        experts[block] = _only(found, f"the experts of block {block}") if found else None
+
     devices = []
     for unit, unit_paths in modules.items():
-        found: set[Device] = set()
+        found = set()
         for path in unit_paths:
             above = [key for key in given if _within(path, key)]
             below = [key for key in given if _within(key, path)]
             if not above and not below:
                 raise LlmlabError(f"The device_map has no device for {path}. Add it.")
             found.update(given[key] for key in [*sorted(above, key=len)[-1:], *below])
-        if len(found) > 1:
-            raise LlmlabError(
-                f"The device_map splits {describe_unit(unit)} ({', '.join(unit_paths)}) over "
-                f"{' and '.join(sorted(device.name for device in found))}. Put it on one device."
-            )
-        devices.append(found.pop())
-    cards = [d.compute for d in given.values() if d.compute.torch_device.type == "cuda"]
-    if flag("stream", stream) and cards:
-        devices = [Device(d.home, cards[0]) if d.compute == HOST else d for d in devices]
-    return Placement(devices)
+        devices.append(_only(found, f"{describe_unit(unit)} ({', '.join(unit_paths)})"))
+    experts = {block: None if d == devices[block + 1] else d for block, d in experts.items()}
+    return Placement(devices, experts=experts)
 
 
 def to_llama_cpp(placed: Model | Plan, *, exact: bool = True) -> list[str]:
     """A model's or plan's placement as llama.cpp arguments: `["-ngl", "21", "-ts", "10,11"]`.
 
     llama.cpp always puts the first blocks on the CPU. With `exact=False` any placement converts, to
-    flags that give each device as many layers as it has here.
+    flags that give each device as many layers as it has here. Experts that are apart from their
+    block add `--n-cpu-moe` or `--override-tensor`.
     """
     return llama_cpp_flags(_checked(placed).placement, exact=flag("exact", exact))
+
+
+def _only(devices: set[Device], what: str) -> Device:
+    if len(devices) > 1:
+        raise LlmlabError(
+            f"The device_map splits {what} over "
+            f"{' and '.join(sorted(device.name for device in devices))}. Put it on one device."
+        )
+    return devices.pop()
 
 
 def _checked(placed: Model | Plan) -> Model | Plan:

@@ -1,9 +1,13 @@
 """A placement as llama.cpp's flags."""
 
+import shlex
 from collections import Counter
 
 from llmlab.errors import LlmlabError
-from llmlab.placement.placement import Placement, devices_of, gpu_numbers
+from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
+
+_CPU = -1  # in place of a GPU's number
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_exps"  # what follows `blk.N` in their tensors' names
 
 
 def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
@@ -12,7 +16,7 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     """
     numbers = gpu_numbers(placement)
     layers = list(devices_of(placement).values())[1:]
-    for device in layers:
+    for device in (*layers, *expert_devices(placement).values()):
         if device.streamed and device.compute in numbers:
             raise LlmlabError(f"llama.cpp has no flag for {device.label}. Place those units whole.")
     gpus = _gpus(placement)
@@ -22,9 +26,10 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
             "rest and the head on the GPUs in order. Pass exact=False for flags that give each "
             "device the same number of layers."
         )
-    counts = Counter(gpu for gpu in gpus if gpu >= 0)
+    counts = Counter(gpu for gpu in gpus if gpu != _CPU)
     split = ",".join(str(counts[gpu]) for gpu in range(max(gpus) + 1))
-    return ["-ngl", str(counts.total()), *(["-ts", split] if split else [])]
+    flags = ["-ngl", str(counts.total()), *(["-ts", split] if split else [])]
+    return flags + _expert_flags(placement)
 
 
 def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:
@@ -33,10 +38,39 @@ def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:
     flags += ["-c", str(context * batch), "-np", str(batch)]  # -c is shared by all the sequences
     gpus = _gpus(placement)
     note = "  # as many layers on each GPU, but llama.cpp takes the last blocks and the head"
-    return " ".join(flags) + note * (gpus != sorted(gpus))
+    return shlex.join(flags) + note * (gpus != sorted(gpus))
 
 
 def _gpus(placement: Placement) -> list[int]:
-    """The GPU of each block and the head, or -1 for the CPU."""
+    """The GPU of each block and the head."""
     numbers = gpu_numbers(placement)
-    return [numbers.get(device.compute, -1) for device in list(devices_of(placement).values())[1:]]
+    return [numbers.get(d.compute, _CPU) for d in list(devices_of(placement).values())[1:]]
+
+
+def _expert_flags(placement: Placement) -> list[str]:
+    """`--n-cpu-moe N` keeps the experts of the first N layers on the CPU, and counts dense layers
+    too. Any other split takes `--override-tensor`, with a pattern for each device.
+    """
+    numbers, gpus, devices = gpu_numbers(placement), _gpus(placement), expert_devices(placement)
+    wanted = {block: numbers.get(device.compute, _CPU) for block, device in devices.items()}
+    if all(gpu == gpus[block] for block, gpu in wanted.items()):
+        return []
+    layers = sorted(gpus)  # as llama.cpp will have them
+    if layers != gpus:  # then each device gets as many blocks' experts as it has here
+        wanted = dict(zip(wanted, sorted(wanted.values()), strict=True))
+    apart = {block: gpu for block, gpu in wanted.items() if gpu != layers[block]}
+    if not apart:
+        return []
+    if all(gpu == _CPU for block, gpu in wanted.items() if block <= max(apart)):
+        return ["--n-cpu-moe", str(max(apart) + 1)]
+    if any(memory.name == "mps" and gpu in apart.values() for memory, gpu in numbers.items()):
+        raise LlmlabError(
+            "There are no llama.cpp flags here for experts on mps apart from their block. Put the "
+            "block on mps too."
+        )
+    patterns = [
+        rf"blk\.({'|'.join(str(block) for block in apart if apart[block] == gpu)}){_EXPERTS}="
+        + ("CPU" if gpu == _CPU else f"CUDA{gpu}")
+        for gpu in sorted(set(apart.values()))
+    ]
+    return ["--override-tensor", ",".join(patterns)]

@@ -126,7 +126,8 @@ class UnitPass:
             after.zero_()
         out = self.run(at, op, *given, before, after)
 
-        site, hooked = program.sites[state.name], state.name in self.whole.hooks
+        site = program.sites[state.name]
+        hooked = site.name in self.whole.hooks
         if self.stopwatch:
             self.stopwatch.skip()
         # A hook may keep what it is given, and a later pass writes over this tensor.

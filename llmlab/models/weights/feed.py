@@ -64,6 +64,8 @@ class WeightFeed:
     def get(self, unit: UnitProgram, role: str) -> Tensor | None:
         param = self._store.params[unit.unit].get(role)
         if param is not None and param.routed:
+            if (mapped := self._mapped(unit, param)) is not None:
+                return mapped
             return self.experts(unit, role, lambda: list(range(param.shape[0])))
         if param is None or self._uploaded:
             return self._uploaded.get(role)
@@ -103,7 +105,8 @@ class WeightFeed:
 
     def stays_put(self, unit: UnitProgram) -> bool:
         """Whether the unit's weights are in host memory, at the same addresses in every pass."""
-        if unit.outline.routed and unit.experts_device != CPU:
+        routed = (param for param in self._store.params[unit.unit].values() if param.routed)
+        if unit.experts_device != CPU and any(self._mapped(unit, p) is None for p in routed):
             return False
         if unit.device != DISK:
             return unit.device == CPU
@@ -113,9 +116,13 @@ class WeightFeed:
         return all(first.data_ptr() == second.data_ptr() for first, second in pairs)
 
     def touch(self, unit: UnitProgram) -> None:
-        """Read a unit's weights from disk now, so that the observer learns how long that takes."""
-        for role in self._store.params[unit.unit] if unit.device.home is None else ():
-            self.get(unit, role)
+        """Read a unit's weights from disk now, so that the observer learns how long that takes.
+
+        Its experts are left out, since it is not yet known which will be chosen.
+        """
+        for role, param in self._store.params[unit.unit].items():
+            if unit.device.home is None and not param.routed:
+                self.get(unit, role)
 
     def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
         param, home = self._store.params[unit.unit][role], unit.device.home
@@ -135,12 +142,9 @@ class WeightFeed:
 
     def _mapped(self, unit: UnitProgram, param: Param) -> Tensor | None:
         """Experts that the kernel can read where they lie. Ours never look at unchosen ones."""
-        kernel = unit.kernel("expert_linear")
-        if unit.experts_device != DISK or not kernel.ours:
+        if unit.experts_device != DISK or not unit.kernel("expert_linear").ours:
             return None
-        weight = self._store.mapped_experts(param, unit.dtype)
-        takes_strides = kernel.backend == "eager"
-        return weight if weight is not None and (takes_strides or weight.is_contiguous()) else None
+        return self._store.mapped_experts(param, unit.dtype)
 
     def _report(self, unit: UnitProgram, read_seconds: float, copy_seconds: float) -> None:
         if self._observer is not None:

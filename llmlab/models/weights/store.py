@@ -61,7 +61,9 @@ class WeightStore:
     def borrow(self, param: Param, dtype: torch.dtype) -> Tensor:
         """A parameter for one use on the CPU, copied only where it must be."""
         view, dtype = self.view(param), param.dtype_in(dtype)
-        in_place = view.is_contiguous() and _aligned(view)
+        # The BLAS's bits depend on alignment. Half-precision weights are widened before they
+        # reach it, so those can stay where they are.
+        in_place = view.is_contiguous() and (dtype.itemsize == 2 or view.data_ptr() % 64 == 0)
         if view.dtype != dtype or not in_place or param.name in self.overlay:
             view = heap.empty(view.shape, dtype).copy_(view)
         return view.view(param.shape)
@@ -77,12 +79,12 @@ class WeightStore:
     def mapped_experts(self, param: Param, dtype: torch.dtype) -> Tensor | None:
         """All the experts where they lie in the file, if each could be used there as it is.
 
-        The stride between two experts may be more than one's size. Call `verify` first.
+        They may have any alignment, and gaps between them. Call `verify` first.
         """
         if param.scattered or param.name in self.overlay or not self._is_mapped(param.name):
             return None
         view, dtype = self.view(param), param.dtype_in(dtype)
-        if view.dtype != dtype or not view[0].is_contiguous() or not _aligned(view):
+        if view.dtype != dtype or not view[0].is_contiguous():
             return None
         return view.view(param.shape)
 
@@ -100,10 +102,3 @@ class WeightStore:
             and entry.dtype is not None
             and not entry.start % entry.dtype.itemsize
         )
-
-
-def _aligned(weight: Tensor) -> bool:
-    """The BLAS's bits depend on alignment. Half-precision weights are widened before they reach
-    it, so those can lie anywhere.
-    """
-    return weight.itemsize == 2 or weight.data_ptr() % 64 == 0

@@ -45,7 +45,7 @@ def test_nan_in_the_padding_stays_out_of_the_state(layout):
         return plant((1, slice(3)), torch.nan)(x, site) if x.shape[1] > 1 else None
 
     with model.hook("embed", spoil):
-        assert torch.equal(steps(model, ["hello", "hi"])[0], expected)
+        assert_logits_match(steps(model, ["hello", "hi"])[0], expected)
 
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])
@@ -125,9 +125,9 @@ def test_a_hook_can_force_the_experts(where):
 def test_a_choice_that_is_no_expert_is_refused(backend, number):
     model = tiny("granitemoe", kernels=backend)
     words = r"A hook on blocks\.2\.moe\.chosen left the value .* experts are 0 to"
-    with model.hook("blocks.2.moe.chosen", plant((0, 1, 0), number)):
-        with pytest.raises(LlmlabError, match=words):
-            model("hi")
+    hook = model.hook("blocks.2.moe.chosen", plant((0, 1, 0), number))
+    with hook, pytest.raises(LlmlabError, match=words):
+        model("hi")
 
     def top_k(*args):
         return plant((0, 1, 0), number)(llmlab.kernels.get("top_k")(*args), "")

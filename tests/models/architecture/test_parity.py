@@ -9,6 +9,7 @@ from tests.models.oracle import check_against, reference, save_random
 from tests.support import (
     ALL_LAYOUTS,
     BANANA,
+    DENSE_LAYOUTS,
     GPT2,
     PYTHIA,
     SMOLLM,
@@ -166,14 +167,14 @@ def test_tiny_models_match_transformers(case, tmp_path):
 def test_tiny_writes_the_published_layout(family):
     model = tiny(family)
     oracle, report = transformers.AutoModelForCausalLM.from_pretrained(
-        model.path, output_loading_info=True
+        model.path, output_loading_info=True, experts_implementation="eager"
     )
     assert not any(report.values())
     ids = random_ids(1, 17)
     assert_logits_match(model(ids), oracle(ids).logits.detach())
 
 
-@pytest.mark.parametrize("layout", ALL_LAYOUTS)
+@pytest.mark.parametrize("layout", DENSE_LAYOUTS)
 def test_eager_overflows_where_transformers_does(layout):
     """q·k is 100,000 in block 0: too much for float16 until it is scaled."""
     model = tiny(layout, kernels="eager", dtype="float16")

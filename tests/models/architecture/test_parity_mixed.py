@@ -5,9 +5,18 @@ import torch
 import transformers
 
 import llmlab
+from llmlab.models.model import engine_of
 from tests.models.architecture.cases import CASES
 from tests.models.oracle import build_random, check_steps_against, reference
-from tests.support import BANANA, GRANITE, assert_logits_match, load, random_ids
+from tests.support import (
+    BANANA,
+    GRANITE,
+    assert_logits_match,
+    editing_tensors,
+    load,
+    random_ids,
+    tiny,
+)
 
 TOKENS = 70  # more than the 64 of the delta rule's chunk
 
@@ -25,7 +34,7 @@ def test_tiny_models_match_transformers(case, tmp_path):
 )
 def test_the_first_norm_rounds_as_it_does_in_transformers(case, dtype, tmp_path):
     """Some families round before they multiply by the weight, and some after."""
-    build_random(*CASES[case]).save_pretrained(tmp_path)
+    build_random(*CASES[case]).to(dtype).save_pretrained(tmp_path)
     block = reference(tmp_path, dtype).model.layers[0]
     [theirs] = [
         module
@@ -35,6 +44,21 @@ def test_the_first_norm_rounds_as_it_does_in_transformers(case, dtype, tmp_path)
     model = load(tmp_path, kernels="eager", dtype=dtype)
     run = llmlab.trace(model, random_ids(1, 17, 101), keep=["embed", "blocks.0.ln1"])
     assert torch.equal(run["blocks.0.ln1"], theirs(run["embed"]))
+
+
+@pytest.mark.parametrize("layout", ["granitemoe", "gpt_oss", "nemotron_h", "granitemoehybrid"])
+def test_eager_overflows_where_transformers_does(layout):
+    """The first q·k is 100,000: too much for float16 until it is scaled."""
+    model, ids = tiny(layout, kernels="eager", dtype="float16"), random_ids(1, 1)
+    assert model(ids).isfinite().all()
+    block = next(i for i, each in enumerate(engine_of(model).spec.blocks) if each.attention)
+    largest = llmlab.trace(model, ids).by_token(f"blocks.{block}.attn.qk").absmax.item()
+    with editing_tensors(model.path) as tensors:
+        for name, tensor in tensors.items():
+            if f"layers.{block}." in name and (".q_proj." in name or ".k_proj." in name):
+                tensor *= (100_000 / largest) ** 0.5
+    assert not reference(model.path, torch.float16)(ids).logits.isfinite().all()
+    assert not load(model.path, kernels="eager", dtype="float16")(ids).isfinite().all()
 
 
 @pytest.mark.full

@@ -120,7 +120,7 @@ def test_a_reserved_piece_takes_its_new_name(tmp_path):
     assert_as_transformers(tmp_path, PIECE_TEXTS)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral"])
 @pytest.mark.parametrize("stated", [{}, {"legacy": True}, {"add_prefix_space": False}])
 def test_llama_2s_tokenizer_json_gives_the_ids_of_transformers(tmp_path, model_type, stated):
     write_pieces(tmp_path)
@@ -147,6 +147,9 @@ def test_llama_2s_tokenizer_json_gives_the_ids_of_transformers(tmp_path, model_t
         ("gpt_neox", {}),
         ("qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("qwen3", {"tokenizer_class": "Qwen2Tokenizer", "bos_token": None}),
+        ("qwen3_moe", {}),
+        ("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("olmoe", {}),
         ("llama", {"tokenizer_class": "GPT2Tokenizer", "bos_token": {"content": "<extra>"}}),
     ],
 )
@@ -193,6 +196,27 @@ def test_an_added_token_that_misses_its_id_is_flagged(tmp_path):
     write(tmp_path, "gpt2", added_tokens={"<extra>": 9000})
     with pytest.warns(UserWarning, match="'<extra>' is listed as 9000"):
         ours(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5"])
+def test_only_qwen3_5_keeps_a_combining_mark_in_its_word(tmp_path, model_type):
+    inner = tokenizers.Tokenizer.from_str(byte_level_json())
+    [(word, _)] = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str("q̃")
+    ids = inner.get_vocab(with_added_tokens=False)
+    write(tmp_path, model_type, vocab=ids | {word[:2]: len(ids)})
+    inner.model.save(str(tmp_path), "old")
+    merges = (tmp_path / "old-merges.txt").read_text()
+    (tmp_path / "merges.txt").write_text(f"{merges}{word[0]} {word[1]}\n")
+    assert (len(ids) in ours(tmp_path).encode("q̃")) == (model_type == "qwen3_5")
+    assert_as_transformers(tmp_path, ["q̃ हिन्दी.̃"])
+
+
+@pytest.mark.parametrize("file", ["tiktoken.model", "tekken.json"])
+def test_a_vocabulary_that_is_not_read_is_named(tmp_path, file):
+    write(tmp_path, "kimi_k2")
+    (tmp_path / file).write_text("IQ== 0\n")
+    with pytest.warns(UserWarning, match=f"only as {file}.*takes only ids"):
+        assert ours(tmp_path) is None
 
 
 def test_an_unknown_class_is_not_guessed_at(tmp_path):

@@ -77,7 +77,7 @@ def describe(config: Config) -> tuple[Spec, Layout]:
         blocks[0],
         context=None,  # it has no positions
         tied=config.flag("tie_word_embeddings", default=False),
-        norm=Norm("rms_norm", config.number("layer_norm_epsilon", default=1e-5)),
+        norm=Norm("rms_norm", config.number("layer_norm_epsilon", default=1e-5), cast_first=False),
     )
     mamba = mamba2.names(
         "mixer",

@@ -100,6 +100,8 @@ def _as_saved(layout: Layout, names: Collection[str], wrapper: str) -> Layout:
         if f"{prefix}{layout.outer['ln_final']}.weight" in names:
             layout = replace(layout, prefix=prefix)
             break
+    if layout.siblings and any(name.startswith(f"{layout.prefix}blocks.0.") for name in names):
+        layout = replace(layout, block="blocks.{}.")  # as transformers 5.27 saves Kimi K2.5
     if f"{layout.head}.weight" not in names and "lm_head.weight" in names:
         layout = replace(layout, head="lm_head")  # its name in every family's state_dict()
     return replace(layout, prefix=wrapper + layout.prefix, head=wrapper + layout.head)

@@ -88,12 +88,16 @@ def test_the_text_model_within_a_multimodal_checkpoint(tmp_path, case):
 def test_the_text_model_gives_the_dtype_and_end_token_that_the_outer_config_lacks(tmp_path):
     save_multimodal(tmp_path, "qwen3_5")
     (tmp_path / "generation_config.json").unlink()
-    first = load(tmp_path, dtype="bfloat16").generate(IDS[:1], max_new_tokens=1).token_ids[0]
+    first = (
+        load(tmp_path, dtype="bfloat16", kernels="eager")
+        .generate(IDS[:1], max_new_tokens=1)
+        .token_ids[0]
+    )
     with editing_config(tmp_path) as config:
         del config["dtype"]
         config["text_config"].update(dtype="bfloat16", eos_token_id=first)
-    model = load(tmp_path)
-    assert model.weights["model.language_model.norm.weight"].dtype == torch.bfloat16
+    model = load(tmp_path, kernels="eager")
+    assert set(model.settings.dtypes.values()) == {"bfloat16"}
     assert len(model.generate(IDS[:1], max_new_tokens=5).token_ids) <= 1
 
 

@@ -63,6 +63,8 @@ def read(
     for key, value in options.values.items():
         if isinstance(value, dict):
             raise options.error(key, "sets rotary by layer type, which this family does not have")
+    key = "type" if options.values.get("rope_type") is None else "rope_type"
+    kind = options.choice(key, ("default", *_SCALINGS), default="default")
     if share is None:
         config.only("partial_rotary_factor", 1)
         options.only("partial_rotary_factor", 1)
@@ -78,8 +80,6 @@ def read(
     plain = Rotary(dims, options.positive("rope_theta", default=base))
     context = config.size("max_position_embeddings", default=2048)
 
-    key = "type" if options.values.get("rope_type") is None else "rope_type"
-    kind = options.choice(key, ("default", *_SCALINGS), default="default")
     if kind == "default":
         if options.values.get(key) is None:  # a factor of no kind would be lost
             options.only("factor", 1)

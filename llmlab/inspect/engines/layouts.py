@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
+from llmlab.kernels.contract.op import Shape
 from llmlab.models.architecture.sites import Site
 
 VOCABULARY_PADDING = 128  # engines pad the logits to a round width, or cut the checkpoint's padding
@@ -17,10 +18,22 @@ _LAYOUTS: dict[str, tuple[Layout, ...]] = {
 
 
 def arranged(
-    array: Tensor, label: str, site: Site, batch: int, tokens: int, *, ours: bool
+    array: Tensor,
+    label: str,
+    site: Site,
+    batch: int,
+    tokens: int,
+    carried: Shape = (),
+    *,
+    ours: bool,
 ) -> Tensor:
-    """`array` with a batch axis, in the site's layout. With `ours` it must be so already."""
+    """`array` with a batch axis, in the site's layout. With `ours` it must be so already.
+
+    `carried` is the shape of one row's state, at a site that holds one.
+    """
     width = site.width
+    if site.axes == "state":
+        return _state(array, label, site, batch, carried)
     if site.name == "logits" and abs(array.shape[-1] - width) <= VOCABULARY_PADDING:
         width = array.shape[-1]
     sizes = {"batch": batch, "tokens": tokens, "keys": tokens, "heads": site.heads}
@@ -31,6 +44,7 @@ def arranged(
     fits = [layout for layout in layouts if array.shape == tuple(sizes[axis] for axis in layout)]
     if not fits:
         shapes = [_described(layout, sizes) for layout in layouts if "batch" in layout]
+        shapes = [each.replace("heads", "k") if site.routed else each for each in shapes]
         optional = " The batch axis may be left out." if batch == 1 and not ours else ""
         raise LlmlabError(
             f"{label} has the shape {list(array.shape)}, which fits no layout. For this model and "
@@ -38,14 +52,28 @@ def arranged(
         )
     tokens_first = {"heads" not in layout or layout[-2] == "heads" for layout in fits}
     if len(tokens_first) > 1 and min(tokens, site.heads) > 1:
+        axis, what = ("k", "chosen experts") if site.routed else ("heads", "heads")
         raise LlmlabError(
             f"{label} has the shape {list(array.shape)}, which fits two layouts: with as many "
-            "tokens as heads, it may be [heads, tokens, d] or [tokens, heads, d]. Save it as "
-            "[tokens, heads × d], or dump one token more."
+            f"tokens as {what}, it may be [{axis}, tokens, d] or [tokens, {axis}, d]. Save it as "
+            f"[tokens, {axis} × d], or dump one token more."
         )
     if site.axes == "heads" and True in tokens_first:
         return array.reshape(batch, tokens, site.heads, width).transpose(1, 2).contiguous()
     return array.reshape([sizes[axis] for axis in layouts[0]])
+
+
+def _state(array: Tensor, label: str, site: Site, batch: int, carried: Shape) -> Tensor:
+    """Each head's matrix may be flat, or transposed if its sides differ."""
+    heads, n, m = carried
+    given = array[None] if batch == 1 and array.ndim == 3 else array
+    if given.shape not in [(batch, heads, *each) for each in ((1, n * m), (n, m), (m, n))]:
+        raise LlmlabError(
+            f"{label} has the shape {list(array.shape)}, which fits no layout. It must be the "
+            f"state after the last token, [batch, heads, keys, values] = {[batch, *carried]}."
+        )
+    given = given.mT if given.shape[2:] == (m, n) != (n, m) else given
+    return given.reshape(batch, heads, 1, site.width)
 
 
 def last_logits(

@@ -13,6 +13,8 @@ from llmlab.inspect import archive
 from llmlab.inspect.engines import arrays, layouts
 from llmlab.inspect.engines.dump import Dump, load_dump
 from llmlab.inspect.engines.names import check_known, translate
+from llmlab.kernels.ops.top_k import well_formed
+from llmlab.models.architecture.outline import outline_of
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 
@@ -70,7 +72,9 @@ def _read(
     recorded = {}
     for name in filter(theirs.__contains__, public):
         label = name if theirs[name] == name else f"{theirs[name]!r} ({name})"
-        array, (batch, tokens) = _floats(found[theirs[name]](), label), ids.shape
+        site, array, (batch, tokens) = sites[name], found[theirs[name]](), ids.shape
+        is_integer = not (array.is_floating_point() or array.is_complex())
+        array = array.float() if site.holds == "choice" and is_integer else _floats(array, label)
         if name == "logits":
             array = layouts.last_logits(array, label, ids, length, ours=ours)
             if array.shape[-2] < tokens and mask is not None and not (ours or mask[:, -1].all()):
@@ -79,7 +83,12 @@ def _read(
                     "logits of all positions, or pad on the left."
                 )
             tokens = array.shape[-2]
-        recorded[name] = layouts.arranged(array, label, sites[name], batch, tokens, ours=ours)
+        carried = outline_of(spec, site.unit).carried.get(site.local, ())
+        recorded[name] = layouts.arranged(array, label, site, batch, tokens, carried, ours=ours)
+        if site.holds == "choice":
+            recorded[name] = _choice(recorded[name], label, sites[site.reads[0]].width, mask)
+        elif site.routed or site.holds == "router weights":
+            _check_has_choice(label, site, sites, recorded)
     if not recorded:
         raise LlmlabError(
             'The dump has token_ids, but no site to judge. Add "logits", or block outputs such as '
@@ -106,9 +115,10 @@ def _ids(ids: Tensor, spec: Spec) -> Tensor:
             f"{spec.vocab_size - 1}. Check that the dump is of this model."
         )
     if spec.context is not None and ids.shape[1] > spec.context:
+        reason = spec.context_reason and f"{spec.context_reason} "
         raise LlmlabError(
             f"token_ids has {ids.shape[1]:,} tokens, and this model's context is "
-            f"{spec.context:,}. Dump a shorter run."
+            f"{spec.context:,}. {reason}Dump a shorter run."
         )
     return ids
 
@@ -131,6 +141,29 @@ def _mask(mask: Tensor, ids: Tensor) -> Tensor:
 def _prompt_length(length: Tensor, ids: Tensor) -> int:
     value = length.item() if length.numel() == 1 else length.tolist()
     return whole_number("prompt_length", value, 1, ids.shape[1])
+
+
+def _choice(chosen: Tensor, label: str, n_experts: int, mask: Tensor | None) -> Tensor:
+    chosen = chosen.float() if mask is None else chosen.float().masked_fill(~mask[..., None], 0)
+    if len(wrong := chosen[~well_formed(chosen, n_experts)]):
+        raise LlmlabError(
+            f"{label} has the value {wrong[0]:g}, and this model's experts are 0 to "
+            f"{n_experts - 1}. Give the numbers of each token's experts."
+        )
+    return chosen
+
+
+def _check_has_choice(
+    label: str, site: Site, sites: Mapping[str, Site], recorded: Mapping[str, Tensor]
+) -> None:
+    choice = next(
+        each for each in sites.values() if (each.unit, each.holds) == (site.unit, "choice")
+    )
+    if choice.name not in recorded:
+        raise LlmlabError(
+            f"{label} has a value for each of a token's experts, and the dump does not say which "
+            f"those are. Add {choice.name}, their numbers in the same order."
+        )
 
 
 def _floats(array: Tensor, label: str) -> Tensor:

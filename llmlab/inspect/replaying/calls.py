@@ -14,6 +14,8 @@ from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch
 
+_NEVER_MISREAD = ("softmax", "copy", "embedding", "zero_padding", "cache_write", "")
+
 
 def explain_call(
     call: OpCall,
@@ -26,11 +28,11 @@ def explain_call(
 ) -> Explanation | None:
     """`call` has the reference's weights and options, and `wrong` marks the output's tokens."""
     op = OPS[call.op]
-    if call.op in ("softmax", "copy", "embedding", ""):  # none of these is known to be misread
+    if call.op in _NEVER_MISREAD:
         return None
     given = (call.args[index] for index in op.places("activation", "state"))
     inputs = {f"input {i}": x for i, x in enumerate(given) if x is not None} | dict(call.reported)
-    names = list(op.arguments)
+    names, constant = list(op.arguments), op.places("weight", "number", "size", "carried")
     prompt_length = prompt.ids.shape[1] if batch.past else None
     operation = Operation(
         site=site,
@@ -41,7 +43,7 @@ def explain_call(
         width=site.width,
         tokens=Tokens(batch.positions, batch.padding, prompt_length),
         dtype=call.dtype,
-        constants={names[index]: call.args[index] for index in op.places("weight", "number")},
+        constants={names[index]: call.args[index] for index in constant},
         options=call.options,
         rotary=rotary,
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from llmlab.inspect.replaying import wiring
+from llmlab.inspect.replaying import recurrent, routing, wiring
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.kernels.contract.misreading import Clues, Misreading
@@ -41,7 +41,7 @@ def candidates_of(
         for each in _misreadings_at(chain, index, found, order, siblings):
             if each.guesses or "{}" not in each.words:
                 alike[each.kind, each.words][index] = each
-    is_short = sum(each.op == "attention" and each.site.axes == "heads" for each in operations) < 2
+    is_short = len({each.site.unit for each in operations if each.mixes_tokens}) < 2
 
     candidates: dict[Key, Candidate] = {}
     for label, at in alike.items():
@@ -68,14 +68,22 @@ def _misreadings_at(
     site, is_last = operation.site, index == len(chain.operations) - 1
     for each in OPS[operation.op].misreadings(operation, found):
         # A copy of the head's matrix would double the memory.
-        if each.kind != "weight_transposed" or site.unit != "head":
+        is_costly = each.kind == "weight_transposed" and site.unit == "head"
+        # `routing` fits the router's scale, where the op would only try leaving it out.
+        if not is_costly and each.kind != "scale_factor":
             yield each
+    by_name = {each.site.name: each for each in (*siblings, *chain.operations)}
+    yield from routing.misreadings(operation, by_name)
+    yield from recurrent.lost_state(operation, chain.operations, found)
+    yield from recurrent.gate_order(operation, chain.operations)
+    yield from wiring.of_gate(operation)
     yield from wiring.of_residual_sum(operation)
     yield from wiring.of_update_scale(operation)
     if is_last and order is not None:
         yield wiring.reordered(operation, order)
     if is_last:
         is_scaled = operation.op not in ("add", "") and site.axes != "scores"
+        is_scaled &= site.holds != "choice"
     else:
         ends_sublayer = site.holds == "update" and site.part_of is None
         is_scaled = operation.op in ("linear", "embedding") or ends_sublayer
@@ -85,11 +93,11 @@ def _misreadings_at(
         # A factor before a site's closing `scale` op is also one after it, and is tried there.
         last = chain.operations[-1]
         is_scaled &= not (last.op == "scale" and site.part_of == last.site.name)
-    if is_scaled:
+    if is_scaled and not routing.is_routed_scale(operation, chain.operations):
         yield from wiring.scalings(operation)
     if site.holds in _GATED and _GATED.issubset(each.site.holds for each in chain.operations):
         yield wiring.both_scaled(operation)
     if is_last and site.holds in _GATED:
         for other in siblings:
-            if other.site.holds in _GATED - {site.holds}:
+            if other.site.holds in _GATED - {site.holds} and other.site.routed == site.routed:
                 yield wiring.swapped(operation, other)

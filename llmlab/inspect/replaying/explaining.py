@@ -61,7 +61,8 @@ def explain(
     found = Clues(
         past + first, past, [clues.rotary_offset(last, got, right)] if last.rotary else []
     )
-    order = None if chain.site.axes == "scores" else clues.channel_order(got, right)
+    has_channels = chain.site.axes in ("channels", "heads") and chain.site.holds != "choice"
+    order = clues.channel_order(got, right) if has_channels else None
 
     # Code that sees later tokens would see fewer in a shorter run, so that is tried on all.
     short = whole.first(first + _SEARCHED)
@@ -74,7 +75,8 @@ def explain(
     fits = sorted(fits, key=lambda fit: fit.left)[:_FINALISTS]
     fits = [fit for fit in fits if fit.left < 2 * _LEFT * size(short.error)]
     finals = [_finish(whole, fit, candidates[fit.key]) for fit in fits if fit.key in candidates]
-    error = size(whole.error)
+    if not (error := size(whole.error)):
+        return None
     trials = [_Trial(f._replace(left=f.left / error), whole, candidates[f.key]) for f in finals]
     for key, each in candidates_of(chain, found, None, ()).items():
         if key[0] == "not_causal":

@@ -15,8 +15,18 @@ _MOST_RUNS = 4
 _NEARLY_ALL = 0.98  # of the squared error
 
 
-def describe(site: Site, got: Tensor, truth: Truth, wrong: Tensor, past: int = 0) -> str:
-    """`wrong` marks tokens, `[batch, tokens]`, and `past` counts those before the first."""
+def describe(
+    site: Site,
+    got: Tensor,
+    truth: Truth,
+    wrong: Tensor,
+    past: int = 0,
+    chosen: Tensor | None = None,
+) -> str:
+    """`wrong` marks tokens, `[batch, tokens]`, and `past` counts those before the first.
+
+    A site of the experts needs `chosen`, their numbers.
+    """
     error = by_head(got.double() - truth.value).nan_to_num(1e30, 1e30, -1e30)
     counted = wrong[:, None, :, None] & (True if truth.counted is None else truth.counted)
     squares = torch.where(counted, error.square(), 0)
@@ -24,11 +34,17 @@ def describe(site: Site, got: Tensor, truth: Truth, wrong: Tensor, past: int = 0
     parts = [_tokens(wrong.any(0), past)]
     if len(wrong) > 1 and not (rows := wrong.any(1)).all():
         parts.append(f"only in {_listed('row', rows)}")
-    if site.heads > 1:
+    if site.routed and chosen is not None:
+        experts = chosen.mT[squares.sum(-1) > allowed.sum(-1)].long().unique()
+        if len(experts) == len(chosen.mT[counted.any(-1).expand_as(chosen.mT)].unique()):
+            parts.append("in every expert of those tokens")
+        elif len(experts):
+            parts.append(f"only in {_listed('expert', experts.bincount() > 0)}")
+    elif site.heads > 1:
         heads = (squares.sum(-1) > allowed.sum(-1)).any(2).any(0)
         if heads.any():
             parts.append("in every head" if heads.all() else f"only in {_listed('head', heads)}")
-    if site.axes != "scores":
+    if site.axes in ("channels", "heads") and site.holds != "router weights":
         parts.append(_channels(squares.sum((0, 1, 2)), allowed.sum((0, 1, 2))))
     return f"the error is {', '.join(parts)}"
 

@@ -3,9 +3,14 @@
 One op has a rule for how far rounding can move it (`judging`). Through a chain of unrecorded sites
 that has no useful bound, so a few noisy copies of the chain run beside the exact one. Each op adds
 noise in proportion to its own rule, and their spread at the next recorded site is allowed too.
+
+A choice of experts is judged by its margin. One that was not recorded is inferred at near ties
+(`choices.py`). If no site shows it, the exact choice is taken, or else the copies choose in every
+way that rounding allows, which makes the limit far wider.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,9 +18,11 @@ from torch import Tensor
 
 from llmlab.inspect.engines.roundings import rounded
 from llmlab.inspect.judging.errors import Errors, measure
-from llmlab.inspect.replaying.allowance import allowed
+from llmlab.inspect.replaying import choices
+from llmlab.inspect.replaying.allowance import PRODUCTS, allowed
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.kernels.contract.rounding import Truth
+from llmlab.kernels.contract.rounding import Precision, Truth
+from llmlab.kernels.ops.top_k import is_possible
 
 FEW, MANY = 3, 24  # copies for a first look, and to confirm a suspicion
 
@@ -45,11 +52,31 @@ class Finding(NamedTuple):
     truth: Truth
     errors: Errors | None  # None at a site that was not recorded
     sampled: bool  # the allowance rests on the noisy copies
+    # For a choice of experts: the engine's, with NaN where that is wrong, or None if it is unknown.
+    taken: Tensor | None = None
+    tied: Tensor | None = None  # the tokens at which an unrecorded choice is a near tie
 
 
 class Replay:
-    def __init__(self, recorded: Mapping[str, Tensor], copies: int) -> None:
-        self._recorded, self._copies = recorded, copies
+    def __init__(
+        self,
+        recorded: Mapping[str, Tensor],
+        copies: int,
+        passed_on: Mapping[str, str] | None = None,
+        lasting: Collection[str] = (),
+        *,
+        every_choice: bool = False,
+    ) -> None:
+        """`passed_on` maps a unit's output to the next unit's site that has the same values.
+
+        Units after the next read the `lasting` sites. With `every_choice`, the copies take both
+        sides of the near ties between experts that no recorded site settles.
+        """
+        self._recorded, self._copies, self._lasting = recorded, copies, lasting
+        self._every_choice = every_choice
+        known = {out: recorded[to] for out, to in (passed_on or {}).items() if to in recorded}
+        self._witnesses = {**known, **recorded}
+        self._spoilt: Tensor | None = None  # rows in which a NaN may have spread to earlier tokens
         self._unrecorded: dict[str, Estimate] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -59,13 +86,16 @@ class Replay:
         """Go on with these. `reference` has the values of a run without any of their errors."""
         tail = [each for each in operations if each.site.holds in ("raw logits", "logits")]
         tail = tail if tail and tail[-1].site.name in self._recorded else []
-        for operation in operations[: len(operations) - len(tail)]:
-            yield self._step(operation, slice(None), reference or {})
+        for index, operation in enumerate(operations[: len(operations) - len(tail)]):
+            if operation.op == "top_k":
+                yield self._choice(operation, operations[index + 1 :])
+            else:
+                yield self._step(operation, slice(None), reference or {})
         if tail:
             yield from self._logits(tail, reference or {})
         if operations:  # the next unit reads no other
-            last = operations[-1].site.name
-            self._unrecorded = {k: v for k, v in self._unrecorded.items() if k == last}
+            kept = {operations[-1].site.name, *self._lasting}
+            self._unrecorded = {k: v for k, v in self._unrecorded.items() if k in kept}
 
     def _logits(
         self, tail: Sequence[Operation], reference: Mapping[str, Tensor]
@@ -95,6 +125,8 @@ class Replay:
         inputs = inputs or [self._estimate(read) for read in operation.reads]
         values = [each.value for each in inputs]
         call, truth = allowed(operation, values)
+        if operation.spreads_back:
+            self._note_non_finite(values[:3] if operation.reported else values)
         sampled = any(each.copies for each in inputs) or any(operation.roundings)
         copies = self._noisy_runs(operation, inputs) if sampled else None
         if name not in self._recorded:
@@ -119,7 +151,47 @@ class Replay:
         errors = measure(call, truth, self._recorded[name][..., part, :], wanted)
         if operation.site.holds == "logits":
             errors = _with_margin(errors, truth, self._recorded[name][:, part])
+        if self._spoilt is not None and (sampled or operation.spreads_back):
+            excused = self._spoilt[:, None] & errors.own.isinf()
+            errors = errors._replace(own=errors.own.masked_fill(excused, torch.nan))
         return Finding(operation, values, truth, errors, sampled)
+
+    def _note_non_finite(self, inputs: Sequence[Tensor]) -> None:
+        rows = torch.stack([~x.isfinite().flatten(1).all(1) for x in inputs]).any(0)
+        if rows.any():
+            self._spoilt = rows if self._spoilt is None else self._spoilt | rows
+
+    def _choice(self, operation: Operation, following: Sequence[Operation]) -> Finding:
+        name, logits = operation.site.name, self._estimate(operation.reads[0])
+        inputs, sampled = [logits.value], bool(logits.copies)
+        call, truth = allowed(operation, inputs)
+        spread = _spread_of_logits(logits)
+        if name in self._recorded:
+            got, precision = self._recorded[name].double(), Precision.of(call.dtype)
+            accepts = partial(is_possible, call, slice(None), precision, doubt=_SPREAD * spread)
+            truth = truth._replace(accepts=accepts)
+            errors = measure(call, truth, got)
+            taken = got.where(accepts(got), torch.nan)
+            return Finding(operation, inputs, truth, errors, sampled, taken)
+
+        padding = operation.tokens.padding
+        idle = None if padding is None else padding[:, -truth.value.shape[1] :]
+        others = choices.alternatives(call, truth.value, _SPREAD * spread, idle)
+        if path := choices.path_to_witness(operation, following, self._witnesses):
+            taken, witness = truth.value, self._witnesses[path[-1].site.name]
+            if len(others.rows):
+                taken = choices.closest(
+                    operation, taken, others, path, lambda n: self._estimate(n).value, witness
+                )
+            self._unrecorded[name] = Estimate(taken)
+            return Finding(operation, inputs, truth, None, sampled, taken, others.marked(taken))
+
+        copies = []
+        if self._every_choice:  # half of them are made to flip, since a rare flip would be missed
+            copies = [operation.run([logits.copy(i)]).double() for i in range(self._copies)]
+            copies[::2] = [others.taken(each, turn) for turn, each in enumerate(copies[::2])]
+        self._unrecorded[name] = Estimate(truth.value, copies)
+        return Finding(operation, inputs, truth, None, sampled, None, others.marked(truth.value))
 
     def _noisy_runs(self, operation: Operation, inputs: Sequence[Estimate]) -> Iterator[Tensor]:
         """A declared rounding is exact in one copy, and varies in the others, as builds do."""
@@ -139,6 +211,14 @@ class Replay:
 
     def _normal(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._generator, dtype=torch.float32)
+
+
+def _spread_of_logits(logits: Estimate) -> Tensor:
+    """A few copies say little of one logit, so each has at least the spread of its token's."""
+    if not logits.copies:
+        return torch.zeros_like(logits.value, dtype=torch.float64)
+    variance = (torch.stack(list(logits.copies)) - logits.value).square().mean(0)
+    return variance.maximum(variance.mean(-1, keepdim=True)).sqrt()
 
 
 def _with_margin(errors: Errors, truth: Truth, logits: Tensor) -> Errors:
@@ -163,7 +243,7 @@ def rounded_inputs(
 
 def _rounding_error(x: Tensor, rounding: str, operation: Operation) -> Tensor:
     """What a rounding adds to an input. A projection rounds a token's heads as one row."""
-    if operation.op != "linear" or x.ndim == 3:
+    if operation.op not in PRODUCTS or not operation.joins:
         return rounded(x, rounding) - x
     rows = x.transpose(1, 2)
     return rounded(rows.flatten(2), rounding).view(rows.shape).transpose(1, 2) - x

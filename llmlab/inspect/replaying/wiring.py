@@ -1,10 +1,11 @@
 """Misreadings of how the ops of a block are wired together. Those of one op are in its file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
+from llmlab.dtypes import at_least_float32
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.wording import spell
 from llmlab.kernels.contract.misreading import Misreading, fixed
@@ -46,6 +47,21 @@ def reordered(operation: Operation, order: Tensor) -> Misreading:
 def swapped(gate: Operation, up: Operation) -> Misreading:
     words = "it matches the gate and up projections in each other's place"
     return fixed("gate_up_swapped", words, replace(gate, constants=up.constants))
+
+
+def of_gate(op: Operation) -> Iterator[Misreading]:
+    if op.op == "sigmoid" and op.n_inputs == 2:
+        words = f"it matches {op.site.local} without its sigmoid gate"
+        yield fixed("gate_dropped", words, computing(op, lambda xs: xs[1]))
+
+
+def computing(op: Operation, formula: Callable[[Sequence[Tensor]], Tensor]) -> Operation:
+    """An op that gives a short formula of the same inputs, and may round as one does."""
+
+    def before(xs: Sequence[Tensor]) -> list[Tensor]:
+        return [formula([x.to(at_least_float32(x.dtype)) for x in xs])]
+
+    return replace(op, op="scale", constants={"factor": 1.0}, options={}, before=before)
 
 
 def of_residual_sum(op: Operation) -> Iterator[Misreading]:

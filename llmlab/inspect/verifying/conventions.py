@@ -12,6 +12,7 @@ from llmlab.inspect.replaying import clues
 from llmlab.inspect.verifying.examination import Examination
 from llmlab.kernels.positions import pairing_order
 from llmlab.models.architecture.sites import Site
+from llmlab.models.architecture.spec import LatentAttention
 
 _REORDERED = "has its channels in another order"
 
@@ -45,8 +46,18 @@ def conventions(exam: Examination, site: Site, found: Explanation | None) -> Ite
     """Those that could account for the error at a site."""
     local, kind = site.local, found and found.kind
     got = exam.recorded[site.name]
-    if site.holds in ("queries", "keys"):
-        if kind in (None, "channel_order", "scale_factor", "position_offset", "rope_pairing"):
+    if site.block is None:
+        if found and kind == "scale_factor" and found.value:
+            yield Convention(_scaled(found.value), factors={local: found.value})
+    elif site.holds in ("queries", "keys"):
+        is_paired = local in _holding(exam, site, site.holds)
+        if is_paired and kind in (
+            None,
+            "channel_order",
+            "scale_factor",
+            "position_offset",
+            "rope_pairing",
+        ):
             yield from _of_queries_and_keys(exam, site, got, exam.truth(site.name).value)
     elif kind == "channel_order":
         if (order := clues.channel_order(got, exam.truth(site.name).value)) is not None:
@@ -67,7 +78,12 @@ def conventions(exam: Examination, site: Site, found: Explanation | None) -> Ite
 def _holding(exam: Examination, site: Site, *holds: str) -> tuple[str, ...]:
     """The local names of the sites in `site`'s unit that hold one of these, in order."""
     sites = exam.reference.program.units[site.unit].sites.values()
-    return tuple(each.local for each in sites if each.holds in holds and each.part_of is None)
+    alike = [each for each in sites if each.part_of is None and each.routed == site.routed]
+    if isinstance(exam.reference.spec.blocks[int(site.unit)].mixer, LatentAttention):
+        # Only the rotated parts of its queries and keys come in pairs.
+        rotated = {name for each in alike if each.op == "rope" for name in (each.name, *each.reads)}
+        alike = [e for e in alike if e.holds not in ("queries", "keys") or e.name in rotated]
+    return tuple(each.local for each in alike if each.holds in holds)
 
 
 def _scaled(factor: float) -> str:
@@ -142,7 +158,8 @@ def _factors(
         yield having(both)
         yield having(both | {qk: size**2})
         yield having(own | dict.fromkeys(keys, 1 / size), symmetric=True)
-    if site.op == "linear" and exam.reference.spec.blocks[int(site.unit)].mixer.qk_norm:
+    attention = exam.reference.spec.blocks[int(site.unit)].attention
+    if site.op == "linear" and attention and attention.qk_norm:
         yield having({site.local: size}, normalised=True)
 
 

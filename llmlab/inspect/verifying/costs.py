@@ -14,9 +14,10 @@ from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.replaying.allowance import format_error
 from llmlab.inspect.replaying.operation import Operation
 from llmlab.inspect.replaying.replay import rounded_inputs
+from llmlab.inspect.verifying import riders
 from llmlab.inspect.verifying.reference import Reference, UnitOps
 from llmlab.inspect.wording import listed
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import Mlp, Spec
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
@@ -29,16 +30,26 @@ def as_it_is(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> T
     return right.run(inputs)
 
 
-def run_unit(ops: UnitOps, x: Tensor | None, variant: Variant = as_it_is) -> dict[str, Tensor]:
-    """Each site's value. The last is the unit's output."""
+def run_unit(
+    ops: UnitOps, x: Tensor | None, imposed: Mapping[str, Tensor], variant: Variant = as_it_is
+) -> dict[str, Tensor]:
+    """Each site's value. The last is the unit's output.
+
+    `imposed` has the engine's choices of experts by site, with NaN where they do not count.
+    """
     values = {} if x is None else {ops.right[0].reads[0]: x}
     for right, theirs in zip(*ops, strict=True):
-        values[right.site.name] = variant(right, theirs, [values[read] for read in right.reads])
+        out = variant(right, theirs, [values[read] for read in right.reads])
+        if (chosen := imposed.get(right.site.name)) is not None:
+            out = torch.where(chosen.isnan(), out, chosen.float())
+        values[right.site.name] = out
     return values
 
 
-def output_of(ops: UnitOps, x: Tensor | None, variant: Variant = as_it_is) -> Tensor:
-    return run_unit(ops, x, variant)[ops.right[-1].site.name]
+def output_of(
+    ops: UnitOps, x: Tensor | None, imposed: Mapping[str, Tensor], variant: Variant = as_it_is
+) -> Tensor:
+    return run_unit(ops, x, imposed, variant)[ops.right[-1].site.name]
 
 
 def variants(dump: Dump, spec: Spec) -> dict[str, Variant]:
@@ -59,7 +70,8 @@ def variants(dump: Dump, spec: Spec) -> dict[str, Variant]:
 
 
 def _gelu_of(spec: Spec) -> str | None:
-    kinds = (block.feed_forward.activation for block in spec.blocks)
+    parts = (block.experts.expert if block.experts else block.feed_forward for block in spec.blocks)
+    kinds = (part.activation for part in parts if isinstance(part, Mlp))
     return next((kind for kind in kinds if kind.startswith("gelu")), None)
 
 
@@ -82,11 +94,20 @@ def notes(found: Mapping[str, float], reference: Reference, dump: Dump) -> list[
             f"The engine's weights were not at hand, so the usual error of {_named(packed)} was "
             "allowed in each product. To check the weights too, verify the engine itself"
         )
+    if dump.parameters is not None and reference.unread:
+        first, *rest = (name for name in reference.sites if name in reference.unread)
+        more = f" and {len(rest):,} more site{'s' * (len(rest) > 1)}" * bool(rest)
+        words.append(
+            f"The engine's weights at {first}{more} could not be read, so they are checked only as "
+            "far as these tokens use them"
+        )
     return words
 
 
 def _their_weights(right: Operation, theirs: Operation, inputs: Sequence[Tensor]) -> Tensor:
     """Weights that are not at hand are stood in for by noise of their format's usual size."""
+    if theirs.reads != right.reads:  # it only fetches a rider, and from another site
+        return right.run(inputs)
     out = theirs.run(inputs)
     if theirs.weight_format is None:
         return out
@@ -114,7 +135,10 @@ def mean_kl(logits: Tensor, wanted: Tensor, padding: Tensor | None) -> float:
 
 
 def blame(
-    reference: Reference, recorded: Mapping[str, Tensor], wanted: Tensor | None
+    reference: Reference,
+    recorded: Mapping[str, Tensor],
+    wanted: Tensor | None,
+    imposed: Mapping[str, Tensor],
 ) -> tuple[float, dict[Unit, float]]:
     """Their KL, and what it would be without each unit's own error.
 
@@ -136,16 +160,22 @@ def blame(
         for unit in units:
             tick(describe_unit(unit))
             ops = reference.unit(unit)
-            exact = output_of(ops, entering)
-            entering = exact if (theirs := outputs[unit]) is None else theirs.float()
+            entering = exact = output_of(ops, entering, imposed)
+            if (theirs := outputs[unit]) is not None:  # riders that they lack are the reference's
+                riding = exact[..., theirs.shape[-1] :]
+                entering = torch.cat([theirs.float(), riding], -1)
             for other, x in [*without.items(), (unit, None)]:
-                without[other] = exact if x is None else output_of(ops, x) + (entering - exact)
+                own = exact if x is None else output_of(ops, x, imposed) + (entering - exact)
+                without[other] = own
                 if unit == "head":
                     kls[other] = mean_kl(without.pop(other), wanted, padding)
     return mean_kl(recorded["logits"], wanted, padding), kls
 
 
 def _output(reference: Reference, recorded: Mapping[str, Tensor], unit: Unit) -> Tensor | None:
-    last = list(reference.program.units[unit].sites.values())[-1].name
-    passed_on = (s.name for s in reference.sites.values() if s.op is None and s.reads == (last,))
+    program = reference.program
+    start = riders.Source(program.units[unit].last_site.name, 0)
+    last = riders.traced(program, recorded, start, reference.spec.d_model).site
+    readers = (s for s in reference.sites.values() if s.reads == (last,) and s.holds == "residual")
+    passed_on = (s.name for s in readers if s.op in (None, "narrow"))
     return next((recorded[name] for name in (last, *passed_on) if name in recorded), None)

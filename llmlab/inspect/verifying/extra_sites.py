@@ -66,5 +66,19 @@ def extra_sites(
     return extra, [Mismatch(min(names, key=place_of), words) for words, names in affected.items()]
 
 
+def other_choices(
+    recorded: Mapping[str, Tensor], sites: Mapping[str, Site]
+) -> tuple[set[str], list[Mismatch]]:
+    """The sites of an engine that chooses another number of experts, and a mismatch for that."""
+    unfit, mismatches = set[str](), []
+    for name, site in sites.items():
+        if site.holds == "choice" and name in recorded and recorded[name].shape[-1] != site.width:
+            own = (each for each in sites.values() if each.unit == site.unit)
+            unfit |= {e.name for e in own if e.routed or e.holds in ("choice", "router weights")}
+            words = f"the engine gives each token {recorded[name].shape[-1]} experts"
+            mismatches.append(Mismatch(name, f"{words}, and the config says {site.width}"))
+    return unfit, mismatches[:1]
+
+
 def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a.float(), b.float(), 0, 0, equal_nan=True)

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.engines.arithmetic import Mismatch
 from llmlab.inspect.judging.fault import Explanation, Fault, FaultCause
-from llmlab.inspect.onsets.onset import Onset, sentence_of
+from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.replaying import pattern
 from llmlab.inspect.replaying.chain import Chain
 from llmlab.inspect.replaying.explaining import explain
 from llmlab.inspect.replaying.operation import Operation
-from llmlab.inspect.verifying import scope
+from llmlab.inspect.verifying import experts, scope
 from llmlab.inspect.verifying.cancelling import cancels
 from llmlab.inspect.verifying.conventions import Convention, conventions
 from llmlab.inspect.verifying.examination import Examination
+from llmlab.inspect.verifying.onsets import cause_of
 from llmlab.inspect.verifying.run import TheirRun
 from llmlab.inspect.wording import percent
 from llmlab.models.architecture.sites import Site
@@ -102,7 +105,9 @@ class FaultFinder:
             return None
         operations = [each for chain in exam.chains([site.name]) for each in chain]
         wrong = errors.excess[:, -n:] > 1
-        chain = Chain(operations, exam.recorded, exam.truth(site.name).slack, wrong)
+        ties = [exam.ties[each.site.name] for each in operations if each.site.name in exam.ties]
+        tied = torch.stack(ties).any(0)[:, -n:] if ties else None
+        chain = Chain(operations, exam.recorded, exam.truth(site.name).slack, wrong, tied)
         idle = None if exam.padding is None else exam.padding[:, -n:]
         siblings = self._reference.unit(site.unit).theirs
         return explain(chain, idle, siblings, self._run.n_tokens - n, partial(self._support, site))
@@ -140,27 +145,37 @@ class FaultFinder:
             float(errors.limit[row, token]),
             wrong.sum(),
         )
+        expert, size = self._expert(site, row, token, wrong, known)
         clauses = [each.words for each in known] + [str(explanation)] * bool(explanation)
         cause = self._cause([name, *between], explanation, known)
         if onset and onset.site == name and not math.isfinite(own):
-            clauses = clauses or [sentence_of(onset).partition(f"{_place(onset)}: ")[2]]
+            clauses = clauses or [cause_of(onset)]
             cause = onset.cause if onset.cause in ("overflow", "weights") else cause
+            if onset.token is not None and onset.token != token and wrong[onset.row, onset.token]:
+                row, token = onset.row, onset.token  # it spread from there to the earlier ones
+                expert = None
+        elif not clauses and site.holds == "choice":
+            clauses = ["no known misreading reproduces it"] * self._can_explain(site)
         elif not clauses:
             got = exam.recorded[name]
             n, tried = got.shape[-2], "no known misreading reproduces it, and "
             described = pattern.describe(
-                site, got, exam.truth(name), wrong[:, -n:], len(wrong.T) - n
+                *(site, got, exam.truth(name), wrong[:, -n:], len(wrong.T) - n),
+                experts.choice_in(exam, site),
             )
+            if expert is not None and not site.routed:
+                described += f", and those are exactly the tokens that expert {expert} is given"
             clauses = [tried * self._can_explain(site) + described]
 
         explained = percent(limit) if limit > 1e-20 else "none"
-        size = f"off by {percent(own)}, where rounding explains {explained}"
+        size = size or f"off by {percent(own)}, where rounding explains {explained}"
         if not math.isfinite(own):
             is_masked = site.holds == "scores" and not (onset and onset.site == name)
             size = "a key that it should see is masked" if is_masked else "not finite"
         where = self._run.words(row, token) + f" (and {count - 1} more)" * bool(count > 1)
-        sentence = f"Wrong at {name}, {where}: {size}; "
-        sentence += "; ".join(clauses)
+        if expert is not None and site.holds != "choice":
+            where += f", expert {expert}"
+        sentence = "; ".join([f"Wrong at {name}, {where}: {size}", *clauses])
         if advice := scope.next_dump(self._reference, between):
             sentence += f". {advice}"
         if self._reference.dtype == torch.float32 and cause == "unknown" and not explanation:
@@ -171,9 +186,23 @@ class FaultFinder:
             and any(self._reference.sites[each].holds == "tokens" for each in (name, *between))
         ):
             self.notes += scope.inputs_hint(errors)
-        return self._fault(
+        fault = self._fault(
             site, row, token, int(count), own, limit, cause, sentence, between, explanation
         )
+        return replace(fault, expert=expert)
+
+    def _expert(
+        self, site: Site, row: int, token: int, wrong: Tensor, known: Sequence[Mismatch]
+    ) -> tuple[int | None, str]:
+        """The expert that the evidence points to, and words for the error if it is a choice."""
+        if site.holds == "choice":
+            return experts.wrong_choice(self._exam, site, row, token)
+        if site.routed:
+            return experts.worst_expert(self._exam, site, row, token), ""
+        weight = self._reference.wrong_weights.get(known[0].site) if known else None
+        if weight and len(weight.experts) == 1:
+            return weight.experts[0], ""
+        return experts.only_expert(self._exam, site, wrong), ""
 
     def _cause(
         self, sites: Sequence[str], explanation: Explanation | None, known: Sequence[Mismatch]
@@ -199,7 +228,8 @@ class FaultFinder:
         )
         between = [known.site] * (known.site != name)
         site = self._reference.sites[name]
-        return self._fault(site, 0, 0, 0, own, limit, cause, sentence, between, None)
+        fault = self._fault(site, 0, 0, 0, own, limit, cause, sentence, between, None)
+        return replace(fault, expert=weight.experts[0]) if weight and weight.experts else fault
 
     def _fault(
         self,
@@ -234,7 +264,3 @@ class FaultFinder:
             _sentence=sentence,
             _case=None,
         )
-
-
-def _place(onset: Onset) -> str:
-    return f"channel {onset.channel}" if onset.head is None else f"head {onset.head}"

@@ -28,7 +28,7 @@ def precision_of(dump: Dump, sites: Mapping[str, Site], stated: torch.dtype | No
         x
         for name, x in dump.sites.items()
         if sites[name].unit != "embed" and (sites[name].op or sites[name].unit != 0)
-        if sites[name].axes != "scores"
+        if sites[name].axes != "scores" and not sites[name].wide
     ]
     if any(x.flatten()[-4096:].unique().numel() > 32 for x in computed):
         for dtype in (torch.bfloat16, torch.float16):

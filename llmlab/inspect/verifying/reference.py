@@ -1,6 +1,6 @@
 """The ops that another engine's run should have been, with one unit's weights at a time."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES
 from llmlab.inspect.engines.dump import Dump
+from llmlab.inspect.replaying.allowance import PRODUCTS
 from llmlab.inspect.replaying.operation import Operation
+from llmlab.inspect.replaying.replay import Replay
+from llmlab.inspect.verifying import riders
 from llmlab.inspect.verifying.precision import coarsest
 from llmlab.inspect.verifying.weights import WrongWeight, wrong_weight
 from llmlab.kernels.contract.misreading import Tokens
@@ -33,7 +36,12 @@ class Reference:
     def __init__(self, source: Snapshot, dump: Dump, dtype: torch.dtype) -> None:
         self.spec, self._source, self._dump, self.dtype = source.spec, source, dump, dtype
         self.program = Program(source.spec, reference_settings(source.spec.n_blocks))
-        self.sites = self.program.sites
+        self._sources = riders.sources(self.program, dump.sites)
+        # A site that is cut out of a stream reads the site that made its values.
+        self.sites = self.program.sites | {
+            name: replace(self.program.sites[name], reads=(source.site,))
+            for name, source in self._sources.items()
+        }
         mask = dump.attention_mask
         real = torch.ones_like(dump.token_ids, dtype=torch.bool) if mask is None else mask
         positions = (real.cumsum(1) - 1).clamp(min=0)
@@ -50,11 +58,24 @@ class Reference:
             recorded = self._dump.sites
             right, theirs = [], []
             for site in sites:
-                if site.axes != "scores" or site.name in recorded:
+                if site.axes not in ("scores", "state") or site.name in recorded:
                     right.append(self._right(site))
                     theirs.append(self._theirs(right[-1]))
             self._held = {unit: UnitOps(right, theirs)}
         return self._held[unit]
+
+    def replay(
+        self, recorded: Mapping[str, Tensor], copies: int, *, every_choice: bool = False
+    ) -> Replay:
+        entering = (next(iter(unit.sites.values())).name for unit in self.program.units.values())
+        passed_on = {
+            site.reads[0]: site.name
+            for site in map(self.sites.__getitem__, entering)
+            if site.holds == "residual" and self.sites[site.reads[0]].holds != "stream"
+        }
+        read = (self.sites[source.site] for source in self._sources.values())
+        lasting = {site.name for site in read if site.name not in passed_on or site.block is None}
+        return Replay(recorded, copies, passed_on, lasting, every_choice=every_choice)
 
     def release(self) -> None:
         """Drop the weights of the unit that was read last."""
@@ -94,8 +115,9 @@ class Reference:
     def weights_in(self, units: Iterable[Unit]) -> int:
         return sum(p.numel for unit in units for p in self._source.store.params[unit].values())
 
-    def tensor_name(self, site: Site, argument: str) -> str:
-        return self._params(site)[argument].name
+    def tensor_name(self, site: Site, argument: str, expert: int | None = None) -> str:
+        param = self._params(site)[argument]
+        return param.names[expert] if param.scattered and expert is not None else param.name
 
     def node(self, site: Site) -> Node:
         return self.program.units[site.unit].outline.nodes[site.local]
@@ -103,6 +125,8 @@ class Reference:
     def _params(self, site: Site) -> dict[str, Param]:
         """The weights that the site's op takes in this model, by argument."""
         params, roles = self._source.store.params[site.unit], self.node(site).weights
+        if site.holds in ("qk", "scores"):  # attention's sinks come in after these
+            return {}
         return {name: params[role] for name, role in roles.items() if role in params}
 
     def _reads(self, site: Site) -> tuple[str, ...]:
@@ -113,7 +137,7 @@ class Reference:
         inner = [each.name for each in unit.sites.values() if each.axes == "scores"]
         before = inner[: inner.index(site.name)] if site.name in inner else inner
         given = [name for name in before if name in self._dump.sites]
-        return (*unit.site_holding("qk").reads, unit.site_holding("z").reads[1], *given)
+        return (*(each.name for each in unit.attended), *given)
 
     def _bare(self, site: Site) -> Operation:
         """The site's op, without its weights."""
@@ -121,11 +145,22 @@ class Reference:
         options = dict(self.program.units[site.unit].options[site.local])
         if options.get("slopes"):
             options["slopes"] = node.slopes()
+        if options.get("sinks"):  # a weight, which comes later if the site needs it
+            options["sinks"] = None
+        is_attention = node.op.name == "attention"
+        taken = [
+            shape for shape in map(node.shapes.__getitem__, node.op.places("activation")) if shape
+        ]
         return Operation(
             site=site,
             op=node.op.name,
             reads=reads,
-            reported=tuple(str(self.sites[name].holds) for name in reads[3:]),
+            reported=tuple(str(self.sites[name].holds) for name in reads[3:] if is_attention),
+            joins=tuple(
+                slot
+                for slot, (name, shape) in enumerate(zip(reads, taken, strict=False))
+                if self.sites[name].axes == "heads" and len(shape) == 3
+            ),
             n_inputs=len(reads),
             width=site.width,
             tokens=self.tokens,
@@ -143,7 +178,7 @@ class Reference:
         weights = {name: self._used(site, self._load(site, name)) for name in self._params(site)}
         if weights and (logits := self._their_logits(site)) is not None:
             operation = replace(operation, skipped=self._dump.token_ids.shape[1] - logits.shape[1])
-        return operation.with_constants(**weights)
+        return _with_weights(operation, weights)
 
     def _load(self, site: Site, argument: str) -> Tensor:
         return self._source.store.load(self._params(site)[argument], HOST, torch.float32)
@@ -163,10 +198,19 @@ class Reference:
 
     def _theirs(self, right: Operation) -> Operation:
         arithmetic, site = self._dump.arithmetic, right.site
+        if source := self._sources.get(site.name):
+            return replace(
+                right.with_constants(start=source.start),
+                site=self.sites[site.name],
+                reads=(source.site,),
+                joins=(0,) * (self.sites[source.site].axes == "heads"),
+            )
+        stored = {name: self._stored(right, name) for name in self._params(site)}
+        own = _with_weights(right, {name: x for name, x in stored.items() if x is not None})
         if right.op == "attention":
             inner = arithmetic.attention_dtype
             return replace(
-                right,
+                own,
                 dtype=coarsest([self.dtype, DTYPES[inner or "float32"]]),
                 narrow_sums=inner is not None and site.axes == "heads",
                 roundings=(arithmetic.queries, arithmetic.keys, arithmetic.values),
@@ -174,14 +218,13 @@ class Reference:
         if right.op == "activation":
             is_gelu = right.options["kind"].startswith("gelu")
             return replace(right, gelu_table=arithmetic.gelu_table and is_gelu)
-        stored = {name: self._stored(right, name) for name in self._params(site)}
         if not stored:
             return right
-        is_matrix = right.op in ("linear", "embedding") and stored["weight"] is None
+        is_matrix = right.op in (*PRODUCTS, "embedding") and stored["weight"] is None
         return replace(
-            right.with_constants(**{name: x for name, x in stored.items() if x is not None}),
+            own,
             weight_format=arithmetic.weights.get(site.shown_as) if is_matrix else None,
-            roundings=(arithmetic.inputs.get(site.shown_as),) if right.op == "linear" else (),
+            roundings=(arithmetic.inputs.get(site.shown_as),) if right.op in PRODUCTS else (),
         )
 
     def _stored(self, right: Operation, argument: str) -> Tensor | None:
@@ -194,9 +237,17 @@ class Reference:
             self.unread.add(site.shown_as)
             return None
         if (site.name, argument) not in self._sound:
-            ours = self._load(site, argument) if node.index == "ids" else right.constants[argument]
+            held = {**right.options, **right.constants}[argument]
+            ours = self._load(site, argument) if node.index == "ids" else held
             if wrong := wrong_weight(site, stored, ours):
                 self.wrong_weights[site.shown_as] = wrong
                 return None
             self._sound.add((site.name, argument))
         return self._used(site, stored.tensor)
+
+
+def _with_weights(operation: Operation, weights: Mapping[str, Tensor]) -> Operation:
+    """Attention takes its weights, the sinks, as an option."""
+    if operation.op == "attention":
+        return operation.with_options(**weights)
+    return operation.with_constants(**weights)

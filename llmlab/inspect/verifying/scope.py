@@ -13,20 +13,23 @@ from llmlab.inspect.verifying.run import TheirRun
 from llmlab.inspect.wording import listed, percent, spell
 
 _MOST_NAMED = 8
-_SUBLAYERS = ("normed", "z", "update")  # the sites that bracket attention and the MLP
+# The sites that bracket a mixer, an MLP or the experts.
+_SUBLAYERS = ("normed", "z", "choice", "router weights", "update")
 _COARSE = 0.25  # a limit under which a gross fault could hide
 _FEW_TOKENS = 0.05  # the share of them that may have such a limit without a note
+_MOST_LEFT_OUT = 0.5  # the share of them that a run may pass without
 _HALF_PRECISION = (5e-5, 0.05)  # from one rounding in float16 to many in bfloat16
 
 
 def next_dump(reference: Reference, between: Sequence[str]) -> str:
     """Advice that narrows a fault which may be at any of these unrecorded sites."""
     sites = [reference.sites[name] for name in between]
-    sites = [site for site in sites if site.op and site.axes != "scores"]
+    sites = [site for site in sites if site.op not in (None, "narrow") and site.axes != "scores"]
     if not sites:
         return ""
     blocks = list(dict.fromkeys(site.block for site in sites if site.block is not None))
-    if len(blocks) > 1:
+    # An earlier block may only have lent its keys and values.
+    if any(site.holds == "update" and site.block != blocks[-1] for site in sites):
         names = [f"the resid_post of blocks {blocks[0]} to {blocks[-1]}"]
     else:
         if len(sites) > _MOST_NAMED:
@@ -44,9 +47,44 @@ def all_clear(exam: Examination, run: TheirRun) -> str:
     words = f"{what} within {dtype_name(reference.dtype)}'s rounding, on {tokens}"
     if not reference.tokens.positions.any():
         words += ". One token shows nothing of positions or attention: give several"
+    if (left_out := _left_out(exam))[0]:
+        words += f". But {_other_experts(*left_out)}"
     if last != "logits":
         return f"{words}. Nothing after {last} was checked: dump logits too"
     return words
+
+
+def _left_out(exam: Examination) -> tuple[int, int, str]:
+    """The tokens that could not be judged at some site, all the tokens, and the first such site."""
+    masks = {name: x for name, e in exam.judged.items() if (x := e.left_out) is not None if x.any()}
+    if not masks:
+        return 0, 0, ""
+    left_out = torch.stack(list(masks.values())).any(0)
+    judged = torch.stack([exam.judged[name].errors.own.isfinite() for name in masks]).any(0)
+    return int(left_out.sum()), int((left_out | judged).sum()), next(iter(masks))
+
+
+def undecided(exam: Examination) -> str:
+    """Why the run neither passes nor has a fault, if too many tokens were left out."""
+    count, of, name = _left_out(exam)
+    if count <= _MOST_LEFT_OUT * of:
+        return ""
+    return f"Undecided: {_other_experts(count, of, name)}. That leaves {of - count:,}"
+
+
+def _other_experts(count: int, of: int, name: str) -> str:
+    return (
+        f"at {name}, {count:,} of {of:,} tokens are further off than rounding explains, unless it "
+        "chose other experts at near ties. The dump does not show that, so they were left out: "
+        "dump each block's moe.chosen or resid_post"
+    )
+
+
+def flips(exam: Examination) -> tuple[int, int]:
+    """The engine's choices of experts that the reference would not have made, and all of them."""
+    counted = exam.flips.values()
+    pads = 0 if exam.padding is None else int(exam.padding.sum())
+    return sum(int(x.sum()) for x in counted), sum(x.numel() - pads for x in counted)
 
 
 def blind_spots(exam: Examination) -> list[str]:

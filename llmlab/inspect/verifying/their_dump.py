@@ -15,12 +15,45 @@ from llmlab.inspect.engines.dump import Dump, load_dump
 from llmlab.inspect.engines.names import translate
 from llmlab.inspect.engines.reading import read_dump
 from llmlab.inspect.engines.transformers.structure import describe_module
-from llmlab.inspect.verifying.extra_sites import extra_sites
+from llmlab.inspect.verifying.extra_sites import extra_sites, other_choices
 from llmlab.models.architecture.sites import Site
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import (
+    Attention,
+    DeltaRule,
+    Experts,
+    LatentAttention,
+    Mamba,
+    Mlp,
+    ShortConv,
+    Spec,
+)
 from llmlab.models.model import Model, engine_of
 
 T = TypeVar("T")
+_KINDS: dict[type, str] = {
+    Attention: "attention",
+    LatentAttention: "latent attention",
+    DeltaRule: "the delta rule",
+    Mamba: "Mamba-2",
+    ShortConv: "a convolution",
+    Mlp: "an MLP",
+    Experts: "a mixture of experts",
+    type(None): "none",
+}
+_SIZES = {  # by the field that holds it
+    "n_heads": "number of heads",
+    "n_kv_heads": "number of KV heads",
+    "n_key_heads": "number of key heads",
+    "n_groups": "number of groups of heads",
+    "d_head": "head size",
+    "d_key": "key size",
+    "d_value": "value size",
+    "d_state": "state size",
+    "kv_rank": "latent's width",
+    "taps": "convolution's width",
+    "width": "MLP's width",
+    "n_experts": "number of experts",
+}
 
 
 def run_if_engine(
@@ -48,22 +81,27 @@ def run_if_engine(
     return run_engine(theirs, ids, max_new_tokens)
 
 
-def _sizes(spec: Spec) -> Iterator[tuple[str, int]]:
+def _sizes(spec: Spec) -> Iterator[tuple[str, int | str]]:
+    """A size comes only after the kind of part that it belongs to."""
     yield "number of blocks", spec.n_blocks
     yield "hidden size", spec.d_model
-    for block in spec.blocks:
-        yield "number of heads", block.mixer.n_heads
-        yield "number of KV heads", block.mixer.n_kv_heads
-        yield "head size", block.mixer.d_head
-        yield "MLP's width", block.feed_forward.width
+    for index, block in enumerate(spec.blocks):
+        for name, part in (("mixer", block.mixer), ("feed-forward part", block.feed_forward)):
+            yield f"{name} in block {index}", _KINDS[type(part)]
+        mlp = block.experts.expert if block.experts else block.feed_forward
+        for part in (block.mixer, mlp, block.experts and block.experts.router):
+            yield from (
+                (words, getattr(part, f)) for f, words in _SIZES.items() if hasattr(part, f)
+            )
 
 
 def _same_sizes(theirs: Spec, right: Spec) -> None:
     for (words, size), (_, wanted) in zip(_sizes(theirs), _sizes(right), strict=True):
         if size != wanted:
+            size, wanted = (f"{x:,}" if isinstance(x, int) else x for x in (size, wanted))
             raise LlmlabError(
-                f"The engine runs another architecture: its {words} is {size:,}, and the "
-                f"reference's {wanted:,}. Give the checkpoint that it was made from."
+                f"The engine runs another architecture: its {words} is {size}, and the "
+                f"reference's {wanted}. Give the checkpoint that it was made from."
             )
 
 
@@ -85,6 +123,8 @@ def fitted_dump(
         kept = translate(given.sites, names).items()
         recorded = {ours: given.sites[ours] for ours, theirs in kept if ours == theirs}
         extra, mismatches = extra_sites(recorded, sites)
+        unfit, of_choices = other_choices(recorded, sites)
+        extra, mismatches = extra | unfit, [*mismatches, *of_choices]
     try:
         return read_dump(_without(given, extra), names, spec, sites), mismatches
     except LlmlabError as error:

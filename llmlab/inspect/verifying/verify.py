@@ -112,7 +112,9 @@ def _comparison(
 
     def values(site: str, row: int, token: int) -> tuple[Tensor, Tensor]:
         with _on_the_cpu():
-            got, (right, _, counted, _) = exam.recorded[site], truth(site)
+            got, (right, _, counted, accepts) = exam.recorded[site], truth(site)
+            if accepts is not None:  # nor is a choice in another order, or at a near tie
+                counted = ~accepts(got.double())
             if counted is not None:  # whatever a masked score is, it is not wrong
                 right = torch.where(counted, right, got)
         pair = got, right
@@ -121,8 +123,9 @@ def _comparison(
 
     def blame() -> tuple[float, dict[Unit, float]]:
         with _on_the_cpu():
-            return costs.blame(reference, exam.recorded, exam.logits)
+            return costs.blame(reference, exam.recorded, exam.logits, exam.imposed)
 
+    flips, choices = scope.flips(exam)
     record = ComparisonRecord(
         first=first,
         kl=kl,
@@ -130,11 +133,14 @@ def _comparison(
         onset=onset,
         notes=tuple(notes),
         costs=exam.costs,
+        flips=flips,
+        choices=choices,
         title=f"{dump.engine}, {dtype_name(reference.dtype)}, against {model.name}",
         steps=[_step(exam, run, tokens) for tokens in run.passes],
         spans=[(tokens.start, run.ids[:, tokens].shape) for tokens in run.passes],
         positions=positions,
         run_blame=blame,
+        lead="" if first or onset else scope.undecided(exam),
         clear=scope.all_clear(exam, run),
         values=values,
         n_blocks=reference.spec.n_blocks,

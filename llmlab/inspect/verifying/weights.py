@@ -16,10 +16,30 @@ class WrongWeight(NamedTuple):
     mismatch: Mismatch
     error: float  # as a share of the reference's
     limit: float
+    experts: tuple[int, ...] = ()  # those that are wrong, in a weight that has any
 
 
 def wrong_weight(site: Site, stored: Stored, right: Tensor) -> WrongWeight | None:
-    """`None` if it differs only as its format must."""
+    """`None` if it differs only as its format must. One expert does not hide among the rest."""
+    if not site.routed or stored.tensor.shape != right.shape or stored.update is not None:
+        return _wrong(site, stored, right)
+    found = {
+        expert: wrong
+        for expert, (tensor, own) in enumerate(zip(stored.tensor, right, strict=True))
+        if (wrong := _wrong(site, stored._replace(tensor=tensor), own))
+    }
+    if not found:
+        return None
+    expert, first = next(iter(found.items()))
+    if len(found) == len(right) > 1:
+        words = f"in expert {expert} and in every other, {first.mismatch.words}"
+    else:
+        more = f" (and {len(found) - 1} more)" * (len(found) > 1)
+        words = f"in expert {expert}{more}, {first.mismatch.words}"
+    return first._replace(mismatch=first.mismatch._replace(words=words), experts=tuple(found))
+
+
+def _wrong(site: Site, stored: Stored, right: Tensor) -> WrongWeight | None:
     is_table = site.holds in ("tokens", "raw logits", "logits")  # a vocabulary may be padded
     rows = min(len(right), len(stored.tensor)) if is_table else None
     theirs, right = stored.tensor[:rows], right[:rows]

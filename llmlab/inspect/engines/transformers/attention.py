@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from llmlab.kernels.positions import Rotary
-from llmlab.models.architecture.spec import Spec
+from llmlab.models.architecture.spec import Attention, LatentAttention, Spec
 
 _SDPA = torch._C._nn.scaled_dot_product_attention  # itself, even if `functional` is patched
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -55,14 +55,22 @@ def inner_sites(
 ) -> dict[str, Tensor]:
     """The sites that one pass has shown beyond doubt. `seen` has the block's tensors by local name.
 
-    Besides sites, it may have what `AttentionMode` reports, the keys that were given to the cache
-    as `"cached"`, and a norm's tensors as, say, `"attn.q_norm.in"` and `"attn.q_norm.out"`.
+    Besides sites, it may have what `AttentionMode` reports, what was given to the cache as
+    `"cached"` and `"cached values"`, and a norm's tensors as, say, `"attn.q_norm.in"` and `".out"`.
     """
     found = dict(seen)
     for x in "qk":
         if (normed := _normed(found, x)) is not None:
             found[f"attn.{x}_norm"] = normed
     attn = spec.blocks[block].mixer
+    if isinstance(attn, LatentAttention):
+        return _of_latent(attn, found)
+    if not isinstance(attn, Attention):
+        return found
+    if attn.sinks and "attn.pattern" in found:  # the sink's share is the last
+        found["attn.pattern"] = found["attn.pattern"][..., :-1]
+    if attn.v_norm and "cached values" in found:
+        found["attn.v_norm"] = found["cached values"]
     q, k = (found.get(f"attn.{x}_norm" if attn.qk_norm else f"attn.{x}") for x in "qk")
     rotary = attn.rotary
     queries = _as_queries(found.get("queries"), q, rotary)
@@ -80,9 +88,48 @@ def inner_sites(
     return found
 
 
+def _of_latent(attn: LatentAttention, found: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers makes each head's keys, where llmlab does not. The rotated parts are the same.
+
+    It caches the latent as the keys, and the rotated key that all heads share as the values.
+    """
+    found.pop("attn.qk", None)  # nothing shows whether its operands were scaled
+    queries, dims = found.get("queries"), attn.rotary.dims
+    given = {
+        "q": None if queries is None else queries[..., -dims:],
+        "k": found.get("cached values"),
+    }
+    for x, rotated in given.items():
+        if (rotated := _as_queries(rotated, found.get(f"attn.{x}_pos"), attn.rotary)) is not None:
+            found[f"attn.rot_{x}"] = rotated
+    return found
+
+
+def restore_pairs(sites: dict[str, Tensor], spec: Spec, block: int) -> None:
+    """DeepSeek V3's code rotates neighbouring channels, and then sorts them into two halves.
+
+    A rotation keeps each pair's length, which shows whether that was done.
+    """
+    attn = spec.blocks[block].mixer
+    if not isinstance(attn, LatentAttention) or not attn.rotary.interleaved:
+        return
+    for x in "qk":
+        name = f"blocks.{block}.attn.rot_{x}"
+        if name in sites and (before := sites.get(f"blocks.{block}.attn.{x}_pos")) is not None:
+            paired = torch.stack(sites[name].chunk(2, -1), -1).flatten(-2)
+            lengths = (
+                each.float().unflatten(-1, (-1, 2)).norm(dim=-1) for each in (paired, before)
+            )
+            ratios = torch.div(*lengths).nan_to_num(0.0, 0.0)
+            usual = ratios.median()
+            if (ratios - usual).abs().median() <= _LENGTH_TOLERANCE * usual:
+                sites[name] = paired
+
+
 def drop_unrotated_keys(sites: dict[str, Tensor], spec: Spec, block: int) -> None:
     """Some patches cache keys before rotary, and rotate them later. Those are not `rot_k`."""
-    normed = "_norm" if spec.blocks[block].mixer.qk_norm else ""
+    attn = spec.blocks[block].attention
+    normed = "_pos" if attn is None else "_norm" if attn.qk_norm else ""
 
     def unrotated(x: str) -> bool:
         before = sites.get(f"blocks.{block}.attn.{x}{normed}")

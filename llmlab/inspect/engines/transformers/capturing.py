@@ -41,8 +41,9 @@ def capture_module(
     """
     model = causal_model(module)
     spec, layout = layout_of or describe_module(module)
-    # Rotary goes on past the config's context, and a table of positions does not.
-    limits = spec if spec.learned_positions else replace(spec, context=None)
+    # Rotary goes on past the config's context. A table of positions does not, nor does llmlab's
+    # stand-in for sparse attention.
+    limits = spec if spec.learned_positions or spec.context_reason else replace(spec, context=None)
     read_prompt(prompt.padded(), limits, None, max_new_tokens)
     structure = Structure(model, spec, layout)
     steps = max(max_new_tokens, 1)
@@ -117,6 +118,8 @@ def _arithmetic(structure: Structure, sites: Mapping[str, Tensor]) -> Arithmetic
     weights, inputs = {}, {}
     for part in structure.parts.values():
         module = structure.find(part.path)
+        if part.site is None or not part.is_layer:
+            continue
         layer = None if module is None else base_layer(module)
         if format := bitsandbytes.format_of(layer):
             weights[part.site.name] = format

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,14 +13,12 @@ from torch.nn import functional
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.transformers import attention
-from llmlab.inspect.engines.transformers.structure import Part, Structure
-from llmlab.models.architecture.layout import QK_NORMS
+from llmlab.inspect.engines.transformers.structure import Structure
+from llmlab.inspect.engines.transformers.taps import MakeMode, modes, taps
 from llmlab.models.architecture.sites import Site
 from llmlab.placement.units import Unit
 
 MOST_SCORES = 2**26  # elements of `attn.qk` over all blocks; a longer run goes without scores
-# A site that no module returns is what the next module is given.
-_INPUTS = {"attn_out": "attn.z", "mlp_out": "mlp.post", "ln2": "resid_mid"}
 
 
 @contextmanager
@@ -42,13 +40,14 @@ class Recorder:
     def __init__(self, structure: Structure, batch: int, tokens: int) -> None:
         self._structure, self._spec = structure, structure.spec
         self._batch, self._tokens = batch, tokens  # of the whole run
-        scores = batch * tokens**2 * sum(block.mixer.n_heads for block in self._spec.blocks)
+        heads = sum(site.heads for site in structure.sites.values() if site.holds == "qk")
+        scores = batch * tokens**2 * heads
         self._keeps_scores = scores <= MOST_SCORES
         self._thread = threading.get_ident()
         self._seen: dict[Unit, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
         self._passes: list[dict[str, Tensor]] = []
         self._length = self._new = 0  # the tokens up to the end of this pass, and those within it
-        self._in_block, self._in_attention = ExitStack(), ExitStack()
+        self._in_block, self._in_mode = ExitStack(), ExitStack()
         self.prefilled = 0  # the tokens up to the end of the last pass that took several
 
     @contextmanager
@@ -56,7 +55,7 @@ class Recorder:
         structure = self._structure
         with ExitStack() as stack:
             stack.enter_context(self._in_block)
-            stack.enter_context(self._in_attention)
+            stack.enter_context(self._in_mode)
 
             def hook(path: str, before: Any = None, after: Any = None) -> None:
                 module = structure.hookable(path)
@@ -66,20 +65,14 @@ class Recorder:
                 if module is not None and after:
                     stack.enter_context(module.register_forward_hook(self._ours(after)))
 
-            for (unit, local), part in structure.parts.items():
-                if local in QK_NORMS:
-                    keep_in = partial(self._keep_input, unit, f"{local}.in")
-                    hook(part.path, keep_in, partial(self._keep_output, unit, f"{local}.out"))
-                elif local in _INPUTS:
-                    keep_in = partial(self._keep_input, unit, _INPUTS[local])
-                    hook(part.path, keep_in, partial(self._keep_part, part))
-                elif local != "logits":  # those are the model's own output, after any cap
-                    hook(part.path, after=partial(self._keep_part, part))
+            for tap in taps(structure):
+                kept = [partial(self._keep_all, tap.unit, each) for each in (tap.before, tap.after)]
+                hook(tap.path, tap.before and kept[0], tap.after and kept[1])
             for block in range(self._spec.n_blocks):
                 path = structure.block_path(block)
                 hook(path, partial(self._enter_block, block), partial(self._leave_block, block))
-                path = structure.parts[block, "attn_out"].path.rpartition(".")[0]
-                hook(path, partial(self._enter_attention, block), self._leave_attention)
+                for path, mode in modes(structure, block):
+                    hook(path, partial(self._enter_mode, block, mode), self._leave_mode)
             # Not a hook, which `Module.compile` would take into its graph.
             model = structure.model
             name = "_call_impl" if model._compiled_call_impl is None else "_compiled_call_impl"
@@ -102,6 +95,7 @@ class Recorder:
                     pieces = [functional.pad(x, (0, self._tokens - x.shape[-1])) for x in pieces]
                 joined[name] = torch.cat(pieces, -2)
         for block in range(self._spec.n_blocks):
+            attention.restore_pairs(joined, self._spec, block)
             attention.drop_unrotated_keys(joined, self._spec, block)
         return joined
 
@@ -130,22 +124,10 @@ class Recorder:
             with torch._C.DisableTorchFunction():
                 self._seen[unit][name].append(value.detach().to("cpu", copy=True))
 
-    def _keep_output(self, unit: Unit, name: str, args: object, out: object) -> None:
-        self._keep(unit, name, out)
-
-    def _keep_input(self, unit: Unit, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        if len(tensors) == 1:  # a norm that is also given the residual adds it itself
-            self._keep(unit, name, tensors[0])
-
-    def _keep_part(self, part: Part, args: object, out: object) -> None:
-        weight = part.params["weight"]
-        if isinstance(out, Tensor) and weight.part:  # its share of a fused projection
-            groups, start, size = weight.part
-            if out.shape[-1] != weight.stored_shape[-1 if weight.transposed else 0]:
-                return
-            out = out.unflatten(-1, (groups, -1))[..., start : start + size].flatten(-2)
-        self._keep(part.site.unit, part.site.local, out)
+    def _keep_all(self, unit: Unit, pick: Callable[..., Mapping[str, object]], *args: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            for name, value in pick(*args).items():
+                self._keep(unit, name, value)
 
     def _keep_stream(self, block: int, name: str, values: Iterable[object]) -> None:
         """A block that hands on two such tensors leaves their sum for later, so neither counts."""
@@ -156,6 +138,10 @@ class Recorder:
     def _enter_block(self, block: int, args: Any, kwargs: dict[str, Any]) -> None:
         values = (*args, *kwargs.values())
         self._keep_stream(block, "resid_pre", values)
+        if inputs := self._spec.layer_inputs:
+            for x in values:
+                if isinstance(x, Tensor) and x.shape == (self._batch, self._new, inputs.width):
+                    self._keep(block, "layer_input", x)
         for cache in values:
             if hasattr(cache, "get_seq_length") and hasattr(cache, "update"):
                 update = partial(self._update, block, cache.update)
@@ -164,20 +150,21 @@ class Recorder:
     def _update(self, block: int, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Keys are taken on their way into the cache, so that its faults are not rotary's."""
         self._keep(block, "cached", args[0] if args else kwargs.get("key_states"))
+        self._keep(block, "cached values", args[1] if args[1:] else kwargs.get("value_states"))
         return update(*args, **kwargs)
 
     def _leave_block(self, block: int, args: object, out: object) -> None:
         self._in_block.close()
         self._keep_stream(block, "resid_post", out if isinstance(out, tuple | list) else [out])
 
-    def _enter_attention(self, block: int, args: object, kwargs: object) -> None:
-        self._in_attention.enter_context(attention.AttentionMode(partial(self._report, block)))
+    def _enter_mode(self, block: int, mode: MakeMode, args: object, kwargs: object) -> None:
+        self._in_mode.enter_context(mode(partial(self._report, block)))
 
     def _report(self, block: int, name: str, value: Tensor) -> None:
         self._keep(block, name, value[..., -self._new :, :] if name == "keys" else value)
 
-    def _leave_attention(self, args: object, out: object) -> None:
-        self._in_attention.close()
+    def _leave_mode(self, args: object, out: object) -> None:
+        self._in_mode.close()
 
     def _start_pass(self, tokens: int) -> None:
         if tokens > 1 and tokens == self._length + 1 and self.prefilled:
@@ -222,6 +209,11 @@ class Recorder:
         rows, tokens = self._batch, self._new
         if site.holds == "positions" and x.shape[:-1] == (1, tokens):
             x = x.expand(rows, -1, -1)
+        if x.ndim == 2 and x.shape in (
+            (rows * tokens, site.heads * site.width),
+            (rows * tokens * site.heads, site.width),
+        ):  # a router and a gated norm take the tokens of all rows as one list
+            x = x.reshape(rows, tokens, -1)
         if site.axes == "channels":
             return x if x.shape == (rows, tokens, site.width) else None
         if x.shape == (rows, tokens, site.heads * site.width):

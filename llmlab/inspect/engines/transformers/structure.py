@@ -8,11 +8,12 @@ from typing import Any
 from torch import jit, nn
 
 from llmlab.errors import CheckpointError, LlmlabError
+from llmlab.inspect.engines.transformers.adapters import base_layer
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import Layout, parameters
 from llmlab.models.architecture.outline import unit_sites
-from llmlab.models.architecture.param import Param
+from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.placement.units import Unit, all_units
@@ -64,33 +65,56 @@ def describe_module(module: nn.Module) -> tuple[Spec, Layout]:
 
 @dataclass(frozen=True)
 class Part:
-    """A site that has parameters, and the module that holds them."""
+    """The parameters of one op, and the module that holds them."""
 
-    site: Site
+    site: Site | None  # the one that the module returns, if there is any
     path: str
     params: dict[str, Param]  # "weight", and perhaps "bias"
 
+    @property
+    def is_layer(self) -> bool:
+        """Whether the module is all about these, or has them as bare tensors beside much else."""
+        return self.params["weight"].name.endswith(".weight")
+
 
 class Structure:
-    """Where a model's sites are. Paths are those of the family's tensors, less `.weight`."""
+    """Where a model's sites are. Paths are those of the modules that hold the family's tensors."""
 
     def __init__(self, model: nn.Module, spec: Spec, layout: Layout) -> None:
         self.model, self.spec = model, spec
         head = "lm_head" if "lm_head" in model._modules else layout.head
         self._layout = replace(layout.as_nested(), head=head)
         self.sites: dict[str, Site] = {}
-        self.parts: dict[tuple[Unit, str], Part] = {}  # by unit and local name
-        params = parameters(replace(spec, tied=False), self._layout)
+        self.parts: dict[tuple[Unit, str], Part] = {}  # by unit, and role less ".weight"
+        # Whatever the checkpoint had, the model holds its experts in one of the family's ways.
+        ways = (parameters(replace(spec, tied=False), each) for each in self._layout.spellings())
+        params = max(ways, key=self._held)
         for unit in all_units(spec.n_blocks):
-            for site in unit_sites(spec, unit, None, transfer=False, fused=False):
-                if site.part_of:
-                    continue
-                self.sites[site.name] = site
-                roles = {kind: f"{site.local}.{kind}" for kind in ("weight", "bias")}
-                own = {kind: params[unit][r] for kind, r in roles.items() if r in params[unit]}
-                if own:
-                    path = own["weight"].name.removesuffix(".weight")
-                    self.parts[unit, site.local] = Part(site, path, own)
+            sites = unit_sites(spec, unit, None, transfer=False, fused=False)
+            named = {site.local: site for site in sites if not site.part_of}
+            self.sites |= {site.name: site for site in named.values()}
+            for role, weight in params[unit].items():
+                local, _, kind = role.rpartition(".")
+                if kind == "weight":
+                    own = {"weight": weight, "bias": params[unit].get(f"{local}.bias")}
+                    self.parts[unit, local] = Part(
+                        named.get(local),
+                        weight.name.rpartition(".")[0],
+                        {kind: param for kind, param in own.items() if param},
+                    )
+
+    def _held(self, params: Params) -> int:
+        """How many of these the model has, under their names and in their shapes."""
+        count = 0
+        for param in (param for unit in params.values() for param in unit.values()):
+            path, _, name = param.names[0].rpartition(".")
+            if (module := self.find(path)) is not None:
+                tensor = getattr(base_layer(module), name, None)
+                count += 1 + (getattr(tensor, "shape", None) == param.stored_shape)
+        return count
+
+    def site(self, unit: Unit, local: str) -> Site:
+        return self.sites[f"blocks.{unit}.{local}" if isinstance(unit, int) else local]
 
     def block_path(self, block: int) -> str:
         return self._layout.prefix + self._layout.block.format(block).rstrip(".")

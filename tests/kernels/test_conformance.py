@@ -270,8 +270,7 @@ def test_the_built_in_cpu_backends_pass():
     fused = kernels.check("sdpa", device="cpu")
     assert fused.passed, fused
     assert {r.detail for r in fused.results if r.outcome != "passed"} == {
-        "sdpa lacks the option softcap",
-        "sdpa lacks the option sinks",
+        "sdpa lacks the option softcap"
     }
 
 

@@ -35,6 +35,7 @@ class Case:
     plant: tuple[int, Any, float] | None = None  # an argument, an index into it, and a value
     size: int = 0  # output features, rotated dimensions, or keys; 0 is the op's usual
     kv_heads: int = 0  # 0 is one for each head
+    choices: int = 0  # the experts that a token chooses, where the shape does not tell
     optional: bool = True  # whether it has a bias or a gate
     source: torch.dtype | None = None  # what `copy` converts from
     quick: bool = False  # part of the check that "auto" makes before it trusts a GPU kernel

@@ -95,7 +95,8 @@ def _cases() -> Iterator[Case]:
 def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
     batch, *slots, tokens, width = case.shape
     experts, features = case.kv_heads or 8, case.size or 19
-    chosen = noise(batch, tokens, experts - 1).argsort(-1)[..., : slots[0] if slots else 3].float()
+    k = slots[0] if slots else case.choices or 3
+    chosen = noise(batch, tokens, max(k, experts - 1)).argsort(-1)[..., :k].float()
     bias = case.spread * noise(experts, features) if case.optional else None
     return [chosen, noise(experts, features, width) / width**0.5, bias]
 

@@ -175,9 +175,10 @@ def _as_matrix(shape: Shape, flipped: bool) -> Shape:
 def module_paths(spec: Spec, layout: Layout) -> dict[Unit, list[str]]:
     """The modules of each unit in transformers' model."""
     layout = layout.as_nested()
-    outer = {site: layout.prefix + name for site, name in layout.outer.items()}
-    final_norm = outer.pop("ln_final")
-    paths: dict[Unit, list[str]] = {"embed": list(outer.values())}
+    final_norm = layout.prefix + layout.outer["ln_final"]
+    paths: dict[Unit, list[str]] = {
+        "embed": [m.name for m in layout.modules(spec, "embed").values()]
+    }
     paths["embed"] += [f"model.{sibling}" for sibling in layout.siblings]
     for block in range(spec.n_blocks):
         paths[block] = [layout.prefix + layout.block.format(block).rstrip(".")]

@@ -13,7 +13,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.engines.dump import Dump
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
 from llmlab.inspect.engines.llamacpp.graph import Graph
-from llmlab.inspect.engines.llamacpp.mapping import Found, Mapper
+from llmlab.inspect.engines.llamacpp.mapping import Mapper
 from llmlab.inspect.engines.llamacpp.parameters import FileParameters
 from llmlab.inspect.engines.llamacpp.rounding import arithmetic
 from llmlab.inspect.engines.llamacpp.running import run_child
@@ -49,11 +49,11 @@ def _collect(
     with (folder / "values.bin").open("rb") as values, (folder / "passes.jsonl").open() as lines:
         for one in map(json.loads, lines):
             graph = Graph(one["nodes"], file.tensors)
-            mapper = Mapper(graph, file.spec, file.params)
+            mapper = Mapper(graph, file.spec, file.params, tiled=file.tiled)
             parts = _parts(values, mapper, one)
             if sites is None:
                 on_gpu = bool(engine.options.get("n_gpu_layers"))
-                roundings = arithmetic(graph, mapper.products, paired=file.paired, on_gpu=on_gpu)
+                roundings = arithmetic(graph, mapper.products, file, on_gpu=on_gpu)
                 sites = {
                     name: part.new_zeros(batch, *part.shape[:-2], length, part.shape[-1])
                     for name, part in parts.items()
@@ -86,19 +86,11 @@ def _parts(values: BinaryIO, mapper: Mapper, one: dict[str, Any]) -> dict[str, T
         array = torch.empty(size, dtype=torch.float32, device="cpu")
         values.seek(start)
         values.readinto(array.numpy().data)  # type: ignore[attr-defined]
-        return array.view(n_tokens, -1)
+        return array
 
     parts = {
-        name: _ours(read(found.node.start, found.node.size), found)
+        name: part
         for name, found in mapper.sites.items()
+        if (part := found.ours(read(found.node.start, found.node.size), n_tokens)) is not None
     }
-    return parts | {"logits": read(one["logits"], n_tokens * one["n_vocab"])}
-
-
-def _ours(x: Tensor, found: Found) -> Tensor:
-    x = x[:, found.columns]
-    if not found.heads:
-        return x
-    if found.paired:  # channels 2i and 2i + 1 are our i and i + half
-        x = x.reshape(len(x), found.heads, -1, 2).mT
-    return x.reshape(len(x), found.heads, -1).transpose(0, 1)
+    return parts | {"logits": read(one["logits"], n_tokens * one["n_vocab"]).view(n_tokens, -1)}

@@ -22,6 +22,8 @@ import numpy as np
 _UNWANTED = frozenset(
     {"VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "SET_ROWS", "CPY", "DUP", "NORM", "RMS_NORM"}
 )
+_WANTED_ANYWAY = ("Vcur_normed",)  # by name: a norm that no weight follows
+_TYPES = {"F32": np.float32, "I32": np.int32}  # the latter for the numbers of experts
 _OVERRIDES = {int: "val_i64", float: "val_f64", bool: "val_bool", str: "val_str"}  # in tag order
 
 
@@ -116,15 +118,17 @@ class Recorder:
                 self._scores.add(index)
         elif node["op"] == "MUL_MAT" and self._nodes[node["sources"][0]]["op"] != "NONE":
             self._scores.add(index)  # its matrix is the cache's keys
-        if index in self._scores or node["op"] in _UNWANTED or node["name"] == "result_output":
+        if index in self._scores or node["name"] == "result_output":
             return False
-        return bool(node["type"] == "F32" and node["size"] and self._ggml.contiguous(address))
+        if node["op"] in _UNWANTED and not node["name"].startswith(_WANTED_ANYWAY):
+            return False
+        return bool(node["type"] in _TYPES and node["size"] and self._ggml.contiguous(address))
 
     def _copy(self, address: int) -> bool:
         node = self._nodes[self._indices[address]]
-        array = np.empty(node["size"], np.float32)
+        array = np.empty(node["size"], _TYPES[node["type"]])
         self._ggml.read(address, array.ctypes.data, 0, array.nbytes)
-        node["start"] = self.write(array)
+        node["start"] = self.write(array.astype(np.float32, copy=False))
         return True
 
     def _index(self, address: int) -> int:

@@ -45,6 +45,7 @@ class Graph:
     def __init__(self, entries: list[dict[str, Any]], weights: Collection[str]) -> None:
         self._weights = weights
         self._readers: dict[str, Node] = {}
+        self._consumers: dict[Node, list[Node]] = {}
         self.nodes: list[Node] = []
         latest: dict[str, Node] = {}
         for entry in entries:
@@ -54,6 +55,8 @@ class Graph:
                 node = latest.get(copy["name"], node)
             latest[node.name] = node
             self.nodes.append(node)
+            for source in node.sources if node.op not in _VIEWS else ():
+                self._consumers.setdefault(source.behind(), []).append(node)
             for source in node.sources:
                 if self.is_weight(source):
                     self._readers[source.name] = node
@@ -65,6 +68,15 @@ class Graph:
         """The last node that reads a tensor of the file, if that is such an op."""
         node = self._readers.get(weight)
         return node if node and node.op == op else None
+
+    def consumers(self, node: Node | None, op: str) -> list[Node]:
+        """The nodes of this op that read a node, or a view of it."""
+        readers = self._consumers.get(node, []) if node else []
+        return [each for each in readers if each.op == op]
+
+    def consumer(self, node: Node | None, op: str) -> Node | None:
+        """The first of those."""
+        return next(iter(self.consumers(node, op)), None)
 
     def of_op(self, *ops: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.op in ops)

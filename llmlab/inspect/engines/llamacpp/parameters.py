@@ -6,12 +6,18 @@ from llmlab.errors import CheckpointError
 from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
 from llmlab.inspect.engines.llamacpp.mismatches import mismatches
-from llmlab.inspect.engines.llamacpp.rounding import our_name
 from llmlab.models.architecture.layout import parameters
+from llmlab.models.architecture.param import stored_shapes
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.gguf.source import GgufSource
 from llmlab.models.checkpoint.source import Source
 from llmlab.placement.units import Unit
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def our_name(ggml_type: str) -> str:
+    return _DTYPES.get(ggml_type, ggml_type)
 
 
 class FileParameters:
@@ -23,10 +29,12 @@ class FileParameters:
         source = GgufSource(str(engine.path), Source(str(folder), folder), engine.path.name)
         self.spec, layout = source.describe()
         self.params, self.paired = parameters(self.spec, layout), layout.paired
+        self.tiled = source.tiled
         with warnings.catch_warnings():  # of options that llmlab would not apply; llama.cpp runs it
             warnings.filterwarnings("ignore", ".* has options that llmlab does not apply")
             self.tensors = source.tensors()
-        if scale := next((name for name in self.tensors if name.endswith(".scale")), None):
+        others = self.tensors.keys() - stored_shapes(self.params).keys()
+        if scale := min((name for name in others if name.endswith(".scale")), default=None):
             raise CheckpointError(
                 f"{engine.path} keeps a matrix's scale apart, in {scale}, and llmlab cannot read "
                 "such weights. Take another quantisation."

@@ -16,7 +16,11 @@ from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.spec import DeltaRule, Spec
 from llmlab.models.checkpoint.gguf.file import GgufFile, Step
 
-_BY_VALUE_HEAD = ("v", "conv_v", "z", "b", "a", "dt", "decay")  # sites of the delta rule
+# The delta rule's sites that have an axis of value heads.
+BY_VALUE_HEAD = frozenset(
+    f"delta.{site}"
+    for site in ("v", "conv_v", "z", "b", "beta", "a", "dt", "decay", "y", "norm", "gated")
+)
 
 
 def restore(files: Mapping[str, GgufFile], spec: Spec, params: Params, *, tiled: bool) -> None:
@@ -62,7 +66,7 @@ def _log_rate(stored: Tensor) -> Tensor:
 def _untiling(rule: DeltaRule, role: str, param: Param) -> Iterator[Step]:
     if role == "attn_out.weight":
         yield partial(_in_order, axis=1, start=0, size=param.shape[1], order=head_order(rule))
-    elif role in (f"delta.{site}.weight" for site in _BY_VALUE_HEAD):
+    elif role.removesuffix(".weight") in BY_VALUE_HEAD - {"delta.norm"}:  # all heads share that
         _, start, size = param.part or (1, 0, param.shape[0])
         yield partial(_in_order, axis=0, start=start, size=size, order=head_order(rule))
 

@@ -22,7 +22,8 @@ _SPECIAL = (Kind.CONTROL, Kind.UNKNOWN)
 _ENDS = frozenset(
     {
         *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-        *("<end_of_turn>", "<eos>", "<EOT>"),
+        *("<end_of_turn>", "<eos>", "<EOT>", "<turn|>", "<|tool_response>", "[EOT]", "[e~["),
+        *("[EOS]", "<|return|>", "<|call|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     }
 )
 
@@ -47,8 +48,12 @@ def read(metadata: Config, path: str) -> tuple[Tokenizer | None, frozenset[int]]
     ends |= {i for i, text in enumerate(texts) if text in _ENDS and kinds[i] != Kind.NORMAL}
     # Only as a control token: in Gemma's vocabulary, "</s>" is the HTML tag.
     ends |= {i for i, text in enumerate(texts) if text == "</s>" and kinds[i] == Kind.CONTROL}
+    if {"<|return|>", "<|call|>"} <= {texts[i] for i in ends}:  # gpt-oss's reply has many messages
+        ends -= {i for i in ends if texts[i] == "<|end|>"}
 
-    if model == "llama":
+    if model == "gemma4":
+        inner = _from_merged_pieces(stated, texts, kinds, path)
+    elif model == "llama":
         inner = _from_pieces(stated, texts, kinds, path)
         if any(
             name in str(metadata.values.get("general.name")).lower() for name in ("phi-3", "phi3")
@@ -63,7 +68,7 @@ def read(metadata: Config, path: str) -> tuple[Tokenizer | None, frozenset[int]]
         return None, frozenset(ends)
 
     named = {token: texts[ids[name]] for name, token in _NAMED.items() if name in ids}
-    usual = {"bos": model == "llama" or rule in WITH_START_TOKEN, "eos": False}
+    usual = {"bos": model in ("llama", "gemma4") or rule in WITH_START_TOKEN, "eos": False}
     added = []
     for name, default in usual.items():
         wanted, text = stated.flag(f"add_{name}_token", default=default), named.get(_NAMED[name])
@@ -124,6 +129,23 @@ def _from_merges(
     splitting = replace(splitting, nfc=stated.flag("normalizer.nfc", default=splitting.nfc))
     prefixed = stated.flag("add_space_prefix", default=False)
     inner = byte_level.build(ids, merges, splitting, prefix_space=prefixed)
+    _add_whole_tokens(inner, texts, kinds)
+    return inner
+
+
+def _from_merged_pieces(
+    stated: Config, texts: list[str], kinds: list[int], path: str
+) -> tokenizers.Tokenizer:
+    """Gemma 4 has SentencePiece's spaces and bytes, and a list of merges in place of scores."""
+    ids = {text: i for i, text in enumerate(texts)}
+    merges = byte_level.pairs(_listed(stated, "merges", str), ids, path)
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, byte_fallback=True))
+    pieces.set_spaces(inner, "never")
+    _add_whole_tokens(inner, texts, kinds)
+    return inner
+
+
+def _add_whole_tokens(inner: tokenizers.Tokenizer, texts: list[str], kinds: list[int]) -> None:
     inner.add_tokens(
         [
             AddedToken(text, special=kind in _SPECIAL, normalized=False)
@@ -131,7 +153,6 @@ def _from_merges(
             if kind in (*_SPECIAL, Kind.USER_DEFINED)
         ]
     )
-    return inner
 
 
 def _listed(stated: Config, key: str, kind: type, default: list[Any] | None = None) -> list[Any]:

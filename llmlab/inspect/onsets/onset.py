@@ -78,6 +78,11 @@ def sentence_of(onset: Onset) -> str:
     return onset._sentence
 
 
+def with_remark(onset: Onset, remark: str) -> Onset:
+    """The same onset, with more words at the end of its sentence."""
+    return replace(onset, _sentence=onset._sentence + remark)
+
+
 def without_call(onset: Onset) -> Onset:
     """The same onset, without its copy of the failing call."""
     return replace(onset, _case=None) if onset._case else onset

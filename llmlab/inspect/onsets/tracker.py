@@ -1,5 +1,6 @@
 """Finds onsets, and follows each through the graph of sites to see whether it is absorbed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,11 +10,24 @@ from torch.nn import functional
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.judging.saved_calls import Case
-from llmlab.inspect.onsets import spreading
-from llmlab.inspect.onsets.causes import Finding, by_cause, explain
-from llmlab.inspect.onsets.onset import Cell, Kind, Onset, first_cell, kind_of, without_call
+from llmlab.inspect.onsets import recurrent, spreading
+from llmlab.inspect.onsets.bad_weights import blame_weight
+from llmlab.inspect.onsets.causes import by_cause, explain, is_definition
+from llmlab.inspect.onsets.finding import Finding
+from llmlab.inspect.onsets.onset import (
+    Cell,
+    Kind,
+    Onset,
+    first_cell,
+    kind_of,
+    with_remark,
+    without_call,
+)
+from llmlab.inspect.onsets.places import other_experts, place_of
+from llmlab.inspect.onsets.scores import fatal_scores, feeds_cap, feeds_softmax
 from llmlab.inspect.records.stats import Cells, cells_of
 from llmlab.inspect.wording import spell, token_words
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import OURS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call
@@ -40,6 +54,10 @@ class Tracker:
         self._sites: dict[str, Site] = {}
         self._taints: dict[str, Taint] = {}  # only of the sites that have one
         self._cached: dict[str, Taint] = {}  # of earlier passes: [batch, KV heads, tokens, 1]
+        self._carried: dict[str, Taint] = {}  # of each recurrent state, by its site
+        self._in_scan = Taint()  # of the latest scan's output before any hook, by head
+        self._chosen: Tensor | None = None  # the experts of the block that is running
+        self._remarked: set[tuple[int | str, str]] = set()  # what has been said, and need not again
         self._batch: Batch
         self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
         self._live: dict[str, tuple[Call, Tensor]] = {}  # values that a user's code could reach
@@ -54,7 +72,7 @@ class Tracker:
         self._sites, self._batch = program.sites, batch
         self._taints, self._live = {}, {}
         if not batch.past:  # the caches start afresh
-            self._cached = {}
+            self._cached, self._carried = {}, {}
 
     def computed(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what an op produced."""
@@ -68,12 +86,14 @@ class Tracker:
         if site.op == "copy":
             taint |= self._check_transfer(call, cells)
         elif not finite and (fresh := self._unexplained(bad, taint, cells)).any():
-            finding = self._cache_overflow(call)
-            parts = (
-                [(fresh, finding)] if finding else by_cause(call, self._batch, fresh, self._store)
-            )
-            for part, finding in parts:
-                taint |= self._add(call, cells, part, first_cell(part), finding)
+            if site.axes == "heads" and recurrent.is_scan(call) and not is_definition(call):
+                taint = self._check_scan(call, cells, fresh, taint)
+            else:
+                taint |= self._add_all(call, cells, fresh)
+        if site.holds == "router weights":
+            self._check_logits(call)
+        elif site.axes == "heads" and recurrent.is_scan(call):
+            self._in_scan = {index: own.any((2, 3), keepdim=True) for index, own in taint.items()}
         self._nan_before_hooks = None if finite else cells.values.isnan()
         self._settle(call, cells, taint)
 
@@ -92,31 +112,89 @@ class Tracker:
                 taint |= self._add(call, cells, fresh, first_cell(fresh), finding)
         self._settle(call, cells, taint)
 
+    def chose(self, call: Call) -> None:
+        """Judge a router's selection bias. No site shows it, since any choice is finite."""
+        bias, said = call.args[1], (call.site.name, "bias")
+        if bias is None or said in self._remarked or (bias.numpy() < math.inf).all():
+            return
+        self._remarked.add(said)
+        expert = int((~(bias < math.inf)).nonzero()[0])  # one of -inf only bars its expert
+        finding = blame_weight(call, "bias", (expert,), float(bias[expert]), self._store)
+        values = bias[expert].expand(*self._batch.ids.shape, call.site.width)
+        cells = cells_of(values, call, self._batch)
+        bad = ~cells.values.isfinite()
+        (index,) = self._add(call, cells, bad, first_cell(bad), finding)
+        self._escaped(index, "; the output can stay finite, but the wrong experts are chosen")
+
     def passed_on(self, call: Call, value: Tensor) -> None:
         """The site's value is final."""
         site, unit = call.site, call.unit
-        for index in () if site.in_sublayer else self._taints.get(site.name, ()):
-            if self.onsets[index].absorbed:
-                self.onsets[index] = replace(self.onsets[index], absorbed=False)
-            self.spoiled = True
+        taint = self._taints.get(site.name, {})
+        if site.holds == "choice":
+            self._chosen = value
+        elif site.axes == "state":  # the next token will read it, whether or not the run goes on
+            self._carried[site.name] = taint
+        if taint and (site.axes == "state" or _is_in_residual(site)):
+            for index in taint:
+                self._escaped(index)
+            self.spoiled |= site.axes != "state"
         if site is unit.last_site:  # the next unit reads no other, and the cache keeps its own
-            self._live = {}
+            self._live, self._chosen = {}, None
             for each in unit.sites.values() if self._taints else ():
                 if each is not site and not each.cached:
                     self._taints.pop(each.name, None)
         elif site.axes != "scores":  # those are the attention kernel's own
             self._live[site.name] = call, value
 
-    def _inherited(self, call: Call, bad: Tensor) -> Taint:
-        reached = Taint()
-        for name, reach in spreading.inputs_of(call):
+    def _escaped(self, index: int, remark: str = "") -> None:
+        """The onset has an effect beyond its sublayer."""
+        if self.onsets[index].absorbed:
+            self.onsets[index] = with_remark(replace(self.onsets[index], absorbed=False), remark)
+
+    def _inherited(self, call: Call, bad: Tensor, *, chunked: bool = False) -> Taint:
+        """The onsets among the call's inputs that reach the cells in `bad`."""
+        reached, device = Taint(), bad.device
+        for name, reach in spreading.inputs_of(call, chunked=chunked):
             found = list(self._taints.get(name, {}).items())
             for index, keys in self._cached.get(name, {}).items():
                 found.append((index, _extended(keys, self._batch.past + bad.shape[2])))
             for index, source in found:
-                cells = reach(source.to(bad.device))
-                reached[index] = cells | reached[index] if index in reached else cells
+                reached = _joined(reached, {index: reach(source.to(device))})
+        for index, source in self._carried.get(_state_of(call), {}).items():
+            reached = _joined(reached, {index: spreading.carried_reach(call, source.to(device))})
+        if call.site.axes == "state" and recurrent.is_scan(call):
+            reached = _joined(reached, self._in_scan)
         return _within(reached, bad)
+
+    def _check_scan(self, call: Call, cells: Cells, fresh: Tensor, taint: Taint) -> Taint:
+        """The taint of a scan's output, in which the kernel may have spread values backwards."""
+        output, spoiled = recurrent.Defined.of(call)
+        wrong = ~output.isfinite() if cells.counted is None else ~output.isfinite() & cells.counted
+        wrong = self._unexplained(wrong, self._inherited(call, wrong), cells)
+        # A chunk's output can also stay finite for some tokens after its state has overflowed.
+        wrong &= fresh | (spoiled & fresh.any((2, 3), keepdim=True))
+        spread = self._inherited(call, fresh & ~wrong, chunked=True)
+        if wrong.any():
+            values = cells.values.where(fresh, output)
+            added = self._add_all(call, Cells(values, cells.counted), wrong)
+            taint = taint | _within(added, fresh)
+            heads = {i: spoiled & own.any((2, 3), keepdim=True) for i, own in added.items()}
+            spread |= _within(heads, fresh & ~wrong)
+        for index, own in spread.items():
+            token = self._batch.past + first_cell(own).token
+            if token < (self.onsets[index].token or 0) and (index, "spread") not in self._remarked:
+                self._remarked.add((index, "spread"))
+                remark = f"; the scan at {call.site.name} spreads it back to token {token}"
+                self.onsets[index] = with_remark(self.onsets[index], remark)
+        rest = self._unexplained(fresh, taint := _joined(taint, spread), cells)
+        return taint | self._add_all(call, cells, rest) if rest.any() else taint
+
+    def _check_logits(self, call: Call) -> None:
+        """A NaN has no rank, so a choice that passes over one has not made it harmless."""
+        for index, own in self._taints.get(call.site.reads[0], {}).items():
+            hidden = call.args[0].isnan() & call.output.isfinite().all(2, keepdim=True)
+            if (own & hidden[:, None]).any():
+                self._escaped(index, "; the choice of experts hides it, and may be wrong")
 
     def _unexplained(self, bad: Tensor, taint: Taint, cells: Cells) -> Tensor:
         for owned in taint.values():
@@ -125,12 +203,12 @@ class Tracker:
 
     def _settle(self, call: Call, cells: Cells, taint: Taint) -> None:
         if (
-            _feeds_softmax(call.site)
+            feeds_softmax(call.site)
             and (taint or self._spared is not None)
             and cells.counted is not None
         ):
-            fatal = _fatal_scores(call, cells)
-            self._spared = None if _feeds_cap(call) else cells.values.isneginf() & ~fatal
+            fatal = fatal_scores(call, cells)
+            self._spared = None if feeds_cap(call) else cells.values.isneginf() & ~fatal
             taint = _within(taint, fatal)
         self._taints.pop(call.site.name, None)
         if taint:
@@ -152,7 +230,7 @@ class Tracker:
                     f"{culprit.words} here wrote it into {victim}, which a later op had yet to read"
                 )
                 finding = culprit._replace(words=words)
-                added = self._add(call, cells, fresh, first_cell(fresh), finding, within=made.site)
+                added = self._add(call, cells, fresh, first_cell(fresh), finding, within=made)
                 self._taints[name] = taint | added
 
     def _check_transfer(self, call: Call, cells: Cells) -> Taint:
@@ -191,6 +269,14 @@ class Tracker:
                     return Finding.overflow(value, cached.dtype, where)
         return None
 
+    def _add_all(self, call: Call, cells: Cells, bad: Tensor) -> Taint:
+        """An onset for each cause of these cells."""
+        taint, finding = Taint(), self._cache_overflow(call)
+        parts = [(bad, finding)] if finding else by_cause(call, self._batch, bad, self._store)
+        for part, finding in parts:
+            taint |= self._add(call, cells, part, first_cell(part), finding)
+        return taint
+
     def _add(
         self,
         call: Call,
@@ -199,25 +285,31 @@ class Tracker:
         cell: Cell,
         finding: Finding,
         kind: Kind | None = None,
-        within: Site | None = None,
+        within: Call | None = None,
     ) -> Taint:
         """The cells are those of the call's own site, or of the one that it wrote `within`."""
-        site, batch, value = within or call.site, self._batch, float(cells.values[cell])
-        shown = self._sites[call.site.shown_as]
+        made, batch, value = within or call, self._batch, float(cells.values[cell])
+        site, place = made.site, place_of(made, cell, self._chosen)
+        if site.axes == "state":  # its one value is that of the last token, unless it failed before
+            last = batch.ids.shape[1] - 1
+            by_op = within is None and finding.cause != "hook"
+            cell = cell._replace(token=recurrent.failing_token(call, cell) if by_op else last)
+        shown, device = self._sites[call.site.shown_as], call.unit.device_of(call.site)
         what = "Changed values" if kind else spell(value)
-        where = self._where(site, cell)
+        where = self._where(cell) + place.words
         actor = "" if finding.cause == "hook" or not call.backend else f"{call.backend} "
         sentence = (
             f"{what} at {shown.name}, step {batch.step}, {where}, "
-            f"{actor}on {call.unit.device.label}: {finding.words}"
-        )
-        if _feeds_softmax(site) and (fatal := _fatal_scores(call, cells) & bad).any():
+            f"{actor}on {device.label}: {finding.words}"
+        ) + other_experts(site, bad, self._chosen, place.expert)
+        if feeds_softmax(site) and (fatal := fatal_scores(call, cells) & bad).any():
             worst = first_cell(fatal)
             if worst[:3] != cell[:3]:
-                absorber = "cap" if _feeds_cap(call) else "softmax"
+                absorber = "cap" if feeds_cap(call) else "softmax"
                 sentence += (
                     f"; the {absorber} absorbs that one, but not the "
-                    f"{spell(float(cells.values[worst]))} at {self._where(site, worst)}"
+                    f"{spell(float(cells.values[worst]))} at {self._where(worst)}, "
+                    f"head {worst.head}"
                 )
         onset = Onset(
             step=batch.step,
@@ -225,19 +317,20 @@ class Tracker:
             site=shown.name,
             op=call.site.op,
             backend=call.backend,
-            device=call.unit.device.name,
+            device=device.name,
             dtype=dtype_name(cells.values.dtype),
             kind=kind or kind_of(value),
             row=cell.row,
             token=batch.past + cell.token,
-            head=None if site.axes == "channels" else cell.head,
-            channel=cell.column if site.axes == "channels" else None,
+            head=place.head,
+            channel=place.channel,
+            expert=place.expert,
             count=int(bad.sum()),
             absorbed=True,  # until it is seen to leave its sublayer
             cause=finding.cause,
             value=finding.value,
             _sentence=sentence,
-            _case=None if finding.cause == "hook" else self._case(call),
+            _case=None if finding.cause == "hook" or site.holds == "choice" else self._case(call),
         )
         self.onsets.append(onset)
         return {len(self.onsets) - 1: bad}
@@ -251,9 +344,25 @@ class Tracker:
                 self.onsets[index] = without_call(onset)
         return Case.of(call, self._batch)
 
-    def _where(self, site: Site, cell: Cell) -> str:
-        part = f"channel {cell.column}" if site.axes == "channels" else f"head {cell.head}"
-        return f"{token_words(self._batch, cell.row, cell.token, self._token_text)}, {part}"
+    def _where(self, cell: Cell) -> str:
+        return token_words(self._batch, cell.row, cell.token, self._token_text)
+
+
+def _is_in_residual(site: Site) -> bool:
+    """A transfer or a `stream` also carries values that a later block's sublayer may absorb."""
+    return not site.in_sublayer and site.holds != "stream" and site.op != "copy"
+
+
+def _state_of(call: Call) -> str:
+    """The name of a recurrent op's state, which is the site after its output, or else nothing."""
+    if call.site.axes == "state" or not OPS[call.site.op or ""].state_shape:
+        return call.site.name if call.site.axes == "state" else ""
+    sites = list(call.unit.sites.values())
+    return sites[sites.index(call.site) + 1].name
+
+
+def _joined(one: Taint, other: Taint) -> Taint:
+    return one | {i: cells | one[i] if i in one else cells for i, cells in other.items()}
 
 
 def _within(taint: Taint, cells: Tensor) -> Taint:
@@ -265,21 +374,3 @@ def _within(taint: Taint, cells: Tensor) -> Taint:
 def _extended(keys: Tensor, n_tokens: int) -> Tensor:
     """A mask of cached keys or values, with the later tokens unmarked."""
     return functional.pad(keys, (0, 0, 0, n_tokens - keys.shape[2]))
-
-
-def _feeds_softmax(site: Site) -> bool:
-    return site.holds in ("qk", "scores")
-
-
-def _feeds_cap(call: Call) -> bool:
-    return call.site.holds == "qk" and call.options["softcap"] is not None
-
-
-def _fatal_scores(call: Call, cells: Cells) -> Tensor:
-    """The non-finite scores that a softmax cannot absorb: all but -inf beside a finite score."""
-    if _feeds_cap(call):  # which makes either infinity finite
-        return cells.values.isnan()
-    assert cells.counted is not None
-    finite = cells.values.isfinite()
-    row_has_finite = (finite & cells.counted).any(-1, keepdim=True)
-    return ~finite & ~(cells.values.isneginf() & row_has_finite)

@@ -66,12 +66,20 @@ def cells_of(value: Tensor, call: Call, batch: Batch) -> Cells:
     if call.site.axes == "scores":
         distance = masks.distances(value.shape[2], value.shape[3], value.device)
         seen = masks.visible(distance, call.options["padding"], call.options["window"])
-        if call.site.holds != "qk" and not values.max() < torch.inf:
-            # Past the mask, NaN or +inf in a masked cell is no longer harmless.
+        # Past the mask, NaN or +inf in a masked cell is no longer harmless, nor -inf in a pattern.
+        is_pattern = call.site.holds == "pattern"
+        if call.site.holds != "qk" and not _is_below_inf(values, both_ways=is_pattern):
             row_is_finite = (values.isfinite() | ~seen).all(-1, keepdim=True)
-            seen = seen | (row_is_finite & ~(values < torch.inf))
+            harmless = values.isfinite() if is_pattern else values < torch.inf
+            seen = seen | (row_is_finite & ~harmless)
         counted = seen if counted is None else seen & counted
     return Cells(values if counted is None else values.masked_fill(~counted, 0), counted)
+
+
+def _is_below_inf(values: Tensor, *, both_ways: bool) -> bool:
+    """False for NaN too. With `both_ways`, the values must also be above -inf."""
+    largest = torch.stack(values.aminmax()).abs().max() if both_ways else values.max()
+    return bool(largest < torch.inf)
 
 
 def measure_natively(value: Tensor, idle: Tensor | None) -> Measurement:

@@ -77,6 +77,7 @@ class Recorder(Summariser):
             )
         self._batch, self._values = batch, ChainMap[str, Tensor]()
         self._routed = ChainMap[str, Tensor]()
+        self._choices: dict[str, Call] = {}  # with copies in RAM of their selection biases
         self._may_repeat = False
         self._held: list[Call] = []
         self._released: list[list[_Released]] = []  # by unit
@@ -102,7 +103,13 @@ class Recorder(Summariser):
             self._take(call, self._measure(call, call.output), hooked)
             return
         self._held.append(call)
-        if call.site is next(reversed(call.unit.sites.values())):
+        # A streamed expert's call holds a fetched matrix, and plans leave room for one at a time.
+        site, unit = call.site, call.unit
+        if (
+            site is unit.last_site
+            or (site.routed and unit.experts_device.streamed)
+            or call.memory != unit.device.compute
+        ):
             # After an onset more will follow, and each would cost a second run.
             if self._may_repeat and not self.tracker.onsets:
                 self._release()
@@ -160,8 +167,15 @@ class Recorder(Summariser):
         """Start to measure the sites and to copy their routing. The next wait brings both."""
         self._readback.measure_calls(calls)
         for call in calls if self._routing else ():
-            if call.site.name in self._routing:
-                self._keep_routing(call.site, call.output, self._readback.copy)
+            site, copy = call.site, self._readback.copy
+            if site.name in self._routing:
+                self._keep_routing(site, call.output, copy)
+            if site.holds == "choice":
+                _, bias, k = call.args
+                bias = None if bias is None else copy(HOST.empty(bias.shape, bias.dtype), bias)
+                self._choices[site.name] = replace(
+                    call, args=(None, bias, k), output=self._routed[site.name]
+                )
 
     def _release(self) -> None:
         held, self._held = self._held, []
@@ -192,12 +206,14 @@ class Recorder(Summariser):
                 if each.transfer is not None:
                     self._take(each.transfer, measurement, hooked=False)
                     continue
+                if each.site.holds == "choice":
+                    self.tracker.chose(self._choices[each.site.name])
                 seconds = seconds_between(*each.span)
                 self._step.times[each.site.unit].compute += seconds
                 self._record(each.site, each.backend, each.dtype, seconds, each.nbytes, measurement)
 
     def _measure(self, call: Call, value: Tensor) -> stats.Measurement:
-        if call.unit.device.compute != HOST:
+        if call.memory != HOST:
             return self._read([replace(call, output=value)])[0]
         # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
         if value.dtype in self._native and call.site.axes != "scores":
@@ -213,6 +229,8 @@ class Recorder(Summariser):
         else:
             times.compute += call.seconds
         self._judge(self.tracker.computed, call, call.output, measurement)
+        if call.site.holds == "choice":
+            self.tracker.chose(self._choices.get(call.site.name, call))
         if not hooked:
             self._finish(call, call.output, measurement)
 
@@ -280,7 +298,7 @@ def _is_ours(unit: UnitProgram) -> bool:
 
 
 def _unrepeatable(site: Site, backend: str | None, program: Program, batch: Batch) -> KernelError:
-    device = program.units[site.unit].device.label
+    device = program.units[site.unit].device_of(site).label
     error = KernelError(
         f"At step {batch.step}, {site.shown_as} was not finite on {device}, and was finite when "
         "the step ran again. The same inputs gave other results, which points to a race in a "

@@ -1,5 +1,7 @@
 """Faults planted in tiny models, each with the verdict that it must get."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -7,10 +9,13 @@ import llmlab
 from llmlab import kernels
 from llmlab.kernels import eager
 from llmlab.kernels.ops import KERNEL_OPS
+from llmlab.models.model import engine_of
+from llmlab.models.program.program import ops_of_unit
 from llmlab.models.tiny_configs import CONFIGS
 from tests.support import (
     DOWN,
     DTYPES,
+    MIXED_LAYOUTS,
     edit_weight,
     layouts_with,
     load_config,
@@ -223,19 +228,35 @@ def test_a_hook_that_only_spreads_a_nan_is_not_blamed(model):
         assert [onset.cause for onset in llmlab.trace(model, "hello").onsets] == ["weights"]
 
 
+@cache
+def spec_of(layout):
+    return engine_of(tiny(layout, placement="disk", kernels="eager")).spec
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op != "copy"])
+@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op not in ("copy", "top_k")])
 def test_a_kernel_that_makes_a_nan_is_blamed(op, dtype):
+    """A NaN from `top_k` is no expert's number, and is refused at once."""
+
     @kernels.register(op, "buggy")
     def buggy(*args, **options):
         out = kernels.get(op)(*args, **options)
-        out[..., -1, 1] = NAN
+        out[..., -1, -1] = NAN
         return out
 
-    model = tiny("llama" if op == "rms_norm" else "gptj", dtype=dtype, kernels="eager")
-    model.use_kernels("buggy", blocks=2)
+    for layout in ("gptj", *MIXED_LAYOUTS):
+        spec = spec_of(layout)
+        if blocks := [b for b in range(spec.n_blocks) if op in ops_of_unit(spec, b)]:
+            break
+    model = tiny(layout, dtype=dtype, kernels="eager")
+    model.use_kernels("buggy", blocks=blocks[-1])
     onset = verdict(model, ["hello", "abc"])
-    assert (onset.block, onset.op, onset.backend, onset.cause) == (2, op, "buggy", "kernel")
+    assert (onset.block, onset.op, onset.backend, onset.cause) == (
+        blocks[-1],
+        op,
+        "buggy",
+        "kernel",
+    )
     assert (onset.row, onset.token) == (0, 4)
 
 

@@ -1,0 +1,132 @@
+"""Finds the weight behind a non-finite output, and names it as the checkpoint does."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmlab.errors import CheckpointError
+from llmlab.inspect.judging.opcall import op_call
+from llmlab.inspect.judging.probing import writes_to_weights
+from llmlab.inspect.onsets.finding import Finding
+from llmlab.inspect.onsets.onset import Cell
+from llmlab.inspect.wording import exceeds, spell
+from llmlab.models.program.events import Call
+from llmlab.models.weights.store import WeightStore
+from llmlab.placement.memory import HOST
+
+_ROWS_AT_ONCE = 4096
+
+
+class BadWeight(NamedTuple):
+    """A weight argument with non-finite values. The masks broadcast to the site's cells."""
+
+    argument: str
+    weight: Tensor
+    rows: tuple[Tensor, ...]  # for each cell, the leading indices of the values that feed it
+    reached: Tensor  # the cells that its bad values feed
+
+    def index_at(self, cell: Cell) -> tuple[int, ...]:
+        """Of its first bad value among those that feed the cell."""
+        at = tuple(min(i, n - 1) for i, n in zip(cell, self.reached.shape, strict=True))
+        row = tuple(int(index[at]) for index in self.rows)
+        return (*row, *(~self.weight[row].isfinite()).nonzero()[0].tolist())
+
+
+def bad_weights(call: Call, bad: Tensor) -> Iterator[BadWeight]:
+    """It reads only the rows that feed the cells in `bad`, so no expert that nobody chose."""
+    node = call.unit.outline.nodes.get(call.site.local)
+    if node is None or not node.weights:
+        return
+    given = dict(zip(node.op.arguments, call.args, strict=True)) | dict(call.options)
+    for argument in node.weights:
+        weight = given[argument]
+        if weight is None or not _feeds(call, argument):
+            continue
+        rows = torch.broadcast_tensors(*(x.to(bad.device) for x in _rows(call, argument, weight)))
+        same_row = [axis for axis, n in enumerate(rows[0].shape) if n == 1]
+        asked = bad.any(same_row, keepdim=True)
+        for marked in _bad_rows(weight, [index[asked] for index in rows], argument):
+            reached = torch.zeros_like(asked).masked_scatter(asked, marked.to(bad.device))
+            yield BadWeight(argument, weight, rows, reached)
+
+
+def _feeds(call: Call, argument: str) -> bool:
+    if argument == "sinks":  # they join the softmax
+        return call.site.holds == "pattern" or (
+            call.site.holds == "z" and "pattern" not in call.reported
+        )
+    return call.site.axes != "state"
+
+
+def _rows(call: Call, argument: str, weight: Tensor) -> tuple[Tensor, ...]:
+    """Indices that broadcast to the site's cells, `[batch, heads, tokens, width]`."""
+    site = call.site
+    head = torch.arange(site.heads, device="cpu").view(1, -1, 1, 1)
+    column = torch.arange(site.width, device="cpu").view(1, 1, 1, -1)
+    if site.op == "expert_linear":
+        return call.args[1].long().mT[..., None], column
+    if site.op == "router":
+        return (call.args[1].long()[:, None],)
+    if site.op == "head_linear":
+        return head, column
+    if argument in ("sinks", "skip"):
+        return (head,)
+    # A norm of each head has one weight for all of them, and a gain may be a single number.
+    return ((head * site.width + column) % len(weight),)
+
+
+def _bad_rows(weight: Tensor, rows: list[Tensor], argument: str) -> list[Tensor]:
+    """Whether each of these rows has a bad value: one mask for each kind that acts differently."""
+    distinct, places = torch.stack(rows).to(weight.device).unique(dim=1, return_inverse=True)
+    if weight.ndim > len(rows):
+        parts = distinct.split(_ROWS_AT_ONCE, 1)
+        return [torch.cat([~weight[tuple(part)].isfinite().all(1) for part in parts])[places]]
+    values = weight[tuple(distinct)][places]
+    others = ~values.isfinite() & ~values.isneginf()
+    if argument == "sinks":  # one of -inf takes no share
+        return [others]
+    # A ReLU absorbs a bias of -inf, and not the others.
+    return [values.isneginf(), others] if argument == "bias" else [~values.isfinite()]
+
+
+def blame_weight(
+    call: Call, argument: str, index: tuple[int, ...], value: float, store: WeightStore
+) -> Finding:
+    site = call.site
+    node = call.unit.outline.nodes[site.local]
+    param = store.params[site.unit][node.weights[argument]]
+    (tensor, index), dtype = param.locate(index), param.dtype_in(call.unit.dtype)
+    words = f"the weight {tensor}{list(index)} is {spell(value)}"
+    if tensor in store.overlay:
+        words += " (set through model.weights)"
+    try:
+        stored = float(store.read(tensor)[index])
+    except CheckpointError:  # the file has changed, so it can no longer say
+        return Finding("weights", words)
+    if torch.tensor(stored, dtype=torch.float64, device="cpu").to(dtype).isfinite():
+        words += f" in memory but {spell(stored)} as stored, so a kernel has written over it"
+        if argument in node.op.arguments and _writes_to_weights(call, store):
+            return Finding("kernel", f"{words}, as this one does. Load the model again")
+        return Finding("weights", f"{words}. Load the model again")
+    if math.isfinite(stored):
+        return Finding("weights", f"{words}, because {exceeds(stored, dtype)}", stored)
+    return Finding("weights", words)
+
+
+def _writes_to_weights(call: Call, store: WeightStore) -> bool:
+    """Whether a user's kernel changes its weights when it is given them afresh."""
+    site, unit = call.site, call.unit
+    if unit.kernel_at(site).ours:
+        return False
+    node, made = unit.outline.nodes[site.local], op_call(call)
+    args = [
+        store.load(store.params[site.unit][node.weights[name]], HOST, unit.dtype)
+        if name in node.weights and arg is not None
+        else arg
+        for name, arg in zip(node.op.arguments, made.args, strict=True)
+    ]
+    return writes_to_weights(unit, replace(made, args=tuple(args)))

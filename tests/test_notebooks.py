@@ -15,6 +15,16 @@ model.place({"6-": "disk"})
 assert model.placement[7] == "disk" and lab.trace.onsets == []
 assert "banana" in lab.trace.text
 """
+CHECK_THE_EXPERTS = """
+onset = broken.onset
+assert (onset.site, onset.token, onset.head, onset.cause) == ("blocks.0.attn.qk", 0, 6, "overflow")
+assert run.onsets == [] and "Paris" in run.text
+assert len(run.routing) == 24 * 8 * (run.routing.token.max() + 1)
+assert load.iloc[0] > 3 * 8 / 32  # an even share is 8 tokens in 32
+assert ids == run.token_ids and len(ids) > 4
+assert {model.placement[f"{block}.experts"] for block in range(24)} == {"disk"}
+assert set(model.placement.values()) == {"cpu"}
+"""
 # A last cell to add, the words that the outputs must contain, and the number of pictures.
 EXPECTED = {
     "01-find-the-nan.ipynb": (
@@ -68,6 +78,11 @@ EXPECTED = {
         'assert result.first.explanation.kind == "rope_base" and healthy.passed',
         ["blk.0.attn_q.weight", "KV cache in Q4_0", "a rotary base of 10,000"],
         1,
+    ),
+    "08-experts.ipynb": (
+        CHECK_THE_EXPERTS,
+        ["+inf at blocks.0.attn.qk", "head 6", "108,3", "Paris", "experts"],
+        3,
     ),
 }
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))

@@ -4,15 +4,18 @@ import math
 import weakref
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import traitlets
 from IPython.display import display
 
 from llmlab.errors import LlmlabError, whole_number
-from llmlab.inspect.comparing.beside import Beside, column_name
+from llmlab.inspect.comparing.beside import Beside, column_of, experts_of_rows
 from llmlab.inspect.comparing.comparison import Comparison, comparison_record
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord
 from llmlab.inspect.comparing.error_map import ErrorMap, Mark, Reading, spot_words
 from llmlab.inspect.pictures.grid import Spot
+from llmlab.models.architecture.sites import Site
 from llmlab.widgets.live.hub import Hub, error_words
 from llmlab.widgets.live.notebook import Still, unattended
 from llmlab.widgets.view import STYLE, View, clip, module, read_static
@@ -136,24 +139,33 @@ class ComparisonMap(View):
                 "text": clip(errors.texts(self._row)[token], 40),
                 "site": site,
                 "head": head,
-                "readings": [
-                    {
-                        k: _number(v) if isinstance(v, float) else v
-                        for k, v in each._asdict().items()
-                    }
-                    for each in readings
-                ],
+                "readings": [self._reading_state(each) for each in readings],
             },
         )
         if readings:  # it may run the model, so it waits while a cell runs
             self._hub.worker.submit("values", self._fetch_values, heavy=True)
 
+    def _reading_state(self, reading: Reading) -> dict[str, Any]:
+        """It has `words` in place of its mark where that would mislead."""
+        site, words = self._hub.result.site(reading.site), ""
+        if site.holds == "choice" and reading.mark == Mark.FINE:
+            words = "flipped" if reading.total > 0 else "same experts"
+        elif site.axes == "state" and reading.mark == Mark.NOT_JUDGED:
+            words = "once a pass"
+        fields = reading._asdict().items()
+        return {k: _number(v) if isinstance(v, float) else v for k, v in fields} | {"words": words}
+
     def _fetch_values(self) -> None:
         if (cell := self._cell) is None or cell["site"] is None:
             return
         try:
-            beside = Beside.of(self._hub.result, cell["site"], self._row, cell["token"])
-            self._values = _values_state(beside, cell["head"], column_name(cell["site"]))
+            result, place = self._hub.result, (cell["site"], self._row, cell["token"])
+            site, beside = result.site(cell["site"]), Beside.of(result, *place)
+            if site.holds == "choice":
+                self._values = {"chosen": [_expert_numbers(values) for values in beside]}
+            else:
+                self._values = _values_state(beside, cell["head"], column_of(site))
+                self._values |= _rows_state(site, experts_of_rows(result, *place))
         except Exception as error:  # a user's kernel may raise anything
             self._values = {"error": clip(error_words(error))}
         self._hub.refresh()
@@ -183,6 +195,18 @@ def _values_state(beside: Beside, head: int | None, column: str) -> dict[str, An
         "right": beside.right.ravel()[shown].astype("<f8").tobytes(),
         "largest": [[at + (head or 0), *rest] for at, *rest in beside.largest(_MOST_LINES)],
     }
+
+
+def _rows_state(site: Site, experts: list[int] | None) -> dict[str, Any]:
+    """What a row of the values is, and each row's number unless that is its index."""
+    if not site.routed:
+        return {"row": "head", "numbers": None}
+    return {"row": "place" if experts is None else "expert", "numbers": experts}
+
+
+def _expert_numbers(values: npt.NDArray[np.float64]) -> list[str]:
+    """A choice is a set, so the order in which a kernel gave it is not shown."""
+    return [f"{value:g}" for value in np.sort(values, axis=None)]
 
 
 def _number(value: float) -> float | str:

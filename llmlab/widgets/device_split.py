@@ -13,7 +13,9 @@ from llmlab.inspect.wording import file_stem
 from llmlab.models.model import Model
 from llmlab.placement.llama_cpp import llama_cpp_command
 from llmlab.placement.memory import HOST, memory_label, memory_name
+from llmlab.placement.placement import Placement, experts_of
 from llmlab.placement.plan import Plan, details_of
+from llmlab.placement.units import Unit
 from llmlab.widgets.live.bench import Bench, bench_of
 from llmlab.widgets.live.hub import Hub
 from llmlab.widgets.live.plan_sizing import PlanSizing
@@ -22,7 +24,7 @@ from llmlab.widgets.view import View, clip, module
 
 
 class DeviceSplit(View):
-    """Drag blocks between devices, with a memory bar for each.
+    """Drag blocks and their experts between devices, with a memory bar for each.
 
         llmlab.widgets.DeviceSplit(model)
         split = llmlab.widgets.DeviceSplit(llmlab.plan(source, memory={"cuda:0": "24GiB"}))
@@ -81,6 +83,7 @@ class DeviceSplit(View):
             "is_plan": self._own is not None,
             "units": list(map(str, plan.placement)),
             "placement": [names.index(name) for name in plan.placement.values()],
+            "experts": _experts_state(plan.placement, names),
             "devices": [
                 {
                     "name": device.name,
@@ -104,6 +107,7 @@ class DeviceSplit(View):
                 for m in memories
             ],
             "host": memories.index(HOST),
+            "disk": memories.index(None),
             "needs": {part: [need[part] for need in needs] for part in needs[0]},
             "fields": {"context": str(plan.context), "batch": str(plan.batch), "dtype": plan.dtype},
             "attention": "fused" if sizing.workload.fused else "eager",
@@ -122,8 +126,8 @@ class DeviceSplit(View):
     def _changed(self, words: str) -> None:
         self._outcome, self._revision = (self._moment(), words), self._revision + 1
 
-    def _on_move(self, devices: Sequence[str]) -> None:
-        self._changed(self._sizing.move(devices))
+    def _on_move(self, devices: Sequence[str], experts: Sequence[str | None] | None = None) -> None:
+        self._changed(self._sizing.move(devices, experts))
 
     def _on_auto(self) -> None:
         self._changed(self._sizing.auto())
@@ -157,3 +161,10 @@ class DeviceSplit(View):
         plan = self._sizing.plan
         picture = markup.image(plan.plot(), "Memory on each device")
         return plan.placement._repr_html_() + picture
+
+
+def _experts_state(placement: Placement, names: list[str]) -> list[int | None] | None:
+    """For each unit: its experts' own device, -1 if they follow it, or `None` if it has none."""
+    own = experts_of(placement).items()
+    indices: dict[Unit, int] = {b: names.index(device.name) if device else -1 for b, device in own}
+    return [indices.get(unit) for unit in placement] if indices else None

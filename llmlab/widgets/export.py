@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from llmlab.errors import LlmlabError
 from llmlab.figures import render
 from llmlab.inspect.tracing import report, reproduce
-from llmlab.inspect.tracing.plots import picture
 from llmlab.inspect.tracing.saved_traces import write_trace
 from llmlab.inspect.tracing.tracing import origin_of
 from llmlab.inspect.wording import file_stem
 from llmlab.inspect.zooming import plots as zoom_plots
 from llmlab.inspect.zooming.zoom_record import PATTERN
+from llmlab.placement.placement import experts_of
 from llmlab.placement.units import describe_unit
-from llmlab.widgets.findings import error_map, findings_of, shown_metric
+from llmlab.widgets.findings import ROUTING, error_map, findings_of, picture_of, shown_metric
 from llmlab.widgets.view import ModelView, module
 
 _DPI = 200
@@ -51,6 +51,8 @@ class Export(ModelView):
 
         maps = _MAPS | ({} if error_map(bench).refusal else {"error": "error"})
         pictures = {kind: (f"Activations by {words}", of_run(kind)) for kind, words in maps.items()}
+        if experts_of(bench.model.placement):
+            pictures[ROUTING] = "Load by block and expert", of_run(ROUTING)
         pictures["kernels"] = "Kernels and precision", of_run("kernels")
         pictures["memory"] = "Memory held in the run", of_run("memory")
         pictures["split"] = "Device split and budgets", lambda: bench.sizing.plan.plot()
@@ -76,7 +78,7 @@ class Export(ModelView):
             raise LlmlabError(
                 "The check has no errors to draw yet. Try again once the map has some."
             )
-        return picture(trace, kind, findings=findings_of(self._hub, trace))
+        return picture_of(self._hub, trace, kind)
 
     def _on_picture(self, name: str, file_type: str) -> None:
         if name not in (pictures := self._pictures()):

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from matplotlib.figure import Figure
+
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing.findings import Findings
+from llmlab.inspect.tracing.plots import picture
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.wording import spell_kl
 from llmlab.widgets.judgement import faults_of, judgement, outcome
 from llmlab.widgets.live.bench import Bench
+
+ROUTING = "experts"  # the map's one view that is no measure of the activations
 
 
 class ErrorMap(NamedTuple):
@@ -63,6 +68,14 @@ def findings_of(bench: Bench, trace: TraceRecord) -> Findings:
         repair=bench.repairer.proposal,
         of_baseline=_of_baseline(bench),
     )
+
+
+def picture_of(bench: Bench, trace: TraceRecord, kind: str) -> Figure:
+    """`trace` is the current one. The experts' picture marks the token that the map does."""
+    findings, n_tokens = findings_of(bench, trace), sum(step.ids.shape[1] for step in trace.steps)
+    if kind == ROUTING and bench.token is not None and bench.token < n_tokens:
+        return picture(trace, kind, findings=findings, token=bench.token)
+    return picture(trace, kind, findings=findings)
 
 
 def _of_baseline(bench: Bench) -> Findings | None:

@@ -129,14 +129,19 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
             f"{kl} over {tokens}, although no op is at fault for its inputs. Repair looks for a "
             "precision that is closer."
         )
-        return Judgement("doubt", "Far from float32", sentence)
+        return Judgement("doubt", "Far from float32", sentence, _notes_of(check))
     edited = "Weights set through model.weights are the reference's too, so they are not checked."
     return Judgement(
         "good",
         "Checked so far" if trace.planned else "Checked",
         f"Every op is finite and within rounding on this run's {tokens}. {kl}.",
-        [edited] * bool(trace.origin.checkpoint.get("edited")),
+        [edited] * bool(trace.origin.checkpoint.get("edited")) + _notes_of(check),
     )
+
+
+def _notes_of(check: Check) -> list[str]:
+    """On choices of experts that rounding flipped, and on experts that no token tested."""
+    return [f"{note.removesuffix('.')}." for note in check.notes]
 
 
 def _more(faults: Sequence[Fault]) -> list[str]:

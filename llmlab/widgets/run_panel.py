@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from llmlab.inspect.records.record import changed_at
+from llmlab.models.architecture.spec import Spec
 from llmlab.models.model import engine_of
 from llmlab.widgets.live.request import LABELS
 from llmlab.widgets.view import ModelView, clip, module
@@ -27,7 +28,7 @@ class RunPanel(ModelView):
         spec, request, trace = engine_of(model).spec, runner.request, runner.trace
         done = 0 if runner.stale or trace is None else len(runner.text_ends)
         return {
-            "about": f"{spec.family}, {spec.n_blocks} blocks",
+            "about": _about(spec),
             "takes_ids": model.tokenizer is None,
             "fields": {"prompt": clip(request.text, _MOST_CHARACTERS), **request.fields()},
             "too_long": len(request.text) > _MOST_CHARACTERS,
@@ -64,7 +65,7 @@ class RunPanel(ModelView):
             text, ends = "".join(ids), list(accumulate(map(len, ids)))
         changed = changed_at(steps)[-_MOST_MARKS:]
         cuts = pairwise([0, *(ends[step - 1] for step in changed), len(text)])
-        words = ["", *(step_change_words(steps, i) for i in changed)]
+        words = ["", *(step_change_words(self._hub, steps, i) for i in changed)]
         return [
             {"text": clip(text[a:b], _MOST_CHARACTERS // len(words)), "change": clip(change, 200)}
             for (a, b), change in zip(cuts, words, strict=True)
@@ -91,6 +92,12 @@ class RunPanel(ModelView):
     def _still(self) -> str:
         trace = self._hub.runner.trace
         return "" if trace is None else trace.text_html()
+
+
+def _about(spec: Spec) -> str:
+    routers = (block.experts.router for block in spec.blocks if block.experts)
+    experts = dict.fromkeys(f"{router.k} of {router.n_experts} experts" for router in routers)
+    return ", ".join([spec.family, f"{spec.n_blocks} blocks", *experts])
 
 
 def _prompt_text(prompt: Any) -> str:

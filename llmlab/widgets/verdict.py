@@ -24,7 +24,9 @@ class Verdict(ModelView):
 
     def _state(self) -> dict[str, Any]:
         bench, runner, repairer = self._hub, self._hub.runner, self._hub.repairer
-        undo = change_words(bench.model.settings, bench.history[-1]) if bench.history else None
+        undo = (
+            change_words(bench, bench.model.settings, bench.history[-1]) if bench.history else None
+        )
         said = judgement(bench)
         return {
             "mood": said.mood,
@@ -50,7 +52,7 @@ class Verdict(ModelView):
         pair = bench.baseline, trace
         texts = [str(t.text) if bench.model.tokenizer else str(t.token_ids) for t in pair]
         same = len(list(takewhile(lambda ab: ab[0] == ab[1], zip(*texts, strict=False))))
-        changes = change_words(*(each.steps[-1].settings for each in pair))
+        changes = change_words(bench, *(each.steps[-1].settings for each in pair))
         return {
             "kl": difference.words(),
             "changes": clip(changes, 300),

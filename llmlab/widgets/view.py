@@ -18,7 +18,7 @@ from llmlab.widgets.live.hub import Hub, Member, error_words
 from llmlab.widgets.words import with_labels
 
 _CHUNK = 2**19  # bytes of a file in one message
-_SHEETS = ("common", "run", "verdict", "map", "split", "kernels", "export")
+_SHEETS = ("common", "run", "verdict", "map", "routing", "split", "kernels", "export")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+)\.js";\n', re.MULTILINE)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from llmlab.inspect.records.record import StepRecord
 from llmlab.models.program.settings import Settings
-from llmlab.placement.placement import simulated_of
+from llmlab.placement.devices import Device
+from llmlab.placement.parts import experts_runs
+from llmlab.placement.placement import experts_of, simulated_of
 from llmlab.placement.units import selector_for
 from llmlab.sizes import format_size
 from llmlab.widgets.live.bench import Bench
@@ -23,10 +25,14 @@ def with_labels(message: str, labels: Mapping[str, str]) -> str:
     return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|(?P<name>\w+)(?P<equals>=)?""", label, message)
 
 
-def change_words(before: Settings, after: Settings) -> str:
-    """`6-11 → disk; attention in 5-11 → sdpa`."""
+def change_words(bench: Bench, before: Settings, after: Settings) -> str:
+    """`6-11 → disk; attention in 5-11 → sdpa`. Ops that the model does not have are left out."""
     rows = [("", before.placement, after.placement), ("", before.dtypes, after.dtypes)]
-    rows += [(op, before.kernels[op], choices) for op, choices in after.kernels.items()]
+    rows += [
+        (op, before.kernels[op], choices)
+        for op, choices in after.kernels.items()
+        if op in bench.ops
+    ]
     ops: dict[tuple[str, str], list[str]] = {}
     for op, old, new in rows:
         for value in dict.fromkeys(new.values()):
@@ -37,6 +43,10 @@ def change_words(before: Settings, after: Settings) -> str:
         f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
         for (where, value), names in ops.items()
     ]
+    was, now = experts_of(before.placement), experts_of(after.placement)
+    names = {b: d.name if d else "their blocks" for b, d in now.items()}
+    moved = {b: names[b] if _name(d) != _name(was.get(b)) else None for b, d in now.items()}
+    chosen += [f"{_experts_words(selector)} → {name}" for selector, name in experts_runs(moved)]
     sizes = {device.name: device.memory for device in simulated_of(before.placement)}
     resized = [
         f"{device.name} → {format_size(device.memory)}"
@@ -46,8 +56,17 @@ def change_words(before: Settings, after: Settings) -> str:
     return "; ".join(chosen + resized)
 
 
-def step_change_words(steps: Sequence[StepRecord], index: int) -> str:
-    return change_words(steps[index - 1].settings, steps[index].settings)
+def _name(device: Device | None) -> str | None:
+    return None if device is None else device.name
+
+
+def _experts_words(selector: str) -> str:
+    blocks = selector.partition(".")[0]
+    return "all experts" if blocks == "*" else f"experts of {blocks}"
+
+
+def step_change_words(bench: Bench, steps: Sequence[StepRecord], index: int) -> str:
+    return change_words(bench, steps[index - 1].settings, steps[index].settings)
 
 
 def run_error(bench: Bench) -> str:

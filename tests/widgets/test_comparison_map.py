@@ -11,7 +11,7 @@ import llmlab
 from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.widgets.comparison_map import ComparisonMap
 from tests.inspect.comparisons import recorded, spoil
-from tests.support import random_ids
+from tests.support import plant, random_ids, tiny
 from tests.widgets.page import act, settle, wire_size
 
 
@@ -39,6 +39,26 @@ def test_a_long_run_keeps_its_one_bad_value(model, show):
     assert wire_size(state) + wire_size(view._map) < 1e5
     assert act(view, "open", depth=1, token=0)["cell"]["readings"] == []
     assert "The token must be" in act(view, "open", depth=5, token=301)["notice"]
+
+
+def test_a_cell_names_experts_and_does_not_chart_their_numbers(show):
+    model = tiny("qwen3_5_moe", kernels="eager")
+    routing = llmlab.trace(model, "hello").routing.query("block == 1 and token == 2")
+    experts = routing.expert.tolist()
+    other = min(set(range(8)) - set(experts))
+    with model.hook("blocks.1.moe.chosen", plant((0, 2, 0), other)):
+        view = show(llmlab.compare(model, "hello"))
+    state = act(view, "open", depth=2, token=2)
+    assert state["cell"]["site"] == "blocks.1.moe.chosen"
+    chosen = [sorted(map(int, side)) for side in state["values"]["chosen"]]
+    assert chosen == [sorted([other, *experts[1:]]), sorted(experts)]
+    values = act(view, "open", depth=2, token=2, site="blocks.1.moe.out")["values"]
+    assert (values["row"], values["numbers"]) == ("expert", [other, *experts[1:]])
+    words = {r["site"]: r["words"] for r in act(view, "open", depth=1, token=2)["cell"]["readings"]}
+    assert words["blocks.0.moe.chosen"] == "same experts"
+    assert words["blocks.0.delta.state"] == "once a pass"
+    state = act(view, "open", depth=1, token=4, site="blocks.0.delta.state")
+    assert state["values"]["heads"] == 4
 
 
 def test_a_view_that_no_page_shows_lets_its_comparison_go(model, show):

@@ -15,7 +15,7 @@ from llmlab.inspect.tracing.tracing import check_model
 from llmlab.kernels import registry
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.hooks import Hook
-from llmlab.models.program.program import Program
+from llmlab.models.program.program import Program, ops_of_unit
 from llmlab.models.program.settings import Settings
 from llmlab.widgets.live.checker import Checker
 from llmlab.widgets.live.hub import Hub, Member
@@ -72,8 +72,11 @@ class Bench(Hub):
         self.repairer = Repairer(model, self, self.runner)
         self.opened = Opened(model, self, self.runner)
         self.sizing = LiveSizing(model, self.runner)
+        spec = engine_of(model).spec
+        self.ops = {op for unit in model.placement for op in ops_of_unit(spec, unit)}  # it can run
         self.baseline: TraceRecord | None = None
         self.metric = "overview"  # that a map was last set to
+        self.token: int | None = None  # whose experts the map marks
         self.history: deque[Settings] = deque(maxlen=_MOST_UNDOS)
         self.version = 0  # goes up whenever the model or the request changes
         self._difference: tuple[Difference, object] | None = None

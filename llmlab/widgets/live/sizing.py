@@ -11,7 +11,14 @@ from llmlab.models.planning.plan import usual_context
 from llmlab.models.planning.workload import Workload
 from llmlab.placement.devices import CPU, DISK, Device, parse_device
 from llmlab.placement.memory import HOST, Memory
-from llmlab.placement.placement import Placement, devices_of, replace_memory, simulated_of
+from llmlab.placement.placement import (
+    Placement,
+    devices_of,
+    expert_devices,
+    experts_of,
+    replace_memory,
+    simulated_of,
+)
 from llmlab.placement.plan import Plan, details_of, machine_budgets
 from llmlab.placement.planner import Budgets, Usage
 from llmlab.placement.simulated import SimulatedDevice
@@ -72,9 +79,16 @@ class Sizing(ABC):
             self._overflow = key, workload.overflow(plan.placement, budgets)
         return self._overflow[1]
 
-    def move(self, names: Sequence[str]) -> str:
+    def move(self, names: Sequence[str], experts: Sequence[str | None] | None = None) -> str:
+        """Both have a device for each unit. Experts that get `None` follow their block."""
         simulated = [m for m in self.accelerators() if isinstance(m, SimulatedDevice)]
-        placement = Placement(parse_device(name, simulated) for name in names)
+        parts = experts_of(self.plan.placement)
+        if experts is not None:
+            given = {block: experts[block + 1] for block in parts}
+            parts = {
+                b: parse_device(name, simulated) if name else None for b, name in given.items()
+            }
+        placement = Placement((parse_device(name, simulated) for name in names), experts=parts)
         self._check_room(placement, "Not moved")
         return self._apply(placement)
 
@@ -95,10 +109,12 @@ class Sizing(ABC):
         devices = devices_of(plan.placement)
         blocks = {unit: device for unit, device in devices.items() if isinstance(unit, int)}
         left = next((unit for unit, device in blocks.items() if device.compute == HOST), None)
-        idle = [m for m in self.accelerators() if all(d.compute != m for d in blocks.values())]
+        busy = [*blocks.values(), *expert_devices(plan.placement).values()]
+        idle = [m for m in self.accelerators() if all(device.compute != m for device in busy)]
         if left is None or not idle:
             return ""
-        tried = Placement({**devices, left: Device(idle[0], idle[0])}.values())
+        experts = expert_devices(plan.placement)  # they stay, as the planner would leave them
+        tried = Placement({**devices, left: Device(idle[0], idle[0])}.values(), experts=experts)
         words = self.workload.overflow(tried, {idle[0]: details_of(plan).budgets[idle[0]]})
         return words and f"No block fits on {idle[0].name}: {words}"
 
@@ -205,8 +221,8 @@ class LiveSizing(Sizing):
         program = engine.last_program
         key = program, self.context, accelerators
         if self._known is None or self._known[0] != key:
-            blocks = [unit for name, unit in program.units.items() if isinstance(name, int)]
-            fused = all(unit.bindings["attention"].kernel.fused for unit in blocks)
+            attending = [unit for unit in program.units.values() if unit.attended]
+            fused = all(unit.bindings["attention"].kernel.fused for unit in attending)
             params, settings = engine.store.params, program.settings
             with engine.locked():
                 free = machine_budgets(engine.held())

@@ -1,4 +1,4 @@
-"""Reads what is typed into the device split's fields. An error starts with the field's label."""
+"""Reads what is typed into the views' fields. An error starts with the field's label."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,14 @@ from llmlab.sizes import parse_size
 _SURELY_BYTES = 2**19  # a smaller bare number could be a device's size in MiB or GiB
 
 
-def read_count(label: str, text: str, most: int | None) -> int:
+def read_number(text: str) -> int | str:
+    """A whole number, or else the text as an error should quote it."""
     digits = text.strip().replace(",", "").replace("_", "")
-    number = int(digits) if digits.isdecimal() and len(digits) < 20 else text[:40]
-    return whole_number(label, number, 1, most or 2**31)
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else text[:40]
+
+
+def read_count(label: str, text: str, most: int | None) -> int:
+    return whole_number(label, read_number(text), 1, most or 2**31)
 
 
 def read_size(label: str, text: str) -> int:

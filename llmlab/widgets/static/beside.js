@@ -15,7 +15,7 @@ import {
 import { number, ticks, typed } from "./cells.js";
 
 export const [FINE, WRONG, NOT_FINITE, NOT_JUDGED, NOT_RECORDED] = range(5); // as `error_map.Mark`
-const [RUN_COLOUR, RIGHT_COLOUR, SITES_WIDTH] = ["#d55e00", "#2a93d5", 330];
+const [RUN_COLOUR, RIGHT_COLOUR, SITES_WIDTH] = ["#d55e00", "#2a93d5", 350];
 
 export function cellPanel(page, map) {
   const { cell, values } = page.state;
@@ -33,7 +33,9 @@ export function cellPanel(page, map) {
     ? h("p.ll-faint", { role: "status" }, "Computing the values…")
     : values.error
       ? notice(values.error)
-      : valuesPanel(cell, values, map.judged, width, open);
+      : values.chosen
+        ? chosenPanel(cell, values, map.judged)
+        : valuesPanel(cell, values, map.judged, width, open);
   return h(
     "div.ll-block",
     {},
@@ -63,6 +65,8 @@ export function cellPanel(page, map) {
   );
 }
 
+const localName = (site) => site.replace(/^blocks\.\d+\./, "");
+
 function siteList({ readings, site }, { judged, labels }, choose) {
   const percent = (x) => (Number.isFinite(Number(x)) ? `${number(100 * x)}%` : "");
   const columns = (name, error, limit, last) => [
@@ -71,7 +75,7 @@ function siteList({ readings, site }, { judged, labels }, choose) {
     h("span.ll-number", {}, limit),
     last,
   ];
-  const line = ({ site: name, op, own, limit, total, value, mark }) => {
+  const line = ({ site: name, op, own, limit, total, value, mark, words }) => {
     const gauge = h(
       "span.ll-gauge",
       {},
@@ -87,28 +91,50 @@ function siteList({ readings, site }, { judged, labels }, choose) {
         onclick: () => choose(name),
       },
       columns(
-        name.replace(/^blocks\.\d+\./, ""),
+        localName(name),
         percent(judged ? own : total),
         limit < 1e-20 ? "exact" : percent(limit),
-        mark === FINE
-          ? gauge
-          : h("span", { class: mark === NOT_JUDGED ? "ll-faint" : "ll-alarm" }, labels[mark]),
+        words
+          ? h("span.ll-faint", {}, words)
+          : mark === FINE
+            ? gauge
+            : h("span", { class: mark === NOT_JUDGED ? "ll-faint" : "ll-alarm" }, labels[mark]),
       ),
     );
   };
   const titles = judged ? ["own error", "limit"] : ["total error", ""];
+  const longest = Math.max(...readings.map((each) => localName(each.site).length));
   return h(
     "div",
-    {},
+    { style: `--ll-names: ${Math.max(112, 7.4 * longest)}px` },
     h("div.ll-site.ll-titles", {}, columns("site", ...titles)),
     readings.map(line),
   );
 }
 
+// The token's experts beside the right ones. Those that only one side has stand out.
+function chosenPanel({ site }, { chosen }, judged) {
+  const line = (name, side) =>
+    h(
+      "tr",
+      {},
+      h("th", { scope: "row" }, name),
+      chosen[side].map((expert) =>
+        h("td", { class: !chosen[1 - side].includes(expert) && "ll-alarm" }, expert),
+      ),
+    );
+  const right = judged ? "right, for this run's inputs" : "reference";
+  return [
+    h("p.ll-small", {}, h("b.ll-site-name", {}, site), " the numbers of this token's experts"),
+    h("table.ll-largest.ll-chosen", {}, ["this run", right].map(line)),
+  ];
+}
+
 function valuesPanel({ site, head }, values, judged, width, open) {
-  const { heads, column, largest } = values;
+  const { heads, column, largest, row, numbers } = values;
+  const numberOf = (n) => numbers?.[n] ?? n;
   const right = judged ? "right" : "reference";
-  const options = [["", "all heads"], ...range(heads).map((n) => [String(n), `head ${n}`])];
+  const options = [["", `all ${row}s`], ...range(heads).map((n) => [String(n), `${row} ${numberOf(n)}`])];
   const pick = (n) => open({ head: n === "" ? null : Number(n) });
   const line = (tag, cells) =>
     h(
@@ -125,7 +151,7 @@ function valuesPanel({ site, head }, values, judged, width, open) {
       h("span", {}, swatch(RUN_COLOUR), "this run"),
       h("span", {}, swatch(RIGHT_COLOUR), judged ? "right, for this run's inputs" : right),
       spacer(),
-      heads > 1 && choice("Head", String(head ?? ""), options, pick),
+      heads > 1 && choice(row[0].toUpperCase() + row.slice(1), String(head ?? ""), options, pick),
     ),
     chart(values, head === null && heads > 1, width),
     h(
@@ -137,8 +163,8 @@ function valuesPanel({ site, head }, values, judged, width, open) {
     h(
       "table.ll-largest",
       {},
-      line("th", ["head", column, "this run", right, "difference"]),
-      largest.map((cells) => line("td", cells)),
+      line("th", [row, column, "this run", right, "difference"]),
+      largest.map(([n, ...cells]) => line("td", [numberOf(n), ...cells])),
     ),
   ];
 }
@@ -204,9 +230,13 @@ function chart(values, byHead, width) {
     range(got.length)
       .filter((i) => !Number.isFinite(got[i]))
       .map((i) => h("text.ll-alarm", { x: x(at[i]), y: 10, "text-anchor": "middle" }, "✕")),
-    h("text", { x: left - 6, y: 222, "text-anchor": "end" }, byHead ? "head" : values.column),
+    h("text", { x: left - 6, y: 222, "text-anchor": "end" }, byHead ? values.row : values.column),
     ticks(count, (width - left) / 50).map((n) =>
-      h("text", { x: x((n + 0.5) * span - 0.5), y: 222, "text-anchor": "middle" }, whole(n)),
+      h(
+        "text",
+        { x: x((n + 0.5) * span - 0.5), y: 222, "text-anchor": "middle" },
+        whole(byHead ? (values.numbers?.[n] ?? n) : n),
+      ),
     ),
   );
 }

@@ -15,6 +15,7 @@ import {
   typed,
   viridis,
 } from "./cells.js";
+import { columnWords, expertLabels, planeAbout } from "./planes.js";
 
 const weight = (x) => kindOf(x) || viridis(Math.sqrt(x));
 
@@ -60,7 +61,7 @@ export function blockPanel(page, width) {
           style: `grid-template-columns: ${side ? `${side}px` : ""} 1fr`,
         },
         sites(page, block),
-        h("div.ll-details", {}, histogram(block, room), values(page, block, room)),
+        h("div.ll-details", {}, block.histogram && histogram(block, room), values(page, block, room)),
       ),
     ready &&
       block.attention &&
@@ -93,8 +94,12 @@ function sites(page, block) {
       },
       h("span.ll-site-name", {}, row.site),
       h("span.ll-faint", {}, row.backend),
-      h("span.ll-gauge", {}, h("span", { style: `width: ${100 * share}%` })),
-      h("span.ll-number", {}, row.absmax === null ? "none" : number(row.absmax)),
+      row.words
+        ? h("span.ll-faint.ll-site-words", {}, row.words)
+        : [
+            h("span.ll-gauge", {}, h("span", { style: `width: ${100 * share}%` })),
+            h("span.ll-number", {}, row.absmax === null ? "none" : number(row.absmax)),
+          ],
       h(
         "span.ll-signs",
         { "aria-label": bad || null },
@@ -105,7 +110,8 @@ function sites(page, block) {
   const about = limits.length
     ? "largest finite, up to float16's limit"
     : "largest finite magnitude";
-  return h("div.ll-sites", {}, caption("Sites", about), block.sites.map(line));
+  const style = `--ll-names: ${Math.max(112, ...block.sites.map((row) => 7.4 * row.site.length))}px`;
+  return h("div.ll-sites", { style }, caption("Sites", about), block.sites.map(line));
 }
 
 function caption(title, about, ...more) {
@@ -195,8 +201,8 @@ function histogram(block, width) {
 
 function values(page, block, width) {
   const plane = block.values;
-  const about = plane.by_key ? `query × key, head ${block.head}` : "token × channel";
-  const height = clamp(plane.size[0] * 14, 60, 180);
+  const about = planeAbout(plane, block.head);
+  const height = clamp(plane.size[0] * 14, 60, plane.chosen || plane.kind === "choice" ? 400 : 180);
   return h(
     "div",
     {},
@@ -206,7 +212,7 @@ function values(page, block, width) {
 }
 
 function scale(block, plane) {
-  const [low, high] = plane.scale ? [-plane.scale[1], plane.scale[1]] : [0, 1];
+  const [low, high] = plane.scale ? [-plane.scale[1], plane.scale[1]] : [0, plane.most ?? 1];
   const bar = h("span.ll-ramp.ll-short", { style: gradient(plane.scale ? block.signed : VIRIDIS) });
   return h("span.ll-row.ll-faint", {}, number(low), bar, number(high));
 }
@@ -219,7 +225,10 @@ function picture(page, name, block, plane, width, height) {
   const [linear, most] = plane.scale ?? [];
   const colour = signed
     ? (x) => kindOf(x) || signed(0.5 + Math.asinh(x / linear) / Math.asinh(most / linear) / 2)
-    : weight;
+    : plane.kind === "choice"
+      ? (x) => kindOf(x) || (x >= 0 && viridis(x / plane.most))
+      : weight;
+  const rowAt = (row) => plane.rows?.[row] ?? row;
   const covered = (index, axis) => [
     index * plane.strides[axis],
     Math.min((index + 1) * plane.strides[axis], plane.shape[axis]) - 1,
@@ -229,18 +238,12 @@ function picture(page, name, block, plane, width, height) {
     spell(word, at) + (at[0] === at[1] && texts[at[0]] ? ` ${JSON.stringify(texts[at[0]])}` : "");
   const describe = (row, column) => {
     const across = covered(column, 1);
-    const heads =
-      plane.head_width &&
-      spell(
-        "head",
-        across.map((c) => Math.floor(c / plane.head_width)),
-      );
+    const value = cells[row * columns + column];
+    const unchosen = plane.kind === "choice" && value < 0 && "not chosen";
     return [
-      plane.by_key && column > row ? "masked" : number(cells[row * columns + column]),
-      token("token", covered(row, 0)),
-      plane.by_key
-        ? token("key", across)
-        : spell("channel", across) + (heads ? `, in ${heads}` : ""),
+      plane.by_key && column > row ? "masked" : unchosen || number(value),
+      token(plane.rows ? "after token" : "token", covered(rowAt(row), 0)),
+      plane.by_key ? token("key", across) : columnWords(plane, row, across),
       plane.strides[0] * plane.strides[1] > 1 && "the largest in magnitude among them",
     ];
   };
@@ -250,28 +253,35 @@ function picture(page, name, block, plane, width, height) {
     ((position + 0.5) / (plane.size[axis] * plane.strides[axis])) * length;
   const inner = plane.by_key ? Math.min(width - left, Math.max(height * 1.6, 120)) : width - left;
   const label = (t) => (named ? `${[...tokenText(texts[t])].slice(0, 8).join("")} ${t}` : t);
+  const side = (y, t) => h("text", { x: left - 6, y: y + 4, "text-anchor": "end" }, label(t));
+  const experts = expertLabels(plane, (c) => left + at(c - 0.5, 1, inner), height);
   return h(
     "div.ll-plot",
-    { style: `padding: 0 0 18px ${left}px` },
+    { style: `padding: 0 0 18px ${left}px`, class: plane.kind === "choice" && "ll-load" },
     matrix(page, name, [cells], {
       rows,
       columns,
       width: inner,
       height,
       describe,
-      label: plane.by_key ? "Query by key." : "Token by channel.",
+      label: plane.by_key ? "Query by key." : `${planeAbout(plane).replace("×", "by")}.`,
       cell: (row, column) =>
         plane.by_key && column > row ? null : colour(cells[row * columns + column]),
     }),
     h(
       "svg.ll-overlay",
       { "aria-hidden": true },
-      (named ? range(rows) : ticks(plane.shape[0], height / 30)).map((t) =>
-        h("text", { x: left - 6, y: at(t, 0, height) + 4, "text-anchor": "end" }, label(t)),
-      ),
-      ticks(plane.shape[1], inner / (plane.shape[1] > 100 ? 56 : 20)).map((c) =>
-        h("text", { x: left + at(c, 1, inner), y: height + 13, "text-anchor": "middle" }, c),
-      ),
+      plane.rows
+        ? (named ? range(rows) : ticks(rows, height / 30)).map((row) =>
+            side(((row + 0.5) / rows) * height, covered(rowAt(row), 0)[1]),
+          )
+        : (named ? range(rows) : ticks(plane.shape[0], height / 30)).map((t) =>
+            side(at(t, 0, height), t),
+          ),
+      experts ??
+        ticks(plane.shape[1], inner / (plane.shape[1] > 100 ? 56 : 20)).map((c) =>
+          h("text", { x: left + at(c, 1, inner), y: height + 13, "text-anchor": "middle" }, c),
+        ),
     ),
   );
 }

@@ -13,13 +13,14 @@ import {
   view,
 } from "./common.js";
 
-const LABELS = 84; // pixels for the names of the rows
+const LABELS = 84; // the fewest pixels for the names of the rows
 const LETTER = 6.6; // pixels
 
 function draw(page) {
   const { state, ui } = page;
   const n = state.units.length;
-  const width = page.width - LABELS;
+  const labels = Math.max(LABELS, ...state.rows.map(({ name }) => 7.4 * name.length + 6));
+  const width = page.width - labels;
   if (
     !page.waiting &&
     !ui.dragging &&
@@ -98,7 +99,7 @@ function draw(page) {
         role: "application",
         "aria-label": help,
         onkeydown,
-        style: `grid-template-columns: ${LABELS}px 1fr`,
+        style: `grid-template-columns: ${labels}px 1fr`,
       },
       h("span"),
       unitAxis(state.units, width),

@@ -26,6 +26,7 @@ import {
 } from "./cells.js";
 import { blockPanel } from "./block.js";
 import { callouts, rings, spotWords, spotsOf } from "./rings.js";
+import { routingView } from "./routing.js";
 
 const METRICS = { overview: "Magnitude", range: "Range", time: "Time", error: "Error" };
 const percent = (x) => `${number(100 * x)}%`;
@@ -46,6 +47,9 @@ function draw(page) {
       off: metric === "error" && state.no_errors,
       title: (metric === "error" && state.no_errors) || null,
     });
+  const tabs = Object.entries({ ...METRICS, ...(state.has_experts && { experts: "Experts" }) });
+  const content = () =>
+    state.routing ? routingView(page, width) : [plot(page, width), legend(state)];
   const empty = h(
     "p.ll-empty.ll-faint",
     {},
@@ -55,12 +59,12 @@ function draw(page) {
     header(
       "Activations",
       h("span.ll-faint.ll-about", {}, state.about),
-      h("span.ll-group", {}, Object.entries(METRICS).map(tab)),
+      h("span.ll-group", {}, tabs.map(tab)),
     ),
     h(
       "div",
       { class: state.stale && "ll-stale" },
-      state.map && width > 0 ? [plot(page, width), legend(state)] : empty,
+      state.map && width > 0 ? content() : empty,
     ),
     width > 0 && blockPanel(page, width),
   ];
@@ -91,10 +95,13 @@ function plot(page, outer) {
     const [token, site, value] = [tokens[at], map.site_names[sites[at]], values[at]];
     const amount = Number.isNaN(value) ? "no value" : SPELL[metric](value);
     const change = map.changes.find((each) => Math.floor(each.token / stride) === column);
-    const placement = map.placements[map.changes.filter((each) => each.token <= token).length];
+    const since = map.changes.filter((each) => each.token <= token).length;
+    const placement = map.placements[since];
+    const experts = map.experts[since]?.[row] ?? placement[row];
     return [
       (kinds[at] ? MARKS[kinds[at]].label : amount) + (site ? ` at ${site}` : ""),
       `${unitName(units[row])} on ${map.devices[placement[row]].label}`,
+      experts !== placement[row] && `its experts on ${map.devices[experts].label}`,
       `token ${whole(token)} ${texts[token] === undefined ? "" : JSON.stringify(texts[token])}`,
       kinds[at] > 0 &&
         !Number.isNaN(value) &&
@@ -133,13 +140,25 @@ function plot(page, outer) {
     { "aria-hidden": true },
     stretches(map.placements.at(-1)).map(({ value, first, last }) =>
       h("rect.ll-lane", {
-        x: LEFT - 12,
+        x: LEFT - (map.experts.length ? 14 : 12),
         y: y(first),
-        width: 8,
+        width: map.experts.length ? 7 : 8,
         height: y(last + 1) - y(first) - 1,
         rx: 2,
         fill: map.devices[value].colour,
       }),
+    ),
+    stretches(map.experts.at(-1) ?? []).map(
+      ({ value, first, last }) =>
+        value !== null &&
+        h("rect.ll-lane", {
+          x: LEFT - 6,
+          y: y(first),
+          width: 4,
+          height: y(last + 1) - y(first) - 1,
+          rx: 1,
+          fill: map.devices[value].colour,
+        }),
     ),
     labelled(rows, height / 13).map((row) =>
       h("text", { x: LEFT - 17, y: y(row + 0.5) + 3.5, "text-anchor": "end" }, units[row]),
@@ -232,6 +251,7 @@ function legend({ map, metric }) {
   const [values, kinds] = [typed(Float32Array, map.values), typed(Uint8Array, map.kinds)];
   const present = new Set(kinds);
   const devices = [...new Set(map.placements.at(-1))].map((index) => map.devices[index]);
+  const ofExperts = [...new Set(map.experts.at(-1))].flatMap((index) => map.devices[index] ?? []);
   const stop =
     limit !== null && h("span.ll-stop", { style: `left: ${100 * share(map.scale, limit)}%` });
   return h(
@@ -256,6 +276,9 @@ function legend({ map, metric }) {
       ),
     MARKS.map((mark, kind) => mark && present.has(kind) && markKey(mark)),
     devices.map(({ label, colour }) => h("span", {}, swatch(colour), label)),
+    ofExperts
+      .filter((device) => !devices.includes(device))
+      .map(({ label, colour }) => h("span", {}, swatch(colour), `experts on ${label}`)),
     spacer(),
     h(
       "span.ll-faint",

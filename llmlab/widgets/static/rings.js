@@ -3,9 +3,10 @@ import { h } from "./dom.js";
 
 const SPOT_KINDS = { nan: "NaN", "+inf": "+inf", "-inf": "−inf", changed: "Changed" };
 
-// Each is {depth, token, kind, site}.
+// Each is {depth, token, kind, site, expert}.
 export const spotsOf = (map) => [map.onset, map.fault].filter(Boolean);
-export const spotWords = ({ kind, site }) => `${SPOT_KINDS[kind] ?? kind} at ${site}`;
+export const spotWords = ({ kind, site, expert = null }) =>
+  `${SPOT_KINDS[kind] ?? kind} at ${site}${expert === null ? "" : `, expert ${expert}`}`;
 
 // `centre(spot)` gives its [x, y] in pixels.
 export function rings(map, centre) {

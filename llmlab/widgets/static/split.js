@@ -17,6 +17,7 @@ import {
   unitName,
   view,
 } from "./common.js";
+import { WITH_BLOCK, amongMembers, amongUnits, bandsOf, expertDevices, lanesOf, moveOf, nearest, splitOf, stopsOf } from "./lanes.js";
 import { size, usage } from "./usage.js";
 
 const PARTS = { weights: "weights", cache: "KV cache", working: "working" };
@@ -24,7 +25,8 @@ const DRAG = 3; // pixels that the pointer must move before a press becomes a dr
 
 function draw(page) {
   const { state, ui } = page;
-  const settled = page.assumed.placement ?? state.placement;
+  const settled = page.assumed.placement ?? splitOf(state);
+  const lanes = lanesOf(state);
   const shown = ui.dragging?.placement ?? ui.hovered ?? settled;
   const edit = (name) => (text) => page.send("edit", { field: name, text }, { [name]: text });
   const save = (type) =>
@@ -84,8 +86,13 @@ function draw(page) {
         ),
       ),
     form,
-    h("div", {}, unitAxis(state.units, page.width), strip(page, settled, shown)),
-    targets(page, settled),
+    h(
+      "div",
+      {},
+      unitAxis(state.units, page.width),
+      lanes.map((lane) => strip(page, lane, settled, shown)),
+    ),
+    lanes.map((lane) => targets(page, lane, settled)),
     bars(page, shown, edit),
     h(
       "div.ll-row.ll-key.ll-faint.ll-small",
@@ -134,53 +141,59 @@ const focusAddDevice = (page) =>
 function commit(page, placement, settled) {
   Object.assign(page.ui, { dragging: null, hovered: null });
   if (String(placement) === String(settled)) return page.redraw();
-  page.send("move", { devices: placement.map((i) => page.state.devices[i].name) }, { placement });
+  page.send("move", moveOf(page.state, placement), { placement });
 }
 
-function strip(page, settled, shown) {
+function strip(page, lane, settled, shown) {
   const { state, ui } = page;
-  const n = shown.length;
+  const n = state.units.length;
   const width = page.width;
+  const mine = ui.picked?.lane === lane.name ? ui.picked : null;
   const onpointerdown = (event) => {
-    const pick = (picked) => page.set({ picked });
-    dragRange(event, ui.picked, n, pick, (released) => released || pick(null));
+    const pick = (picked) => page.set({ picked: amongUnits(lane, amongMembers(lane, picked)) });
+    dragRange(event, mine, n, pick, (released) => released || pick(null));
   };
   const onkeydown = (event) => {
-    const picked = rangeAfterKey(event, ui.picked, n);
+    const picked = amongUnits(lane, rangeAfterKey(event, amongMembers(lane, mine), lane.members.length));
     if (picked || event.key === "Escape") page.set({ picked });
   };
-  const bands = stretches(shown).map(({ value, first, last }) => {
+  const bands = bandsOf(lane, shown).map(({ device: value, follows, first, last }) => {
     const { colour, ink, label, name } = state.devices[value];
     const count = last + 1 - first;
     const room = (count * width) / n / 7 - 2;
-    const text = [label, name, ""].find((each) => each.length <= Math.max(room, 0));
+    const texts = follows ? ["with their blocks", "follow"] : [label, name];
+    const text = [...texts, ""].find((each) => each.length <= Math.max(room, 0));
     const style = `${span(first, last, n)}; background-color: ${colour}; color: ${ink}; --ll-units: ${count}`;
     return h(
       "div.ll-device",
-      { style, title: `${state.units[first]} to ${state.units[last]}: ${label}` },
+      { style, class: follows && "ll-follows", title: `${lane.words(first, last)}: ${label}` },
       text,
     );
   });
-  const help = "Units by device. Arrows select, and Shift extends.";
+  const help = `${lane.title} by device. Arrows select, and Shift extends.`;
   return h(
     "div.ll-strip",
-    {},
+    { "data-lane": lane.name },
     h(
       "div.ll-cells",
       { tabindex: 0, role: "application", "aria-label": help, onpointerdown, onkeydown },
       bands,
-      ui.picked && h("div.ll-selected", { style: span(...ends(ui.picked), n) }),
+      mine && h("div.ll-selected", { style: span(...ends(mine), n) }),
     ),
-    boundaries(state, settled).map((boundary, index) => handle(page, settled, boundary, index)),
+    boundaries(state, lane, settled).map((boundary, index) =>
+      handle(page, lane, settled, boundary, `${lane.name} ${index}`),
+    ),
   );
 }
 
 // Each has the devices to its `left` and `right`. On a single device, its two ends pull in another.
-function boundaries({ devices }, placement) {
+function boundaries({ devices }, lane, split) {
+  const [all, stops] = [lane.devicesIn(split), stopsOf(lane)];
+  const placement = lane.members.map((unit) => all[unit]);
   const inner = stretches(placement).slice(1);
   if (inner.length)
     return inner.map(({ first, value }) => ({
-      at: first,
+      at: stops[first],
       left: placement[first - 1],
       right: value,
     }));
@@ -189,19 +202,20 @@ function boundaries({ devices }, placement) {
   const faster = devices.findIndex((_, index) => index !== only);
   const slower = only === named("cpu") ? named("disk") : named("cpu");
   return [
-    { at: 0, left: faster, right: only },
-    { at: placement.length, left: only, right: slower },
+    { at: stops[0], left: faster, right: only },
+    { at: stops.at(-1), left: only, right: slower },
   ];
 }
 
-function handle(page, settled, { at, left, right }, index) {
+function handle(page, lane, settled, { at, left, right }, index) {
   const { state, ui } = page;
-  const n = settled.length;
+  const [n, stops] = [state.units.length, stopsOf(lane)];
   const movedTo = (to) =>
-    settled.map((now, i) => (i >= at && i < to ? left : i >= to && i < at ? right : now));
+    lane.slide(settled, (i) => (i >= at && i < to ? left : i >= to && i < at ? right : undefined));
   const drop = (to) => {
     commit(page, movedTo(to), settled);
-    const handles = [...page.root.querySelectorAll(".ll-handle")]; // their number may have changed
+    const selector = `[data-lane="${lane.name}"] .ll-handle`;
+    const handles = [...page.root.querySelectorAll(selector)]; // their number may have changed
     handles.find((each) => each.ariaValueNow === String(to))?.focus({ preventScroll: true });
   };
   const position = ui.dragging?.index === index ? ui.dragging.to : at;
@@ -210,16 +224,15 @@ function handle(page, settled, { at, left, right }, index) {
     let start = null;
     const move = (x) => {
       if (!ui.dragging && Math.abs(x - (start ??= x)) * page.width < DRAG) return;
-      const to = Math.round(x * n);
+      const to = nearest(stops, x * n);
       if (to !== ui.dragging?.to)
         page.set({ dragging: { index, to, placement: movedTo(to) }, picked: null });
     };
     const end = (released) => {
       if (ui.dragging || !released) return drop(released ? ui.dragging.to : at);
-      const focus = Math.min(Math.floor(start * n), n - 1);
-      page.set({
-        picked: { anchor: event.shiftKey && ui.picked ? ui.picked.anchor : focus, focus },
-      });
+      const focus = nearest(lane.members, Math.floor(start * n));
+      const anchor = event.shiftKey && ui.picked?.lane === lane.name ? ui.picked.anchor : focus;
+      page.set({ picked: { lane: lane.name, anchor, focus } });
     };
     drag(event, event.currentTarget.parentNode, move, end);
   };
@@ -229,17 +242,18 @@ function handle(page, settled, { at, left, right }, index) {
     ];
     if (!step) return;
     event.preventDefault();
-    drop(clamp(at + step, 0, n));
+    drop(stops[clamp(stops.indexOf(at) + step, 0, stops.length - 1)]);
   };
   const sides = `${state.devices[left].label} and ${state.devices[right].label}`;
+  const whose = lane.name === "experts" ? " of the experts" : "";
   return h("div.ll-handle", {
     style: `left: ${(100 * position) / n}%`,
     tabindex: 0,
     role: "slider",
     title: `Drag to split between ${sides}`,
-    "aria-label": `Boundary between ${sides}`,
-    "aria-valuemin": 0,
-    "aria-valuemax": n,
+    "aria-label": `Boundary${whose} between ${sides}`,
+    "aria-valuemin": stops[0],
+    "aria-valuemax": stops.at(-1),
     "aria-valuenow": position,
     "aria-valuetext": position < n ? `before ${unitName(state.units[position])}` : "after head",
     onpointerdown,
@@ -247,20 +261,24 @@ function handle(page, settled, { at, left, right }, index) {
   });
 }
 
-function targets(page, settled) {
+function targets(page, lane, settled) {
   const { devices, units } = page.state;
-  const [first, last] = page.ui.picked ? ends(page.ui.picked) : [0, units.length - 1];
-  const placed = (device) => settled.map((now, i) => (i >= first && i <= last ? device : now));
+  const picked = page.ui.picked?.lane === lane.name ? page.ui.picked : null;
+  const ofExperts = lane.name === "experts";
+  const [first, last] = picked ? ends(picked) : [0, units.length - 1];
+  const placed = (device) => lane.put(settled, (i) => (i >= first && i <= last ? device : undefined));
   const all = [...devices.entries()];
   const streamed = all.filter(([, { name }]) => name.includes("->"));
   const chip = ([index, { name, label, colour }]) =>
-    button([swatch(colour), name], () => commit(page, placed(index), settled), {
+    button([colour && swatch(colour), name], () => commit(page, placed(index), settled), {
       title: label,
+      "aria-label": ofExperts ? `Experts onto ${name}` : null,
       onpointerenter: () =>
-        page.ui.dragging || page.set({ hovered: page.ui.picked && placed(index) }),
+        page.ui.dragging || page.set({ hovered: picked && placed(index) }),
       onpointerleave: () => page.set({ hovered: null }),
     });
-  const what = first === last ? unitName(units[first]) : `${units[first]} to ${units[last]}`;
+  const what = lane.words(first, last);
+  const back = [WITH_BLOCK, { name: "their block", label: "They then move when their block does" }];
   const { streams } = page.ui;
   return h(
     "div.ll-row.ll-targets",
@@ -269,10 +287,11 @@ function targets(page, settled) {
       "span",
       { "aria-live": "polite" },
       "Move ",
-      h("b", {}, page.ui.picked ? what : "all"),
+      h("b", {}, picked ? what : page.state.experts ? `all ${lane.name}` : "all"),
       " onto",
     ),
     all.filter((entry) => !streamed.includes(entry)).map(chip),
+    ofExperts && chip(back),
     streamed.length > 0 &&
       button(streams ? "less" : "more…", () => page.set({ streams: !streams }), {
         class: "ll-quiet",
@@ -286,7 +305,8 @@ function targets(page, settled) {
 function bars(page, placement, edit) {
   const { state } = page;
   const model = state.needs.weights.reduce((a, b) => a + b);
-  const rows = usage(state, placement).map((used, index) => {
+  const n = state.units.length;
+  const rows = usage(state, placement.slice(0, n), expertDevices(n, placement)).map((used, index) => {
     const { name, label, colour, budget, editable, removable } = state.memories[index];
     const over = budget !== null && used.total > budget;
     const full = Math.max(budget ?? model, used.total, 1);

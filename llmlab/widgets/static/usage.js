@@ -1,12 +1,23 @@
 // `planner.usage` again, so that a drag needs no round trip. A browser test holds the two equal.
-export function usage({ needs, devices, memories, host }, placement) {
-  const used = memories.map(() => ({ weights: 0, cache: 0, working: 0, upload: 0, uploads: 0 }));
-  let staging = 0;
+export function usage({ needs, devices, memories, host, disk }, placement, experts) {
+  const empty = { weights: 0, cache: 0, working: 0, upload: 0, uploads: 0, fetched: 0 };
+  const used = memories.map(() => ({ ...empty }));
+  let [staging, reading] = [0, 0];
+  experts.forEach((index, unit) => {
+    if (!needs.experts[unit]) return;
+    const { home, compute } = devices[index];
+    const there = used[compute];
+    used[home].weights += needs.experts[unit];
+    if (compute !== devices[placement[unit]].compute)
+      there.working = Math.max(there.working, needs.experts_working[unit]);
+    if (home !== compute) there.fetched = Math.max(there.fetched, needs.experts_fetched[unit]);
+    if (home === disk) reading = Math.max(reading, needs.experts_read[unit]);
+  });
   placement.forEach((index, unit) => {
     const { home, compute } = devices[index];
     const shared = home === devices[placement[0]].home ? needs.tied[unit] : 0;
     const there = used[compute];
-    used[home].weights += needs.weights[unit] - shared;
+    used[home].weights += needs.weights[unit] - needs.experts[unit] - shared;
     there.cache += needs.cache[unit];
     there.working = Math.max(there.working, needs.working[unit]);
     if (home === compute) return;
@@ -15,12 +26,12 @@ export function usage({ needs, devices, memories, host }, placement) {
     there.uploads = Math.max(there.uploads, there.upload + needs.streamed[unit]);
     there.upload = needs.streamed[unit];
   });
-  used[host].working += staging;
-  return used.map(({ weights, cache, working, uploads }) => ({
+  used[host].working += staging + reading;
+  return used.map(({ weights, cache, working, uploads, fetched }) => ({
     weights,
     cache,
-    working: working + uploads,
-    total: weights + cache + working + uploads,
+    working: working + uploads + fetched,
+    total: weights + cache + working + uploads + fetched,
   }));
 }
 

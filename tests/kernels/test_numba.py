@@ -8,7 +8,7 @@ import torch
 
 from llmlab import kernels
 from llmlab.kernels import eager
-from llmlab.kernels.numba import instructions, machine
+from llmlab.kernels.numba import instructions, machine, worker
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import DTYPES, LAYOUTS, tiny
 
@@ -134,9 +134,24 @@ def test_older_processors(features, tmp_path):
 
 @pytest.mark.slow
 def test_a_second_process_loads_the_code_from_disk():
-    machine._worker(torch.float16)
-    code = f"import torch, {machine.__name__} as m; print(m._worker(torch.float16).cache_hits)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+    tiny(dtype="float16").generate("hi", max_new_tokens=1)
+    script = """if True:
+        import torch
+        from llmlab.kernels.numba import products, worker
+
+        print(worker.compile_worker().cache_hits)
+        print(worker.compile_routine(products.linear, torch.float16).cache_hits)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n1\n"
+
+
+def test_a_dense_model_compiles_nothing_of_mixtures_or_recurrent_mixers(monkeypatch):
+    needed, routine = set(), machine._routine
+    monkeypatch.setattr(
+        machine, "_routine", lambda code, dtype: needed.add(code) or routine(code, dtype)
+    )
+    tiny().generate("hi", max_new_tokens=2, stop_at_eos=False)
+    assert {worker.ROUTINES[code].__name__ for code in needed} == {"linear", "attention", "by_row"}
 
 
 @pytest.mark.slow
@@ -147,15 +162,17 @@ def test_it_compiles_for_arm(tmp_path):
         from llvmlite import binding
         from llmlab.kernels.numba import worker
 
-        code = worker.compile_worker(torch.float16).inspect_llvm()
-        # The x86 backend has already rewritten the atomic in Numba's own reference counting.
-        code = code.replace("llvm.x86.atomic", "atomic").replace(" immarg", "")
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-        module = binding.parse_assembly(re.sub(r"(?m)^target .*$", "", code))
-        module.triple = "aarch64-unknown-linux-gnu"
-        target = binding.Target.from_triple(module.triple)
-        print(target.create_target_machine().emit_assembly(module))
+        routines = dict.fromkeys(worker.ROUTINES.values())
+        compiled = [worker.compile_routine(routine, torch.float16) for routine in routines]
+        for each in (worker.compile_worker(), *compiled):
+            # The x86 backend has already rewritten the atomic in Numba's own reference counting.
+            code = each.inspect_llvm().replace("llvm.x86.atomic", "atomic").replace(" immarg", "")
+            module = binding.parse_assembly(re.sub(r"(?m)^target .*$", "", code))
+            module.triple = "aarch64-unknown-linux-gnu"
+            target = binding.Target.from_triple(module.triple)
+            print(target.create_target_machine().emit_assembly(module))
     """
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx,+f16c"}
     env = {**os.environ, **target, "NUMBA_CACHE_DIR": str(tmp_path)}

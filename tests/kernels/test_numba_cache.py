@@ -19,14 +19,14 @@ def compile_worker(tmp_path, monkeypatch):
     """With a cache of its own, and a worker that stores 7 and so compiles in a moment."""
 
     @numba.extending.register_jitable
-    def execute(like, address):
+    def execute(address):
         numba.carray(vectors.at(address), 1, numba.int64)[0] = 7
 
     monkeypatch.setattr(worker, "_execute", execute)
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
 
     def compile_and_run():
-        compiled, out = worker.compile_worker(torch.float32), torch.zeros(1, dtype=torch.int64)
+        compiled, out = worker.compile_worker(), torch.zeros(1, dtype=torch.int64)
         compiled.ctypes(out.data_ptr())
         assert out.item() == 7
         return compiled

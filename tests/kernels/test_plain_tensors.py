@@ -133,6 +133,10 @@ def test_a_direct_call_resolves_each_negated_argument(op):
 
     expected = kernel(*args, **options)
     for index, arg in enumerate(args):
+        if index in KERNEL_OPS[op].filled:
+            with pytest.raises(LlmlabError, match="cannot fill a negated view"):
+                kernel(*args[:index], lazily(arg), *args[index + 1 :], **options)
+            continue
         assert torch.equal(
             kernel(*args[:index], lazily(arg), *args[index + 1 :], **options), expected
         )

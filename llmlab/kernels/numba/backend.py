@@ -15,7 +15,7 @@ from llmlab.kernels import sdpa
 from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import encoders, instructions, machine
 from llmlab.kernels.numba.instructions import BadArgumentError
-from llmlab.kernels.ops import KERNEL_OPS, OPS
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.linear import TILE
 from llmlab.kernels.registry import built_in
 
@@ -36,9 +36,12 @@ def _run(instruction: instructions.Instruction) -> Tensor:
     return machine.run(instruction, instruction.first_input.dtype)
 
 
-for _op in KERNEL_OPS:  # some are replaced below, by kernels that do more
-    if _op in encoders.ENCODERS:
-        built_in(_op, "numba", machine.unavailable)(_as_kernel(encoders.ENCODERS[_op]))
+for _op in (
+    *("rms_norm", "layer_norm", "rope", "activation", "add", "normalize", "gated_norm"),
+    *("clamped_swiglu", "sigmoid", "multiply", "gain", "top_k", "expert_sum"),
+    *("conv", "time_step", "decay", "delta_rule", "ssm_scan"),
+):
+    built_in(_op, "numba", machine.unavailable)(_as_kernel(encoders.ENCODERS[_op]))
 
 
 @built_in("linear", "numba", machine.unavailable)

@@ -148,8 +148,6 @@ def sigmoid(x: Tensor, gated: Tensor | None) -> Instruction:
 def _with_factor(code: int, x: Tensor | None, factor: Tensor) -> Instruction:
     """The factor is operand A. It is like `x`, or has one channel that serves a whole row."""
     shape, dtype = factor.shape if x is None else x.shape, factor.dtype
-    if x is not None and factor.shape != shape:
-        shape = torch.broadcast_shapes(shape, factor.shape)
     single = factor.shape[-1:].numel() == 1
     operands = (
         operand(empty(shape, dtype), dtype, shape),

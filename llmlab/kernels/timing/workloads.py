@@ -20,6 +20,8 @@ class Usage:
     shapes: tuple[Shape, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
     last_token_only: bool = False  # generating needs the logits of no other
+    wide: bool = False  # the first argument is float32, whatever the unit's dtype
+    routed: bool = False  # its second axis is a token's experts, and not heads
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,15 @@ def workload_of(
 def _usages(unit: UnitProgram, roles: Collection[str], op: str) -> Iterator[Usage]:
     for local, node in unit.outline.nodes.items():
         inner = node.site.axes == "scores"  # qk and scores are part of attention's one call
-        if node.site.op != op or (inner and op == "attention"):
+        if node.site.op != op or (inner and op == "attention") or node.site.axes == "state":
             continue
         # The outline has every bias that a model could have, and this one may lack some.
         absent = {argument for argument, role in node.weights.items() if role not in roles}
         named = zip(node.op.arguments, node.shapes, strict=True)
         shapes = tuple(() if argument in absent else shape for argument, shape in named)
-        yield Usage(local, shapes, {} if inner else node.options, unit.unit == "head")
+        source = unit.outline.nodes.get(node.site.reads[0])
+        yield Usage(
+            *(local, shapes, {} if inner else node.options, unit.unit == "head"),
+            wide=source is not None and source.site.wide,
+            routed=source is not None and source.site.routed,
+        )

@@ -7,11 +7,15 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import llmlab
+from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels.numba import machine
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.forward import tape
+from llmlab.models.forward.state import RecurrentState
 from llmlab.models.model import engine_of
-from tests.support import DOWN, DTYPES, EVERY_FEATURE, edit_weight, tiny
+from llmlab.models.program.events import RunAgain
+from tests.support import DOWN, DTYPES, EVERY_FEATURE, MIXED_LAYOUTS, edit_weight, tiny
 
 OPTIONS = {"max_new_tokens": 5, "keep": "*", "stop_at_eos": False}
 
@@ -62,8 +66,9 @@ def test_tapes_serve_other_prompts_batches_and_a_growing_cache():
         )
 
 
-def test_two_streams_share_the_tapes():
-    model = tiny()
+@pytest.mark.parametrize("layout", ["llama", "qwen3_5_moe", "deepseek_v3"])
+def test_two_streams_share_the_tapes(layout):
+    model = tiny(layout)
     expected = [model.generate(prompt, max_new_tokens=6).token_ids for prompt in ("ab", "other")]
     streams = [model.stream(prompt, max_new_tokens=6) for prompt in ("ab", "other")]
     pairs = [(a.token_id, b.token_id) for a, b in zip(*streams, strict=True)]
@@ -98,13 +103,16 @@ def test_a_weight_set_between_two_tokens_takes_effect():
         next(stream)
 
 
-def test_all_the_blocks_of_a_step_are_one_native_call(monkeypatch):
-    model, calls, start = tiny(), [], machine.start
+@pytest.mark.parametrize("layout", ["llama", *MIXED_LAYOUTS])
+def test_all_the_blocks_of_a_step_are_one_native_call(layout, monkeypatch):
+    model, calls, start = tiny(layout), [], machine.start
     stream = model.stream("hi", stop_at_eos=False)
     next(stream)
     monkeypatch.setattr(machine, "start", lambda *args: calls.append(1) or start(*args))
     next(stream)
-    assert len(calls) == 1 + 2  # and the head's norm and product
+    units = engine_of(model).program.units
+    outside = [site for name in ("embed", "head") for site in units[name].sites.values()]
+    assert len(calls) == 1 + sum(site.op in KERNEL_OPS for site in outside)
 
 
 def test_a_tape_does_not_keep_the_run_that_it_was_recorded_in():
@@ -113,3 +121,77 @@ def test_a_tape_does_not_keep_the_run_that_it_was_recorded_in():
     step = weakref.ref(trace_record(run).steps[0])
     del run
     assert step() is None
+
+
+def test_a_tape_does_not_keep_the_recurrent_state_of_a_run(monkeypatch):
+    model, states, pair = tiny("qwen3_5"), [], RecurrentState.pair
+
+    def noting(*args):
+        states.extend(map(weakref.ref, both := pair(*args)))
+        return both
+
+    monkeypatch.setattr(RecurrentState, "pair", noting)
+    llmlab.trace(model, "hi", **OPTIONS)
+    assert states
+    assert all(state() is None for state in states)
+
+
+@pytest.mark.parametrize("how", ["op by op", "replayed again"])
+@pytest.mark.parametrize("layout", ["qwen3_5_moe", "nemotron_h", "lfm2_moe"])
+def test_a_step_that_is_run_again_advances_the_state_once(layout, how, replayed, monkeypatch):
+    model = tiny(layout, dtype="float16")
+    expected, refused, summarised = llmlab.trace(model, "hi", **OPTIONS), [], Recorder.summarised
+    once = len(replayed)
+
+    def refusing(recorder, summary):
+        refused.append(not refused or not refused[-1])
+        if how == "op by op":
+            return False
+        if refused[-1]:
+            recorder.steps.pop()
+            raise RunAgain
+        return summarised(recorder, summary)
+
+    monkeypatch.setattr(Recorder, "summarised", refusing)
+    assert_same(llmlab.trace(model, "hi", **OPTIONS), expected, model.sites)
+    assert len(replayed) == once * (2 if how == "op by op" else 3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "hooked"),
+    [("qwen3_5_moe", 2), ("nemotron_h", 1), ("gemma4", 1), ("deepseek_v3", 1)],
+)
+def test_a_block_can_leave_the_tape_and_come_back(layout, hooked, replayed):
+    """Its state, its cache and the riders pass between replays and ops that Python runs."""
+    model = tiny(layout, dtype="bfloat16")
+    expected = llmlab.trace(model, ["hi", "hello"], **OPTIONS)
+    handles = []
+
+    def toggle(logits, site):
+        if handles:
+            handles.pop().remove()
+        else:
+            handles.append(model.hook(f"blocks.{hooked}.resid_pre", lambda x, site: None))
+
+    replayed.clear()
+    with model.hook("logits", toggle):
+        run = llmlab.trace(model, ["hi", "hello"], **OPTIONS)
+    assert (replayed.count(0), replayed.count(hooked)) == (4, 2)
+    assert_same(run, expected, model.sites)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", ["granitemoe", "gpt_oss", "qwen3_5_moe"])
+def test_experts_that_move_to_disk_between_two_replays_change_no_bit(layout, dtype, replayed):
+    model, moves = tiny(layout, dtype=dtype), iter(["cpu", "disk", "disk", "cpu", "cpu"])
+    expected = llmlab.trace(model, "hi", **OPTIONS)
+    replayed.clear()
+
+    def move(logits, site):
+        model.place({"*.experts": next(moves)})
+
+    with model.hook("logits", move):
+        run = llmlab.trace(model, "hi", **OPTIONS)
+    assert replayed.count(1) >= 2
+    for site in model.sites:
+        assert torch.equal(run[site], expected[site]), site

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -25,6 +26,7 @@ OTHERS = ("openai-community/gpt2", "EleutherAI/pythia-160m")
 DTYPES = ("float16", "bfloat16", "float32")
 PROMPT, NEW = "This is a description of what a banana is:", 32
 ROUNDS = 7
+HEADING = "| | llmlab | against | | ratio | target |\n|---|---|---|---|---|---|"
 
 
 def row(
@@ -53,15 +55,23 @@ def long_prompt(tokens: int, vocab: int = 40_000) -> torch.Tensor:
     return torch.randint(vocab, (1, tokens), generator=torch.Generator().manual_seed(0))
 
 
+def with_llmlab(model: llmlab.Model, ids: torch.Tensor) -> peers.Generate:
+    return lambda n: model.generate(ids, max_new_tokens=n, stop_at_eos=False)
+
+
+def per_token(tools: Mapping[str, peers.Generate], rounds: int) -> dict[str, float]:
+    """The time for 33 new tokens less that for one, over 32."""
+    runs = {f"{tool} {n}": partial(run, n) for tool, run in tools.items() for n in (1, NEW + 1)}
+    seconds = medians(runs, rounds)
+    return {tool: (seconds[f"{tool} {NEW + 1}"] - seconds[f"{tool} 1"]) / NEW for tool in tools}
+
+
 def decode() -> None:
-    """A token's time is that of 33 new tokens less that of one, over 32."""
     for name in (SMOLLM, *OTHERS):
         for dtype in DTYPES:
             model, ids = load(name, dtype)
             tools = {
-                "llmlab": lambda n, m=model, ids=ids: m.generate(
-                    ids, max_new_tokens=n, stop_at_eos=False
-                ),
+                "llmlab": with_llmlab(model, ids),
                 "transformers": peers.with_transformers(peers.load(name, dtype), ids),
             }
             targets = {"transformers": 0.45 if name == SMOLLM and dtype != "float32" else 1}
@@ -72,13 +82,7 @@ def decode() -> None:
                 )
                 if tools["llama.cpp"](8) != tools["llmlab"](8).token_ids:
                     print("| llama.cpp generates other tokens | | | | | |")
-            runs = {
-                f"{tool} {n}": partial(run, n) for tool, run in tools.items() for n in (1, NEW + 1)
-            }
-            seconds = medians(runs, ROUNDS if name == SMOLLM else 3)
-            each = {
-                tool: (seconds[f"{tool} {NEW + 1}"] - seconds[f"{tool} 1"]) / NEW for tool in tools
-            }
+            each = per_token(tools, ROUNDS if name == SMOLLM else 3)
             for peer, most in targets.items():
                 row(
                     f"decode, {name.split('/')[1]}, {dtype}", each["llmlab"], peer, each[peer], most
@@ -183,6 +187,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the peers' own notices
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| | llmlab | against | | ratio | target |\n|---|---|---|---|---|---|")
+    print(HEADING)
     for name in chosen:
         PARTS[name]()

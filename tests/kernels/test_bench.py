@@ -12,8 +12,9 @@ from llmlab import LlmlabError, UnsupportedError, kernels
 from llmlab.kernels import eager
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.timing import benching, clock
-from llmlab.kernels.timing.workloads import timed_cases, well_known
-from tests.support import GPT2, LAYOUTS, SMOLLM, tiny
+from llmlab.kernels.timing.well_known import well_known
+from llmlab.kernels.timing.workloads import Usage, Workload, timed_cases
+from tests.support import EVERY_FEATURE, GPT2, GRANITE, SMOLLM, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -62,15 +63,19 @@ def test_a_kernel_cannot_win_by_reusing_its_output():
 def spying_on(op, calls):
     """A backend that notes the shapes and options of its calls."""
 
-    @kernels.register(op, "spy")
     def spy(*args, **options):
         shapes = tuple(tuple(arg.shape) for arg in args if isinstance(arg, torch.Tensor))
         values = tuple(v.shape if isinstance(v, torch.Tensor) else v for v in options.values())
         calls.add((shapes, tuple(sorted(zip(options, values, strict=True)))))
         return kernels.get(op)(*args, **options)
 
+    def with_sinks(*args, sinks=None, **options):  # `**options` does not claim that one
+        return spy(*args, sinks=sinks, **options)
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+    kernels.register(op, "spy")(with_sinks if op == "attention" else spy)
+
+
+@pytest.mark.parametrize("layout", EVERY_FEATURE)
 def test_it_makes_the_calls_that_the_model_makes(layout):
     model = tiny(layout, dtype="bfloat16", kernels="eager", placement={"head": "disk"})
     ran = set(llmlab.trace(model, "hi").stats.op) & set(KERNEL_OPS)
@@ -91,19 +96,35 @@ def test_it_makes_the_calls_that_the_model_makes(layout):
 
 
 @pytest.mark.parametrize(
-    "op", [pytest.param(op, marks=[pytest.mark.full] * (op == "linear")) for op in KERNEL_OPS]
+    "op",
+    [pytest.param(op, marks=[pytest.mark.full] * op.endswith("linear")) for op in KERNEL_OPS],
 )
 def test_every_op_has_well_known_shapes(op):
     result = kernels.bench("eager", op, device="cpu", tokens=3)
     assert set(result.table.outcome) == {"passed"}
-    assert result.model == ("GPT-2" if op == "layer_norm" else "SmolLM2-135M")
+    assert result.model == well_known(op).model
 
 
-@pytest.mark.slow
-def test_the_well_known_shapes_are_those_of_the_published_models():
-    models = {name: llmlab.load(name, placement="disk") for name in (SMOLLM, GPT2)}
-    for op in KERNEL_OPS:
-        theirs = models[GPT2 if op == "layer_norm" else SMOLLM]._workload_(op)
+def test_a_stack_of_experts_that_is_too_large_is_cut_and_says_so():
+    usage = Usage("moe.pre", ((1, 1, 7168), (1, 1, 8), (256, 2048, 7168), ()))
+    (_, case), _ = timed_cases("expert_linear", Workload("large", (usage,)), 4, torch.half)
+    assert (case.name, case.kv_heads, case.choices) == ("moe.pre (9 of the 256 experts)", 9, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "count"),
+    [
+        pytest.param("SmolLM2-135M", SMOLLM, 8, marks=pytest.mark.slow),
+        pytest.param("GPT-2", GPT2, 1, marks=pytest.mark.slow),
+        pytest.param("Granite 3.1 1B-A400M", GRANITE, 4, marks=pytest.mark.full),
+    ],
+)
+def test_the_well_known_shapes_are_those_of_the_published_models(name, source, count):
+    model = llmlab.load(source, placement="disk")
+    ops = [op for op in KERNEL_OPS if well_known(op).model == name]
+    assert len(ops) == count
+    for op in ops:
+        theirs = model._workload_(op)
         expected, got = (
             [dataclasses.replace(case, name="") for _, case in timed_cases(op, w, 9, torch.half)]
             for w in (theirs, well_known(op))

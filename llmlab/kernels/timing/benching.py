@@ -17,7 +17,8 @@ from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.registry import Kernel
 from llmlab.kernels.timing.clock import medians
 from llmlab.kernels.timing.result import Benchmark, Timing
-from llmlab.kernels.timing.workloads import HasWorkloads, Workload, timed_cases, well_known
+from llmlab.kernels.timing.well_known import well_known
+from llmlab.kernels.timing.workloads import HasWorkloads, Workload, timed_cases
 
 _ROUNDS, _BUDGET = 30, 0.5  # for each call: at most so many rounds, in about so many seconds
 _MOST_TOKENS = 8192  # unfused attention, which every result is compared with, needs their square
@@ -38,8 +39,9 @@ def bench(
         llmlab.kernels.bench("mine", "rms_norm", model=model).table
 
     It takes the shapes, options, dtype and device of a loaded `model`. Without one, the shapes are
-    SmolLM2-135M's, or GPT-2's for `layer_norm`. Prefill is one prompt of `tokens`, and decoding is
-    one token with as many keys. Each result is checked first, and a wrong one gets no time.
+    SmolLM2-135M's, or those of another published model for an op that it lacks. Prefill is one
+    prompt of `tokens`, and decoding is one token with as many keys. Each result is checked first,
+    and a wrong one gets no time.
     """
     if isinstance(backend, str) and backend == registry.AUTO:
         raise LlmlabError(f"Name the backend to time: {', '.join(registry.backends(op))}.")

@@ -10,6 +10,9 @@ from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.contract.op import Shape
 from llmlab.kernels.ops import OPS
 
+# A timed call is made on several copies of random weights, which must fit in memory.
+_MOST_EXPERT_WEIGHTS = 2**27
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -39,35 +42,6 @@ class HasWorkloads(Protocol):
     def _workload_(self, op: str) -> Workload: ...
 
 
-_ROW, _QUERY, _KEY = (1, 1, 576), (1, 9, 1, 64), (1, 3, 1, 64)
-_SMOLLM2 = {
-    "linear": (
-        Usage("attn.q, attn_out", (_ROW, (576, 576), ())),
-        Usage("attn.k, attn.v", (_ROW, (192, 576), ())),
-        Usage("mlp.pre, mlp.pre_linear", (_ROW, (1536, 576), ())),
-        Usage("mlp_out", ((1, 1, 1536), (576, 1536), ())),
-        Usage("logits", (_ROW, (49_152, 576), ()), last_token_only=True),
-    ),
-    "rms_norm": (Usage("ln1, ln2", (_ROW, (576,), ())),),
-    "rope": (
-        Usage("attn.rot_q", (_QUERY, (1, 1, 32), (1, 1, 32))),
-        Usage("attn.rot_k", (_KEY, (1, 1, 32), (1, 1, 32))),
-    ),
-    "attention": (Usage("attn.z", (_QUERY, _KEY, _KEY)),),
-    "softmax": (Usage("attn.pattern", (_QUERY, _KEY, _KEY)),),
-    "activation": (Usage("mlp.post", ((1, 1, 1536), (1, 1, 1536))),),
-    "add": (Usage("resid_mid, resid_post", (_ROW, _ROW)),),
-    "copy": (Usage("transfer", (_ROW, _ROW)),),
-}
-
-
-def well_known(op: str) -> Workload:
-    """Models that are small enough to time on a laptop. SmolLM2 has every op but one."""
-    if op == "layer_norm":
-        return Workload("GPT-2", (Usage("ln1, ln2", ((1, 1, 768), (768,), (768,), ())),))
-    return Workload("SmolLM2-135M", _SMOLLM2[op])
-
-
 def timed_cases(
     op: str, workload: Workload, tokens: int, dtype: torch.dtype
 ) -> Iterator[tuple[str, Case]]:
@@ -78,7 +52,7 @@ def timed_cases(
         for index, case in enumerate(cases):
             if case not in cases[:index]:
                 sites = (u.site for u, other in zip(usages, cases, strict=True) if other == case)
-                name = ", ".join(dict.fromkeys(sites))
+                name = ", ".join(dict.fromkeys(sites)) + case.name
                 # Tells apart the kinds of block, in a model that has a window in only some.
                 name += f" (window {case.options['window']})" if "window" in case.options else ""
                 yield phase, replace(case, name=name)
@@ -89,7 +63,10 @@ def _case(op: str, usage: Usage, queries: int, keys: int, dtype: torch.dtype) ->
     shape = (*first[:-2], queries, first[-1])
     options = {name: usage.options[name] for name in OPS[op].needs(usage.options, dtype, first[-1])}
     # Heads are views of a projection's output, which has the tokens first.
-    case = Case(op, "", shape, options, "transposed" if len(shape) == 4 else "dense")
+    by_head = len(shape) == 4 and not usage.routed
+    case = Case(op, "", shape, options, "transposed" if by_head else "dense")
+    if usage.wide and op in ("top_k", "router"):
+        case = replace(case, source=torch.float32)
     match op:
         case "linear":
             return replace(case, size=others[0][0], optional=bool(others[1]))
@@ -105,4 +82,30 @@ def _case(op: str, usage: Usage, queries: int, keys: int, dtype: torch.dtype) ->
             # Queries that give scores of unit variance, for which the tolerances were set.
             spread = first[-1] ** -0.5 / options.get("scale", first[-1] ** -0.5)
             return replace(case, layout="cache", spread=spread, size=keys, kv_heads=others[0][1])
+        case "head_linear" | "router_linear":
+            return replace(case, size=others[0][-2])
+        case "sigmoid" | "gain":
+            return replace(case, size=others[0][-1] if others[0] else 0, optional=bool(others[0]))
+        case "top_k":
+            return replace(case, size=others[1][0], optional=bool(others[0]))
+        case "router":
+            return replace(case, size=others[0][-1], optional=bool(others[1]))
+        case "expert_linear":
+            return _with_experts(case, others[0][-1], others[1], bias=bool(others[2]))
+        case "conv":
+            return replace(case, size=others[0][1], optional=bool(others[1]))
+        case "delta_rule":
+            return replace(
+                case, spread=first[-1] ** -0.5, kv_heads=others[1][1], size=others[1][-1]
+            )
+        case "ssm_scan":
+            return replace(case, kv_heads=others[0][1], size=others[0][-1])
     return case
+
+
+def _with_experts(case: Case, k: int, weight: Shape, *, bias: bool) -> Case:
+    """Of a large stack only some experts are made, and the case's name then says so."""
+    experts, features, width = weight
+    made = min(experts, max(k + 1, _MOST_EXPERT_WEIGHTS // (features * width)))
+    name = f" ({made} of the {experts} experts)" if made < experts else ""
+    return replace(case, name=name, kv_heads=made, size=features, choices=k, optional=bias)

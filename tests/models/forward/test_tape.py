@@ -169,9 +169,10 @@ def test_a_block_can_leave_the_tape_and_come_back(layout, hooked, replayed):
 
     def toggle(logits, site):
         if handles:
-            handles.pop().remove()
+            handles.pop().__exit__()
         else:
             handles.append(model.hook(f"blocks.{hooked}.resid_pre", lambda x, site: None))
+            handles[0].__enter__()
 
     replayed.clear()
     with model.hook("logits", toggle):

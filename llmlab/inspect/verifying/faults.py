@@ -93,7 +93,9 @@ class FaultFinder:
 
     def _can_explain(self, site: Site) -> bool:
         sites = [*self._reference.between(site.name), site]
-        blocks = {each.unit for each in sites if each.block is not None and each.op}
+        # A block that only lends its keys and values is a small part of the chain.
+        blocks = {each.unit for each in sites if each.holds == "update"}
+        blocks |= {site.unit} if site.block is not None and site.op else set()
         return len(blocks) < 2 or self._reference.weights_in(blocks) <= _MOST_WEIGHTS
 
     def _explain(self, site: Site) -> Explanation | None:

@@ -112,6 +112,8 @@ class Recorder:
         if threading.get_ident() != self._thread:
             return call(*args, **kwargs)
         self._start_pass((args[0] if args else kwargs["input_ids"]).shape[1])
+        if "logits_to_keep" in kwargs:  # a family may put its config's value in place of ours
+            kwargs["logits_to_keep"] = 0
         out = call(*args, **kwargs)
         self._keep("head", "logits", out.logits)
         self._end_pass()

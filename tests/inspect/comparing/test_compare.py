@@ -8,6 +8,7 @@ import torch
 import llmlab
 from llmlab.inspect.judging import errors
 from llmlab.kernels import eager, masks
+from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.model import engine_of
 from llmlab.models.weights.store import WeightStore
 from tests.inspect import campaign
@@ -58,7 +59,7 @@ def test_the_reference_is_fed_the_models_tokens(model):
     assert result.positions.kl.tolist() == pytest.approx(whole.positions.kl.tolist(), rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(0, 33, 4))
+@pytest.mark.parametrize("seed", [*range(0, 33, 4), *range(73, campaign.N_ROUND, 10)])
 def test_a_sample_of_the_campaign(seed):
     assert campaign.healthy(seed).first is None
     assert campaign.planted(seed).located
@@ -67,12 +68,15 @@ def test_a_sample_of_the_campaign(seed):
 @pytest.mark.full
 def test_the_campaign():
     faults = [campaign.planted(seed) for seed in range(campaign.N_FAULTS)]
-    assert sum(f.change > campaign.THRESHOLDS[f.dtype] for f in faults) >= 200
+    assert sum(f.change > campaign.THRESHOLDS[f.dtype] for f in faults) >= 0.75 * len(faults)
     assert [fault for fault in faults if not fault.located] == []
-    variety = {"layout": len(campaign.ALL_LAYOUTS), "block": 4, "op": 9, "kind": 6, "step": 2}
+    assert {fault.op for fault in faults} == set(KERNEL_OPS)
+    variety = {"layout": len(campaign.ALL_LAYOUTS), "block": 4, "kind": 9, "step": 2}
     for field, n_values in variety.items():
-        assert len({getattr(fault, field) for fault in faults}) == n_values
-    assert [run for run in map(campaign.healthy, range(campaign.N_FAULTS)) if run.first] == []
+        assert len({getattr(fault, field) for fault in faults}) >= n_values
+    runs = list(map(campaign.healthy, range(campaign.N_HEALTHY)))
+    assert [run for run in runs if run.first] == []
+    assert any(run.flips for run in runs)
 
 
 def test_a_norm_that_squares_in_float16(half):

@@ -144,7 +144,7 @@ def healthy(seed, device="cpu", kind=None):
     model.use_kernels(trial.kind.split(",")[0])
     if "rearranged" in trial.kind:
         model.use_kernels("eager", op="attention")
-        model.use_kernels("chunked")
+        model.apply(model.settings.with_kernels("chunked"))
     prompt = _prompt(seed) if rng.random() < 2 / 3 else [f"row {seed}", "x" * rng.randint(1, 40)]
     result = llmlab.compare(model, prompt, max_new_tokens=2)
     trial.first, trial.flips = result.first, result.flips

@@ -1,4 +1,4 @@
-"""Correct kernels for mixtures and recurrent mixers that compute and round differently from eager."""
+"""Correct kernels for mixtures and recurrent mixers that round differently from eager."""
 
 import torch
 from torch.nn import functional

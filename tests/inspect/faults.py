@@ -30,6 +30,17 @@ def scribbling(when):
     return kernel
 
 
+def keeping_state(op):
+    """A right kernel for a recurrent op, and a list that gets each state that it fills."""
+    right, left = llmlab.kernels.get(op), []
+
+    def kernel(*args, **options):
+        left.append(args[-1])
+        return right(*args, **options)
+
+    return kernel, left
+
+
 @contextmanager
 def spoiling(model, kept_at, written_at, write):
     """One hook keeps a site's tensor, and a later one passes that to `write`."""

@@ -7,7 +7,7 @@ from tests.support import ALL_LAYOUTS, DTYPES
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(0, 40, 13),
+        [0, 13, 26, 39, 73, 89, 100],
         pytest.param(range(len(ALL_LAYOUTS) * len(DTYPES)), marks=pytest.mark.full),
     ],
     ids=["a sample", "every layout and dtype"],

@@ -186,7 +186,9 @@ def _trim(source: Snapshot, size: int) -> None:
     """Leave out the logits from `size` on."""
     params = source.store.params
     head = {
-        role: replace(param, part=(1, 0, size)) if role.startswith("logits.") else param
+        role: replace(param, part=(1, 0, size), shape=(size, *param.shape[1:]))
+        if role.startswith("logits.")
+        else param
         for role, param in params["head"].items()
     }
     source.spec, source.store.params = (

@@ -13,7 +13,10 @@ from torch.nn import functional as F
 
 from llmlab.errors import unknown
 
-_NAME = re.compile(r"(?P<type>\w+)(\+hadamard(?P<size>64|128|256|512|1024))?(?P<paired>\+paired)?")
+_NAME = re.compile(
+    r"(?P<type>\w+)(?P<turned>\+hadamard(?P<size>64|128|256|512|1024)?)?"
+    r"((?P<paired>\+paired)|\+tiled(?P<keys>[1-9]\d{0,4})x(?P<each>[1-9]\d{0,4}))?"
+)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -21,11 +24,13 @@ def rounded(x: Tensor, name: str) -> Tensor:
     """`x` after the rounding `name`, in float32.
 
     A name is a dtype's, one of llama.cpp's block types such as `"Q8_0"`, or bitsandbytes'
-    `"int8_row"`. A last block that is short is padded with zeros. Two endings describe llama.cpp's
-    cache, as in `"Q4_0+hadamard64+paired"`. Each is undone after the rounding:
+    `"int8_row"`. A last block that is short is padded with zeros. Endings say how llama.cpp holds
+    the values, as in `"Q4_0+hadamard64+paired"`. Each is undone after the rounding:
 
     - `+paired`: the channels are first put in the order 0, half, 1, half + 1 and so on
-    - `+hadamard64`: each 64 values are then rotated by a Hadamard matrix
+    - `+tiled16x2`: or the heads, 2 for each of 16 key heads, in the order 0, 2, 4 … 1, 3, 5 …
+    - `+hadamard64`: each 64 values are then rotated by a Hadamard matrix. Without a size, it is the
+      largest power of two that divides the width, if that is at least 64
     """
     parts = _NAME.fullmatch(name)
     if parts is None or (rounding := _ROUNDINGS.get(parts["type"])) is None:
@@ -33,12 +38,17 @@ def rounded(x: Tensor, name: str) -> Tensor:
     x = x.float()
     if not x.numel():
         return x
-    if parts["size"]:
-        rounding = _in_blocks(int(parts["size"]), partial(_rotated, rounding))
-    if not parts["paired"]:
+    width = x.shape[-1]
+    size = int(parts["size"] or width & -width)
+    if parts["turned"] and size >= 64:
+        rounding = _in_blocks(size, partial(_rotated, rounding))
+    order = torch.arange(width, device=x.device)
+    if parts["paired"]:
+        order = order // 2 + order % 2 * ((width + 1) // 2)
+    elif parts["keys"] and width % (int(parts["keys"]) * int(parts["each"])) == 0:
+        order = order.view(int(parts["keys"]), int(parts["each"]), -1).transpose(0, 1).flatten()
+    else:
         return rounding(x)
-    order = torch.arange(width := x.shape[-1], device=x.device)
-    order = order // 2 + order % 2 * ((width + 1) // 2)
     return rounding(x[..., order])[..., order.argsort()]
 
 

@@ -21,7 +21,17 @@ class Feature(NamedTuple):
 
 
 _ROTARY, _QK_NORM = "applies rotary positions", "normalises the queries and keys"
-# Every site that some families have and others lack.
+_END = ("resid_post", "blocks.0.resid_pre")  # of a block, or of the embedding
+_OWN_KEYS = Feature("projects keys or values of its own", ("attn.shared_k", "attn.v_norm"))
+_SHARED = Feature("adds a shared expert", ("mlp_out",))
+_LAYER_INPUTS = Feature("gives each block an input of its own", _END)
+
+
+def _all(names: str, feature: Feature) -> dict[str, Feature]:
+    return dict.fromkeys(names.split(), feature)
+
+
+# Every site that some blocks have, and others with the same kinds of mixer and MLP lack.
 FEATURES = {
     "pos_embed": Feature("adds learned positions", ("blocks.0.resid_pre",)),
     "embed_ln": Feature("normalises the embedding", ("blocks.0.resid_pre",), ("embed",)),
@@ -37,7 +47,37 @@ FEATURES = {
     "ln2": Feature("has a norm for the MLP's input alone", ("mlp.pre",), ("ln1", "resid_mid")),
     "mlp.pre_linear": Feature("gates the MLP", ("mlp.post",)),
     "ln2_post": Feature("normalises the MLP's output", ("resid_post",), ("mlp_out",)),
+    "attn.v_norm": Feature("normalises the values", ("attn.z",), ("attn.v",)),
+    **_all("attn.k attn.v", _OWN_KEYS),
+    **_all(
+        "attn.shared_k attn.shared_v",
+        Feature("takes an earlier block's keys and values", ("attn.k",)),
+    ),
+    **_all("attn.gate attn.gated", Feature("gates attention's result", ("attn_out",))),
+    **_all("attn.q_a attn.q_a_norm", Feature("has a bottleneck for the queries", ("attn.q",))),
+    "moe.pre_linear": Feature("gates the experts", ("moe.post",)),
+    **_all("moe.sum mlp.pre mlp.post mlp.out", _SHARED),
+    **_all("mlp.gate mlp.gated", Feature("gates the shared expert", ("mlp_out",))),
+    **_all("moe.latent_in moe.latent_out", Feature("runs the experts on a latent", ("moe.pre",))),
+    **_all(
+        "moe.router_norm moe.router_in moe.ln moe.ln_post mlp.ln_post",
+        Feature("has norms for the router and the experts alone", ("moe.logits",)),
+    ),
+    **_all("layer_embed layer_proj layer_proj_norm layer_inputs", _LAYER_INPUTS),
+    **_all("layer_input layer_input.gate layer_input.gated", _LAYER_INPUTS),
+    **_all("layer_input.out layer_input.norm", _LAYER_INPUTS),
+    "resid_mlp": Feature("goes on after the MLP's sum", ("resid_post",), ("resid_post",)),
+    "stream": Feature("hands values on to later blocks", _END),
 }
+
+
+def _feature(local: str, prefix: str, sites: Mapping[str, Site]) -> Feature | None:
+    """Where the reference lacks a whole branch, the options within that are beside the point."""
+    if local in ("attn.k_norm", "attn.rot_k", "attn.v_norm") and f"{prefix}attn.shared_k" in sites:
+        return _OWN_KEYS
+    if local.startswith("mlp.") and f"{prefix}mlp.pre" not in sites:
+        return _SHARED
+    return FEATURES.get(local)
 
 
 def extra_sites(
@@ -52,7 +92,7 @@ def extra_sites(
     for name in sorted(recorded.keys() - sites.keys()):
         block = re.match(r"blocks\.(\d+)\.", name)
         prefix, place = (block[0], f" in block {block[1]}") if block else ("", "")
-        if (feature := FEATURES.get(name.removeprefix(prefix))) is None:
+        if (feature := _feature(name.removeprefix(prefix), prefix, sites)) is None:
             continue
         readers = [prefix + each for each in feature.readers if prefix + each in sites]
         if not readers:  # the reference has no such block

@@ -44,7 +44,9 @@ class FaultFinder:
     def first(self, onset: Onset | None) -> Fault | None:
         name, explanation = self._past_conventions()
         self._exam.confirm(first=False)
-        weights = [each.mismatch for each in self._reference.wrong_weights.values()]
+        # A fused tensor is wrong at several sites, and is named at the first.
+        by_tensor = {each.name: each for each in reversed(self._reference.wrong_weights.values())}
+        weights = [each.mismatch for each in by_tensor.values()]
         known = sorted([*weights, *self._settings], key=lambda each: self._order[each.site])
         covered = set() if name is None else {name, *self._between(name)}
         mine = [each for each in known if each.site in covered]
@@ -231,7 +233,11 @@ class FaultFinder:
         between = [known.site] * (known.site != name)
         site = self._reference.sites[name]
         fault = self._fault(site, 0, 0, 0, own, limit, cause, sentence, between, None)
-        return replace(fault, expert=weight.experts[0]) if weight and weight.experts else fault
+        return (
+            replace(fault, expert=weight.experts[0])
+            if weight and len(weight.experts) == 1
+            else fault
+        )
 
     def _fault(
         self,

@@ -30,7 +30,7 @@ def precision_of(dump: Dump, sites: Mapping[str, Site], stated: torch.dtype | No
         if sites[name].unit != "embed" and (sites[name].op or sites[name].unit != 0)
         if sites[name].axes != "scores" and not sites[name].wide
     ]
-    if any(x.flatten()[-4096:].unique().numel() > 32 for x in computed):
+    if any(x.flatten()[-4096:].nan_to_num().unique().numel() > 32 for x in computed):
         for dtype in (torch.bfloat16, torch.float16):
             if all(((x.to(dtype) == x) | x.isnan()).all() for x in computed):
                 return dtype

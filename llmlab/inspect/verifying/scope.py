@@ -80,16 +80,25 @@ def _other_experts(count: int, of: int, name: str) -> str:
     )
 
 
-def flips(exam: Examination) -> tuple[int, int]:
-    """The engine's choices of experts that the reference would not have made, and all of them."""
-    counted = exam.flips.values()
+def flips(exam: Examination, wrong: Sequence[str]) -> tuple[int, int]:
+    """The choices of experts that rounding flipped, and all that it could have.
+
+    After the first of the `wrong` sites, it is no longer rounding that moves the router's logits.
+    """
+    order = {name: index for index, name in enumerate(exam.reference.sites)}
+    end = min((order[name] for name in wrong), default=len(order))
+    counted = [x for name, x in exam.flips.items() if order[name] < end]
     pads = 0 if exam.padding is None else int(exam.padding.sum())
     return sum(int(x.sum()) for x in counted), sum(x.numel() - pads for x in counted)
 
 
 def blind_spots(exam: Examination) -> list[str]:
     """Sites at which rounding explains so much that an all-clear says little."""
-    limits = {name: each.errors.limit.nan_to_num(0.0) for name, each in exam.judged.items()}
+    limits = {
+        name: each.errors.limit.nan_to_num(0.0)
+        for name, each in exam.judged.items()
+        if exam.reference.sites[name].width != 1  # a lone number is often near zero
+    }
     shares = {name: float((limit > _COARSE).float().mean()) for name, limit in limits.items()}
     coarse = [name for name, share in shares.items() if share > _FEW_TOKENS]
     if not coarse:
@@ -127,7 +136,7 @@ def precision_hint(exam: Examination) -> list[str]:
 
 def inputs_hint(errors: Errors) -> list[str]:
     """If the first site after the embedding is nothing like the reference's."""
-    if not errors.own.nanmedian() > 0.5:
+    if not 0.5 < errors.own.nanmedian() < torch.inf:
         return []
     return ["Check first that token_ids and the checkpoint are the ones that the engine ran"]
 

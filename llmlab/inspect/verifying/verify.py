@@ -125,7 +125,8 @@ def _comparison(
         with _on_the_cpu():
             return costs.blame(reference, exam.recorded, exam.logits, exam.imposed)
 
-    flips, choices = scope.flips(exam)
+    wrong = [each.site for each in (first, onset) if each] + list(first.between if first else ())
+    flips, choices = scope.flips(exam, wrong)
     record = ComparisonRecord(
         first=first,
         kl=kl,

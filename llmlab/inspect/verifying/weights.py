@@ -16,6 +16,7 @@ class WrongWeight(NamedTuple):
     mismatch: Mismatch
     error: float  # as a share of the reference's
     limit: float
+    name: str  # of the engine's tensor
     experts: tuple[int, ...] = ()  # those that are wrong, in a weight that has any
 
 
@@ -59,7 +60,9 @@ def _wrong(site: Site, stored: Stored, right: Tensor) -> WrongWeight | None:
         words = f"is off by {percent(error)}, where {stored.format} explains {percent(limit)}"
     else:
         return None
-    return WrongWeight(Mismatch(site.shown_as, f"the weight {stored.name} {words}"), error, limit)
+    return WrongWeight(
+        Mismatch(site.shown_as, f"the weight {stored.name} {words}"), error, limit, stored.name
+    )
 
 
 def _is_extra(update: Tensor, difference: Tensor) -> bool:

@@ -17,7 +17,7 @@ import peft  # it may import bitsandbytes, so it comes after
 
 __all__ = ["bitsandbytes", "peft"]
 
-_EAGER_ONLY = ("gemma2", "bloom", "mpt", "mpt_clipped")
+_EAGER_ONLY = ("gemma2", "bloom", "mpt", "mpt_clipped", "gpt_oss")
 ATTENTIONS = [
     (layout, attention)
     for layout in ALL_LAYOUTS

@@ -34,12 +34,12 @@ def routing(path, route):
     return plant
 
 
-def normalised(weights, chosen):
-    return weights / weights.sum(-1, keepdim=True), chosen
+def normalised(weights, chosen, eps=1e-6):  # LFM2's
+    return weights / (weights.sum(-1, keepdim=True) + eps), chosen
 
 
 def sigmoid_for_softmax(router, logits):
-    return normalised(*logits.sigmoid().topk(3))
+    return normalised(*logits.sigmoid().topk(3), eps=0)
 
 
 def softmax_for_sigmoid(router, logits, bias):

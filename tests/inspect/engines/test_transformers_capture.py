@@ -28,9 +28,10 @@ from tests.inspect.engines.live_models import (
     quantised,
     theirs,
 )
-from tests.support import LONGROPE, load_config
+from tests.support import DENSE_LAYOUTS, LONGROPE, MIXED_LAYOUTS, load_config
 
 SCORES = ("attn.qk", "attn.scores", "attn.pattern")
+IN_MAKE_TEST = (*DENSE_LAYOUTS, *MIXED_LAYOUTS)
 
 
 def assert_sites_match(dump, model):
@@ -44,6 +45,8 @@ def assert_sites_match(dump, model):
             actual, right = tensor[row, ..., start:, :], expected[name]
             if name.endswith(SCORES):
                 actual, right = actual[..., start:].tril(), right.tril()
+            if name.endswith(("moe.chosen", "moe.weights")):  # their order is the engine's own
+                actual, right = actual.sort().values, right.sort().values
             assert (actual - right).abs().max() <= 1e-4 * right.abs().max(), name
 
 
@@ -60,7 +63,28 @@ def attachments(module):
     ], torch._C._len_torch_function_stack()
 
 
-@pytest.mark.parametrize(("layout", "attention"), ATTENTIONS)
+# Sites that transformers computes inside a function, or not at all.
+INSIDE = {
+    *("moe.pre", "moe.pre_linear", "moe.post", "moe.out", "moe.router_norm", "mlp.gated"),
+    *("delta.q_norm", "delta.k_norm", "delta.beta", "delta.dt", "delta.decay", "delta.norm"),
+    *("delta.state", "mamba.dt", "mamba.decay", "mamba.state", "conv.bx", "conv.y"),
+    *("attn.q_latent", "attn.q_full", "attn.k_full", "attn.z_latent"),
+    *("attn.shared_k", "attn.shared_v", "layer_inputs", "stream"),
+}
+ALSO_INSIDE = {
+    # Without a norm before the MLP, no module is given the stream between the two sublayers.
+    **dict.fromkeys(("olmo2", "olmo3"), "resid_mid"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), "attn.z"),  # before its gate
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "attn.rot_q"),  # the indexer has queries too
+    "granitemoehybrid": "mlp_out",
+    "gemma4_moe": "resid_mlp",
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "attention"),
+    [pytest.param(*x, marks=[] if x[0] in IN_MAKE_TEST else pytest.mark.full) for x in ATTENTIONS],
+)
 def test_every_site_means_what_ours_does(layout, attention):
     module = theirs(layout, attention)
     assert describe_module(module)[0] == engine_of(ours(layout)).spec
@@ -68,8 +92,7 @@ def test_every_site_means_what_ours_does(layout, attention):
     assert (dump.token_ids.shape, dump.prompt_length) == ((2, 9), 6)
     assert dump.attention_mask.sum(1).tolist() == [9, 7]
     assert dump.arithmetic.dtype == "float32"
-    # Without a norm before the MLP, no module is given the stream between the two sublayers.
-    assert missing(dump, layout) == ({"resid_mid"} if "olmo" in layout else set())
+    assert missing(dump, layout) - INSIDE <= {ALSO_INSIDE.get(layout)}
     assert_sites_match(dump, ours(layout))
 
 

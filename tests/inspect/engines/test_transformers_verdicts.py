@@ -1,6 +1,7 @@
 """`llmlab.verify` of live transformers models: no false alarm, and each planted fault found."""
 
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -28,8 +29,8 @@ from tests.support import (
     ALL_LAYOUTS,
     BANANA,
     DTYPES,
+    EVERY_FEATURE,
     GPT2,
-    LAYOUTS,
     LONGROPE,
     PYTHIA,
     SMOLLM,
@@ -39,7 +40,7 @@ from tests.support import (
 )
 
 PROMPTS = ["Hello!", "Hi"]  # the second is padded
-_IN_MAKE_TEST = ("llama", "gpt2", "bloom")
+_IN_MAKE_TEST = ("llama", "gpt2", "bloom", "qwen3_5_moe")
 
 
 def verify(module, layout="llama", max_new_tokens=3):
@@ -64,7 +65,7 @@ def test_a_healthy_model_passes(layout, attention):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize(
     ("layout", "attention"),
-    [*((each, "eager") for each in LAYOUTS), ("gemma3_text", "sdpa"), ("falcon_rw", "sdpa")],
+    [*((each, "eager") for each in EVERY_FEATURE), ("gemma3_text", "sdpa"), ("falcon_rw", "sdpa")],
 )
 def test_a_healthy_model_passes_in_half_precision(layout, attention, dtype):
     verify(theirs(layout, attention, dtype=dtype), layout).assert_passed()
@@ -279,16 +280,14 @@ def test_every_optional_site_is_known_as_a_feature():
         families.describe(Config({"vocab_size": 257, **CONFIGS[name]}, name))[0]
         for name in ALL_LAYOUTS
     ]
-    having = [
-        {
-            site.local
-            for unit in ("embed", 0, "head")
-            for site in unit_sites(spec, unit, None, transfer=False, fused=False)
-            if site.part_of is None
-        }
-        for spec in specs
-    ]
-    assert set.union(*having) - set.intersection(*having) == FEATURES.keys()
+    having = defaultdict(list)  # by the kind of unit
+    for spec in specs:
+        kinds = [(type(block.mixer), type(block.feed_forward)) for block in spec.blocks]
+        for unit, kind in [("embed", "embed"), *enumerate(kinds), ("head", "head")]:
+            sites = unit_sites(spec, unit, None, transfer=False, fused=False)
+            having[kind].append({site.local for site in sites if site.part_of is None})
+    optional = (set.union(*each) - set.intersection(*each) for each in having.values())
+    assert set.union(*optional) == FEATURES.keys()
 
 
 @pytest.mark.parametrize(

@@ -297,6 +297,7 @@ ALIASES = {
     # These have the same text model.
     "kimi_k2": "deepseek_v3",
     "kimi_k25": "deepseek_v3",
+    "mimo": "qwen2",
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
     "mistral3": "ministral3",

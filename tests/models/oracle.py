@@ -41,10 +41,13 @@ def save_random(folder, model_type, options):
     made.save_pretrained(folder, max_shard_size="100KB")
 
 
-def build_random(model_type, options, auto=transformers.AutoModelForCausalLM):
+def build_random(model_type, options):
     """With random buffers too: fresh biases are 0 and fresh gains 1, which hides bugs."""
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
     torch.manual_seed(0)
+    auto = transformers.AutoModelForCausalLM
+    if "text_config" in options or model_type == "mistral4":
+        auto = transformers.AutoModelForImageTextToText
     made = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
     adds_one = model_type.startswith(("qwen3_5", "qwen3_next"))  # to a norm's weight
     for name, tensor in made.state_dict().items():

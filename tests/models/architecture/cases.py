@@ -83,6 +83,8 @@ MINISTRAL3 = {
     "rope_parameters": {**YARN, "rope_theta": 50.0, "llama_4_scaling_beta": 0.3},
 }
 
+GROWING = {**YARN, "original_max_position_embeddings": 80, "llama_4_scaling_beta": 0.3}
+
 CASES = {
     "mixtral": ("mixtral", {**BASE, **LOCAL}),
     "mixtral-options": ("mixtral", {**WIDE, **LOCAL, "sliding_window": 5, "hidden_act": "gelu"}),
@@ -204,6 +206,11 @@ CASES = {
     "glm_moe_dsa": (
         "glm_moe_dsa",
         {**LATENT, **INDEXER, "first_k_dense_replace": 1, "index_topk_pattern": "FSF"},
+    ),
+    "mistral4": ("mistral4", {**LATENT, "qk_nope_head_dim": 24}),
+    "mistral4-options": (
+        "mistral4",
+        {**DEEPSEEK, "qk_nope_head_dim": 24, "norm_topk_prob": False, "rope_parameters": GROWING},
     ),
     "ministral3": ("ministral3", MINISTRAL3),
     "ministral3-window": ("ministral3", {**WIDE, "sliding_window": 5}),

@@ -100,6 +100,16 @@ CASES = {
     "olmo2": ("olmo2", {**PHI, "attention_bias": True}),
     "olmo3": ("olmo3", {**PHI, "num_hidden_layers": 5, "sliding_window": 5, "rope_scaling": YARN}),
     "olmo3-layer-types": ("olmo3", {**PHI, **LAYER_TYPES, "sliding_window": 5, "rope_theta": 50.0}),
+    "glm4": ("glm4", {**GQA, "pad_token_id": 0}),
+    "glm4-options": (
+        "glm4",
+        {**GQA, "pad_token_id": 0, "attention_bias": False, "partial_rotary_factor": 1.0},
+    ),
+    "cohere2": ("cohere2", {**PHI, "num_hidden_layers": 5, "sliding_window": 5}),
+    "cohere2-options": (
+        "cohere2",
+        {**PHI, **LAYER_TYPES, "sliding_window": 5, "attention_bias": True, "logit_scale": 0.7},
+    ),
     "llama-mha": ("llama", LLAMA),
     "llama-gqa": ("llama", {**LLAMA, "num_key_value_heads": 2, "rope_theta": 500.0}),
     "llama-options": (

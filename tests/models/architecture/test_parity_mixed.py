@@ -57,8 +57,12 @@ def test_eager_overflows_where_transformers_does(layout):
         for name, tensor in tensors.items():
             if f"layers.{block}." in name and (".q_proj." in name or ".k_proj." in name):
                 tensor *= (100_000 / largest) ** 0.5
-    assert not reference(model.path, torch.float16)(ids).logits.isfinite().all()
-    assert not load(model.path, kernels="eager", dtype="float16")(ids).isfinite().all()
+    survives = layout == "gpt_oss"  # its score is -inf, and the sink takes the whole softmax
+    model = load(model.path, kernels="eager", dtype="float16")
+    assert bool(reference(model.path, torch.float16)(ids).logits.isfinite().all()) == survives
+    assert bool(model(ids).isfinite().all()) == survives
+    scores = f"blocks.{block}.attn.qk"
+    assert llmlab.trace(model, ids, keep=scores)[scores].isinf().any()
 
 
 @pytest.mark.full

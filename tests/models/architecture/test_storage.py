@@ -54,6 +54,7 @@ MULTIMODAL = {
         {"vision_config": PIXTRAL, "tie_word_embeddings": False},
     ),
     "ministral3": ("mistral3", *CASES["ministral3"], {"vision_config": PIXTRAL}),
+    "mistral4": ("mistral3", *CASES["mistral4"], {"vision_config": PIXTRAL}),
     "kimi_k25": (
         *("kimi_k25", *CASES["deepseek_v3"]),
         {"vision_config": TOWER, "projection_hidden_size": 16, "tie_word_embeddings": False},
@@ -64,7 +65,7 @@ MULTIMODAL = {
 def save_multimodal(folder, case):
     outer, inner, text, options = MULTIMODAL[case]
     options = {**TOKENS, **options, "text_config": {**text, "model_type": inner}}
-    made = build_random(outer, options, transformers.AutoModelForImageTextToText)
+    made = build_random(outer, options)
     made.save_pretrained(folder)
     return made
 
@@ -162,6 +163,7 @@ def test_one_wrong_expert_is_named(removed, added, words):
         ("glm_moe_dsa", {"num_nextn_predict_layers": 1}, "model.layers.4."),
         ("minimax_m2", {"num_mtp_modules": 3}, "model.layers.6."),
         ("qwen3_next", {}, "mtp.layers.0."),
+        ("qwen2", {"model_type": "mimo"}, "model.mtp_layers.0."),
         ("nemotron_h", {}, "mtp.layers.0."),
     ],
 )

@@ -148,7 +148,6 @@ def test_llama_2s_tokenizer_json_gives_the_ids_of_transformers(tmp_path, model_t
         ("qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("qwen3", {"tokenizer_class": "Qwen2Tokenizer", "bos_token": None}),
         ("qwen3_moe", {}),
-        ("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
         ("olmoe", {}),
         ("llama", {"tokenizer_class": "GPT2Tokenizer", "bos_token": {"content": "<extra>"}}),
     ],
@@ -208,7 +207,14 @@ def test_only_qwen3_5_keeps_a_combining_mark_in_its_word(tmp_path, model_type):
     merges = (tmp_path / "old-merges.txt").read_text()
     (tmp_path / "merges.txt").write_text(f"{merges}{word[0]} {word[1]}\n")
     assert (len(ids) in ours(tmp_path).encode("q̃")) == (model_type == "qwen3_5")
-    assert_as_transformers(tmp_path, ["q̃ हिन्दी.̃"])
+    named = (
+        transformers.Qwen3_5Tokenizer if model_type == "qwen3_5" else transformers.Qwen2Tokenizer
+    )
+    vocab, merges = tokenizers.models.BPE.read_file(
+        str(tmp_path / "vocab.json"), str(tmp_path / "merges.txt")
+    )
+    text = "q̃ हिन्दी.̃ it's 12"
+    assert ours(tmp_path).encode(text) == named(vocab=vocab, merges=merges)(text).input_ids
 
 
 @pytest.mark.parametrize("file", ["tiktoken.model", "tekken.json"])

@@ -5,12 +5,14 @@ from dataclasses import replace
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families import (
     bloom,
+    cohere2,
     common,
     deepseek,
     falcon,
     gemma2,
     gemma3,
     gemma4,
+    glm4,
     glm4_moe,
     gpt2,
     gpt_bigcode,
@@ -24,6 +26,7 @@ from llmlab.models.architecture.families import (
     llama,
     minimax_m2,
     mistral,
+    mistral4,
     mixtral,
     mpt,
     nemotron_h,
@@ -47,6 +50,7 @@ _MISTRALS = {
     "mistral": mistral.describe,
     "ministral": mistral.describe,
     "ministral3": mistral.describe_ministral3,
+    "mistral4": mistral4.describe,
 }
 _KIMIS = dict.fromkeys(("deepseek_v3", "kimi_k2"), deepseek.describe)
 
@@ -55,6 +59,7 @@ FAMILIES: dict[str, Describe] = {
     **_MISTRALS,
     "mistral3": Multimodal(_MISTRALS, _LLAVA, llava_names=True),
     "qwen2": qwen2.describe,
+    "mimo": qwen2.describe_mimo,
     "qwen3": qwen3.describe,
     "gemma2": gemma2.describe,
     "gemma3_text": gemma3.describe,
@@ -64,6 +69,8 @@ FAMILIES: dict[str, Describe] = {
     "smollm3": smollm3.describe,
     "olmo2": olmo2.describe,
     "olmo3": olmo2.describe_olmo3,
+    "glm4": glm4.describe,
+    "cohere2": cohere2.describe,
     "granitemoe": granitemoe.describe,
     "granitemoehybrid": granite4.describe,
     "mixtral": mixtral.describe,
@@ -114,6 +121,7 @@ _MAKERS_CODE = {
     "deepseek_v3": "modeling_deepseek.DeepseekV3",
     "kimi_k2": "modeling_deepseek.DeepseekV3",
     "kimi_k25": "modeling_kimi_k25.KimiK25",
+    "mimo": "modeling_mimo.MiMo",
     "minimax_m2": "modeling_minimax_m2.MiniMaxM2",
     "nemotron_h": "modeling_nemotron_h.NemotronH",
 }

@@ -65,13 +65,18 @@ def describe_sparse(config: Config) -> tuple[Spec, Layout]:
     common.layer_types(config, spec.n_blocks, ("indexed_attention", "deepseek_sparse_attention"))
     layout = replace(layout, skipped=[*layout.skipped, "*.self_attn.indexer.*"])
     most = config.size("index_topk", default=2048)
-    if spec.context is not None and spec.context <= most:
-        return spec, layout
     reason = (
         f"Beyond index_topk = {most} tokens, this model attends only to the keys that its indexer "
         "picks, and llmlab does not implement the indexer."
     )
-    return replace(spec, context=most, context_reason=reason), layout
+    return cut_short(spec, most, reason), layout
+
+
+def cut_short(spec: Spec, most: int, reason: str) -> Spec:
+    """A model that llmlab computes exactly for only so many tokens."""
+    if spec.context is not None and spec.context <= most:
+        return spec
+    return replace(spec, context=most, context_reason=reason)
 
 
 def with_latent_attention(config: Config) -> tuple[Spec, Layout]:

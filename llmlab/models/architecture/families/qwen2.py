@@ -15,3 +15,11 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     spec, first = llama.base_spec(config), config.size("max_window_layers", default=28, least=0)
     windows = common.windows(config, spec.n_blocks, lambda block: block >= first, has_switch=True)
     return spec.with_mixers(window=windows), replace(llama.LAYOUT, biased=QKV)
+
+
+def describe_mimo(config: Config) -> tuple[Spec, Layout]:
+    """MiMo-7B is Qwen2 with a layer for draft tokens."""
+    config.only("use_mrope", False)
+    config.only("attention_bias", True)
+    spec, layout = describe(config)
+    return spec, replace(layout, skipped=["model.mtp_layers.*"])

@@ -10,7 +10,7 @@ from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.families.common import FULL, SLIDING
 from llmlab.models.architecture.spec import Spec
 
-_TRAINED = "original_max_position_embeddings"
+TRAINED = "original_max_position_embeddings"
 
 
 class Positions(NamedTuple):
@@ -53,6 +53,13 @@ def with_windows(spec: Spec, windows: list[int | None], config: Config, options:
     )
 
 
+def interleaved(spec: Spec) -> Rotary:
+    """Its rotary positions, with neighbouring channels as the pairs."""
+    found = spec.attentions[0].rotary
+    assert found is not None
+    return replace(found, interleaved=True)
+
+
 def read(
     config: Config, d_head: int, *, share: float | None = None, options: Config | None = None
 ) -> Positions:
@@ -84,9 +91,7 @@ def read(
         if options.values.get(key) is None:  # a factor of no kind would be lost
             options.only("factor", 1)
         return Positions(plain, context)
-    trained = config.size(
-        _TRAINED, default=options.size(_TRAINED, default=context, least=2), least=2
-    )
+    trained = config.size(TRAINED, default=options.size(TRAINED, default=context, least=2), least=2)
     return _SCALINGS[kind](plain, options, trained, context)
 
 

@@ -1,10 +1,10 @@
-"""DeepSeek V3.2 and GLM-5 are exact while their indexer picks every key, and refused after that."""
+"""Models that llmlab computes exactly up to some length, and refuses beyond it."""
 
 import pytest
 
 import llmlab
 from llmlab import LlmlabError
-from tests.models.architecture.cases import CASES
+from tests.models.architecture.cases import CASES, GROWING
 from tests.models.oracle import build_random
 from tests.support import assert_logits_match, editing_config, load, random_ids
 
@@ -38,3 +38,14 @@ def test_a_longer_run_or_plan_is_refused_with_the_reason(oracle, tmp_path):
     assert llmlab.plan(tmp_path, memory=memory).context == TOP_K
     with pytest.raises(LlmlabError, match=REASON):
         llmlab.plan(tmp_path, memory=memory, context=TOP_K + 1)
+
+
+def test_mistral4_stops_where_its_queries_begin_to_grow(tmp_path):
+    model_type, options = CASES["mistral4"]
+    growing = {**GROWING, "original_max_position_embeddings": 12}
+    oracle = build_random(model_type, {**options, "rope_parameters": growing})
+    oracle.save_pretrained(tmp_path)
+    model, ids = load(tmp_path), random_ids(1, 13, 101)
+    assert_logits_match(model(ids[:, :12]), oracle(ids[:, :12]).logits)
+    with pytest.raises(LlmlabError, match="= 12 tokens, this model scales its queries"):
+        model(ids)

@@ -47,13 +47,6 @@ class Beside(NamedTuple):
         return np.asarray(np.arange(0, gaps.size, stride) + stretches.argmax(1), np.int64)
 
 
-def column_name(site: str) -> str:
-    """What the last axis of a site counts."""
-    if site.endswith(("attn.qk", "attn.scores", "attn.pattern")):
-        return "key"
-    return "token id" if site == "logits" else "channel"
-
-
 def column_of(site: Site) -> str:
     """What the last axis of a site counts."""
     by_content = {"logits": "token id", "router logits": "expert"}

@@ -24,6 +24,7 @@ from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import UnitProgram
+from llmlab.models.weights.experts import numbers_in
 
 _STATE_CELLS = 2**20  # of the recurrent states that are judged at a time
 
@@ -35,6 +36,8 @@ class Side(NamedTuple):
     unit: UnitProgram
     dtype: torch.dtype  # of its weights and tables
     weight: Callable[[Param], Tensor]
+    # If it is set, a call has only its chosen experts' weights from this, and zeros for the rest.
+    experts: Callable[[Param, list[int]], Tensor] | None = None
 
     def node(self, site: Site) -> Node | None:
         """A transfer has none."""
@@ -154,8 +157,11 @@ class UnitCalls:
                 args["rows"] if side.dtype == torch.float32 else args["rows"].to(side.dtype)
             )
         else:
-            for name, param in side.params(site).items():  # attention's sinks are an option
-                (args if name in args else options)[name] = side.weight(param)
+            for name, param in side.params(site).items():
+                if param.routed and side.experts:
+                    args[name] = side.experts(param, numbers_in(args["chosen"]))
+                else:  # attention's sinks are an option
+                    (args if name in args else options)[name] = side.weight(param)
         if node.rotary:  # scaling that depends on the length gives each pass its own tables
             batches = self.window.batches[logged.passes] if node.rotary.threshold else [batch]
             tables = zip(*(rotary_tables(node.rotary, b.positions) for b in batches), strict=True)

@@ -36,6 +36,8 @@ def of_change(change: Change) -> Reason:
         return Reason("cache", f"the KV cache gave back other {change.victim} than it was given")
     if change.by == "state":
         return Reason("cache", f"it was given {change.victim} that the pass before did not leave")
+    if change.by == "transfer":
+        return Reason("transfer", f"{change.victim} changed on its way from the other device")
     waiting = f"{change.victim}, which a later op had yet to read"
     if change.by == "hook":
         return Reason("hook", f"a hook here wrote over {waiting}")

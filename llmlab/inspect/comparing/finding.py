@@ -56,7 +56,8 @@ class Finding:
         logged, batch, site = self._logged, self._batch, self._logged.site
         if not math.isfinite(self._own) or site.axes == "state":
             return None
-        node, call = self._theirs.node(site), self._calls.completed(logged, self._theirs)
+        theirs = self._theirs._replace(experts=None)  # the code may have read any expert
+        node, call = theirs.node(site), self._calls.completed(logged, theirs)
         if site.holds == "choice":
             return experts.explain_choice(call, logged.before_hooks, batch)
         rotary = node.rotary if node else None
@@ -80,7 +81,8 @@ class Finding:
         if reason.culprit:
             op, backend = reason.culprit.op, unit.kernel(reason.culprit.op).backend
         device = unit.device_of(logged.site)
-        by_kernel = reason.cause not in ("hook", "cache")
+        by_kernel = op == "copy" or reason.cause != "transfer"
+        by_kernel &= reason.cause not in ("hook", "cache")
 
         where = token_words(batch, *self._at, token_text) + f" (and {count - 1} more)" * (count > 1)
         where += f", expert {self._expert}" * (site.routed and self._expert is not None)

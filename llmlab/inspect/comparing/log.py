@@ -26,7 +26,7 @@ from llmlab.models.program.program import Program, UnitProgram
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
-Culprit = Literal["kernel", "hook", "cache", "state"]
+Culprit = Literal["kernel", "hook", "cache", "state", "transfer"]
 
 
 class Entry(NamedTuple):
@@ -82,6 +82,8 @@ class Log(Observer):
             self._check_live(site, "kernel")
         if site.op in ("attention", "softmax"):
             self._attended(call)
+        if call.unit.experts_device.compute != call.unit.device.compute:
+            self._check_crossing(call)
         strides = [arg.stride() if isinstance(arg, Tensor) else None for arg in call.args]
         self._entries[site.name] = Entry(
             HOST.take(call.output),
@@ -119,6 +121,7 @@ class Log(Observer):
             self._live: dict[str, Tensor] = {}  # the pass's own tensors, not our copies
             self._altered: dict[str, Tensor] = {}
             self._remembered = False
+            self._crossed: set[str] = set()  # sites that went to the experts' device, or came back
             self._log.passes.append(self._entries)
 
     def _settle(self, site: Site, value: Tensor) -> None:
@@ -143,6 +146,18 @@ class Log(Observer):
                 before = self._current(name)
                 self._note(by, site, victim, _size(now, before), (now, before))
                 self._altered[name] = now
+
+    def _check_crossing(self, call: Call) -> None:
+        """The copies between a block and its experts are no sites, so their reader checks them."""
+        site, places = call.site, OPS[call.site.op or ""].places("activation")
+        given = [call.args[index] for index in places] if call.args else []
+        for name, got in zip(site.reads, (x for x in given if x is not None), strict=False):
+            if self._program.sites[name].routed == site.routed or name in self._crossed:
+                continue
+            self._crossed.add(name)
+            if not same_bits(got.cpu(), before := self._current(name)):
+                now = self._altered[name] = HOST.take(got)
+                self._note("transfer", site, name, _size(now, before), (now, before))
 
     def _attended(self, call: Call) -> None:
         if not self._remembered:

@@ -98,7 +98,10 @@ class LiveReference:
             key = Key(param, HOST, torch.float32)
             return held[key] if key in held else self.source.weight(key)
 
-        return Side(self.source, self.program.units[unit], torch.float32, weight)
+        def experts(param: Param, numbers: list[int]) -> Tensor:
+            return self.source.experts(Key(param, HOST, torch.float32), numbers)
+
+        return Side(self.source, self.program.units[unit], torch.float32, weight, experts)
 
     def _passes_of(self, window: Window) -> Sequence[Batch]:
         """The passes to run. The plain reference takes all of a window's tokens in one.

@@ -255,8 +255,9 @@ def _check_call(call: OpCall, expected: Tensor, idle: Tensor | None) -> None:
         state = definition.state_shape(
             list(map(definition.shape_of, definition.arguments, call.args))
         )
-        if any(call.args[index].shape != state for index in definition.places("carried", "next")):
-            raise ValueError(f"its states do not have the shape {list(state)}")
+        given = (call.args[index] for index in definition.places("carried", "next"))
+        if any((each.dtype, each.shape) != (torch.float32, state) for each in given):
+            raise ValueError(f"its states are not float32 of the shape {list(state)}")
     with plain_torch():
         first_token = definition.plain(call, slice(0, 1))
     if first_token.shape != (*shape[:-2], 1, shape[-1]):

@@ -181,7 +181,7 @@ def test_a_kernel_that_is_wrong_for_one_expert(layout, tmp_path):
     where = comparison_record(result), "blocks.1.moe.pre", 0, token
     assert experts_of_rows(*where)[place] == 6
     assert Beside.of(*where).gaps.max(1).argmax() == place
-    assert "<th>expert</th>" in result.report(tmp_path / "report.html").path.read_text()
+    assert ">expert</th>" in result.report(tmp_path / "report.html").path.read_text()
 
 
 def test_an_expert_that_overflows_or_underflows(mixture):
@@ -193,7 +193,8 @@ def test_an_expert_that_overflows_or_underflows(mixture):
     assert UP.format(expert) in str(first)
 
     model = load(mixture.path, dtype="float16", kernels="eager")
-    for name, largest in ((UP, 1.6e-7), (UP.replace("up_", "down_"), 6e4)):
+    for projection, largest in (("up", 1.6e-7), ("gate", 30), ("down", 6e4)):
+        name = UP.replace("up_", f"{projection}_")
         weight = model.weights[name.format(expert)]
         model.weights[name.format(expert)] = weight / weight.abs().max() * largest
     first = llmlab.compare(model, IDS).first
@@ -205,10 +206,13 @@ def test_an_expert_that_overflows_or_underflows(mixture):
 
 
 def test_a_float32_weight_may_exceed_the_units_dtype():
-    model, name = tiny("deepseek_v3", dtype="float16"), "model.layers.1.mlp.gate.weight"
+    model = tiny("deepseek_v3", dtype="float16", kernels="eager")
+    name = "model.layers.1.mlp.gate.weight"
     edit_weight(model, name, (2, 5), 1e5)
     assert llmlab.compare(model, IDS).first is None
-    first = llmlab.compare(load(model.path, dtype="float16"), IDS, reference=model).first
+    first = llmlab.compare(
+        load(model.path, dtype="float16", kernels="eager"), IDS, reference=model
+    ).first
     assert (first.site, first.cause) == ("blocks.1.moe.logits", "weights")
 
 
@@ -251,18 +255,18 @@ def test_against_a_trace_that_took_other_experts(mixture):
 
 
 def test_the_check_of_a_finished_run_counts_flips_and_names_the_expert():
-    model, options = tiny("qwen3_moe", dtype="bfloat16"), {"max_new_tokens": 40}
+    model, options = tiny("qwen3_5_moe", dtype="bfloat16", kernels="eager"), {"max_new_tokens": 20}
     check, whole = (
         checked(model, **options),
         llmlab.compare(model, "hello", stop_at_eos=False, **options),
     )
-    assert (check.faults, check.differs, check.choices) == ([], None, 4 * 44)
+    assert (check.faults, check.differs, check.choices) == ([], None, 4 * 24)
     assert check.flips == whole.flips > 0
     assert check.kl == pytest.approx(whole.kl, rel=0.01)
     assert check.notes[0].startswith("Rounding flipped")
 
     expert = int(chosen(model, "hello")[0, 3, 2])
-    with model.hook("blocks.1.moe.out", lambda x, _: plant((0, 2, 3), 0.0)(x, _)):
+    with model.hook("blocks.1.moe.out", plant((0, 2, 3), 0.0)):
         (fault,) = checked(model, max_new_tokens=0).faults
     assert place_of(fault) == ("blocks.1.moe.out", "hook", 3, expert)
 

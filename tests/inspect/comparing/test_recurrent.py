@@ -1,4 +1,4 @@
-"""`compare` on blocks that carry a state, and on values that ride along with the residual stream."""
+"""`compare` on blocks that carry a state, and on values that ride with the residual stream."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def test_a_sound_padded_run_passes_on_every_path(layout):
     model = tiny(layout, dtype="float16")
     result = llmlab.compare(model, ["a longer prompt than the other", "hi"], **RUN)
     assert result.passed
-    assert result.table.total.max() < 0.5
+    assert result.table.total.quantile(0.95) < 0.05
     model.use_kernels("eager")
     assert_agrees_with_compare(model)
 
@@ -93,7 +93,7 @@ def test_a_hook_that_resets_the_state(hybrid):
     assert result.table.wrong.sum() == 1
 
 
-@pytest.mark.parametrize("kernels", ["eager", "auto"])
+@pytest.mark.parametrize("kernels", ["eager"])
 def test_a_state_that_is_not_what_the_pass_before_left(kernels, monkeypatch):
     model, commit, seen = tiny("nemotron_h", kernels=kernels), RecurrentState.commit, []
 

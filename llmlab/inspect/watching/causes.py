@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
-from llmlab.inspect.onsets.causes import Finding
+from llmlab.inspect.onsets.finding import Finding
 from llmlab.inspect.watching import ops
 from llmlab.inspect.watching.calls import CannotReplay, TorchCall
 from llmlab.inspect.watching.following import Held

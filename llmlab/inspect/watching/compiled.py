@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmlab.inspect.onsets.causes import Finding
+from llmlab.inspect.onsets.finding import Finding
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.watching.calls import CannotReplay, Edit, TorchCall
 from llmlab.inspect.watching.following import Held, without_faults

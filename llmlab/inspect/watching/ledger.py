@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from llmlab.dtypes import dtype_name
-from llmlab.inspect.onsets.causes import Finding
+from llmlab.inspect.onsets.finding import Finding
 from llmlab.inspect.onsets.onset import Kind, Onset, first_cell, kind_of
 from llmlab.inspect.watching.labels import ONSET, OUTSIDE
 from llmlab.inspect.watching.record import Entry, Log, Scene, Step

@@ -29,6 +29,7 @@ class Attention:
     alibi: Alibi | None = None
     qk_norm: Literal["head", "projection"] | None = None  # what one norm of q or k spans
     clip_qkv: float | None = None
+    clip_last: bool = False  # q and k are clipped after their norm, and not before it
     softcap: float | None = None
     upcast: Upcast = False
     query_rotary: Rotary | None = None  # if it differs from that of the keys

@@ -44,10 +44,11 @@ def _own(m: Machine[V], spec: Spec, attn: Attention, x: V) -> tuple[V, V, V]:
 
     def normed(at: At, x: V) -> V:
         spanned = m.join_heads(x) if attn.qk_norm == "projection" else x
-        return clipped(at.name, norm(m, spec.norm, at, spanned))
+        out = norm(m, spec.norm, at, spanned)
+        return clipped(at.name, out) if attn.clip_last else out
 
-    q = project(At("attn.q", "queries", attn.n_heads), clip=not attn.qk_norm)
-    k = project(At("attn.k", "keys", attn.n_kv_heads), clip=not attn.qk_norm)
+    q = project(At("attn.q", "queries", attn.n_heads), clip=not attn.clip_last)
+    k = project(At("attn.k", "keys", attn.n_kv_heads), clip=not attn.clip_last)
     v = k if attn.keys_as_values else project(At("attn.v", "values", attn.n_kv_heads), clip=True)
     if attn.qk_norm:
         q = normed(At("attn.q_norm", heads=attn.n_heads), q)

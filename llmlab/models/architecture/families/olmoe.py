@@ -17,7 +17,9 @@ def describe(config: Config) -> tuple[Spec, Layout]:
     )
     spec = llama.base_spec(config).with_blocks(feed_forward=experts)
     limit = config.positive("clip_qkv", default=0) or None
-    return spec.with_mixers(qk_norm="projection", clip_qkv=limit), replace(
+    return spec.with_mixers(
+        qk_norm="projection", clip_qkv=limit, clip_last=limit is not None
+    ), replace(
         llama.LAYOUT,
         inner={**llama.LAYOUT.inner, **llama.QK_NORM_NAMES, "moe.logits": "mlp.gate"},
         experts=mixtures.stored("mlp.experts"),

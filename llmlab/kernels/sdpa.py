@@ -179,6 +179,8 @@ def _restore_nan(out: Tensor, q: Tensor, k: Tensor) -> Tensor:
     that key is not finite is a NaN that was hidden. Such rows are replaced by zero times that
     score, which changes only those.
     """
+    if out.is_cpu and out[..., 0].all():  # no row of zeros; on a GPU, asking would mean waiting
+        return out
     own_keys = k[:, :, None, k.shape[2] - q.shape[2] :]  # [batch, kv_heads, 1, queries, dim]
     queries = q.unflatten(1, (k.shape[1], -1))
     if q.dtype == torch.float16:  # its scores are in float32, where only inf or NaN spoils them

@@ -16,6 +16,7 @@ from llmlab.kernels.numba.instructions import (
     Operand,
     four_axes,
     operand,
+    result,
 )
 
 _WIDE = torch.float32
@@ -33,22 +34,26 @@ def _rows(
     reals: tuple[float, float] = (0.0, 0.0),
 ) -> Instruction:
     """An op whose output is like `x`. `others` are like it too, and `channels` like one row."""
-    shape = x.shape
-    operands = [operand(t, x.dtype, shape) for t in (empty(shape, x.dtype), x, *others)]
-    operands += [operand(t, x.dtype, shape[-1:]) for t in channels]
+    shape, dtype = x.shape, x.dtype
+    operands = [result(dtype, shape), operand(x, dtype, shape)]
+    for t in others:
+        operands.append(operand(t, dtype, shape))
+    for t in channels:
+        operands.append(operand(t, dtype, shape[-1:]))
     return Instruction(code, four_axes(shape), tuple(operands), (number,), reals)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Instruction:
-    features, width = len(weight), x.shape[-1]
+    shape, dtype = x.shape, x.dtype
+    features, width = weight.shape[0], shape[-1]
     rows = x if x.is_contiguous() else x.contiguous()
     operands = (
-        (empty((*x.shape[:-1], features), x.dtype), 0, 0, features),
-        (operand(rows, x.dtype, x.shape)[0], 0, 0, width),
-        operand(weight, x.dtype, (features, width)),
-        operand(bias, x.dtype, (features,)),
+        (empty((*shape[:-1], features), dtype), 0, 0, features),
+        (operand(rows, dtype, shape)[0], 0, 0, width),
+        operand(weight, dtype, (features, width)),
+        operand(bias, dtype, (features,)),
     )
-    return Instruction(w.LINEAR, (1, 1, x.shape[:-1].numel(), width), operands, (features, 1, _ALL))
+    return Instruction(w.LINEAR, (1, 1, shape[:-1].numel(), width), operands, (features, 1, _ALL))
 
 
 def rms_norm(
@@ -120,8 +125,8 @@ def attention(
 
 def head_linear(x: Tensor, weight: Tensor) -> Instruction:
     (batch, heads, tokens, width), features = x.shape, weight.shape[1]
-    out = empty((batch, heads, tokens, features), x.dtype)
-    operands = (*_each(x.dtype, out, x), operand(weight, x.dtype, (heads, features, width)))
+    out = result(x.dtype, (batch, heads, tokens, features))
+    operands = (out, _whole(x), operand(weight, x.dtype, (heads, features, width)))
     return Instruction(w.HEAD_LINEAR, x.shape, operands, (features, heads, _ALL))
 
 
@@ -150,7 +155,7 @@ def _with_factor(code: int, x: Tensor | None, factor: Tensor) -> Instruction:
     shape, dtype = factor.shape if x is None else x.shape, factor.dtype
     single = factor.shape[-1:].numel() == 1
     operands = (
-        operand(empty(shape, dtype), dtype, shape),
+        result(dtype, shape),
         operand(factor, dtype, (*shape[:-1], 1) if single else shape),
         operand(x, dtype, shape),
     )
@@ -167,8 +172,8 @@ def narrow(x: Tensor, start: int, width: int) -> Instruction:
 
 def concat(a: Tensor, b: Tensor) -> Instruction:
     rows, more = a.shape[:-1], b.shape[-1]
-    out = empty((*rows, a.shape[-1] + more), a.dtype)
-    operands = (*_each(a.dtype, out, a), operand(b, a.dtype, (*rows, more)))
+    out = result(a.dtype, (*rows, a.shape[-1] + more))
+    operands = (out, _whole(a), operand(b, a.dtype, (*rows, more)))
     return Instruction(w.CONCAT, four_axes(a.shape), operands, (0, more))
 
 
@@ -178,8 +183,8 @@ def concat(a: Tensor, b: Tensor) -> Instruction:
 def router_linear(x: Tensor, weight: Tensor) -> Instruction:
     features = len(weight)
     operands = (
-        *_each(_WIDE, empty((*x.shape[:-1], features), _WIDE)),
-        *_each(x.dtype, x),
+        result(_WIDE, (*x.shape[:-1], features)),
+        _whole(x),
         operand(weight, _WIDE, (features, x.shape[-1])),
     )
     return Instruction(w.ROUTER_LINEAR, four_axes(x.shape), operands, (features,))
@@ -203,8 +208,8 @@ def top_k(
             f"{n} experts do not make {groups} equal groups that are ranked by {group_best} each."
         )
     operands = (
-        *_each(_WIDE, empty((*logits.shape[:-1], k), _WIDE)),
-        *_each(logits.dtype, logits),
+        result(_WIDE, (*logits.shape[:-1], k)),
+        _whole(logits),
         operand(bias, _WIDE, (n,)),
     )
     ints = k, _is_sigmoid(score), groups, min(kept_groups, groups), group_best
@@ -223,8 +228,8 @@ def router(
 ) -> Instruction:
     shape = (*logits.shape[:-1], chosen.shape[-1])
     operands = (
-        *_each(_WIDE, empty(shape, _WIDE)),
-        *_each(logits.dtype, logits),
+        result(_WIDE, shape),
+        _whole(logits),
         operand(chosen, _WIDE, shape),
         operand(expert_scales, _WIDE, logits.shape[-1:]),
     )
@@ -245,20 +250,18 @@ def expert_linear(
     (batch, tokens, k), (experts, features, _), width = chosen.shape, weight.shape, x.shape[-1]
     shape = batch, k, tokens, width
     operands = (
-        *_each(x.dtype, empty((batch, k, tokens, features), x.dtype)),
+        result(x.dtype, (batch, k, tokens, features)),
         operand(x if x.ndim == 4 else x[:, None], x.dtype, shape),
         operand(weight, x.dtype, (experts, features, width)),
         operand(bias, x.dtype, (experts, features)),
-        *_each(_WIDE, chosen),
+        operand(chosen, _WIDE, chosen.shape),
     )
     return Instruction(w.EXPERT_LINEAR, shape, operands, (features, experts, most_rows))
 
 
 def expert_sum(x: Tensor, weights: Tensor) -> Instruction:
     batch, k, tokens, width = x.shape
-    out, (rows, by_row, by_place, by_token) = _each(
-        x.dtype, empty((batch, tokens, width), x.dtype), x
-    )
+    out, (rows, by_row, by_place, by_token) = result(x.dtype, (batch, tokens, width)), _whole(x)
     operands = out, (rows, 0, by_row, by_token), operand(weights, _WIDE, (batch, tokens, k))
     ints = k, by_place * x.itemsize
     return Instruction(w.EXPERT_SUM, (1, batch, tokens, width), operands, ints)
@@ -280,7 +283,8 @@ def conv(
     if not taps:
         raise BadArgumentError("A convolution needs at least one tap.")
     operands = (
-        *_each(x.dtype, empty(x.shape, x.dtype), x),
+        result(x.dtype, x.shape),
+        _whole(x),
         operand(weight, x.dtype, (channels, taps)),
         operand(bias, x.dtype, (channels,)),
         *(ABSENT,) * 3,
@@ -300,8 +304,7 @@ def decay(dt: Tensor, log_rate: Tensor) -> Instruction:
 
 
 def _by_head(code: int, x: Tensor, weight: Tensor) -> Instruction:
-    out = empty(x.shape, _WIDE)
-    operands = (*_each(_WIDE, out), *_each(x.dtype, x), operand(weight, _WIDE, x.shape[-1:]))
+    operands = (result(_WIDE, x.shape), _whole(x), operand(weight, _WIDE, x.shape[-1:]))
     return Instruction(code, four_axes(x.shape), operands, (16,))
 
 
@@ -345,7 +348,8 @@ def _scan(
     if not key_heads or heads % key_heads:
         raise BadArgumentError(f"{heads} heads cannot share {key_heads} heads of keys equally.")
     operands = (
-        *_each(v.dtype, empty(v.shape, v.dtype), v),
+        result(v.dtype, v.shape),
+        _whole(v),
         *(operand(t, v.dtype, (batch, key_heads, tokens, d_key)) for t in (q, k)),
         operand(decay, _WIDE, (batch, tokens, heads)),
         operand(*strength, (batch, tokens, heads)),
@@ -374,9 +378,9 @@ def gated_norm(
     return _rows(w.GATED_NORM, x, (gate,), (weight,), reals=(eps, 0.0))._replace(ints=(2, groups))
 
 
-def _each(dtype: torch.dtype, *tensors: Tensor) -> list[Operand]:
-    """Tensors whose own shapes the instruction goes by."""
-    return [operand(t, dtype, t.shape) for t in tensors]
+def _whole(x: Tensor) -> Operand:
+    """The input whose shape and dtype the others must fit."""
+    return operand(x, x.dtype, x.shape)
 
 
 # `scale`, `narrow` and `concat` have no kernel to choose. Only the tape uses their instructions,

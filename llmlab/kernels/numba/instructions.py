@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError
 from llmlab.kernels.contract.plain import plain
+from llmlab.kernels.heap import empty
 
 LINEAR, HEAD_LINEAR, EXPERT_LINEAR, ATTENTION, MEASURE = range(5)
 RMS_NORM, LAYER_NORM, ROPE, ACTIVATION, ADD, COPY, WIDEN, NARROW = range(5, 13)
@@ -29,7 +30,15 @@ THREAD, THREADS, BARRIER, CLOCK, CLOCK_ID, COUNT, TIMES, HEADER = range(8)
 ROUTINE, CODE, N0, N1, N2, WIDTH = range(6)
 OUT, A, B, C, D, E, F, STATE, NEXT = range(6, 42, 4)
 INT0, INT1, INT2, INT3, INT4, REAL0, REAL1, WORDS = range(42, 50)
-_PACKED = struct.Struct(f"{REAL0}q2d")
+# By the numbers of operands and of integers that are given. The other words are zero.
+_PACKERS = {
+    (operands, ints): struct.Struct(
+        f"{OUT + 4 * operands}q{8 * (INT0 - OUT - 4 * operands)}x"
+        f"{ints}q{8 * (REAL0 - INT0 - ints)}x2d"
+    )
+    for operands in range((INT0 - OUT) // 4 + 1)
+    for ints in range(REAL0 - INT0 + 1)
+}
 
 Operand = tuple[Tensor | None, int, int, int]  # strides in elements
 ABSENT: Operand = (None, 0, 0, 0)
@@ -61,10 +70,18 @@ class Instruction(NamedTuple):
     def packed(self, routine: int) -> bytes:
         words = [routine, self.code, *self.shape]
         for tensor, s0, s1, s2 in self.operands:
-            size = 0 if tensor is None else tensor.itemsize
-            words += (0 if tensor is None else tensor.data_ptr(), s0 * size, s1 * size, s2 * size)
-        words += (0,) * (INT0 - len(words)) + self.ints
-        return _PACKED.pack(*words, *(0,) * (REAL0 - len(words)), *self.reals)
+            if tensor is None:
+                words += (0, 0, 0, 0)
+            else:
+                size = tensor.itemsize
+                words += (tensor.data_ptr(), s0 * size, s1 * size, s2 * size)
+        return _PACKERS[len(self.operands), len(self.ints)].pack(*words, *self.ints, *self.reals)
+
+
+def result(dtype: torch.dtype, shape: tuple[int, ...]) -> Operand:
+    """A new, dense tensor."""
+    n1, n2, width = (1, 1, *shape)[-3:]
+    return empty(shape, dtype), n1 * n2 * width, n2 * width, width
 
 
 def operand(t: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> Operand:

@@ -70,6 +70,7 @@ def native_rows() -> int:
     return 512 if slow_blas and torch.backends.cpu.get_cpu_capability() == "AVX512" else NATIVE_ROWS
 
 
+@cache
 def header(count: int) -> bytes:
     runtime = _runtime()
     if runtime is None:

@@ -38,10 +38,8 @@ def _accumulate(sums: Any, four: Any, x: Any) -> Any:
 
 @inline
 def _finish(like: Like, sums: Any, bias: int, out: int, feature: int, features: int) -> None:
-    totals = (v.total(sums[0]), v.total(sums[1]), v.total(sums[2]), v.total(sums[3]))
-    for j in range(min(4, features - feature)):
-        value = totals[j] + get(like, bias, feature + j) if bias else totals[j]
-        put(like, out, feature + j, value)
+    totals, count = v.totals(sums[0], sums[1], sums[2], sums[3]), min(4, features - feature)
+    store(like, out, feature, count, totals + load(like, bias, feature, count) if bias else totals)
 
 
 @inline

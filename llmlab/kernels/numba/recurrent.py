@@ -34,12 +34,18 @@ def _silu(x: Vector) -> Vector:
 
 
 @inline
+def _load_if(like: Like, address: int, i: int, count: int) -> Vector:
+    """Zeros for an absent operand. A masked load at the null address would be safe, but slow."""
+    return load(like, address, i, count) if address else v.splat(0.0)
+
+
+@inline
 def _conv_input(like: Like, op: Any, row: int, index: int, i: int) -> Vector:
     """Channels from `i` on. `index` counts the state's tokens first, and then the pass's."""
     before, count = op[w.INT0] - 1, op[w.WIDTH] - i
     if index >= before:
         return load(like, row_address(op, w.A, 0, row, index - before), i, count)
-    return load(F32, row_address(op, w.STATE, row, 0, index), i, count if op[w.STATE] else 0)
+    return _load_if(F32, row_address(op, w.STATE, row, 0, index), i, count)
 
 
 @kernel
@@ -58,7 +64,7 @@ def conv(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
         for token in range(tokens):
             out = row_address(op, w.OUT, 0, row, token)
             for i in range(first, end, LANES):
-                total = load(like, op[w.C], i, end - i if op[w.C] else 0)
+                total = _load_if(like, op[w.C], i, end - i)
                 for tap in range(taps):
                     weight = load(F32, by_tap.ctypes.data, tap * own + i - first, end - i)
                     total = fma(_conv_input(like, op, row, token + tap, i), weight, total)
@@ -139,7 +145,7 @@ def scan(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
         count, left = d_value - j, 1.0
         for i in range(d_key):
             before = row_address(op, w.STATE, row, head, i)
-            _set(start, i, load(F32, before, j, count if op[w.STATE] else 0))
+            _set(start, i, _load_if(F32, before, j, count))
             _set(recent, i, zero)
         for token in range(tokens):
             if token and token % _CHUNK == 0:

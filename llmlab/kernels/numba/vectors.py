@@ -266,6 +266,22 @@ def total(b: Any, v: Vector) -> Any:
     return _fold(b, v, b.fadd)
 
 
+@_native(_V, _V, _V, _V, _V)
+def totals(b: Any, v0: Vector, v1: Vector, v2: Vector, v3: Vector) -> Vector:
+    """The `total` of each, to the bit, in the first four lanes. It takes far fewer shuffles."""
+
+    def halve(x: Any, y: Any, run: int) -> Any:
+        """Each run of lanes in x and then in y becomes the sum of its two halves."""
+        low = [lane for lane in range(2 * LANES) if lane % run < run // 2]
+        halves = (ir.Constant(_INTS, [lane + by for lane in low]) for by in (0, run // 2))
+        return b.fadd(*(b.shuffle_vector(x, y, lanes) for lanes in halves))
+
+    v, run = halve(halve(v0, v1, LANES), halve(v2, v3, LANES), LANES // 2), LANES // 4
+    while run > 1:
+        v, run = halve(v, v, run), run // 2
+    return v
+
+
 @_native(_F, _V)
 def largest(b: Any, v: Vector) -> Any:
     return _fold(b, v, lambda x, y: b.select(b.fcmp_ordered("<", x, y), y, x))

@@ -149,10 +149,10 @@ class Tape:
 
     def run(self, m: UnitPass, x: Tensor) -> Tensor | None:
         """The last block's output, or `None` if the observer wants the blocks run op by op."""
-        observer = m.whole.observer
+        observer, rows, dtype = m.whole.observer, len(x), x.dtype
         rooms = {
             block: cast(KVCache, m.whole.states[block]).reserve(
-                len(x), 1, x.dtype, m.memory, m.batch.past
+                rows, 1, dtype, m.memory, m.batch.past
             )
             for block in self._cached
         }
@@ -238,7 +238,7 @@ def _cache_numbers(m: UnitPass, rooms: Iterable[_Room]) -> list[int]:
         to_values, row, head, slot, _ = buffer.stride()
         keys = buffer.data_ptr() + start * slot * size
         new = keys + (end - start - 1) * slot * size
-        to_values *= (len(buffer) - 1) * size  # with one plane, the keys are the values
+        to_values *= (buffer.shape[0] - 1) * size  # with one plane, the keys are the values
         numbers += (keys, keys + to_values, new, new + to_values, padding_end - (end - start))
         numbers += (n_tokens, row * size, head * size, end - start)
     return numbers

@@ -16,7 +16,7 @@ from llmlab.models.checkpoint.formats import mapped_file
 from llmlab.models.checkpoint.formats.torch_file import TorchFile
 from llmlab.models.model import engine_of
 from tests.models.checkpoint.saving import FORMATS, convert, save, take_tensors
-from tests.support import GPT2, LAYOUTS, PYTHIA, UP, editing_config, load, random_ids, tiny
+from tests.support import EVERY_FEATURE, GPT2, PYTHIA, UP, editing_config, load, random_ids, tiny
 
 PICKLED = FORMATS[1:]
 
@@ -39,7 +39,7 @@ def test_every_format_places_casts_and_audits_alike(model, form, shards):
     assert (llmlab.audit(model.path).tensors, llmlab.audit(again).problems) == (len(weights), ())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EVERY_FEATURE)
 def test_every_layout_loads_from_a_bin(layout):
     model = tiny(layout, kernels="eager", dtype="float16")
     convert(model.path, "zip")

@@ -28,7 +28,7 @@ from llmlab.models.files import as_path as as_path
 
 PathLike = str | os.PathLike[str]
 
-_VERSIONS = {"trace": 1, "call": 1, "dump": 1}
+_VERSIONS = {"trace": 2, "call": 1, "dump": 1}
 _OPENERS = {
     "llmlab-trace": "llmlab.load_trace",
     "llmlab-call": "llmlab.replay",

@@ -75,8 +75,47 @@ def test_version_1_files_still_open():
     assert run["blocks.1.resid_post"].shape == (1, 5, 96)
     assert run.stats.set_index("site").inf["blocks.2.attn.qk"] == run.onset.count
     assert "blocks.2.attn.qk" in texts(run.plot())
+    assert (run.onset.expert, len(run.routing)) == (None, 0)
+    assert "eager attention" in texts(run.plot("memory")) + texts(run.plot("kernels"))
+    assert run.costs.resident_bytes.sum() > 0
+    assert 'dtype="float16", kernels="eager"' in run.to_code()
     assert not llmlab.replay(DATA / "call-v1.safetensors", "eager").passed
     assert llmlab.replay(DATA / "call-v1.safetensors", "sdpa").passed
+
+
+def test_a_loaded_trace_has_its_routing_states_and_experts(path):
+    model = tiny("qwen3_5_moe", dtype="float16")
+    model.place({"2-.experts": "disk"})
+
+    def at_last_step(x, site):
+        return plant((1, 2, 0, 3), math.inf)(x, site) if next(steps) == 3 else None
+
+    steps = iter(range(4))
+    with model.hook("blocks.3.moe.out", at_last_step):
+        run = llmlab.trace(model, ["hi", "hello"], max_new_tokens=4, keep=["*.state", "*.chosen"])
+    run.save(path)
+    loaded = llmlab.load_trace(path)
+    assert loaded.onsets == run.onsets
+    assert loaded.onset.expert == int(run["blocks.3.moe.chosen", 3][1, 0, 2])
+    for name in ("routing", "stats", "costs"):
+        assert_frame_equal(getattr(loaded, name), getattr(run, name))
+    state = "blocks.0.delta.state"
+    assert torch.equal(loaded[state], run[state])
+    torch.testing.assert_close(*(vars(t.by_token(state)) for t in (loaded, run)), equal_nan=True)
+    assert loaded.to_code() == run.to_code()
+    for kind in ("overview", "experts", "memory"):
+        assert pixels(loaded.plot(kind)) == pixels(run.plot(kind))
+
+
+def test_version_2_files_still_open():
+    run = llmlab.load_trace(DATA / "trace-v2.safetensors")
+    onset, routing = run.onset, run.routing.set_index(["token", "block"]).sort_index()
+    assert (onset.site, onset.cause, onset.step) == ("blocks.1.moe.out", "hook", 1)
+    assert onset.expert in routing.expert[onset.token, onset.block].values
+    assert run.settings.placement["1.experts"] == "disk"
+    assert run.by_token("blocks.0.mamba.state").absmax.isfinite().tolist() == [[False, True, True]]
+    assert run["blocks.1.moe.weights"].flatten().tolist() == routing.weight[:, 1].tolist()
+    assert f"expert {onset.expert}" in texts(run.plot("experts"))
 
 
 def test_saving_is_atomic(model, path, monkeypatch):
@@ -122,7 +161,7 @@ def test_damage_is_never_read_as_data(path, name, read):
 def test_foreign_and_newer_files(model, path):
     source = DATA / "trace-v1.safetensors"
     with safe_open(source, "pt") as file:
-        save_file(load_file(source), path, file.metadata() | {"version": "2"})
+        save_file(load_file(source), path, file.metadata() | {"version": "3"})
     for file, words in [
         (path, "newer llmlab"),
         (model.path / "model.safetensors", r"not a saved trace\. Open it with llmlab\.load,"),

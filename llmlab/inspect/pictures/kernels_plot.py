@@ -11,13 +11,18 @@ from llmlab.inspect.pictures.drawing import depth_axis
 from llmlab.placement.units import Unit
 
 _WIDTH = 10
+_DEVICES = ("device", "experts")  # the rows that name devices
 
 
 def kernels_plot(title: str, subtitle: str, rows: Mapping[str, Mapping[Unit, str]]) -> Figure:
-    """`rows` has `"device"`, `"dtype"` and ops. A cell is empty where the op does not run."""
+    """`rows` has `"device"`, maybe `"experts"`, `"dtype"` and ops. A cell may be empty."""
     n_units = len(rows["device"])
-    devices = colours.device_colours(rows["device"].values())
-    names = [name for key, row in rows.items() if key != "device" for name in row.values() if name]
+    devices = colours.device_colours(
+        name for key in _DEVICES for name in rows.get(key, {}).values() if name
+    )
+    names = [
+        name for key, row in rows.items() if key not in _DEVICES for name in row.values() if name
+    ]
     fills = colours.tints(names)
 
     figure = figures.new_picture(_WIDTH, 1.2 + 0.3 * len(rows), title, subtitle)
@@ -27,10 +32,10 @@ def kernels_plot(title: str, subtitle: str, rows: Mapping[str, Mapping[Unit, str
         for name, units in groupby(row.values()):
             width, label = len(list(units)), figures.printable(name)
             if name:
-                fill = devices[name] if key == "device" else fills[name]
+                fill = devices[name] if key in _DEVICES else fills[name]
                 axes.barh(y, width, 0.84, left, color=fill, edgecolor="white")
                 if 0.085 * len(label) < (_WIDTH - 1.3) * width / n_units:  # inches
-                    ink = colours.ink_on(devices[name]) if key == "device" else colours.INK
+                    ink = colours.ink_on(devices[name]) if key in _DEVICES else colours.INK
                     style = {"ha": "center", "va": "center", "fontsize": 9, "color": ink}
                     axes.text(left + width / 2, y, label, style, parse_math=False)
             left += width

@@ -29,6 +29,7 @@ def site_bars(title: str, subtitle: str, rows: Sequence[SiteRow], wrong: str = "
         problems = non_finite_counts(row) or ["wrong"] * (row.site == wrong)
         axes.barh(y, end - low, 0.62, low, color=colours.RED if problems else colours.BLUE)
         words = [] if math.isnan(row.absmax) else [spell(row.absmax)]
+        words += ["experts' numbers"] * (row.op == "top_k")
         style = {"va": "center", "fontsize": 8.5, "bbox": {"fc": "white", "ec": "none", "pad": 1}}
         axes.text(end * 1.15, y, "; ".join(words + problems), **style)  # type: ignore[arg-type]
     axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6), ylabel="site, and its kernel")

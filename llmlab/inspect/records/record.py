@@ -89,6 +89,11 @@ class StepRecord:
         self.unread = []
         return self._sites
 
+    @property
+    def counted(self) -> npt.NDArray[np.bool_]:
+        """`[batch, tokens]`: false at padding, and after a row's end."""
+        return np.ones(self.ids.shape, bool) if self.idle is None else ~self.idle.numpy()
+
     @cached_property
     def routes(self) -> dict[int, Route]:
         """By block, for those that have experts. Read it only once the pass is over."""
@@ -150,7 +155,8 @@ def changed_at(steps: Sequence[StepRecord]) -> list[int]:
 
 class UnitBytes(NamedTuple):
     weights: int  # a shared tensor counts for the first unit that holds it
-    cache: int
+    cache: int  # or recurrent state
+    experts: int = 0  # their share of `weights`
 
 
 class Origin(NamedTuple):

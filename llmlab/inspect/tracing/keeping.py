@@ -1,6 +1,6 @@
 """What `keep` costs, and how kept steps are joined."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -72,27 +72,38 @@ class Packed(Mapping[str, Tensor]):
 
 
 class Packer:
-    """Copies sites of one dtype out of a tape's buffers, which are the same at every step."""
+    """Copies sites of one dtype out of a tape's buffers, which are the same at every step.
 
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
+    A recurrent state is the exception: it is the run's own tensor, and another one at each step.
+    """
+
+    def __init__(self, summary: Summary, indices: Sequence[int]) -> None:
+        values = {summary.sites[index].name: summary.values[index] for index in indices}
+        self._states = [
+            (place, index)
+            for place, index in enumerate(indices)
+            if summary.sites[index].axes == "state"
+        ]
         starts = [0, *accumulate(value.numel() for value in values.values())]
         self._places = {
             name: (at, v.shape) for (name, v), at in zip(values.items(), starts, strict=False)
         }
         self._sources, self._numel = [value.view(-1) for value in values.values()], starts[-1]
 
-    def pack(self, arena: Arena) -> Mapping[str, Tensor]:
+    def pack(self, summary: Summary, arena: Arena) -> Mapping[str, Tensor]:
+        for place, index in self._states:
+            self._sources[place] = summary.values[index].view(-1)
         flat = arena.take(self._numel, self._sources[0].dtype)
         return Packed(torch.cat(self._sources, out=flat), self._places)
 
 
 def packers(summary: Summary, names: Collection[str]) -> list[Packer]:
     """For those of the summary's sites that are named."""
-    by_dtype: dict[torch.dtype, dict[str, Tensor]] = {}
-    for site, value in zip(summary.sites, summary.values, strict=True):
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for index, site in enumerate(summary.sites):
         if site.name in names:
-            by_dtype.setdefault(value.dtype, {})[site.name] = value
-    return [Packer(values) for values in by_dtype.values()]
+            by_dtype.setdefault(summary.values[index].dtype, []).append(index)
+    return [Packer(summary, indices) for indices in by_dtype.values()]
 
 
 def site_bytes(site: Site, program: Program, batch: int, tokens: int, passes: int = 1) -> int:

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from llmlab import colours, figures
-from llmlab.errors import one_of
+from llmlab.errors import LlmlabError, one_of, whole_number
 from llmlab.figures.notation import label_log_axis
 from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.onsets.onset import Onset
@@ -25,6 +25,7 @@ from llmlab.inspect.pictures.drawing import (
     draw_non_finite,
     label_tokens,
 )
+from llmlab.inspect.pictures.expert_load import load_plot
 from llmlab.inspect.pictures.grid import (
     FAULT,
     METRICS,
@@ -38,6 +39,7 @@ from llmlab.inspect.pictures.grid import (
 )
 from llmlab.inspect.pictures.kernels_plot import kernels_plot
 from llmlab.inspect.records.record import StepRecord, UnitBytes, changed_at
+from llmlab.inspect.records.routing import Load
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing import tables
 from llmlab.inspect.tracing.findings import Findings
@@ -45,19 +47,26 @@ from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.wording import distinct
 from llmlab.placement.memory import Memory
 from llmlab.placement.memory_plot import memory_plot
-from llmlab.placement.placement import describe_placement, device_labels, devices_of
+from llmlab.placement.placement import describe_placement, device_labels, devices_of, experts_device
 from llmlab.placement.planner import Usage
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.placement.units import Unit
 
 
 def picture(
-    trace: TraceRecord, kind: str, *, row: int | None = None, findings: Findings | None = None
+    trace: TraceRecord,
+    kind: str,
+    *,
+    row: int | None = None,
+    findings: Findings | None = None,
+    token: int | None = None,
 ) -> Figure:
-    """`Trace.plot`, with what else is known about the run."""
+    """`Trace.plot`, with what else is known about the run. "experts" marks those of a `token`."""
     findings = findings or Findings()
     verdict = findings.verdict or trace.verdict()
-    one_of("plot", kind, [*METRICS, "memory", "kernels"])
+    one_of("plot", kind, [*METRICS, "memory", "kernels", "experts"])
+    if kind == "experts":
+        return _experts(trace, row, token, verdict, findings.failures(trace))
     if kind == "memory":
         return memory(trace.name, trace.steps, trace.sizes)
     if kind == "kernels":
@@ -66,6 +75,40 @@ def picture(
     errors, against = _errors(trace, findings) if kind == "error" else ((), "")
     subtitle = f"{verdict.rstrip('.')}. {against}" if against else verdict
     return _token_map(trace, kind, row, subtitle, errors, findings.failures(trace))
+
+
+def _experts(
+    trace: TraceRecord,
+    row: int | None,
+    token: int | None,
+    verdict: str,
+    failures: Sequence[Onset | Fault],
+) -> Figure:
+    """The load of one row of the batch, or by default of them all."""
+    shown = np.arange(n_rows := len(trace.generations))[:, None]
+    shown = shown < n_rows if row is None else shown == trace.chosen_row(row)
+    load = Load.of((step.routes, step.counted & shown) for step in trace.steps)
+    if not load.blocks:
+        why = "has no experts" if trace.complete else "ran no experts before the kernel's error"
+        raise LlmlabError(f'{trace.name} {why}, so there is no plot "experts". Try "overview".')
+    spots = [
+        (each.block, each.expert, f"{_spot_words(spot_of(each, 0))}, expert {each.expert}")
+        for each in failures
+        if each.block is not None and each.expert is not None and shown[each.row, 0]
+    ]
+    ringed = ((), "") if token is None else _experts_of(trace, trace.chosen_row(row), token)
+    title = trace.title() + ("" if row is None else trace.row_words(row))
+    return load_plot(title, f"{load.words()}. {verdict}", load, spots, ringed)
+
+
+def _experts_of(trace: TraceRecord, row: int, token: int) -> tuple[list[tuple[int, int]], str]:
+    """The blocks and experts that one token went to, and a label for them."""
+    labels, length = trace.token_labels(row), trace.steps[0].ids.shape[1]
+    token = whole_number("token", token, 0, len(labels) - 1)
+    step, at = (trace.steps[0], token) if token < length else (trace.steps[token - length + 1], 0)
+    routes = step.routes.items() if step.counted[row, at] else ()
+    cells = [(block, int(e)) for block, route in routes for e in route.experts[row, at]]
+    return cells, f'chosen by token {token} "{figures.printable(labels[token])}"'
 
 
 def _errors(trace: TraceRecord, findings: Findings) -> tuple[Sequence[Peaks], str]:
@@ -89,9 +132,11 @@ def _token_map(
     grid = grid_of(steps, row, MOST_COLUMNS, metric, errors)
     title = trace.title() + trace.row_words(row)
     spots = [spot_of(failure, len(grid.units)) for failure in failures if failure.row == row]
-    devices = list(device_labels(steps[-1].settings.placement).values())
+    placement = steps[-1].settings.placement
+    devices = list(device_labels(placement).values())
+    experts = [experts_device(placement, unit).label for unit in placement]
     figure, axes = heat_map(
-        title, subtitle, grid, trace.dtypes(), spots, devices, _timeline(steps), metric
+        title, subtitle, grid, trace.dtypes(), spots, devices, _timeline(steps), metric, experts
     )
     label_tokens(axes.xaxis, trace.token_labels(row), grid.stride)
     return figure
@@ -106,8 +151,12 @@ def heat_map(
     devices: Sequence[str],
     events: Sequence[tuple[float, str]],
     metric: str = "overview",
+    experts: Sequence[str] = (),
 ) -> tuple[Figure, Axes]:
-    """Units × tokens, with each unit's device beside it. The caller labels the tokens."""
+    """Units × tokens, with the `devices` of each unit and of its `experts` beside it.
+
+    The caller labels the tokens.
+    """
     map_height = float(np.clip(0.24 * len(grid.units), 2.4, 7.0))
     figure = figures.new_picture(10, map_height + 1.5 + 0.3 * len(spots), title, verdict)
     strip, axes = figure.subplots(1, 2, sharey=True, width_ratios=[1, 60])
@@ -119,7 +168,7 @@ def heat_map(
     axes.set(xlim=(-0.5, grid.n_tokens - 0.5), ylim=(len(grid.units) - 0.5, -0.5))
     legend[:0] = [_draw_spot(axes, spot, line) for line, spot in enumerate(spots)]
     legend += _draw_events(axes, events)
-    legend += _draw_devices(strip, devices, grid)
+    legend += _draw_devices(strip, devices, experts or devices, grid)
     axes.tick_params(axis="y", length=0)
     figures.legend(figure, legend)
     return figure, axes
@@ -129,7 +178,8 @@ def memory(name: str, steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitByte
     settings = steps[-1].settings
     used: dict[Memory | None, Usage] = defaultdict(Usage)
     for unit, device in devices_of(settings.placement).items():
-        used[device.home].weights += sizes[unit].weights
+        used[device.home].weights += sizes[unit].weights - sizes[unit].experts
+        used[experts_device(settings.placement, unit).home].weights += sizes[unit].experts
         used[device.compute].cache += sizes[unit].cache
     budgets: dict[Memory | None, int] = {
         m: m.memory for m in used if isinstance(m, SimulatedDevice)
@@ -182,12 +232,15 @@ def _draw_spot(axes: Axes, spot: Spot, line: int) -> Line2D:
         label="fault" if spot.kind == FAULT else "onset",
     )
     axes.add_line(ring)
-    words = f"{MARKS[spot.kind][0] if spot.kind in MARKS else spot.kind} at {spot.site}"
-    callout(axes, (spot.token, spot.depth), words, line)
+    callout(axes, (spot.token, spot.depth), _spot_words(spot), line)
     key = Line2D([], [])
     key.update_from(ring)
     key.set_markersize(10)
     return key
+
+
+def _spot_words(spot: Spot) -> str:
+    return f"{MARKS[spot.kind][0] if spot.kind in MARKS else spot.kind} at {spot.site}"
 
 
 def _timeline(steps: Sequence[StepRecord]) -> list[tuple[float, str]]:
@@ -207,15 +260,20 @@ def _draw_events(axes: Axes, events: Sequence[tuple[float, str]]) -> list[Line2D
     return list(lines.values())
 
 
-def _draw_devices(strip: Axes, labels: Sequence[str], grid: Grid) -> list[Line2D | Patch]:
-    fills = colours.device_colours(labels)
-    top = -0.5
-    for label, units in groupby(labels):
-        strip.axhspan(top, top := top + len(list(units)), color=fills[label], linewidth=0)
+def _draw_devices(
+    strip: Axes, labels: Sequence[str], experts: Sequence[str], grid: Grid
+) -> list[Line2D | Patch]:
+    fills, apart = colours.device_colours([*labels, *experts]), list(labels) != list(experts)
+    for left, column in ((0, labels), (0.5, experts))[: 1 + apart]:
+        top = -0.5
+        for label, units in groupby(column):
+            strip.axhspan(top, top := top + len(list(units)), left, color=fills[label], linewidth=0)
     last, every = len(grid.units) - 1, -(-len(grid.units) // 36)
     shown = [0, *range(1 if every == 1 else 1 + every, last - every + 1, every), last]
     strip.set_yticks(shown, [str(grid.units[index]) for index in shown], fontsize=8.5)
-    strip.set(xticks=[], ylabel="block, and its device")
+    strip.set(
+        xticks=[], ylabel="block, its device and its experts'" if apart else "block, and its device"
+    )
     strip.tick_params(length=0)
     strip.spines[:].set_visible(False)
     return [Patch(color=c, label=figures.printable(label)) for label, c in fills.items()]

@@ -135,8 +135,8 @@ class Recorder(Summariser):
             wanted = packers(summary, self._kept), packers(summary, self._routing)
             self._packers[first] = sites, *wanted
         _, kept, routing = self._packers[first]
-        self._values.maps += [packer.pack(self._arena) for packer in kept]  # type: ignore[misc]
-        self._routed.maps += [packer.pack(self._no_arena) for packer in routing]  # type: ignore[misc]
+        self._values.maps += [each.pack(summary, self._arena) for each in kept]  # type: ignore[misc]
+        self._routed.maps += [each.pack(summary, self._no_arena) for each in routing]  # type: ignore[misc]
         return True
 
     def end(self) -> None:
@@ -216,7 +216,8 @@ class Recorder(Summariser):
         if call.memory != HOST:
             return self._read([replace(call, output=value)])[0]
         # Only where that code is in use anyway: a user of `eager` should not wait for its compiler.
-        if value.dtype in self._native and call.site.axes != "scores":
+        native = call.unit.dtype in self._native and value.dtype in (call.unit.dtype, torch.float32)
+        if native and call.site.axes != "scores":
             return stats.measure_natively(value, stats.idle_at(call.site, self._batch))
         return stats.measure(stats.cells_of(value, call, self._batch))
 

@@ -80,6 +80,7 @@ def page(trace: TraceRecord, findings: Findings | None = None) -> str:
     sections = {
         "Text": trace.text_html(),
         "Activations": picture("overview", "Largest magnitude by block and token"),
+        "Experts": picture("experts", "Load by block and expert") if trace.steps[0].routes else "",
         "Onsets": _onsets(trace),
         **report_sections.failing_block(trace, findings),
         "Repair": report_sections.repair(trace, findings),

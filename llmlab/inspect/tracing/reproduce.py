@@ -11,8 +11,8 @@ from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import memory_name
-from llmlab.placement.placement import Placement, devices_of, simulated_of
-from llmlab.placement.units import Unit, runs, selector_for
+from llmlab.placement.placement import Placement, device_runs, simulated_of
+from llmlab.placement.units import Unit, selector_for
 
 
 def script(
@@ -75,13 +75,13 @@ def placement_code(placement: Placement) -> tuple[list[str], str]:
         for device, variable in variables.items()
     ]
     parts = {}
-    for units, device in runs(devices_of(placement)):
+    for units, device in device_runs(placement):
         variable = next((v for d, v in variables.items() if d is device.compute), None)
         home = literal(memory_name(device.home))
         pair = f"({home}, {variable})" if device.streamed else variable
         parts[units] = str(pair) if variable else literal(device.name)
     mapping = "{" + ", ".join(f'"{units}": {device}' for units, device in parts.items()) + "}"
-    return lines, parts.get("*", mapping)
+    return lines, parts["*"] if list(parts) == ["*"] else mapping
 
 
 def _loading(

@@ -1,6 +1,7 @@
-"""A trace as a file. Version 1 is fixed: fields are listed here, not taken from the classes.
+"""A trace as a file. Each version is fixed: fields are listed here, not taken from the classes.
 
-Only `options` may be absent.
+Version 2 added routing, the experts' share of each unit's bytes, an onset's `expert`, and what a
+site `holds` and whether it is `routed` or `wide`. In version 1, `options` may be absent too.
 """
 
 import json
@@ -14,6 +15,7 @@ from torch import Tensor
 from llmlab.inspect import archive
 from llmlab.inspect.onsets.onset import Onset, sentence_of
 from llmlab.inspect.records.record import Origin, SiteRecord, StepRecord, UnitBytes, UnitTimes
+from llmlab.inspect.records.routing import is_routing
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.generation.run import Generation
@@ -21,8 +23,11 @@ from llmlab.models.program.settings import Settings
 
 K = TypeVar("K", bound=Hashable)
 
-_SITE = ("name", "local", "unit", "op", "reads", "width", "axes", "heads", "hidden", "part_of")
-# The file does not say what a site holds. Tables and plots need that only for these.
+_SITE = (
+    *("name", "local", "unit", "op", "reads", "width", "axes", "heads", "hidden", "part_of"),
+    *("holds", "routed", "wide"),
+)
+# Version 1 does not say what a site holds. Tables and plots need that only for these.
 _HOLDS: dict[str, Holds] = {
     "attn.qk": "qk",
     "attn.scores": "scores",
@@ -60,6 +65,7 @@ def write_trace(trace: TraceRecord, path: archive.PathLike) -> None:
             ),
             "bytes": torch.tensor([r.nbytes for r in records], dtype=torch.int64, device="cpu"),
             "times": torch.tensor(times, dtype=torch.float64, device="cpu"),
+            "routing": _joined([step.routed[r.site.name] for r in records if is_routing(r.site)]),
             **{f"kept/{name}": value for name, value in step.kept.items()},
         }
         tensors |= {f"{index}/{name}": part for name, part in parts.items() if part is not None}
@@ -76,10 +82,14 @@ def write_trace(trace: TraceRecord, path: archive.PathLike) -> None:
         "layouts": list(layouts),
         "steps": steps,
         "sites": [_fields(site, _SITE) for site in trace.sites.values()],
-        "onsets": [_fields(o, _ONSET) | {"sentence": sentence_of(o)} for o in trace.onsets],
+        "onsets": [
+            _fields(o, (*_ONSET, "expert")) | {"sentence": sentence_of(o)} for o in trace.onsets
+        ],
         "generations": [[g.text, g.token_ids, g.seed] for g in trace.generations],
         "token_texts": list(trace.token_texts.items()),
-        "sizes": [[unit, size.weights, size.cache] for unit, size in trace.sizes.items()],
+        "sizes": [
+            [unit, size.weights, size.cache, size.experts] for unit, size in trace.sizes.items()
+        ],
     }
     archive.write(path, "trace", document, tensors)
 
@@ -105,6 +115,9 @@ def read_trace(path: archive.PathLike) -> TraceRecord:
             times = zip(step.settings.dtypes, tensors[f"{index}/times"].tolist(), strict=True)
             step.times = {unit: UnitTimes(*seconds) for unit, seconds in times}
             step.kept = {name: tensors[f"{index}/kept/{name}"] for name in entry["kept"]}
+            if routing := [r.site for r in step.sites.values() if is_routing(r.site)]:
+                values = tensors[f"{index}/routing"].split([site.width for site in routing], 2)
+                step.routed = {site.name: x for site, x in zip(routing, values, strict=True)}
             steps.append(step)
         if not steps:
             raise ValueError("it has no steps")
@@ -119,20 +132,29 @@ def read_trace(path: archive.PathLike) -> TraceRecord:
             steps=steps,
             sites=sites,
             onsets=[
-                Onset(**{name: entry[name] for name in _ONSET}, _sentence=entry["sentence"])
+                Onset(
+                    **{name: entry[name] for name in _ONSET},
+                    expert=entry.get("expert"),
+                    _sentence=entry["sentence"],
+                )
                 for entry in document["onsets"]
             ],
             generations=[Generation(*entry) for entry in document["generations"]],
             seed=document["seed"],
             token_texts=dict(document["token_texts"]),
-            sizes={unit: UnitBytes(weights, cache) for unit, weights, cache in document["sizes"]},
+            sizes={unit: UnitBytes(*sizes) for unit, *sizes in document["sizes"]},
             complete=document["complete"],
         )
 
 
 def _site(entry: dict[str, Any]) -> Site:
-    fields: dict[str, Any] = entry | {"reads": tuple(entry["reads"])}
-    return Site(**fields, holds=_HOLDS.get(entry["local"]))
+    fields: dict[str, Any] = {"holds": _HOLDS.get(entry["local"])} | entry
+    return Site(**fields | {"reads": tuple(entry["reads"])})
+
+
+def _joined(values: list[Tensor]) -> Tensor | None:
+    """A step's routing sites side by side, in execution order."""
+    return torch.cat(values, 2) if values else None
 
 
 def _number(seen: dict[K, int], value: K) -> int:

@@ -8,8 +8,17 @@ import pandas as pd
 
 from llmlab.inspect.records.record import StepRecord, UnitBytes
 from llmlab.inspect.records.stats import summarise
+from llmlab.inspect.wording import distinct
+from llmlab.models.architecture.sites import Site
 from llmlab.models.program.tables import by_unit
-from llmlab.placement.placement import devices_of
+from llmlab.placement.placement import (
+    Placement,
+    all_devices,
+    devices_of,
+    expert_devices,
+    experts_device,
+    experts_of,
+)
 from llmlab.placement.units import Unit
 
 
@@ -18,7 +27,12 @@ def stats_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
     rows = [
         (
             *(index, name, r.site.block, r.site.op or "", r.backend or ""),
-            *(step.settings.placement[r.site.unit], r.dtype, *summarise(r.measurement), r.seconds),
+            *(
+                _device_of(r.site, step.settings.placement),
+                r.dtype,
+                *summarise(r.measurement),
+                r.seconds,
+            ),
         )
         for index, step in enumerate(steps)
         for name, r in step.sites.items()
@@ -27,12 +41,15 @@ def stats_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
     return _mark_simulated(table, steps, "device")
 
 
+def _device_of(site: Site, placement: Placement) -> str:
+    return experts_device(placement, site.unit).name if site.routed else placement[site.unit]
+
+
 def routing_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
     numbers, weights, first_token = [np.empty((5, 0), np.int64)], [np.empty(0, np.float32)], 0
     for index, step in enumerate(steps):
-        counted = np.ones(step.ids.shape, bool) if step.idle is None else ~step.idle.numpy()
         for block, route in step.routes.items():
-            cells = np.nonzero(np.broadcast_to(counted[..., None], route.experts.shape))
+            cells = np.nonzero(np.broadcast_to(step.counted[..., None], route.experts.shape))
             columns = index, cells[0], first_token + cells[1], block, route.experts[cells]
             numbers.append(np.stack(np.broadcast_arrays(*columns)))
             weights.append(route.weights[cells])
@@ -66,25 +83,42 @@ def transfer_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
 def cost_table(steps: Sequence[StepRecord], sizes: Mapping[Unit, UnitBytes]) -> pd.DataFrame:
     settings, rows = steps[-1].settings, []
     for unit, device in devices_of(settings.placement).items():
-        times = [step.times[unit] for step in steps]
+        times, size = [step.times[unit] for step in steps], sizes[unit]
+        experts = experts_device(settings.placement, unit)
+        resident = (size.weights - size.experts) * bool(device.home) + size.experts * bool(
+            experts.home
+        )
         rows.append(
             {
                 "device": device.name,
                 "dtype": settings.dtypes[unit],
-                "resident_bytes": sizes[unit].weights if device.home else 0,
-                "cache_bytes": sizes[unit].cache,
+                "resident_bytes": resident,
+                "cache_bytes": size.cache,
                 "compute_seconds": sum(t.compute for t in times),
                 "transfer_seconds": sum(t.transfer for t in times),
                 "read_seconds": sum(t.read for t in times),
             }
         )
+        if mixtures := experts_of(settings.placement):
+            where = experts.name if unit in mixtures else ""
+            rows[-1] |= {"experts_device": where, "experts_bytes": size.experts}
     index = pd.Index(list(settings.placement), name="unit", dtype=object)
-    return _mark_simulated(pd.DataFrame(rows, index=index), steps, "device")
+    table = pd.DataFrame(rows, index=index)
+    return _mark_simulated(table, steps, *table.columns.intersection(["device", "experts_device"]))
 
 
 def what_ran(step: StepRecord) -> dict[str, dict[Unit, str]]:
-    records = [record for record in step.sites.values() if record.backend]
-    return by_unit(step.settings, {(str(r.site.op), r.site.unit): str(r.backend) for r in records})
+    """An op has two backends in a block if it also runs in experts that are on another device."""
+    ran: dict[tuple[str, Unit], list[str]] = {}
+    for site, backend, *_ in step.sites.values():
+        if backend:
+            ran.setdefault((str(site.op), site.unit), []).append(backend)
+    rows = by_unit(step.settings, {key: distinct(backends) for key, backends in ran.items()})
+    if not (placement := step.settings.placement).parts:
+        return rows
+    labels = {block: device.label for block, device in expert_devices(placement).items()}
+    experts = dict.fromkeys(placement, "") | labels
+    return {"device": rows["device"], "experts": experts} | rows
 
 
 def as_csv(table: pd.DataFrame) -> bytes:
@@ -103,6 +137,6 @@ def as_csv(table: pd.DataFrame) -> bytes:
 def _mark_simulated(
     table: pd.DataFrame, steps: Sequence[StepRecord], *columns: str
 ) -> pd.DataFrame:
-    devices = {d for step in steps for d in devices_of(step.settings.placement).values()}
+    devices = {d for step in steps for d in all_devices(step.settings.placement)}
     names = [device.name for device in devices if device.simulated]
     return table.assign(simulated=table[list(columns)].isin(names).any(axis=1)) if names else table

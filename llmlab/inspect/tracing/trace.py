@@ -136,7 +136,8 @@ class Trace:
         Four kinds are block × token for one `row` of the batch, by default the onset's:
         `"overview"` by magnitude, `"range"` by share of the dtype's range, `"time"`, and `"error"`
         against a `baseline` trace. `"memory"` is the weights and cache on each device, and
-        `"kernels"` what ran in each unit.
+        `"kernels"` what ran in each unit. `"experts"` is block × expert: the share of the tokens
+        that chose each, in one `row` or by default in all.
         """
         from llmlab.inspect.tracing import plots
 

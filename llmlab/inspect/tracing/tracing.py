@@ -132,7 +132,9 @@ class Tracing:
         """The passes so far. Before the end, that is the trace of a shorter run."""
         model, run, recorder = self._model, self._run, self._recorder
         ids = {i for step in recorder.steps for row in step.ids.tolist() for i in row}
-        weights = engine_of(model).weight_bytes(recorder.program.units.values())
+        engine, units = engine_of(model), recorder.program.units
+        weights = engine.weight_bytes(units.values())
+        states = {unit: state.nbytes for unit, state in run.states.items()}
         length = run.max_new_tokens if self.ended else len(recorder.steps)
         options = {"max_new_tokens": length, **asdict(run.sampling)}
         if not self.ended:
@@ -147,7 +149,7 @@ class Tracing:
             seed=run.sampling.seed,
             token_texts={i: self._text(i) if model.tokenizer else f"#{i}" for i in ids},
             sizes={
-                unit: UnitBytes(n, run.states[unit].nbytes if unit in run.states else 0)
+                unit: UnitBytes(n, states.get(unit, 0), engine.expert_bytes(units[unit]))
                 for unit, n in weights.items()
             },
             complete=complete,

@@ -81,6 +81,17 @@ def _tables(op: BoundOp) -> Sequence[Tensor]:
     return [torch.cat(each, 1) for each in zip(*tables, strict=True)]
 
 
+def _with_whole_ends(divisors: Sequence[float]) -> tuple[float, ...]:
+    """YaRN slows a share of each frequency, which rises in a line. This ends that on pairs."""
+    factor = max(divisors, default=1.0)
+    blended = [pair for pair, divisor in enumerate(divisors) if 1 + 1e-6 < divisor < factor]
+    if not blended or factor == inf:
+        return ()
+    first, last = blended[0] - 1, blended[-1] + 1
+    shares = (min(max((pair - first) / (last - first), 0), 1) for pair in range(len(divisors)))
+    return tuple(1 / (1 - share + share / factor) for share in shares)
+
+
 def _misreadings(op: BoundOp, clues: Clues) -> Iterator[Misreading]:
     rotary = op.rotary
     assert rotary is not None
@@ -118,6 +129,10 @@ def _misreadings(op: BoundOp, clues: Clues) -> Iterator[Misreading]:
         1.0,
         "log",
     )
+    if divisors_of_whole := _with_whole_ends(rotary.divisors):
+        words = "it matches YaRN with the ends of its blend rounded to whole pairs (`truncate`)"
+        changed = replace(op, rotary=replace(rotary, divisors=divisors_of_whole))
+        yield fixed("rope_scaling", words, changed)
     exact = frequencies_of(rotary, 0)
     for dtype in HALVES:  # as `module.to(dtype)` does to transformers' buffer
         divisors = frequencies_of(plain, 0) / exact.to(dtype)

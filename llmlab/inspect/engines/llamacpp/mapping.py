@@ -133,9 +133,13 @@ class _UnitMapper:
         self.add(op.site.reads[0], product.sources[1].values())
 
     def _head_linear(self, op: outline.Node) -> None:
-        """In older files one matrix makes both keys and values, which is another computation."""
+        """In older files one product makes each head's keys and values from the latent.
+
+        Its values are no site. Its rounding of the latent is as large as that of our ops' inputs.
+        """
+        product = self._product(op, "MUL_MAT")
         if self._params[op.weights["weight"]].part is None:
-            self.add(op.site.local, self._product(op, "MUL_MAT"), heads_first=True)
+            self.add(op.site.local, product, heads_first=True)
 
     def _norm(self, op: outline.Node) -> None:
         scaled = self._scaled(op)

@@ -1,7 +1,7 @@
 """Where a GGUF file's metadata describes other mathematics than the reference's config."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from llmlab.inspect.engines.arithmetic import Mismatch
@@ -56,6 +56,16 @@ def mismatches(
             words = f"the file's {what} is {_shown(value)}, and the config says {_shown(right)}"
             found.setdefault(what.partition(" for pair")[0], Mismatch(site, words))
     return list(found.values())
+
+
+def other_choice(reference: Spec, overrides: Mapping[str, object]) -> list[Mismatch]:
+    """An overridden number of experts for a token. No op can show it: its sites change shape."""
+    counts = [value for key, value in overrides.items() if key.endswith(".expert_used_count")]
+    for index, block in enumerate(reference.blocks):
+        if counts and block.experts and counts[0] != (k := block.experts.router.k):
+            words = f"kv_overrides gives each token {counts[0]} experts, and the config says {k}"
+            return [Mismatch(f"blocks.{index}.moe.chosen", words)]
+    return []
 
 
 def _key(setting: _Setting) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import warnings
 from llmlab.errors import CheckpointError
 from llmlab.inspect.engines.arithmetic import Mismatch, Stored
 from llmlab.inspect.engines.llamacpp.engine import LlamaCpp
-from llmlab.inspect.engines.llamacpp.mismatches import mismatches
+from llmlab.inspect.engines.llamacpp.mismatches import mismatches, other_choice
 from llmlab.models.architecture.layout import parameters
 from llmlab.models.architecture.param import stored_shapes
 from llmlab.models.architecture.spec import Spec
@@ -53,4 +53,5 @@ class FileParameters:
     def mismatches(self, reference: Spec) -> list[Mismatch]:
         options = self._engine.options
         overridden = [*options, *options.get("kv_overrides", ())]
-        return mismatches(self.spec, reference, self._length, overridden)
+        found = mismatches(self.spec, reference, self._length, overridden)
+        return found + other_choice(reference, options.get("kv_overrides", {}))

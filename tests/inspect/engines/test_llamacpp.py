@@ -16,7 +16,10 @@ from llmlab.inspect.engines.llamacpp.parameters import FileParameters
 from llmlab.models.architecture.layout import parameters
 from llmlab.models.checkpoint.source import Source
 from llmlab.models.generation.prompts import Prompt
+from llmlab.models.model import internals_of
 from tests.inspect.engines.gguf_files import runnable, spec_of, tiny_file
+from tests.models.checkpoint.gguf.models import tiny_checkpoint
+from tests.support import load
 
 PROMPT = Prompt([[1, 2, 3]])
 
@@ -111,6 +114,38 @@ def test_a_window_matters_only_to_a_longer_run(path):
     assert FileParameters(LlamaCpp(path), 6).mismatches(spec) == []
     (found,) = FileParameters(LlamaCpp(path), 7).mismatches(spec)
     assert found == ("blocks.1.attn.z", "the file's sliding window is none, and the config says 6")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "nemotron_h_moe", "gemma4_moe", "deepseek_v2"])
+def test_the_parameters_of_other_parts_come_as_they_were_trained(tmp_path, name):
+    folder = tiny_checkpoint(tmp_path, name)
+    file = FileParameters(LlamaCpp(runnable(folder).write(tmp_path / "f")), 9)
+    store = internals_of(load(folder)).engine.store
+    for unit, roles in store.params.items():
+        for role, param in roles.items():
+            ours = store.borrow(param, torch.float32)
+            torch.testing.assert_close(file.get(unit, role).tensor, ours, rtol=0, atol=2**-22)
+    assert file.mismatches(spec_of(folder)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "site", "words"),
+    [
+        ("deepseek_v3", {"expert_gating_func": None}, "1.moe.chosen", "score function is softmax"),
+        ("deepseek_v2", {"expert_gating_func": 2}, "1.moe.weights", "score function is sigmoid"),
+        ("glm4_moe", {"expert_weights_norm": None}, "1.moe.weights", "is not renormalised"),
+        ("glm4_moe", {"expert_group_used_count": 3}, "1.moe.chosen", "groups kept is 3"),
+        ("granitemoe", {"residual_scale": None}, "0.resid_mid", "residual scale is none"),
+        ("olmo2", {"attention__layer_norm_rms_epsilon": 0.5}, "0.attn.q_norm", "epsilon is 0.5"),
+        ("deepseek_v2", {"rope__freq_base": 1e4 + 1}, "0.attn.rot_q", "rotary base is 10,001"),
+    ],
+)
+def test_mismatches_of_other_parts_are_named(tmp_path, name, changes, site, words):
+    folder = tiny_checkpoint(tmp_path, name)
+    engine = LlamaCpp(runnable(folder).set(**changes).write(tmp_path / "f"))
+    found = FileParameters(engine, 9).mismatches(spec_of(folder))[0]
+    assert found.site == f"blocks.{site}"
+    assert words in found.words
 
 
 def test_a_copy_on_another_device_stands_for_its_original():

@@ -3,13 +3,13 @@
 import warnings
 
 import gguf
-import numpy as np
 import pytest
 import torch
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
 from llmlab.models.checkpoint.gguf import file as gguf_file
+from tests.models.checkpoint.gguf import respelling
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
 from tests.models.checkpoint.gguf.models import MODELS, tiny_checkpoint
 from tests.support import assert_logits_match, load, random_ids
@@ -25,18 +25,6 @@ def assert_is_the_original(path, folder):
     assert model.sites == original.sites
     assert_logits_match(model(IDS), original(IDS))
     return model
-
-
-def merge(draft, name, parts, join):
-    """Replaces some tensors of each block that has them by one."""
-    for block in range(4):
-        if f"blk.{block}.{parts[0]}.weight" in draft.tensors:
-            pieces = [draft.tensors.pop(f"blk.{block}.{part}.weight") for part in parts]
-            draft.tensors[f"blk.{block}.{name}.weight"] = np.ascontiguousarray(join(*pieces))
-
-
-def below(*pieces):
-    return np.concatenate(pieces, -2)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -57,72 +45,19 @@ def test_the_text_model_of_qwen3_vl(tmp_path, path, architecture):
     assert_is_the_original(draft.write(path), folder)
 
 
-def _merged_projections(draft):
-    merge(draft, "attn_qkv_gate", ("attn_qkv", "attn_gate"), below)
-    merge(draft, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), below)
-
-
-def _grouped_projections(draft):
-    def by_key_head(qkv, z):
-        parts = [*np.split(qkv, [32, 64]), z]
-        return below(*(part.reshape(2, -1, 96) for part in parts)).reshape(-1, 96)
-
-    merge(draft, "ssm_in", ("attn_qkv", "attn_gate"), by_key_head)
-
-
-def _whole_kv_b(draft):
-    def whole(k, v):
-        return below(k.swapaxes(1, 2), v).reshape(-1, 64)
-
-    merge(draft, "attn_kv_b", ("attn_k_b", "attn_v_b"), whole)
-    draft.set(attention__key_length=48, attention__value_length=48, attention__head_count_kv=6)
-    draft.set(attention__key_length_mla=None, attention__value_length_mla=None)
-
-
-def _fused_experts(draft):
-    merge(draft, "ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), below)
-
-
-def _experts_apart(draft):
-    for name in [name for name in draft.tensors if "_exps" in name]:
-        for expert, matrix in enumerate(draft.tensors.pop(name)):
-            draft.tensors[name.replace("_exps", f".{expert}")] = matrix
-
-
-def _quantiser_drops_axes(draft):
-    for name, values in draft.tensors.items():
-        draft.tensors[name] = values[0] if len(values) == 1 and values.ndim == 2 else values
-
-
-def _draft_block(draft):
-    last = {name: v for name, v in draft.tensors.items() if name.startswith("blk.3.")}
-    draft.tensors |= {name.replace("blk.3.", "blk.4."): v for name, v in last.items()}
-    draft.tensors["blk.4.nextn.enorm.weight"] = np.ones(96, np.float32)
-    draft.metadata = {
-        key: [*v, v[-1]] if isinstance(v, list) and key.startswith(draft.architecture) else v
-        for key, v in draft.metadata.items()
-    }
-    draft.set(block_count=5, nextn_predict_layers=1)
-
-
-def _unused_keys(draft):
-    draft.tensors["blk.3.attn_k.weight"] = draft.tensors["blk.1.attn_k.weight"]
-    draft.tensors["blk.3.attn_k_norm.weight"] = draft.tensors["blk.1.attn_k_norm.weight"]
-
-
 @pytest.mark.parametrize(
     ("name", "respell"),
     [
-        ("qwen3_5", _merged_projections),
-        ("qwen3_next", _grouped_projections),
-        ("deepseek_v3", _whole_kv_b),
-        ("qwen3_5_moe", _fused_experts),
-        ("mixtral", _experts_apart),
-        ("qwen2_moe", _quantiser_drops_axes),
-        ("granitemoehybrid", _quantiser_drops_axes),
-        ("glm4_moe", _draft_block),
-        ("nemotron_h_moe", _draft_block),
-        ("gemma4", _unused_keys),
+        ("qwen3_5", respelling.merged_projections),
+        ("qwen3_next", respelling.grouped_projections),
+        ("deepseek_v3", respelling.whole_kv_b),
+        ("qwen3_5_moe", respelling.fused_experts),
+        ("mixtral", respelling.experts_apart),
+        ("qwen2_moe", respelling.quantiser_drops_axes),
+        ("granitemoehybrid", respelling.quantiser_drops_axes),
+        ("glm4_moe", respelling.draft_block),
+        ("nemotron_h_moe", respelling.draft_block),
+        ("gemma4", respelling.unused_keys),
     ],
 )
 def test_other_spellings_are_the_same_model(tmp_path, path, name, respell):
@@ -185,7 +120,7 @@ def test_compare_finds_a_score_function_that_the_converter_left_out(tmp_path, pa
 def test_an_indexer_limits_the_length(tmp_path, path):
     draft = convert(tiny_checkpoint(tmp_path, "glm_moe_dsa")).set(attention__indexer__top_k=8)
     with pytest.raises(LlmlabError, match="indexer"):
-        load(draft.write(path))(IDS)
+        load(draft.write(path), kernels="eager")(IDS)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +155,6 @@ def test_matrices_that_expect_rotated_activations_are_refused(draft, path):
 def test_a_rate_that_was_stored_unconverted_is_an_onset(tmp_path, path):
     draft = convert(tiny_checkpoint(tmp_path, "qwen3_5"))
     draft.tensors["blk.1.ssm_a"] *= -1
-    onset = llmlab.trace(load(draft.write(path)), "Hello").onset
+    onset = llmlab.trace(load(draft.write(path), kernels="eager"), "Hello").onset
     assert (onset.site, onset.cause) == ("blocks.1.delta.decay", "weights")
     assert "blk.1.ssm_a" in str(onset)

@@ -104,12 +104,47 @@ def test_qwens_rule_is_that_of_transformers():
         ("bloom", "It'S| camelCase|, | 12345"),
         ("tekken", "It|'S| camel|Case|,| | |1|2|3|4|5"),
         ("gpt-4o", "It'S| camel|Case|,| | |123|45"),
+        ("deepseek-llm", "It|'|S| camelCase|,|  |12345"),
+        ("deepseek-v3", "It|'S| camelCase|,|  |123|45"),
+        ("kimi-k2", "It'S| camel|Case|,| | |123|45"),
+        ("qwen35", "It|'S| camelCase|,| | |1|2|3|4|5"),
         ("deepseek-coder", "It|'|S| camelCase|,|  |1|2|3|4|5"),
     ],
 )
 def test_each_rule_splits_in_its_own_way(rule, words):
     split = byte_level.build({}, [], SPLITTINGS[rule]).pre_tokenizer.pre_tokenize_str
     assert "|".join(word for word, _ in split("It'S camelCase,  12345")).replace("Ġ", " ") == words
+
+
+def test_kimi_keeps_chinese_out_of_other_words():
+    split = byte_level.build({}, [], SPLITTINGS["kimi-k2"]).pre_tokenizer.pre_tokenize_str
+    assert [span for _, span in split("ab\u4e16\u754ccd")] == [(0, 2), (2, 4), (4, 6)]
+
+
+def test_gemma_4_merges_pieces_and_falls_back_to_bytes():
+    kinds = {"<eos>": 3, "<bos>": 3, "<turn|>": 3} | {f"<0x{byte:02X}>": 6 for byte in range(256)}
+    kinds |= dict.fromkeys(["\u2581", "a", "b", "\n", "ab", "\u2581a", "\n\n"], 1)
+    tokens, merges = list(kinds), ["a b", "\u2581 a", "\n \n"]
+    ours, ends = read(
+        {},
+        model="gemma4",
+        tokens=tokens,
+        token_type=[*kinds.values()],
+        merges=merges,
+        bos_token_id=1,
+    )
+    ids = ours.encode(text := "a ab a\n\n\xe9")
+    wanted = ["<bos>", "a", "\u2581", "ab", "\u2581a", "\n\n", "<0xC3>", "<0xA9>"]
+    assert [tokens[i] for i in ids] == wanted
+    assert (ours.decode(ids[1:]), ends) == (text, {0, 2})
+
+
+def test_the_end_of_a_message_does_not_end_a_reply_of_gpt_oss():
+    def ends(*markers):
+        return read({}, model="gpt2", pre="gpt-4o", tokens=[*markers], token_type=[3] * 3)[1]
+
+    assert ends("<|end|>", "<|return|>", "<|call|>") == {1, 2}
+    assert ends("<|end|>", "<|user|>", "<|system|>") == {0}
 
 
 def test_start_and_end_tokens():

@@ -58,7 +58,7 @@ def nemotron_h(file: Stated) -> Values:
         for i in range(file.n_blocks)
     )
     n_heads, d_head = _heads(file)
-    file.rotary()  # the converter writes these options, though the model has no positions
+    file.ignore("rope.dimension_count", "rope.freq_base")  # the model has no positions
     values = {
         "model_type": "nemotron_h",
         "hybrid_override_pattern": pattern,

@@ -50,6 +50,11 @@ class Stated:
         """The number of inputs of a block's matrix."""
         return self.shape(self.first(name), n_axes)[-1]
 
+    def ignore(self, *keys: str) -> None:
+        """Options that the converter writes and nothing uses. Once read, they get no warning."""
+        for key in keys:
+            self.options.values.get(key)
+
     def by_block(self, key: str, *, default: int) -> list[int]:
         """An option that is either one number for all blocks, or a list."""
         values = self.options.values.get(key)

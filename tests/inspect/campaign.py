@@ -30,7 +30,7 @@ def register_rewrites():
     """
     for backend, kernels in (
         ("other", campaign_kernels.KERNELS),
-        ("chunked", campaign_kernels.scans(chunked=True)),
+        ("chunked", campaign_kernels.scans(chunk=8)),
     ):
         for op, kernel in kernels.items():
             llmlab.kernels.register(op, backend)(kernel)

@@ -1,9 +1,9 @@
 """Correct kernels for mixtures and recurrent mixers that round differently from eager."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
-
-CHUNK = 8  # so that a short prompt has several
 
 
 def top_k(logits, bias, k, score, groups, kept_groups, group_best):
@@ -81,30 +81,36 @@ def _by_token(q, k, v, decay, beta, state):
     return torch.stack(outputs, 2), state
 
 
-def _by_chunk(q, k, v, decay, beta, state):
-    """With differences of a running sum of decays. A NaN spoils the whole of its chunk."""
+def _by_chunk(q, k, v, decay, beta, state, dtype, size):
+    """As GPU kernels do: with differences of a running sum of decays, and with the factors of each
+    matrix product rounded to `dtype`. A NaN spoils the whole of its chunk.
+    """
+
+    def product(a, b):
+        return a.to(dtype).float() @ b.to(dtype).float()
+
     outputs = []
-    for first in range(0, v.shape[2], CHUNK):
-        qs, ks, updates, total = (x[:, :, first : first + CHUNK] for x in (q, k, v, decay))
+    for first in range(0, v.shape[2], size):
+        qs, ks, updates, total = (x[:, :, first : first + size] for x in (q, k, v, decay))
         total = total.cumsum(2)[..., None]
         left = (total - total.mT).tril().exp().tril()
         if beta is not None:
-            share = beta[:, :, first : first + CHUNK, None]
+            share = beta[:, :, first : first + size, None]
             system = (share * left * (ks @ ks.mT)).tril(-1) + torch.eye(left.shape[-1]).to(v)
-            updates = torch.linalg.inv_ex(system)[0] @ (
-                share * (updates - total.exp() * ks @ state)
-            )
-        outputs.append(total.exp() * qs @ state + (qs @ ks.mT * left) @ updates)
+            inverse = torch.linalg.inv_ex(system)[0]
+            keys = product(inverse, share * total.exp() * ks)
+            updates = product(inverse, share * updates) - product(keys, state)
+        outputs.append(total.exp() * product(qs, state) + product(qs @ ks.mT * left, updates))
         last = total[:, :, -1:]
-        state = last.exp() * state + (ks * (last - total).exp()).mT @ updates
+        state = last.exp() * state + product(ks.mT, (last - total).exp() * updates)
     return torch.cat(outputs, 2), state
 
 
-def scans(chunked):
-    """Kernels for `delta_rule` and `ssm_scan`, by op."""
-    scan = _by_chunk if chunked else _by_token
+def scans(chunk=None):
+    """Kernels for `delta_rule` and `ssm_scan`, by op. Without a `chunk` they go token by token."""
 
     def run(q, k, v, decay, beta, state, next_state):
+        scan = partial(_by_chunk, dtype=q.dtype, size=chunk) if chunk else _by_token
         q, k = (x.float().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         out, state = scan(q, k, v.float(), decay.mT, beta, state)
         next_state.copy_(state)
@@ -123,4 +129,4 @@ def scans(chunked):
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (top_k, router, expert_linear, expert_sum, conv, time_step, normalize, gated_norm)
-} | scans(chunked=False)
+} | scans()

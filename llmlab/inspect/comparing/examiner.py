@@ -135,8 +135,8 @@ class Examiner:
         self._pause()
         site, passes, window = logged.site, logged.passes, self._window
         tokens, idle = window.tokens(passes), window.merged(passes).idle
-        call = calls.completed(logged, theirs)
-        errors = errors_of(call, logged.value, calls.beside(logged, wanted)).without(idle)
+        call, right = calls.completed(logged, theirs), calls.beside(logged, wanted)
+        errors = errors_of(call, logged.value, right, routed=site.routed).without(idle)
         if _may_spread(calls.unit, logged, errors):
             ours = calls.completed(logged, self._model(calls.unit))
             kernel = partial(run_again, calls.unit, site)
@@ -171,7 +171,7 @@ class Examiner:
             return
         self._pause()
         call = calls.completed(logged, theirs)
-        strict = errors_of(call, logged.before_hooks, underflow=False)
+        strict = errors_of(call, logged.before_hooks, underflow=False, routed=logged.site.routed)
         strict = strict.without(self._window.merged(logged.passes).idle)
         if (lost := harmed & (strict.own > _LOST) & (strict.excess > 1)).any():
             strict = strict._replace(limit=torch.where(lost, strict.limit, torch.inf))

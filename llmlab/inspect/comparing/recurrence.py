@@ -12,7 +12,12 @@ from llmlab.kernels.ops import OPS
 
 
 def errors_of(
-    call: OpCall, output: Tensor, reference: Tensor | None = None, *, underflow: bool = True
+    call: OpCall,
+    output: Tensor,
+    reference: Tensor | None = None,
+    *,
+    underflow: bool = True,
+    routed: bool = False,
 ) -> Errors:
     """`judge`, for a call that `UnitCalls` made of any op. The errors have a column for each token.
 
@@ -21,7 +26,7 @@ def errors_of(
     """
     op = OPS[call.op]
     if op.state_shape is None:
-        return judge(call, output, reference, underflow=underflow)
+        return judge(call, output, reference, underflow=underflow, routed=routed)
     rows, n_tokens = len(call.args[0]), call.args[0].shape[-2]
     if len(call.args[op.places("carried")[0]]) == rows:
         errors = judge(call, output, reference, underflow=underflow)

@@ -156,7 +156,7 @@ class Rerun:
             got, true = align_scores(got, true, call)
         counted = torch.tensor(True, device="cpu") if true.counted is None else true.counted
         excess = float(errors_of(call, logged.value).excess[row, token])
-        strict = measure(call, truth(call, at, underflow=False), value)
+        strict = measure(call, truth(call, at, underflow=False), value, routed=site.routed)
         own = float(strict.own[row, 0])
         yield pair(got.where(counted, 0), true.value.where(counted, 0), excess, own)
         for change in calls.log.changes:

@@ -67,7 +67,12 @@ def expected(call: OpCall, like: Tensor) -> Tensor:
 
 
 def judge(
-    call: OpCall, output: Tensor, reference: Tensor | None = None, *, underflow: bool = True
+    call: OpCall,
+    output: Tensor,
+    reference: Tensor | None = None,
+    *,
+    underflow: bool = True,
+    routed: bool = False,
 ) -> Errors:
     return joined(
         measure(
@@ -75,6 +80,7 @@ def judge(
             truth(call, tokens, underflow=underflow),
             output[..., tokens, :],
             None if reference is None else reference[..., tokens, :],
+            routed=routed,
         )
         for tokens in chunks(call, output)
     )
@@ -113,8 +119,18 @@ def chunks(call: OpCall, output: Tensor) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_tokens, size))
 
 
-def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None = None) -> Errors:
-    """`output` against a truth that has been worked out for the same tokens."""
+def measure(
+    call: OpCall,
+    true: Truth,
+    output: Tensor,
+    reference: Tensor | None = None,
+    *,
+    routed: bool = False,
+) -> Errors:
+    """`output` against a truth that has been worked out for the same tokens.
+
+    If it is `routed`, `own` and `limit` are those of each token's worst expert.
+    """
     if true.accepts is not None:
         return _measure_choice(true, output.double(), reference)
     got = by_head(output.double())
@@ -149,7 +165,10 @@ def measure(call: OpCall, true: Truth, output: Tensor, reference: Tensor | None 
     # its worst cell too, so the width does not dilute one bad channel.
     errors, slacks = error.norm(dim=-1), slack.norm(dim=-1)
     ratios = torch.maximum(errors / slacks, error.amax(-1) / (1.5 * slack.amax(-1)))
-    excess = ratios.nan_to_num(0.0, torch.inf).amax(1)
+    excess, worst = ratios.nan_to_num(0.0, torch.inf).max(1)
+    if routed:
+        errors, slacks = (x.take_along_dim(worst[:, None], 1) for x in (errors, slacks))
+        value = value.take_along_dim(worst[:, None, :, None], 1)
     allowed = slacks.norm(dim=1)
     size = torch.maximum(_norm(value), allowed).clamp(min=1e-300)
     own = errors.norm(dim=1) / size

@@ -178,6 +178,7 @@ def test_a_kernel_that_is_wrong_for_one_expert(layout, tmp_path):
     use(model, "expert_linear", kernel, 1)
     result = llmlab.compare(model, IDS)
     assert place_of(result.first) == ("blocks.1.moe.pre", "kernel", token, 6)
+    assert result.first.own == pytest.approx(0.1, rel=0.02)
     where = comparison_record(result), "blocks.1.moe.pre", 0, token
     assert experts_of_rows(*where)[place] == 6
     assert Beside.of(*where).gaps.max(1).argmax() == place

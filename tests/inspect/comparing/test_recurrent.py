@@ -110,7 +110,7 @@ def test_a_state_that_is_not_what_the_pass_before_left(kernels, monkeypatch):
 
 @pytest.mark.parametrize(("layout", "op", "prefix"), SCANS)
 def test_nan_is_located_where_it_begins_although_a_chunk_spreads_it(layout, op, prefix):
-    model, chunked = tiny(layout, kernels="eager"), campaign_kernels.scans(chunked=True)[op]
+    model, chunked = tiny(layout, kernels="eager"), campaign_kernels.scans(chunk=8)[op]
     y, at = f"blocks.0.{prefix}.y", 2 if op == "delta_rule" else 0
 
     def kernel(*args):

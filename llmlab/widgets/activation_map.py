@@ -20,7 +20,7 @@ from llmlab.widgets.block_panel import block_state, token_texts
 from llmlab.widgets.findings import ROUTING, error_map, picture_of, shown_metric
 from llmlab.widgets.judgement import faults_of, still_of_run
 from llmlab.widgets.live.typed import read_number
-from llmlab.widgets.routing import Load
+from llmlab.widgets.routing import RunningLoad
 from llmlab.widgets.view import ModelView, clip, module
 from llmlab.widgets.words import step_change_words
 
@@ -39,7 +39,7 @@ class ActivationMap(ModelView):
     _needs_run = _needs_check = True
     _metric = "overview"
     _block_key: tuple[object, ...] = ()
-    _load: Load | None = None  # while the routing is on display
+    _load: RunningLoad | None = None  # while the routing is on display
 
     def close(self) -> None:
         super().close()
@@ -91,7 +91,7 @@ class ActivationMap(ModelView):
 
     def _routing(self, trace: TraceRecord, devices: list[int | None]) -> dict[str, Any]:
         """`devices` are those of each unit's experts."""
-        self._load = self._load or Load(engine_of(self._hub.model).spec)
+        self._load = self._load or RunningLoad(engine_of(self._hub.model).spec)
         self._load.follow(trace.steps)
         choices = (site for site in self._hub.program.sites.values() if site.holds == "choice")
         return self._load.state(self._hub.token) | {

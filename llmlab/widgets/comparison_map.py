@@ -66,6 +66,7 @@ class ComparisonMap(View):
     def __init__(self, result: Comparison) -> None:
         record = comparison_record(result)
         self._errors, self._words = ErrorMap(record), repr(result)
+        self._sites = {name: each.site for step in record.steps for name, each in step.items()}
         self._verdict = {
             "title": clip(record.title, 400),
             "headline": clip(record.headline()),
@@ -147,9 +148,9 @@ class ComparisonMap(View):
 
     def _reading_state(self, reading: Reading) -> dict[str, Any]:
         """It has `words` in place of its mark where that would mislead."""
-        site, words = self._hub.result.site(reading.site), ""
+        site, words = self._sites[reading.site], ""
         if site.holds == "choice" and reading.mark == Mark.FINE:
-            words = "flipped" if reading.total > 0 else "same experts"
+            words = "flipped" if reading.total > 0 else "same"
         elif site.axes == "state" and reading.mark == Mark.NOT_JUDGED:
             words = "once a pass"
         fields = reading._asdict().items()

@@ -10,6 +10,7 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.figures import render
 from llmlab.inspect.wording import file_stem
+from llmlab.models.architecture.spec import DeltaRule, Mamba, ShortConv
 from llmlab.models.model import Model
 from llmlab.placement.llama_cpp import llama_cpp_command
 from llmlab.placement.memory import HOST, memory_label, memory_name
@@ -78,6 +79,7 @@ class DeviceSplit(View):
         fills = colours.device_colours(device.label for device in devices)
         needs = [asdict(need) for need in sizing.workload.needs]
         names = [device.name for device in devices]
+        mixers = (block.mixer for block in sizing.workload.spec.blocks)
         return {
             "title": clip(plan.name, 200) if self._own else "",
             "is_plan": self._own is not None,
@@ -110,6 +112,7 @@ class DeviceSplit(View):
             "disk": memories.index(None),
             "needs": {part: [need[part] for need in needs] for part in needs[0]},
             "fields": {"context": str(plan.context), "batch": str(plan.batch), "dtype": plan.dtype},
+            "recurrent": any(isinstance(each, DeltaRule | Mamba | ShortConv) for each in mixers),
             "attention": "fused" if sizing.workload.fused else "eager",
             "fill": "balanced" if request and request.balance else "ordered",
             "by_hand": bool(request and request.placement),

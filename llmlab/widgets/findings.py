@@ -72,10 +72,9 @@ def findings_of(bench: Bench, trace: TraceRecord) -> Findings:
 
 def picture_of(bench: Bench, trace: TraceRecord, kind: str) -> Figure:
     """`trace` is the current one. The experts' picture marks the token that the map does."""
-    findings, n_tokens = findings_of(bench, trace), sum(step.ids.shape[1] for step in trace.steps)
-    if kind == ROUTING and bench.token is not None and bench.token < n_tokens:
-        return picture(trace, kind, findings=findings, token=bench.token)
-    return picture(trace, kind, findings=findings)
+    n_tokens = sum(step.ids.shape[1] for step in trace.steps)
+    token = bench.token if bench.token is not None and bench.token < n_tokens else None
+    return picture(trace, kind, findings=findings_of(bench, trace), token=token)
 
 
 def _of_baseline(bench: Bench) -> Findings | None:

@@ -7,80 +7,56 @@ import numpy as np
 import numpy.typing as npt
 
 from llmlab.inspect.records.record import StepRecord
-from llmlab.inspect.records.routing import Route
+from llmlab.inspect.records.routing import Load, Route
 from llmlab.models.architecture.spec import Spec
 
 
-def routed_tokens(route: Route) -> npt.NDArray[np.bool_]:
+def _routed_tokens(route: Route) -> npt.NDArray[np.bool_]:
     """Of the first row. A router that is fed NaN still picks experts, but they mean nothing."""
     known = (route.experts[0] >= 0) & (route.experts[0] < route.n_experts)
     return np.asarray((np.isfinite(route.weights[0]) & known).all(-1))
 
 
-class Load:
-    """How many tokens chose each expert. It grows with the run, so no step is counted twice."""
+class RunningLoad:
+    """A `Load` that grows with the run, so that a redraw counts only the new steps."""
 
     def __init__(self, spec: Spec) -> None:
         routers = {i: block.experts.router for i, block in enumerate(spec.blocks) if block.experts}
-        self.blocks = list(routers)
-        self._sizes = [router.n_experts for router in routers.values()]
-        self._k = [router.k for router in routers.values()]
-        self.clear()
-
-    def clear(self) -> None:
-        self._steps: Sequence[StepRecord] = ()
-        self._counts = np.zeros((len(self.blocks), max(self._sizes, default=0)), np.uint32)
-        self._routed = np.zeros(len(self.blocks), np.int64)  # the tokens that each block counts
+        self._blocks = list(routers)
+        self._shape = len(routers), max(router.n_experts for router in routers.values())
+        self._clear()
 
     def follow(self, steps: Sequence[StepRecord]) -> None:
         """Count the steps that are new, or all of them if they are of another run."""
         n = len(self._steps)
         if n and (len(steps) < n or steps[n - 1] is not self._steps[-1]):
-            self.clear()
-        for step in steps[len(self._steps) :]:
-            for row, block in enumerate(self.blocks):
-                if (route := step.routes.get(block)) is not None:  # else a kernel failed before
-                    experts = route.experts[0][routed_tokens(route)]
-                    np.add.at(self._counts[row], experts.ravel(), 1)
-                    self._routed[row] += len(experts)
+            self._clear()
+        new = Load.of((step.routes, step.counted) for step in steps[len(self._steps) :])
+        for block, counts, tokens in zip(new.blocks, new.counts, new.tokens, strict=True):
+            row = self._blocks.index(block)  # a kernel's error leaves the later blocks out
+            self._load.counts[row, : len(counts)] += counts
+            self._load.tokens[row] += tokens
+        self._load = self._load._replace(left_out=self._load.left_out or new.left_out)
         self._steps = list(steps)
-
-    @property
-    def n_tokens(self) -> int:
-        return sum(step.ids.shape[1] for step in self._steps)
 
     def state(self, token: int | None) -> dict[str, Any]:
         """A `token` that the run has not reached is left out."""
+        load, n_tokens = self._load, sum(step.ids.shape[1] for step in self._steps)
+        ran = any(step.routes for step in self._steps)
         return {
-            "blocks": self.blocks,
-            "n_experts": self._counts.shape[1],
-            "load": self._counts.astype("<u4").tobytes(),
-            "routed": self._routed.tolist(),
-            "most": float(self._shares.max()),
-            "words": self._words(),
-            "token": None if token is None or token >= self.n_tokens else self._of_token(token),
+            "blocks": self._blocks,
+            "n_experts": self._shape[1],
+            "load": load.counts.astype("<u4").tobytes(),
+            "routed": load.tokens.tolist(),
+            "most": float(np.nan_to_num(load.shares).max()),
+            "words": f"{load.words()}." if ran else "The run ended before it came to any experts.",
+            "token": None if token is None or token >= n_tokens else self._of_token(token),
         }
 
-    @property
-    def _shares(self) -> npt.NDArray[np.float64]:
-        return self._counts / np.maximum(self._routed, 1)[:, None]
-
-    def _words(self) -> str:
-        counted = np.flatnonzero(self._routed)
-        if not counted.size:
-            return "No token's routing is finite, so this run says nothing about the experts' load."
-        row, expert = np.unravel_index(self._shares.argmax(), self._counts.shape)
-        size = sum(self._sizes[each] for each in counted)
-        unused = size - np.count_nonzero(self._counts)
-        words = (
-            f"Each token goes to {self._k[row]} of {self._sizes[row]:,} experts. The busiest is "
-            f"expert {expert} of block {self.blocks[row]}, with {self._counts[row, expert]:,} of "
-            f"{self._routed[row]:,} tokens. {unused:,} of {size:,} were never chosen."
-        )
-        choices = self.n_tokens * len(self.blocks)
-        if left_out := choices - int(self._routed.sum()):
-            words += f" Left out, as not finite or not run: {left_out:,} of {choices:,} choices."
-        return words
+    def _clear(self) -> None:
+        self._steps: Sequence[StepRecord] = ()
+        counts, tokens = np.zeros(self._shape, np.int64), np.zeros(len(self._blocks), np.int64)
+        self._load = Load(self._blocks, counts, tokens, left_out=False)
 
     def _of_token(self, token: int) -> dict[str, Any]:
         """Its experts and their weights in each block, which are empty where it was not routed."""
@@ -89,9 +65,9 @@ class Load:
             if at < step.ids.shape[1]:
                 break
             at -= step.ids.shape[1]
-        for block in self.blocks:
+        for block in self._blocks:
             route = step.routes.get(block)
-            known = route is not None and routed_tokens(route)[at]
+            known = route is not None and _routed_tokens(route)[at]
             experts.append(route.experts[0, at].tolist() if route and known else [])
             weights.append(route.weights[0, at].tolist() if route and known else [])
         return {"index": token, "experts": experts, "weights": weights}
@@ -105,7 +81,7 @@ def weights_by_expert(
     A row is NaN if one of its tokens was not routed.
     """
     routes = [step.routes[block] for step in steps]
-    routed = np.concatenate([routed_tokens(route) for route in routes])
+    routed = np.concatenate([_routed_tokens(route) for route in routes])
     experts = np.concatenate([route.experts[0] for route in routes])[routed]
     weights = np.concatenate([route.weights[0] for route in routes])[routed]
     rows = np.arange(len(routed)) // stride

@@ -8,7 +8,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.records.repair import notes_of, summary_of
 from llmlab.inspect.tracing.trace_record import TraceRecord
-from llmlab.placement.placement import devices_of
+from llmlab.placement.placement import devices_of, experts_device
 from llmlab.sizes import format_size
 from llmlab.widgets.judgement import Judgement, judgement, outcome
 from llmlab.widgets.view import ModelView, clip, module
@@ -115,8 +115,10 @@ class Verdict(ModelView):
 
 def _figures(trace: TraceRecord, check: Check | None) -> dict[str, str]:
     seconds = [sum(times.total for times in step.times.values()) for step in trace.steps]
-    devices = devices_of(trace.steps[-1].settings.placement)
-    held = sum(n.cache + n.weights * bool(devices[u].home) for u, n in trace.sizes.items())
+    placement, held = trace.steps[-1].settings.placement, 0
+    for unit, size in trace.sizes.items():  # what rests on disk has no home, and is not counted
+        held += size.cache + (size.weights - size.experts) * bool(devices_of(placement)[unit].home)
+        held += size.experts * bool(experts_device(placement, unit).home)
     return {
         "verdict": outcome(trace, check),
         "prompt": f"{1e3 * seconds[0]:,.0f} ms",

@@ -55,7 +55,7 @@ def test_a_cell_names_experts_and_does_not_chart_their_numbers(show):
     values = act(view, "open", depth=2, token=2, site="blocks.1.moe.out")["values"]
     assert (values["row"], values["numbers"]) == ("expert", [other, *experts[1:]])
     words = {r["site"]: r["words"] for r in act(view, "open", depth=1, token=2)["cell"]["readings"]}
-    assert words["blocks.0.moe.chosen"] == "same experts"
+    assert words["blocks.0.moe.chosen"] == "same"
     assert words["blocks.0.delta.state"] == "once a pass"
     state = act(view, "open", depth=1, token=4, site="blocks.0.delta.state")
     assert state["values"]["heads"] == 4

@@ -76,7 +76,7 @@ def test_the_load_and_a_tokens_experts_are_those_of_the_trace(make):
     assert np.ravel(routing["token"]["experts"]).tolist() == of_token.expert.tolist()
     assert np.allclose(np.ravel(routing["token"]["weights"]), of_token.weight)
     block, expert = divmod(expected.argmax(), 12)
-    assert f"expert {expert} of block {block}, with {expected.max()} of 8" in routing["words"]
+    assert f"expert {expert} of block {block}, chosen by {expected.max()} of 8" in routing["words"]
 
     for bad in ("8", "x", -1):
         assert act(lab._map, "token", token=bad)["notice"].startswith("Token must be")
@@ -99,7 +99,7 @@ def test_routing_that_is_fed_nan_is_not_counted_as_load(make):
     assert routing["routed"][:3] == [5, 5, 4]
     assert load_of(routing).sum(1).tolist() == [3 * n for n in routing["routed"]]
     assert [len(experts) for experts in routing["token"]["experts"]] == [3, 3, 0, 0]
-    assert "Left out, as not finite" in routing["words"]
+    assert "routed on NaN are left out" in routing["words"]
     assert np.isnan(cells_of(lab._map._block["values"])).any(1).tolist() == [0, 0, 0, 1, 0]
 
 

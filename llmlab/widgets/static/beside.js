@@ -13,6 +13,7 @@ import {
   whole,
 } from "./common.js";
 import { number, ticks, typed } from "./cells.js";
+import { siteFrame } from "./site_list.js";
 
 export const [FINE, WRONG, NOT_FINITE, NOT_JUDGED, NOT_RECORDED] = range(5); // as `error_map.Mark`
 const [RUN_COLOUR, RIGHT_COLOUR, SITES_WIDTH] = ["#d55e00", "#2a93d5", 350];
@@ -103,13 +104,9 @@ function siteList({ readings, site }, { judged, labels }, choose) {
     );
   };
   const titles = judged ? ["own error", "limit"] : ["total error", ""];
-  const longest = Math.max(...readings.map((each) => localName(each.site).length));
-  return h(
-    "div",
-    { style: `--ll-names: ${Math.max(112, 7.4 * longest)}px` },
-    h("div.ll-site.ll-titles", {}, columns("site", ...titles)),
-    readings.map(line),
-  );
+  const names = readings.map((each) => localName(each.site));
+  const heading = h("div.ll-site.ll-titles", {}, columns("site", ...titles));
+  return siteFrame(names, site, [heading, readings.map(line)]);
 }
 
 // The token's experts beside the right ones. Those that only one side has stand out.

@@ -15,7 +15,8 @@ import {
   typed,
   viridis,
 } from "./cells.js";
-import { columnWords, expertLabels, planeAbout } from "./planes.js";
+import { columnWords, expertLabels, expertsRoom, planeAbout } from "./planes.js";
+import { siteFrame } from "./site_list.js";
 
 const weight = (x) => kindOf(x) || viridis(Math.sqrt(x));
 
@@ -110,8 +111,9 @@ function sites(page, block) {
   const about = limits.length
     ? "largest finite, up to float16's limit"
     : "largest finite magnitude";
-  const style = `--ll-names: ${Math.max(112, ...block.sites.map((row) => 7.4 * row.site.length))}px`;
-  return h("div.ll-sites", { style }, caption("Sites", about), block.sites.map(line));
+  const names = block.sites.map((row) => row.site);
+  const list = siteFrame(names, chosen, block.sites.map(line));
+  return h("div.ll-sites", {}, caption("Sites", about), list);
 }
 
 function caption(title, about, ...more) {
@@ -251,10 +253,13 @@ function picture(page, name, block, plane, width, height) {
   const named = plane.strides[0] === 1 && height / rows >= 12 && texts.length >= rows;
   const at = (position, axis, length) =>
     ((position + 0.5) / (plane.size[axis] * plane.strides[axis])) * length;
-  const inner = plane.by_key ? Math.min(width - left, Math.max(height * 1.6, 120)) : width - left;
+  const beside = expertsRoom(plane, width - left, height);
+  const inner = plane.by_key
+    ? Math.min(width - left, Math.max(height * 1.6, 120))
+    : width - left - beside;
   const label = (t) => (named ? `${[...tokenText(texts[t])].slice(0, 8).join("")} ${t}` : t);
   const side = (y, t) => h("text", { x: left - 6, y: y + 4, "text-anchor": "end" }, label(t));
-  const experts = expertLabels(plane, (c) => left + at(c - 0.5, 1, inner), height);
+  const experts = expertLabels(plane, (c) => left + at(c - 0.5, 1, inner), height, beside);
   return h(
     "div.ll-plot",
     { style: `padding: 0 0 18px ${left}px`, class: plane.kind === "choice" && "ll-load" },

@@ -135,20 +135,24 @@ function plot(page, outer) {
     return [rule(token, "ll-changed"), h("text.ll-strong", { x: x(token) + 4, y: TOP - 4 }, text)];
   });
   const clear = !map.changes.length || x(map.changes[0].token) - x(map.prompt_length) > 70;
+  const apart = (map.experts.at(-1) ?? []).map((device, row) =>
+    device === map.placements.at(-1)[row] ? null : device,
+  );
+  const anyApart = apart.some((device) => device !== null);
   const overlay = h(
     "svg.ll-overlay",
     { "aria-hidden": true },
     stretches(map.placements.at(-1)).map(({ value, first, last }) =>
       h("rect.ll-lane", {
-        x: LEFT - (map.experts.length ? 14 : 12),
+        x: LEFT - (anyApart ? 14 : 12),
         y: y(first),
-        width: map.experts.length ? 7 : 8,
+        width: anyApart ? 7 : 8,
         height: y(last + 1) - y(first) - 1,
         rx: 2,
         fill: map.devices[value].colour,
       }),
     ),
-    stretches(map.experts.at(-1) ?? []).map(
+    stretches(apart).map(
       ({ value, first, last }) =>
         value !== null &&
         h("rect.ll-lane", {

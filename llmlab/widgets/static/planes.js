@@ -2,7 +2,9 @@
 import { h } from "./dom.js";
 import { range } from "./common.js";
 
-export const spanWords = (word, [a, b]) => (a === b ? `${word} ${a}` : `${word}s ${a}–${b}`);
+const NUMBER_WIDTH = 24; // pixels for an expert's number
+
+const spanWords = (word, [a, b]) => (a === b ? `${word} ${a}` : `${word}s ${a}–${b}`);
 
 // `plane.kind` is "keys", "channels", "heads", "state", "routed", "places", "experts" or "choice".
 export function planeAbout({ kind, groups }, head) {
@@ -32,25 +34,34 @@ export function columnWords({ kind, group_width: width, chosen }, row, across) {
   return `${spanWords("channel", within)} of ${who}`;
 }
 
-// The lines between a token's experts, and their numbers where those fit. `x` is from a column.
-export function expertLabels({ kind, groups, group_width: width, chosen, size }, x, height) {
+// The pixels beside a picture for each token's experts, or 0 if their numbers do not fit.
+export function expertsRoom({ groups, chosen, size }, width, height) {
+  const room = groups * NUMBER_WIDTH + 6;
+  return chosen && height / size[0] >= 11 && room < width / 2 ? room : 0;
+}
+
+// The lines between a token's experts. Their numbers are beside the picture, so as to cover no
+// value, and in the order of its bands. `x` gives a column's left edge.
+export function expertLabels({ kind, groups, group_width: width, chosen, size }, x, height, room) {
   if (kind !== "routed" && kind !== "places") return null;
-  const tall = height / size[0];
-  const name = (expert, place, row) => {
-    const [left, middle] = [x(place * width) + 2, (row + 0.5) * tall];
-    const wide = 6.4 * String(expert).length + 4;
-    return [
-      h("rect.ll-expert", { x: left, y: middle - 5.5, width: wide, height: 11, rx: 2 }),
-      h("text.ll-expert", { x: left + 2, y: middle + 3.5 }, expert),
-    ];
-  };
+  const [tall, right] = [height / size[0], x(groups * width)];
+  const centred = (at, y, words, name) =>
+    h("text", { class: name, x: at, y, "text-anchor": "middle" }, words);
+  const number = (expert, place, row) =>
+    centred(right + 6 + (place + 0.5) * NUMBER_WIDTH, (row + 0.5) * tall + 4, expert, "ll-expert");
+  const edges = range(groups).map((place) => x(place * width));
+  const band = x(width) - x(0);
   return [
-    range(groups)
-      .slice(1)
-      .map((place) => x(place * width))
-      .map((at) => h("line.ll-halo", { x1: at, x2: at, y1: 0, y2: height })),
-    tall >= 11 &&
-      x(width) - x(0) >= 32 &&
-      chosen?.map((experts, row) => experts.map((expert, place) => name(expert, place, row))),
+    edges.slice(1).map((at) => h("line.ll-halo", { x1: at, x2: at, y1: 0, y2: height })),
+    band >= 28 && edges.map((at, place) => centred(at + band / 2, height + 13, ordinal(place + 1))),
+    room > 0 && [
+      chosen.map((experts, row) => experts.map((expert, place) => number(expert, place, row))),
+      centred(right + 3 + room / 2, height + 13, groups > 1 ? "its experts" : "expert"),
+    ],
   ];
+}
+
+function ordinal(n) {
+  const rule = new Intl.PluralRules("en-US", { type: "ordinal" }).select(n);
+  return n + ({ one: "st", two: "nd", few: "rd" }[rule] ?? "th");
 }

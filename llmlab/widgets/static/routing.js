@@ -2,6 +2,7 @@
 import { h } from "./dom.js";
 import { button, clamp, field, labelled, spacer, stretches, swatch, whole } from "./common.js";
 import { VIRIDIS, gradient, matrix, number, ticks, tokenText, typed, viridis } from "./cells.js";
+import { callouts, rings } from "./rings.js";
 
 const ROUTING_LEFT = 58; // pixels for the blocks' numbers, as in the activation map
 const MOST_CHIPS = 48; // tokens on offer at once
@@ -10,11 +11,10 @@ const counted = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 const shareWords = (part, all) => `${number((100 * part) / all)}%`;
 
 export function routingView(page, width) {
-  const { routing } = page.state;
   return [
-    h("p.ll-routing-words", {}, routing.words),
     loadPlot(page, width),
     loadLegend(page.state),
+    h("p.ll-routing-words", {}, page.state.routing.words),
     tokenPicker(page),
   ];
 }
@@ -45,7 +45,7 @@ function loadPlot(page, outer) {
       `Expert ${column} of block ${blocks[row]}`,
       routed[row]
         ? `chosen by ${whole(count)} of ${counted(routed[row], "token")}${share || ""}`
-        : "no token's routing is finite in this block",
+        : "this block was fed only NaN, or did not run",
       weight !== undefined && `token ${whole(token.index)} gives it a weight of ${number(weight)}`,
       `on ${map.devices[routing.devices[row]].label}`,
     ];
@@ -107,12 +107,19 @@ function loadPlot(page, outer) {
   );
   const label = "Load by block and expert. Enter opens a block.";
   const options = { rows, columns, width, height, cell, describe, choose, label };
-  return h(
-    "div.ll-plot.ll-load",
-    { style: `padding: 0 0 20px ${ROUTING_LEFT}px` },
-    matrix(page, "loadCursor", [load], options),
-    overlay,
-  );
+  const inExpert = (spot) => (spot && spot.expert !== null ? spot : null);
+  const spots = { onset: inExpert(map.onset), fault: inExpert(map.fault) };
+  const centre = (spot) => [x(spot.expert + 0.5), y(blocks.indexOf(spot.depth - 1) + 0.5)];
+  return [
+    callouts(spots, centre),
+    h(
+      "div.ll-plot.ll-load",
+      { style: `padding: 0 0 20px ${ROUTING_LEFT}px` },
+      matrix(page, "loadCursor", [load], options),
+      overlay,
+      rings(spots, centre),
+    ),
+  ];
 }
 
 function loadLegend({ routing, map }) {
@@ -129,7 +136,7 @@ function loadLegend({ routing, map }) {
         `${shareWords(routing.most, 1)} of tokens`,
       ),
     h("span", {}, h("span.ll-swatch.ll-unused"), "never chosen"),
-    routing.routed.includes(0) && h("span", {}, h("span.ll-unrouted-key"), "not finite"),
+    routing.routed.includes(0) && h("span", {}, h("span.ll-unrouted-key"), "not routed"),
     routing.token && h("span", {}, h("span.ll-routed-key"), `token ${whole(routing.token.index)}`),
     devices.map(({ label, colour }) => h("span", {}, swatch(colour), `experts on ${label}`)),
     spacer(),
@@ -144,7 +151,7 @@ function tokenWords({ token, blocks }, { texts }, opened) {
   const name = `Token ${whole(token.index)}${text}`;
   const open = opened === null ? -1 : blocks.indexOf(opened - 1);
   const row = open >= 0 ? open : Math.max(token.experts.findIndex((each) => each.length), 0);
-  if (!token.experts[row].length) return `${name} has no finite routing in block ${blocks[row]}.`;
+  if (!token.experts[row].length) return `${name} was not routed in block ${blocks[row]}, which got NaN or did not run.`;
   const experts = token.experts[row]
     .map((expert, i) => [expert, token.weights[row][i]])
     .sort((a, b) => b[1] - a[1])

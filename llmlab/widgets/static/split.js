@@ -21,6 +21,7 @@ import { WITH_BLOCK, amongMembers, amongUnits, bandsOf, expertDevices, lanesOf, 
 import { size, usage } from "./usage.js";
 
 const PARTS = { weights: "weights", cache: "KV cache", working: "working" };
+const partsOf = ({ recurrent }) => (recurrent ? { ...PARTS, cache: "KV cache and state" } : PARTS);
 const DRAG = 3; // pixels that the pointer must move before a press becomes a drag
 
 function draw(page) {
@@ -97,7 +98,7 @@ function draw(page) {
     h(
       "div.ll-row.ll-key.ll-faint.ll-small",
       {},
-      Object.entries(PARTS).map(([part, label]) =>
+      Object.entries(partsOf(state)).map(([part, label]) =>
         h("span", {}, h("span.ll-swatch", { class: `ll-${part}` }), label),
       ),
       spacer(),
@@ -161,7 +162,7 @@ function strip(page, lane, settled, shown) {
     const { colour, ink, label, name } = state.devices[value];
     const count = last + 1 - first;
     const room = (count * width) / n / 7 - 2;
-    const texts = follows ? ["with their blocks", "follow"] : [label, name];
+    const texts = follows ? ["with their blocks", name] : [label, name];
     const text = [...texts, ""].find((each) => each.length <= Math.max(room, 0));
     const style = `${span(first, last, n)}; background-color: ${colour}; color: ${ink}; --ll-units: ${count}`;
     return h(
@@ -314,11 +315,11 @@ function bars(page, placement, edit) {
       h("div", {
         class: `ll-${key}`,
         style: `width: ${(100 * used[key]) / full}%; min-width: ${used[key] ? 2 : 0}px`,
-        title: `${PARTS[key]}: ${size(used[key])}`,
+        title: `${partsOf(state)[key]}: ${size(used[key])}`,
       });
     const remove = () => (focusAddDevice(page), page.send("remove", { name }));
     const props = { "aria-label": `Memory of ${label}`, class: "ll-budget" };
-    const words = Object.keys(PARTS).map((key) => `${PARTS[key]} ${size(used[key])}`);
+    const words = Object.keys(PARTS).map((key) => `${partsOf(state)[key]} ${size(used[key])}`);
     return [
       h("span.ll-memory", { title: label }, swatch(colour), label),
       h(

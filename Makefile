@@ -34,6 +34,7 @@ quick: lint
 bench: | $(BIN)/pip
 	$(INSTALL) ".[bench]"
 	$(BIN)/python benchmarks/cpu/speed.py
+	$(BIN)/python benchmarks/cpu/mixtures.py
 
 # These two need Chromium on the PATH.
 bench-widgets: .venv/.installed-dev

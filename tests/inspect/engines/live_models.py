@@ -60,7 +60,11 @@ def quantised(format, layout="llama", *, dtype=torch.float32, **options):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=format != "int8", load_in_8bit=format == "int8", **options
     )
-    return theirs(layout, quantization_config=config, dtype=dtype, device_map="cpu")
+    module = theirs(layout, quantization_config=config, dtype=dtype, device_map="cpu")
+    for layer in module.modules():  # on some CPUs it repacks the codes, and fails at these widths
+        if isinstance(layer, bitsandbytes.nn.Linear4bit):
+            layer.support_avx512bf16_for_cpu = False
+    return module
 
 
 def offloaded(folder):

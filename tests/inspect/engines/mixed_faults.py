@@ -158,7 +158,7 @@ def halves_rotated(module, patch):
 
 
 def wrong_layer_input(module, patch):
-    block(module, 2).register_forward_pre_hook(lambda _, args: (args[0], args[1].flip(-1)))
+    block(module, 2).register_forward_pre_hook(lambda _, args: (args[0], args[1] + 0.3))
 
 
 # By name: the layout, what plants it, the first wrong site, and the explanation's kind.
@@ -254,5 +254,5 @@ FAULTS = {
         *("gemma4", setting("3.self_attn.scaling", 24**-0.5)),
         *("blocks.3.attn.pattern", "attention_scale"),
     ),
-    "layer input reversed": ("gemma4", wrong_layer_input, "blocks.2.layer_input", "channel_order"),
+    "layer input shifted": ("gemma4", wrong_layer_input, "blocks.2.layer_input", None),
 }

@@ -56,6 +56,18 @@ def test_any_width_and_layout(name):
     assert not rounded(0 * x, name).any()
 
 
+def test_a_rotation_without_a_size_fits_the_width():
+    x = noise(3, 384)
+    assert torch.equal(rounded(x, "Q4_0+hadamard"), rounded(x, "Q4_0+hadamard128"))
+    assert torch.equal(rounded(x[:, :96], "Q4_0+hadamard"), rounded(x[:, :96], "Q4_0"))
+
+
+def test_tiled_heads_share_blocks_in_their_own_order():
+    heads = noise(4, 16) * torch.tensor([[1.0], [1e3], [1.0], [1e3]])
+    small = rounded(heads.flatten(), "Q8_0+tiled2x2").view(4, 16)[::2]
+    assert torch.equal(small.flatten(), rounded(heads[::2].flatten(), "Q8_0"))
+
+
 def test_a_scale_that_float16_cannot_hold_is_not_hidden():
     assert not rounded(torch.full((32,), 1e7), "Q8_0").isfinite().any()
 

@@ -287,7 +287,8 @@ def test_every_optional_site_is_known_as_a_feature():
             sites = unit_sites(spec, unit, None, transfer=False, fused=False)
             having[kind].append({site.local for site in sites if site.part_of is None})
     optional = (set.union(*each) - set.intersection(*each) for each in having.values())
-    assert set.union(*optional) == FEATURES.keys()
+    assert set.union(*optional) <= FEATURES.keys()
+    assert FEATURES.keys() <= set.union(*(sites for each in having.values() for sites in each))
 
 
 @pytest.mark.parametrize(

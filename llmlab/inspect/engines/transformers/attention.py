@@ -67,8 +67,6 @@ def inner_sites(
         return _of_latent(attn, found)
     if not isinstance(attn, Attention):
         return found
-    if attn.sinks and "attn.pattern" in found:  # the sink's share is the last
-        found["attn.pattern"] = found["attn.pattern"][..., :-1]
     if attn.v_norm and "cached values" in found:
         found["attn.v_norm"] = found["cached values"]
     q, k = (found.get(f"attn.{x}_norm" if attn.qk_norm else f"attn.{x}") for x in "qk")

@@ -163,6 +163,9 @@ class Recorder:
         self._in_mode.enter_context(mode(partial(self._report, block)))
 
     def _report(self, block: int, name: str, value: Tensor) -> None:
+        attn = self._spec.blocks[block].attention
+        if name == "attn.pattern" and attn and attn.sinks:  # the sink's share is the last
+            value = value[..., :-1]
         self._keep(block, name, value[..., -self._new :, :] if name == "keys" else value)
 
     def _leave_mode(self, args: object, out: object) -> None:

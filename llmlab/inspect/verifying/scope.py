@@ -17,7 +17,7 @@ _MOST_NAMED = 8
 _SUBLAYERS = ("normed", "z", "choice", "router weights", "update")
 _COARSE = 0.25  # a limit under which a gross fault could hide
 _FEW_TOKENS = 0.05  # the share of them that may have such a limit without a note
-_MOST_LEFT_OUT = 0.5  # the share of them that a run may pass without
+_MOST_LEFT_OUT = 0.25  # the share of them that a run may pass without
 _HALF_PRECISION = (5e-5, 0.05)  # from one rounding in float16 to many in bfloat16
 
 

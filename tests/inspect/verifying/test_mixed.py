@@ -76,12 +76,18 @@ def test_flips_are_counted_and_found_without_the_choice(layout):
 
 
 def test_flips_that_nothing_shows_are_left_out_and_said_to_be():
-    dump = only(dump_of(model("nemotron_h", "bfloat16")), ["logits"])
-    result = llmlab.verify(dump, model("nemotron_h"))
+    dump = only(dump_of(model("deepseek_v3", "bfloat16")), ["logits"])
+    result = llmlab.verify(dump, model("deepseek_v3"))
     result.assert_passed()
     assert "of 42 tokens are further off than rounding explains" in str(result)
-    dump["logits"] = dump["logits"] * 30
-    assert llmlab.verify(dump, model("nemotron_h")).first.site == "logits"
+
+
+def test_a_fault_that_flips_could_hide_is_no_all_clear():
+    dump = only(dump_of(model("lfm2_moe", "bfloat16")), ["logits"])
+    result = llmlab.verify(dump | {"logits": dump["logits"] * 1.12}, model("lfm2_moe"))
+    assert (result.passed, result.first) == (False, None)
+    assert "Undecided" in str(result)
+    assert "dump each block's moe.chosen" in str(result)
 
 
 def test_a_choice_may_be_integers_in_any_order():

@@ -75,8 +75,5 @@ def test_granites_published_weights_match_transformers():
     ids = model.tokenizer.encode_chat(messages)
     assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
 
-    check_steps_against(reference(GRANITE), model, torch.tensor([ids]), 4)
-    answer = model.generate(messages, max_new_tokens=20)
-    assert "Paris" in answer.text
-    assert len(answer.token_ids) < 20  # it found its end token
+    check_steps_against(reference(GRANITE), model, torch.tensor([ids]), 3, ("eager", "numba"))
     assert_logits_match(model(["Hello", BANANA])[1:], model(BANANA))

@@ -9,11 +9,11 @@ from llmlab.models.architecture.spec import Experts, Spec
 
 
 def _stored(module: str) -> list[Names]:
-    router = {
+    router: Names = {
         "moe.logits": f"{module}.gate",
         "moe.chosen": bare(f"{module}.e_score_correction_bias"),  # MiniMax has one
     }
-    return [router | dict(each) for each in mixtures.stored(f"{module}.experts", mixtures.NUMBERED)]
+    return [{**router, **each} for each in mixtures.stored(f"{module}.experts", mixtures.NUMBERED)]
 
 
 # transformers renames the module when it loads a file.

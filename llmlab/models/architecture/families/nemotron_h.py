@@ -103,8 +103,9 @@ def _types(config: Config) -> list[str]:
             continue
         if type(listed) is not list or not 0 < len(listed) <= MOST_BLOCKS:
             raise config.error(key, f"must list from 1 to {MOST_BLOCKS:,} blocks")
-        common.layer_types(config, len(listed), [*_LETTERS.values(), *mamba2.OLD_TYPES], key)
-        return [mamba2.OLD_TYPES.get(kind, kind) for kind in listed]
+        known = [*_LETTERS.values(), *mamba2.OLD_TYPES]
+        types = common.layer_types(config, len(listed), known, key) or []
+        return [mamba2.OLD_TYPES.get(kind, kind) for kind in types]
     key = "hybrid_override_pattern"
     pattern = config.values.get(key)
     if not isinstance(pattern, str) or set(pattern) - _LETTERS.keys():

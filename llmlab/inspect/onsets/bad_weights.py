@@ -81,7 +81,9 @@ def _rows(call: Call, argument: str, weight: Tensor) -> tuple[Tensor, ...]:
 
 def _bad_rows(weight: Tensor, rows: list[Tensor], argument: str) -> list[Tensor]:
     """Whether each of these rows has a bad value: one mask for each kind that acts differently."""
-    distinct, places = torch.stack(rows).to(weight.device).unique(dim=1, return_inverse=True)
+    numbers = rows[0] * weight.shape[1] + rows[1] if rows[1:] else rows[0]
+    numbers, places = numbers.to(weight.device).unique(return_inverse=True)
+    distinct = torch.stack(torch.unravel_index(numbers, weight.shape[: len(rows)]))
     if weight.ndim > len(rows):
         parts = distinct.split(_ROWS_AT_ONCE, 1)
         return [torch.cat([~weight[tuple(part)].isfinite().all(1) for part in parts])[places]]
@@ -129,4 +131,4 @@ def _writes_to_weights(call: Call, store: WeightStore) -> bool:
         else arg
         for name, arg in zip(node.op.arguments, made.args, strict=True)
     ]
-    return writes_to_weights(unit, replace(made, args=tuple(args)))
+    return writes_to_weights(unit, site, replace(made, args=tuple(args)))

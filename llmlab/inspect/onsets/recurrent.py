@@ -79,7 +79,7 @@ def failing_token(call: Call, cell: Cell) -> int:
 
     That is the last one, unless the definition goes wrong too.
     """
-    last = call.args[0].shape[-2] - 1
+    last: int = call.args[0].shape[-2] - 1
     if not is_scan(call) or not (defined := Defined.of(call)).spoiled[cell.row, cell.head]:
         return last
     sound = defined.output[cell.row, cell.head].isfinite().all(1).nonzero()

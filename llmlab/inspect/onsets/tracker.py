@@ -2,41 +2,28 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmlab.dtypes import dtype_name
-from llmlab.inspect.judging.saved_calls import Case
 from llmlab.inspect.onsets import recurrent, spreading
 from llmlab.inspect.onsets.bad_weights import blame_weight
 from llmlab.inspect.onsets.causes import by_cause, explain, is_definition
 from llmlab.inspect.onsets.finding import Finding
+from llmlab.inspect.onsets.ledger import Ledger, Taint
 from llmlab.inspect.onsets.onset import (
-    Cell,
-    Kind,
-    Onset,
     first_cell,
-    kind_of,
-    with_remark,
-    without_call,
 )
-from llmlab.inspect.onsets.places import other_experts, place_of
 from llmlab.inspect.onsets.scores import fatal_scores, feeds_cap, feeds_softmax
 from llmlab.inspect.records.stats import Cells, cells_of
-from llmlab.inspect.wording import spell, token_words
+from llmlab.inspect.wording import spell
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import OURS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import Program
 from llmlab.models.weights.store import WeightStore
-
-# The onsets, by index, that a site's non-finite values come from, and the cells that each reached.
-Taint = dict[int, Tensor]
-_MOST_CASES = 4  # onsets that keep a copy of their inputs, besides the verdict
 
 
 class Tracker:
@@ -48,16 +35,16 @@ class Tracker:
         token_text: Callable[[int], str],
         largest_so_far: Callable[[str], float],
     ) -> None:
-        self.onsets: list[Onset] = []
+        self._ledger = Ledger(token_text)
+        self.onsets = self._ledger.onsets
         self.spoiled = False  # a non-finite value has left its sublayer
-        self._store, self._token_text, self._largest_so_far = store, token_text, largest_so_far
+        self._store, self._largest_so_far = store, largest_so_far
         self._sites: dict[str, Site] = {}
         self._taints: dict[str, Taint] = {}  # only of the sites that have one
         self._cached: dict[str, Taint] = {}  # of earlier passes: [batch, KV heads, tokens, 1]
         self._carried: dict[str, Taint] = {}  # of each recurrent state, by its site
         self._in_scan = Taint()  # of the latest scan's output before any hook, by head
-        self._chosen: Tensor | None = None  # the experts of the block that is running
-        self._remarked: set[tuple[int | str, str]] = set()  # what has been said, and need not again
+        self._bad_biases: set[str] = set()  # the sites whose selection bias has an onset already
         self._batch: Batch
         self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
         self._live: dict[str, tuple[Call, Tensor]] = {}  # values that a user's code could reach
@@ -71,6 +58,7 @@ class Tracker:
                 cached[index] = keys | _extended(cached.get(index, keys), keys.shape[2])
         self._sites, self._batch = program.sites, batch
         self._taints, self._live = {}, {}
+        self._ledger.begin(program, batch)
         if not batch.past:  # the caches start afresh
             self._cached, self._carried = {}, {}
 
@@ -109,47 +97,44 @@ class Tracker:
                 taint = {i: own | (tokens[i] & now.isnan()) for i, own in taint.items()}
             if (fresh := self._unexplained(~now.isfinite(), taint, cells)).any():
                 finding = Finding("hook", "a hook put it there")
-                taint |= self._add(call, cells, fresh, first_cell(fresh), finding)
+                taint |= self._ledger.add(call, cells, fresh, first_cell(fresh), finding)
         self._settle(call, cells, taint)
 
     def chose(self, call: Call) -> None:
         """Judge a router's selection bias. No site shows it, since any choice is finite."""
-        bias, said = call.args[1], (call.site.name, "bias")
-        if bias is None or said in self._remarked or (bias.numpy() < math.inf).all():
+        bias, name = call.args[1], call.site.name
+        if bias is None or name in self._bad_biases or (bias.numpy() < math.inf).all():
             return
-        self._remarked.add(said)
+        self._bad_biases.add(name)
         expert = int((~(bias < math.inf)).nonzero()[0])  # one of -inf only bars its expert
         finding = blame_weight(call, "bias", (expert,), float(bias[expert]), self._store)
         values = bias[expert].expand(*self._batch.ids.shape, call.site.width)
         cells = cells_of(values, call, self._batch)
         bad = ~cells.values.isfinite()
-        (index,) = self._add(call, cells, bad, first_cell(bad), finding)
-        self._escaped(index, "; the output can stay finite, but the wrong experts are chosen")
+        (index,) = self._ledger.add(call, cells, bad, first_cell(bad), finding)
+        self._ledger.escaped(
+            index, "; the output can stay finite, but the wrong experts are chosen"
+        )
 
     def passed_on(self, call: Call, value: Tensor) -> None:
         """The site's value is final."""
         site, unit = call.site, call.unit
         taint = self._taints.get(site.name, {})
         if site.holds == "choice":
-            self._chosen = value
+            self._ledger.chosen = value
         elif site.axes == "state":  # the next token will read it, whether or not the run goes on
             self._carried[site.name] = taint
         if taint and (site.axes == "state" or _is_in_residual(site)):
             for index in taint:
-                self._escaped(index)
+                self._ledger.escaped(index)
             self.spoiled |= site.axes != "state"
         if site is unit.last_site:  # the next unit reads no other, and the cache keeps its own
-            self._live, self._chosen = {}, None
+            self._live, self._ledger.chosen = {}, None
             for each in unit.sites.values() if self._taints else ():
                 if each is not site and not each.cached:
                     self._taints.pop(each.name, None)
         elif site.axes != "scores":  # those are the attention kernel's own
             self._live[site.name] = call, value
-
-    def _escaped(self, index: int, remark: str = "") -> None:
-        """The onset has an effect beyond its sublayer."""
-        if self.onsets[index].absorbed:
-            self.onsets[index] = with_remark(replace(self.onsets[index], absorbed=False), remark)
 
     def _inherited(self, call: Call, bad: Tensor, *, chunked: bool = False) -> Taint:
         """The onsets among the call's inputs that reach the cells in `bad`."""
@@ -181,11 +166,7 @@ class Tracker:
             heads = {i: spoiled & own.any((2, 3), keepdim=True) for i, own in added.items()}
             spread |= _within(heads, fresh & ~wrong)
         for index, own in spread.items():
-            token = self._batch.past + first_cell(own).token
-            if token < (self.onsets[index].token or 0) and (index, "spread") not in self._remarked:
-                self._remarked.add((index, "spread"))
-                remark = f"; the scan at {call.site.name} spreads it back to token {token}"
-                self.onsets[index] = with_remark(self.onsets[index], remark)
+            self._ledger.spread_back(index, call, own)
         rest = self._unexplained(fresh, taint := _joined(taint, spread), cells)
         return taint | self._add_all(call, cells, rest) if rest.any() else taint
 
@@ -194,7 +175,7 @@ class Tracker:
         for index, own in self._taints.get(call.site.reads[0], {}).items():
             hidden = call.args[0].isnan() & call.output.isfinite().all(2, keepdim=True)
             if (own & hidden[:, None]).any():
-                self._escaped(index, "; the choice of experts hides it, and may be wrong")
+                self._ledger.escaped(index, "; the choice of experts hides it, and may be wrong")
 
     def _unexplained(self, bad: Tensor, taint: Taint, cells: Cells) -> Tensor:
         for owned in taint.values():
@@ -230,7 +211,9 @@ class Tracker:
                     f"{culprit.words} here wrote it into {victim}, which a later op had yet to read"
                 )
                 finding = culprit._replace(words=words)
-                added = self._add(call, cells, fresh, first_cell(fresh), finding, within=made)
+                added = self._ledger.add(
+                    call, cells, fresh, first_cell(fresh), finding, within=made
+                )
                 self._taints[name] = taint | added
 
     def _check_transfer(self, call: Call, cells: Cells) -> Taint:
@@ -247,12 +230,14 @@ class Tracker:
                 f"the transfer changed {int(changed.sum()):,} of {changed.numel():,} values, the "
                 f"first from {spell(float(source[cell]))} to {spell(float(got[cell]))}"
             )
-            added = self._add(call, cells, changed, cell, Finding("transfer", words), "changed")
-            self.onsets[-1] = replace(self.onsets[-1], absorbed=False)
+            added = self._ledger.add(
+                call, cells, changed, cell, Finding("transfer", words), "changed"
+            )
+            self._ledger.escaped(len(self.onsets) - 1)
             taint = _within(added, ~got.isfinite())
         if overflowed.any():
             finding = explain(call, overflowed)
-            taint |= self._add(call, cells, overflowed, first_cell(overflowed), finding)
+            taint |= self._ledger.add(call, cells, overflowed, first_cell(overflowed), finding)
         return {index: mask.to(cells.values.device) for index, mask in taint.items()}
 
     def _cache_overflow(self, call: Call) -> Finding | None:
@@ -274,78 +259,8 @@ class Tracker:
         taint, finding = Taint(), self._cache_overflow(call)
         parts = [(bad, finding)] if finding else by_cause(call, self._batch, bad, self._store)
         for part, finding in parts:
-            taint |= self._add(call, cells, part, first_cell(part), finding)
+            taint |= self._ledger.add(call, cells, part, first_cell(part), finding)
         return taint
-
-    def _add(
-        self,
-        call: Call,
-        cells: Cells,
-        bad: Tensor,
-        cell: Cell,
-        finding: Finding,
-        kind: Kind | None = None,
-        within: Call | None = None,
-    ) -> Taint:
-        """The cells are those of the call's own site, or of the one that it wrote `within`."""
-        made, batch, value = within or call, self._batch, float(cells.values[cell])
-        site, place = made.site, place_of(made, cell, self._chosen)
-        if site.axes == "state":  # its one value is that of the last token, unless it failed before
-            last = batch.ids.shape[1] - 1
-            by_op = within is None and finding.cause != "hook"
-            cell = cell._replace(token=recurrent.failing_token(call, cell) if by_op else last)
-        shown, device = self._sites[call.site.shown_as], call.unit.device_of(call.site)
-        what = "Changed values" if kind else spell(value)
-        where = self._where(cell) + place.words
-        actor = "" if finding.cause == "hook" or not call.backend else f"{call.backend} "
-        sentence = (
-            f"{what} at {shown.name}, step {batch.step}, {where}, "
-            f"{actor}on {device.label}: {finding.words}"
-        ) + other_experts(site, bad, self._chosen, place.expert)
-        if feeds_softmax(site) and (fatal := fatal_scores(call, cells) & bad).any():
-            worst = first_cell(fatal)
-            if worst[:3] != cell[:3]:
-                absorber = "cap" if feeds_cap(call) else "softmax"
-                sentence += (
-                    f"; the {absorber} absorbs that one, but not the "
-                    f"{spell(float(cells.values[worst]))} at {self._where(worst)}, "
-                    f"head {worst.head}"
-                )
-        onset = Onset(
-            step=batch.step,
-            block=shown.block,
-            site=shown.name,
-            op=call.site.op,
-            backend=call.backend,
-            device=device.name,
-            dtype=dtype_name(cells.values.dtype),
-            kind=kind or kind_of(value),
-            row=cell.row,
-            token=batch.past + cell.token,
-            head=place.head,
-            channel=place.channel,
-            expert=place.expert,
-            count=int(bad.sum()),
-            absorbed=True,  # until it is seen to leave its sublayer
-            cause=finding.cause,
-            value=finding.value,
-            _sentence=sentence,
-            _case=None if finding.cause == "hook" or site.holds == "choice" else self._case(call),
-        )
-        self.onsets.append(onset)
-        return {len(self.onsets) - 1: bad}
-
-    def _case(self, call: Call) -> Case | None:
-        """A copy of the call, if its onset is among the first or may yet be the verdict."""
-        if len(self.onsets) >= _MOST_CASES and not all(onset.absorbed for onset in self.onsets):
-            return None
-        for index, onset in enumerate(self.onsets[_MOST_CASES:], _MOST_CASES):
-            if (onset.step, onset.block) != (self._batch.step, call.site.block):
-                self.onsets[index] = without_call(onset)
-        return Case.of(call, self._batch)
-
-    def _where(self, cell: Cell) -> str:
-        return token_words(self._batch, cell.row, cell.token, self._token_text)
 
 
 def _is_in_residual(site: Site) -> bool:
@@ -355,10 +270,15 @@ def _is_in_residual(site: Site) -> bool:
 
 def _state_of(call: Call) -> str:
     """The name of a recurrent op's state, which is the site after its output, or else nothing."""
-    if call.site.axes == "state" or not OPS[call.site.op or ""].state_shape:
-        return call.site.name if call.site.axes == "state" else ""
+    if not OPS[call.site.op or ""].state_shape:
+        return ""
     sites = list(call.unit.sites.values())
-    return sites[sites.index(call.site) + 1].name
+    return next(site.name for site in sites[sites.index(call.site) :] if site.axes == "state")
+
+
+def _extended(keys: Tensor, n_tokens: int) -> Tensor:
+    """A mask of cached keys or values, with the later tokens unmarked."""
+    return functional.pad(keys, (0, 0, 0, n_tokens - keys.shape[2]))
 
 
 def _joined(one: Taint, other: Taint) -> Taint:
@@ -369,8 +289,3 @@ def _within(taint: Taint, cells: Tensor) -> Taint:
     """The onsets that reach some of these cells, each with those that it reaches."""
     narrowed = {index: reached & cells for index, reached in taint.items()}
     return {index: reached for index, reached in narrowed.items() if reached.any()}
-
-
-def _extended(keys: Tensor, n_tokens: int) -> Tensor:
-    """A mask of cached keys or values, with the later tokens unmarked."""
-    return functional.pad(keys, (0, 0, 0, n_tokens - keys.shape[2]))

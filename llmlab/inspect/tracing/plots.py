@@ -85,8 +85,8 @@ def _experts(
     failures: Sequence[Onset | Fault],
 ) -> Figure:
     """The load of one row of the batch, or by default of them all."""
-    shown = np.arange(n_rows := len(trace.generations))[:, None]
-    shown = shown < n_rows if row is None else shown == trace.chosen_row(row)
+    shown = np.zeros((len(trace.generations), 1), bool)
+    shown[slice(None) if row is None else trace.chosen_row(row)] = True
     load = Load.of((step.routes, step.counted & shown) for step in trace.steps)
     if not load.blocks:
         why = "has no experts" if trace.complete else "ran no experts before the kernel's error"

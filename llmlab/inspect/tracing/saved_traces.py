@@ -149,7 +149,8 @@ def read_trace(path: archive.PathLike) -> TraceRecord:
 
 def _site(entry: dict[str, Any]) -> Site:
     fields: dict[str, Any] = {"holds": _HOLDS.get(entry["local"])} | entry
-    return Site(**fields | {"reads": tuple(entry["reads"])})
+    fields["reads"] = tuple(entry["reads"])
+    return Site(**fields)
 
 
 def _joined(values: list[Tensor]) -> Tensor | None:

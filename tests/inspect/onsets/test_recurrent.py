@@ -85,7 +85,9 @@ def test_spreading_does_not_excuse_a_kernels_own_nan_in_another_head():
     ],
 )
 @pytest.mark.parametrize("simulated", [False, True])
-def test_a_kernel_that_spoils_only_the_next_state_is_found_once(layout, op, site, simulated):
+def test_a_kernel_that_spoils_only_the_next_state_is_found_once(
+    layout, op, site, simulated, tmp_path
+):
     def faulty(*args, **options):
         out = OPS[op].definition(*args, **options)
         if out.shape[-2] > 1:
@@ -101,6 +103,8 @@ def test_a_kernel_that_spoils_only_the_next_state_is_found_once(layout, op, site
         assert (run.onset.step, run.onset.row, run.onset.token) == (0, 1, 4)
     assert run.by_token("logits").nan.nonzero().tolist() == [[1, 5]]
     assert ("channel 5 of the convolution's state" in str(run.onset)) == (op == "conv")
+    run.onset.save(tmp_path / "call")
+    assert [llmlab.replay(tmp_path / "call", b).passed for b in ("bad", "eager")] == [False, True]
 
 
 def test_a_hook_on_the_state_is_the_onset_of_what_follows():

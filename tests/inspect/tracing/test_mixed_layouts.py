@@ -1,5 +1,7 @@
 """Traces of mixtures of experts, hybrids, Gemma 4 and latent attention."""
 
+import cProfile
+
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
@@ -98,6 +100,20 @@ def test_the_numbers_of_experts_are_no_magnitudes():
         run = llmlab.trace(model, "hello")
     assert run.routing.expert.max() > 1
     assert trace_record(run).steps[0].worst.absmax.values.max() == 1
+
+
+def test_a_fused_pass_costs_no_python_for_each_site():
+    def calls_in_a_pass(model):
+        calls = []
+        for length in (3, 3, 4):  # the first run records the tape
+            with cProfile.Profile() as profile:
+                llmlab.trace(model, "hello", max_new_tokens=length, stop_at_eos=False)
+            calls.append(sum(e.callcount for e in profile.getstats() if "inspect/" in str(e.code)))
+        return calls[2] - calls[1]
+
+    few, many = (tiny(layout, kernels="numba") for layout in ("qwen3_moe", "qwen3_5_moe"))
+    assert len(many.sites) > len(few.sites) + 50
+    assert calls_in_a_pass(many) == calls_in_a_pass(few) > 0
 
 
 def test_keep_counts_a_state_once_for_each_pass():

@@ -29,6 +29,19 @@ def test_reads_grow_neither_with_units_nor_with_sites():
     assert reads.count == 1 + 3  # the pass, and the prompt's own ids and masks
 
 
+@pytest.mark.parametrize("layout", ["deepseek_v3", "qwen3_5_moe"])
+def test_routing_and_states_add_no_reads(layout):
+    def added_by_a_trace(layout):
+        model = tiny(layout, kernels="eager", placement=llmlab.SimulatedDevice("t4", "1GiB"))
+        with CountReads() as plain:
+            model.generate(["hi", "hello"], max_new_tokens=2)
+        with CountReads() as traced:
+            llmlab.trace(model, ["hi", "hello"], max_new_tokens=2)
+        return traced.count - plain.count
+
+    assert added_by_a_trace(layout) == added_by_a_trace("llama")
+
+
 @pytest.mark.parametrize("fault", [None, "self_attn.k_proj", "mlp.up_proj"])
 def test_queued_and_immediate_traces_agree(half, fault):
     if fault:

@@ -10,7 +10,7 @@ from llmlab import kernels
 from llmlab.kernels import eager
 from llmlab.kernels.numba import instructions, machine, worker
 from tests.kernels.whole_model import assert_model_matches_eager
-from tests.support import DTYPES, LAYOUTS, tiny
+from tests.support import DTYPES, LAYOUTS, MIXED_LAYOUTS, tiny
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -32,8 +32,15 @@ def test_whole_models(layout, dtype):
     assert_model_matches_eager(layout, "numba", dtype)
 
 
-def test_auto_takes_it_on_the_cpu():
-    assert set(tiny().kernels.drop(columns="notes").loc[1]) == {"numba", ""}
+@pytest.mark.parametrize("layout", MIXED_LAYOUTS)
+def test_whole_mixtures_and_hybrids(layout):
+    """In float32 only: in half precision, rounding sends tokens to other experts."""
+    assert_model_matches_eager(layout, "numba")
+
+
+@pytest.mark.parametrize("layout", ["llama", *MIXED_LAYOUTS])
+def test_auto_takes_it_on_the_cpu(layout):
+    assert set(tiny(layout).kernels.drop(columns="notes").loc[1]) == {"numba", ""}
 
 
 def test_auto_says_why_if_pytorch_has_no_usable_openmp(monkeypatch):
@@ -151,7 +158,8 @@ def test_a_dense_model_compiles_nothing_of_mixtures_or_recurrent_mixers(monkeypa
         machine, "_routine", lambda code, dtype: needed.add(code) or routine(code, dtype)
     )
     tiny().generate("hi", max_new_tokens=2, stop_at_eos=False)
-    assert {worker.ROUTINES[code].__name__ for code in needed} == {"linear", "attention", "by_row"}
+    names = {worker.ROUTINES[code].__name__ for code in needed}
+    assert names == {"linear", "attention", "by_row", "measure"}
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""llama.cpp on SmolLM2 and Pythia, in files that its own quantiser wrote."""
+"""llama.cpp on SmolLM2, Pythia and Granite, in files that its own quantiser wrote."""
 
 import ctypes
 import itertools
@@ -16,7 +16,7 @@ import llmlab
 from llmlab import LlamaCpp
 from llmlab.inspect.engines.formats import weight_error
 from tests.inspect.engines.gguf_files import quantise, runnable
-from tests.support import PYTHIA, SMOLLM
+from tests.support import GRANITE, PYTHIA, SMOLLM
 
 pytestmark = pytest.mark.full
 
@@ -71,6 +71,18 @@ def test_no_false_alarm(file, name, kind, options):
         assert cost(result, "activations") > 0
     elif not options["flash_attn"]:  # a float16 matrix takes its input in float32
         assert not any("activations" in rounding for rounding in result.costs)
+
+
+def test_no_false_alarm_on_a_mixture(tmp_path):
+    """Its block 0 has scores beyond float16's range, and its experts have near ties."""
+    folder, path = llmlab.load(GRANITE, placement="disk").path, tmp_path / "granite.gguf"
+    runnable(folder, kind="F16").write(path)
+    try:
+        result = llmlab.verify(LlamaCpp(path), GRANITE, "The capital of France is")
+    finally:
+        path.unlink()  # 2.7 GB
+    result.assert_passed()
+    assert "blocks.23.moe.chosen" in set(result.table.site)
 
 
 def test_a_rounded_cache_may_flip_a_softmax(file):

@@ -165,7 +165,8 @@ def _experts(part: Experts) -> Iterator[_Setting]:
     yield _Setting("moe.weights", "weighting of the experts", norm, "expert_weights_norm")
     yield _Setting("moe.weights", "scale of the experts", router.scale, "expert_weights_scale")
     yield _Setting("moe.pre", "width of an expert", part.expert.width)
-    yield _Setting("mlp.pre mlp_out", "shared expert's width", part.shared and part.shared.width)
+    shared = part.shared.width if part.shared else None
+    yield _Setting("mlp.pre mlp_out", "shared expert's width", shared)
 
 
 def _rotary(site: str, rotary: Rotary | None, length: int) -> Iterator[_Setting]:

@@ -1,5 +1,6 @@
 """The names and the order that the converter gives a family's tensors."""
 
+from llmlab.errors import CheckpointError
 from llmlab.models.architecture.layout import Layout, Module, Names, bare
 from llmlab.models.architecture.spec import (
     Attention,
@@ -47,7 +48,7 @@ _MIXTURE: Names = {
     "mlp.gate": "ffn_gate_inp_shexp",
     "mlp.ln_post": "post_ffw_norm_1",
 }
-_STEPS = {"dt": bare("ssm_dt.bias"), "decay": bare("ssm_a"), "norm": "ssm_norm"}
+_STEPS: Names = {"dt": bare("ssm_dt.bias"), "decay": bare("ssm_a"), "norm": "ssm_norm"}
 _QKV = "delta.q+delta.k+delta.v"
 
 
@@ -56,12 +57,18 @@ def converted(file: Stated, spec: Spec, original: Layout, *, quantised: bool) ->
     inner = {**_INNER, **_norms(file, spec)}
     kinds: dict[type, Names] = {}
     experts: Names = {}
-    for block in spec.blocks:
+    for index, block in enumerate(spec.blocks):
         match block.mixer:
             case mixer if type(mixer) in kinds:
                 pass
             case Attention() as attn:
-                kinds[Attention] = _attention(attn, fused="qkv" in original.inner)
+                fused = "qkv" in original.inner
+                if not fused and f"blk.{index}.attn_qkv.weight" in file.tensors:
+                    raise CheckpointError(
+                        f"{file.path} has Q, K and V in one matrix, which llmlab does not read for "
+                        f"{file.architecture}. Convert the model again, without --fuse-qkv."
+                    )
+                kinds[Attention] = _attention(attn, fused=fused)
             case LatentAttention() as attn:
                 kinds[LatentAttention] = _latent(file, attn)
             case DeltaRule() as rule:

@@ -152,6 +152,12 @@ def test_matrices_that_expect_rotated_activations_are_refused(draft, path):
         load(draft.write(path))
 
 
+def test_projections_that_were_fused_on_request_are_refused(draft, path):
+    respelling.merge(draft, "attn_qkv", ("attn_q", "attn_k", "attn_v"), respelling.below)
+    with pytest.raises(CheckpointError, match="without --fuse-qkv"):
+        load(draft.write(path))
+
+
 def test_a_rate_that_was_stored_unconverted_is_an_onset(tmp_path, path):
     draft = convert(tiny_checkpoint(tmp_path, "qwen3_5"))
     draft.tensors["blk.1.ssm_a"] *= -1

@@ -35,7 +35,7 @@ def olmo2(file: Stated) -> Values:
     """OLMo 3 is told by its window."""
     if not (window := file.window(0)):
         return llama(file) | {"model_type": "olmo2"}
-    values = llama(file) | file.windows(window, 4) | {"model_type": "olmo3"}
+    values: Values = llama(file) | file.windows(window, 4) | {"model_type": "olmo3"}
     base = file.options.positive("rope.freq_base_swa", default=values["rope_theta"])
     if values["rope_scaling"]:
         values["rope_scaling"][_TRAINED] = values[_TRAINED]

@@ -18,7 +18,7 @@ def describe(file: Stated) -> Values:
         options.only("attention.key_length", rank + rotated)
         options.only("attention.value_length", rank)
     d_key = options.size(f"attention.key_length{suffix}", least=rotated + 1)
-    values = file.rotary(rotated) | {
+    values: Values = file.rotary(rotated) | {
         "head_dim": rotated,
         "num_key_value_heads": file.n_heads,
         "intermediate_size": file.d_mlp,

@@ -14,7 +14,17 @@ from llmlab.models.forward.crossing import Crossing
 from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect import campaign_kernels
 from tests.inspect.comparing.test_checking import checked
-from tests.support import edit_weight, load, load_config, plant, random_ids, tiny, use
+from tests.support import (
+    BANANA,
+    GRANITE,
+    edit_weight,
+    load,
+    load_config,
+    plant,
+    random_ids,
+    tiny,
+    use,
+)
 
 IDS = random_ids(1, 12)
 LONG = random_ids(2, 80)
@@ -300,3 +310,12 @@ def test_with_sinks_the_blame_goes_to_the_kernel_that_spoils_the_pattern(tmp_pat
     first = llmlab.compare(model, IDS, reference=model.path).first
     assert (first.site, first.cause) == ("blocks.2.attn.pattern", "weights")
     assert name in str(first)
+
+
+@pytest.mark.full
+def test_the_published_granite_has_no_faulty_op_in_bfloat16():
+    model = load(GRANITE, dtype="bfloat16")
+    result = llmlab.compare(model, BANANA, max_new_tokens=4)
+    assert result.passed
+    assert result.flips > 0
+    assert result.notes[0].startswith("No token went to")

@@ -7,6 +7,7 @@ import llmlab
 from llmlab.inspect.comparing import calls, live
 from llmlab.inspect.comparing.beside import Beside
 from llmlab.inspect.comparing.comparison import comparison_record
+from llmlab.inspect.comparing.log import Log
 from llmlab.models.forward.state import RecurrentState
 from tests.inspect import campaign_kernels
 from tests.inspect.comparing.test_checking import assert_agrees_with_compare
@@ -182,3 +183,22 @@ def test_every_picture_and_every_sites_values(layout, tmp_path):
         beside = Beside.of(comparison_record(result), site, 0, 4)
         assert beside.gaps.max() <= 0.05 * max(abs(beside.right).max(), 1), site
     assert "passed" in result.report(tmp_path / "report.html").path.read_text()
+
+
+def test_what_is_logged_of_a_state_does_not_grow_with_the_prompt(hybrid, monkeypatch):
+    """And a long run is judged before its states fill the memory."""
+    sizes, take = [], Log.take
+
+    def measured(log, unit):
+        taken = take(log, unit)
+        states = [e["blocks.0.delta.state"].value for e in taken.passes if unit == 0]
+        sizes.extend([sum(state.numel() for state in states)] * bool(states))
+        return taken
+
+    monkeypatch.setattr(Log, "take", measured)
+    llmlab.compare(hybrid, random_ids(1, 150))
+    one = 4 * 16 * 20
+    assert sizes == [one]
+    monkeypatch.setattr(live, "_MOST_BYTES", 40 * 4 * one)
+    assert llmlab.compare(hybrid, "a", max_new_tokens=12, stop_at_eos=False).passed
+    assert one < max(sizes) < 6 * one

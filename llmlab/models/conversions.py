@@ -95,8 +95,10 @@ def from_device_map(
         found = {given.pop(key) for key in keys}
         experts[block] = _only(found, f"the experts of block {block}") if found else None
 
-    devices = []
+    devices, text_model = [], modules["embed"][0].rpartition(".")[0]
     for unit, unit_paths in modules.items():
+        if unit == "embed":  # it also lists a vision tower and the like, which llmlab does not run
+            unit_paths = [path for path in unit_paths if _within(path, text_model)]
         found = set()
         for path in unit_paths:
             above = [key for key in given if _within(path, key)]

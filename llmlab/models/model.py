@@ -34,7 +34,8 @@ from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
-from llmlab.placement.placement import Placement, preferring, simulated_of
+from llmlab.placement.parts import experts_runs
+from llmlab.placement.placement import Placement, experts_of, preferring, simulated_of
 from llmlab.placement.simulated import simulated_home
 from llmlab.placement.units import Selector, Unit, spans
 
@@ -216,10 +217,13 @@ class Model:
         size = f"{sum(param.numel for param in params) / 1e6:,.1f}M parameters"
         shape = ", ".join([f"{spec.n_blocks} blocks", f"width {spec.d_model:,}", *_parts(spec)])
         rows = running(engine.program)
+        words = {name: spans(row) for name, row in rows.items()}
+        for selector, device in experts_runs(experts_of(self.placement)):
+            words["device"] += f"; {device.label} for {selector}"
         return (
             markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")
             + markup.device_strip(list(rows["device"].values()))
-            + markup.table([], [(name, spans(row)) for name, row in rows.items()])
+            + markup.table([], list(words.items()))
         )
 
 

@@ -29,6 +29,8 @@ def select_with_parts(
     blocks: set[int] = set()
     for term in selector.split(","):
         whole, dot, part = term.strip().lower().partition(".")
+        if whole == EXPERTS:
+            raise LlmlabError(f"A part follows its blocks and a dot. Did you mean '*.{EXPERTS}'?")
         if not dot or not part.strip().isalpha():
             units += select(term, n_blocks)
             continue

@@ -86,6 +86,15 @@ def test_a_trace_waits_once_for_each_card_without_triton_too(cards):
     assert [cost.waits for cost in tracing(cards, model, prompt, keep="*")] == [3, 3]
 
 
+def test_the_waits_of_experts_apart_from_their_block(cards):
+    model = tiny("granitemoe", placement="cuda:0", kernels="eager")
+    waits = {}
+    for where in (None, "cpu", "disk", "cpu->cuda:0"):
+        model.place({"*.experts": where})
+        waits[where] = generating(cards, model)[1].waits
+    assert waits == {}
+
+
 @pytest.mark.parametrize("layout", ["llama", "bloom"])
 def test_sdpa_makes_one_mask_a_pass_and_takes_a_fused_kernel(cards, layout):
     model = tiny(layout, placement="cuda:0", kernels="sdpa")

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import llmlab
-from tests.support import LAYOUTS, assert_logits_match, edit_weight, layouts_with, tiny
+from tests.support import (
+    EVERY_FEATURE,
+    MIXED_LAYOUTS,
+    assert_logits_match,
+    edit_weight,
+    layouts_with,
+    tiny,
+)
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0" if torch.cuda.is_available() else "mps"
@@ -28,9 +35,20 @@ def test_a_split_matches_the_cpu(layout, backend):
         assert_logits_match(logits(model), expected)
 
 
+@pytest.mark.parametrize("layout", MIXED_LAYOUTS)
+def test_a_mixed_model_with_its_experts_on_the_cpu_matches_the_cpu(layout):
+    model = tiny(layout, kernels="eager")
+    expected = logits(model)
+    model.place(GPU)
+    assert_logits_match(logits(model), expected)
+    if "1.experts" in model.placement:
+        model.place({"*.experts": "cpu", "1.experts": "disk"})
+        assert_logits_match(logits(model), expected)
+
+
 @needs_cuda
 @pytest.mark.parametrize("home", ["cpu", "disk"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", EVERY_FEATURE)
 def test_streamed_weights_give_the_bits_of_resident_ones(layout, home):
     model = tiny(layout, placement="cuda:0", dtype="float16")
     expected = logits(model)

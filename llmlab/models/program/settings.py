@@ -86,14 +86,17 @@ class Settings:
     def to_json(self) -> str:
         """Text for `from_json`, with a format version."""
         mixtures = selector_for(experts_of(self.placement))
+        implied = _implied_by_version_1(self.kernels)
+        newer = (choices for op, choices in self.kernels.items() if op not in _FIRST_OPS)
+        version = 1 if not mixtures and all(choices == implied for choices in newer) else _VERSION
         kernels = {
             op: dict(runs(choices))
             for op, choices in self.kernels.items()
-            if op in _FIRST_OPS or set(choices.values()) != {registry.AUTO}
+            if op in _FIRST_OPS or version > 1
         }
         document = {
             "format": _FORMAT,
-            "version": _VERSION if mixtures or kernels.keys() - _FIRST_OPS else 1,
+            "version": version,
             "blocks": len(self.dtypes) - 2,
             **({"experts": mixtures} if mixtures else {}),
             "placement": {selector: d.name for selector, d in device_runs(self.placement)},
@@ -151,6 +154,9 @@ class Settings:
         kernels = {
             op: UnitMap(by_unit(op, choices.get(op, {"*": "auto"}), str)) for op in KERNEL_OPS
         }
+        if document["version"] == 1:
+            unnamed = KERNEL_OPS.keys() - _FIRST_OPS - choices.keys()
+            kernels |= dict.fromkeys(unnamed, _implied_by_version_1(kernels))
         return Settings(placement, UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels))
 
     @cached_property
@@ -190,6 +196,16 @@ def default_settings(n_blocks: int, dtype: torch.dtype, mixtures: Collection[int
 def mixtures_of(spec: Spec) -> list[int]:
     """The blocks that have experts."""
     return [index for index, block in enumerate(spec.blocks) if block.experts]
+
+
+def _implied_by_version_1(kernels: Mapping[str, UnitMap[str]]) -> UnitMap[str]:
+    """The choice for an op that version 1 cannot name: `eager` where most of its own ops have that.
+
+    `use_kernels("eager")` sets every op, and must not cost a dense model its version 1.
+    """
+    by_unit = zip(*(kernels[op].values() for op in _FIRST_OPS), strict=True)
+    mostly_eager = (2 * choices.count("eager") > len(choices) for choices in by_unit)
+    return UnitMap("eager" if eager else registry.AUTO for eager in mostly_eager)
 
 
 def _set(values: UnitMap[str], selector: Selector, value: str) -> UnitMap[str]:

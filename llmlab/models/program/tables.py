@@ -62,6 +62,9 @@ def _notes(unit: UnitProgram, settings: Settings) -> str:
         for reason in binding.passed_over:
             ops_by_reason.setdefault(reason, []).append(op)
     notes = [f"{reason} ({', '.join(ops)})" for reason, ops in ops_by_reason.items()]
+    if unit.experts_device != unit.device:
+        own = [f", with {b.kernel.backend} for {op}" for op, b in unit.experts_bindings.items()]
+        notes.append(f"its experts are on {unit.experts_device.label}{''.join(own)}")
     if "attention" in unit.bindings and "softmax" not in unit.bindings:
         notes.append("softmax is fused into attention")
     if unit.unit != "embed" and (backend := waiting(settings, unit, "copy")):

@@ -92,7 +92,8 @@ def test_the_waits_of_experts_apart_from_their_block(cards):
     for where in (None, "cpu", "disk", "cpu->cuda:0"):
         model.place({"*.experts": where})
         waits[where] = generating(cards, model)[1].waits
-    assert waits == {}
+    by_block = {where: (count - 1) / 4 for where, count in waits.items()}  # one is for the logits
+    assert by_block == {None: 3, "cpu": 3, "disk": 4, "cpu->cuda:0": 7}
 
 
 @pytest.mark.parametrize("layout", ["llama", "bloom"])

@@ -16,7 +16,7 @@ from llmlab.models.tiny import write_checkpoint
 from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect import campaign
 from tests.kernels.whole_model import TOLERANCES
-from tests.support import CAPPED_LAYOUTS, LAYOUTS, random_ids, tiny
+from tests.support import CAPPED_LAYOUTS, LAYOUTS, MIXED_LAYOUTS, random_ids, tiny
 
 
 def conformance(backend: str, dtype: str, device: str) -> bool:
@@ -35,11 +35,14 @@ def placements(backend: str, dtype: str, device: str) -> bool:
     layouts = [x for x in LAYOUTS if backend != "sdpa" or x not in CAPPED_LAYOUTS]
     if backend == "liger":  # it lacks the options of most layouts
         layouts = ["llama", "llama_mha", "phi3"]
+    # The newer ops have no GPU kernel but `eager`, and in half precision rounding changes experts.
+    mixed = MIXED_LAYOUTS if (backend, dtype) == ("eager", "float32") else []
     worst, failures = 0.0, []
-    for layout in layouts if device != "cpu" else layouts[:1]:
+    for layout in [*layouts, *mixed] if device != "cpu" else [*layouts[:1], *mixed[:1]]:
         model = tiny(layout, dtype=dtype, kernels="eager")
         plain, expected = model.settings, _logits(model)
-        for where in choices:
+        apart = [{"*": device, "*.experts": "cpu", "1.experts": "disk"}]
+        for where in choices + apart * ("1.experts" in model.placement):
             placed = plain.with_placement(where)
             there = ",".join(str(unit) for unit, name in placed.placement.items() if device in name)
             model.apply(placed.with_kernels(backend, blocks=there))

@@ -140,6 +140,27 @@ def test_an_edited_expert_is_used_wherever_it_rests(layout, name):
     assert torch.equal(model(prompt), before)
 
 
+@pytest.mark.parametrize("layout", STORAGE[:2])
+def test_a_stack_that_cannot_be_viewed_is_read_an_expert_at_a_time(layout, tmp_path, monkeypatch):
+    """A header of odd length misaligns every element, so a view would be a copy of them all."""
+    model, asked, view = tiny(layout), [], MappedFile.view
+    for file in model.path.iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    data = (model.path / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    odd = (end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:]
+    (tmp_path / "model.safetensors").write_bytes(odd)
+
+    def viewed(file, name, rows=None):
+        asked.append(rows)
+        return view(file, name, rows)
+
+    on_disk = load(tmp_path, placement={"*.experts": "disk"})
+    monkeypatch.setattr(MappedFile, "view", viewed)
+    assert torch.equal(on_disk("hi"), model("hi"))
+    assert {len(rows) for rows in asked} == {1}
+
+
 def test_a_checkpoint_that_has_changed_is_noticed(tmp_path):
     model = tiny("granitemoe", placement={"1.experts": "disk"})
     path = model.path / "model.safetensors"
@@ -160,7 +181,7 @@ def test_a_checkpoint_that_has_changed_is_noticed(tmp_path):
 def test_a_token_takes_memory_only_for_its_own_experts(layout, tmp_path):
     sizes = {"num_local_experts": 256, "num_experts": 256, "num_experts_per_tok": 2}
     sizes |= {"intermediate_size": 4096, "moe_intermediate_size": 4096, "num_hidden_layers": 1}
-    config = CONFIGS[layout] | sizes | {"dtype": "bfloat16"}
+    config = CONFIGS[layout] | sizes | {"dtype": "bfloat16", "vocab_size": 16}
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = stored_shapes(parameters(*families.describe(Config(config, "test"))))
     path = tmp_path / "model.safetensors"

@@ -55,8 +55,8 @@ class Placement(UnitMap[str]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mapping):
             return NotImplemented
-        theirs = {**other, **other.parts} if isinstance(other, Placement) else dict(other)
-        return {**self, **self.parts} == theirs
+        parts = other.parts if isinstance(other, Placement) else {}
+        return dict([*self.items(), *self.parts.items()]) == dict([*other.items(), *parts.items()])
 
     def __repr__(self) -> str:
         return repr({selector: device.label for selector, device in device_runs(self)})

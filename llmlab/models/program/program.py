@@ -50,9 +50,10 @@ class UnitProgram:
         return self.bindings[op].kernel if op in self.bindings else registry.FIXED[op]
 
     def kernel_at(self, site: Site) -> Kernel:
-        if site.routed and site.op in self.experts_bindings:
-            return self.experts_bindings[site.op].kernel
-        return self.kernel(site.op or "")
+        op = site.op or ""
+        if site.routed and op in self.experts_bindings:
+            return self.experts_bindings[op].kernel
+        return self.kernel(op)
 
     def device_of(self, what: Site | Param) -> Device:
         """Where a site is computed, or a parameter kept."""

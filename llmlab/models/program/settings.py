@@ -162,6 +162,7 @@ class Settings:
     @cached_property
     def _choices(self) -> tuple[object, ...]:
         """What equality goes by. Which blocks have experts is the model's, and no choice."""
+        rows: tuple[Mapping[Any, str], ...]
         rows = self.placement, self.placement.parts, self.dtypes, *self.kernels.values()
         simulated = frozenset(map(repr, simulated_of(self.placement)))
         return simulated, *(tuple(row.items()) for row in rows)

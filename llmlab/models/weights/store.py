@@ -36,7 +36,7 @@ class WeightStore:
         """A parameter that `memory` owns, for a unit of `dtype`."""
         dtype = param.dtype_in(dtype)
         if param.scattered:
-            whole = memory.empty(param.shape, dtype)
+            whole = _room(memory, param.shape, dtype)
             for expert in range(len(whole)):
                 whole[expert].copy_(self.load(param.of_expert(expert), HOST, dtype))
             return whole
@@ -44,7 +44,7 @@ class WeightStore:
         view = param.view(stored)
         if memory == HOST and stored.dtype == dtype and view is stored:
             return stored if stored.shape == param.shape else stored.view(param.shape)
-        return memory.take(view, dtype).view(param.shape)
+        return _room(memory, tuple(view.shape), dtype).copy_(view).view(param.shape)
 
     def view(self, param: Param) -> Tensor:
         """`param.view` of the stored tensor, without reading it. Call `verify` first.
@@ -102,3 +102,8 @@ class WeightStore:
             and entry.dtype is not None
             and not entry.start % entry.dtype.itemsize
         )
+
+
+def _room(memory: Memory, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """In RAM it comes from NumPy, which asks for huge pages. Weights are read faster on those."""
+    return heap.empty(shape, dtype) if memory == HOST else memory.empty(shape, dtype)

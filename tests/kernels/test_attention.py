@@ -26,6 +26,7 @@ def one_query(
     window=None,
     slopes=None,
     softcap=None,
+    sinks=None,
 ):
     position = k.shape[2] - q.shape[2] + token
     first = max(
@@ -37,11 +38,14 @@ def one_query(
         scores = softcap * (scores / softcap).tanh()
     if slopes is not None:
         scores -= slopes[head] * (position - keys)
-    return scores.softmax(0) @ v[row, head // 3, keys].double()
+    total = scores.exp().sum() + (0 if sinks is None else sinks[head].double().exp())
+    return scores.exp() / total @ v[row, head // 3, keys].double()
 
 
 @pytest.mark.parametrize(("n_queries", "n_keys"), [(9, 9), (1, 9), (4, 9), (300, 310)])
-@pytest.mark.parametrize("option", [None, "scale", "padding", "window", "slopes", "softcap"])
+@pytest.mark.parametrize(
+    "option", [None, "scale", "padding", "window", "slopes", "softcap", "sinks"]
+)
 def test_against_one_query_at_a_time(n_queries, n_keys, option):
     q, k, v = inputs(n_queries, n_keys)
     values = {
@@ -50,6 +54,7 @@ def test_against_one_query_at_a_time(n_queries, n_keys, option):
         "window": 3,
         "slopes": torch.linspace(0.01, 0.5, 6),
         "softcap": 0.7,
+        "sinks": torch.linspace(-1, 6, 6),
     }
     options = {option: values[option]} if option else {}
     for kernel in [eager.attention] + [sdpa.attention] * (option != "softcap"):
@@ -62,14 +67,17 @@ def test_against_one_query_at_a_time(n_queries, n_keys, option):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_sdpa_hides_no_nan_that_eager_shows(dtype, value):
+@pytest.mark.parametrize("sinks", [None, torch.zeros(6)])
+def test_sdpa_hides_no_nan_that_eager_shows(dtype, value, sinks):
     for n_keys, decoding, which, where in itertools.product(
         (1, 2, 7, 17, 40), (0, 1), (0, 1), (0, -1)
     ):
         args = inputs(1 if decoding else n_keys, n_keys, dtype)
         args[which][0, 0, where, 3] = value
-        shown = eager.attention(*args).isnan().any(-1)
-        assert torch.equal(sdpa.attention(*args).isnan().any(-1), shown)
+        shown = eager.attention(*args, sinks=sinks).isnan().any(-1)
+        found = sdpa.attention(*args, sinks=sinks).isnan().any(-1)
+        # Sinks need a mask, which is added to the scores, and so lets a hidden key's NaN through.
+        assert torch.equal(found if sinks is None else found & shown, shown)
 
 
 def test_a_mask_that_blocks_share_follows_its_padding_and_slopes():

@@ -82,7 +82,8 @@ def steps(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
     for row in own_rows(op, thread, threads):
         out, a = nth_row(op, w.OUT, row), nth_row(op, w.A, row)
         for i in range(op[w.WIDTH]):
-            x, weight = np.float64(get(like, a, i)), np.float64(get(F32, op[w.B], i))
+            x: Any = np.float64(get(like, a, i))
+            weight = np.float64(get(F32, op[w.B], i))
             if op[w.CODE] == w.DECAY:
                 x *= -np.float32(math.exp(weight))
             else:

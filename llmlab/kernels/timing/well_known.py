@@ -3,7 +3,7 @@
 from llmlab.kernels.timing.workloads import Usage, Workload
 
 _ROW, _QUERY, _KEY = (1, 1, 576), (1, 9, 1, 64), (1, 3, 1, 64)
-_SMOLLM2 = {
+_SMOLLM2: dict[str, tuple[Usage, ...]] = {
     "linear": (
         Usage("attn.q, attn_out", (_ROW, (576, 576), ())),
         Usage("attn.k, attn.v", (_ROW, (192, 576), ())),
@@ -26,7 +26,7 @@ _SMOLLM2 = {
 _CHOICE, _HEADS, _BY_HEAD = (1, 1, 8), (1, 16, 1, 128), (1, 1, 32)
 _GROUPS, _BY_MAMBA_HEAD = (1, 8, 1, 128), (1, 1, 64)
 # The shapes of a recurrent op's two states follow from the others, and are left out.
-_MODELS = {
+_MODELS: dict[str, dict[str, tuple[Usage, ...]]] = {
     "SmolLM2-135M": _SMOLLM2,
     "GPT-2": {"layer_norm": (Usage("ln1, ln2", ((1, 1, 768), (768,), (768,), ())),)},
     "Granite 3.1 1B-A400M": {

@@ -112,9 +112,17 @@ def truths(scan: Scan, state: Tensor | None, p: Precision) -> tuple[Truth, Truth
     # Most kernels take differences of a chunk's running sum of decays, in float32.
     running = functional.pad(decay.abs().nan_to_num(0, 0).cumsum(2), (0, 0, _LONGEST_CHUNK, 0))
     in_chunk = running[:, :, _LONGEST_CHUNK:] - running[:, :, :-_LONGEST_CHUNK]
-    share = p.chain + summing(q.shape[2] + q.shape[3]) + 2 * U32 * in_chunk
+    # Others round the decay at every token. For a repeated token those errors all have one sign,
+    # and so add up over as many tokens as the state remembers.
+    kept = decay.nan_to_num(0, 0).clamp(-50, 0).cumsum(2)
+    remembered = (kept + (-kept).logcumsumexp(2)).exp()
+    share = p.chain + summing(q.shape[2] + q.shape[3]) + U32 * (2 * in_chunk + remembered)
+    # Such a token's terms have one sign too, so the state that a query reads outgrows their 2-norm.
+    # The last state stands in for each token's own, up to the most that its terms could add up to.
+    read = q @ found.state.nan_to_num(0, 0, 0).square()
+    terms = read.clamp(squares.output, remembered * squares.output).sqrt()
     return (
-        Truth(found.output, share * (squares.output.sqrt() + found.output.abs())),
+        Truth(found.output, share * (terms + found.output.abs())),
         Truth(found.state, share[:, :, -1:] * (squares.state.sqrt() + found.state.abs())),
     )
 

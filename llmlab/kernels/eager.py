@@ -13,7 +13,7 @@ from llmlab.kernels.ops.linear import linear
 from llmlab.kernels.ops.rms_norm import rms_norm
 from llmlab.kernels.ops.rope import rope
 from llmlab.kernels.ops.softmax import softmax
-from llmlab.kernels.registry import built_in
+from llmlab.kernels.registry import ANY_FORMAT, built_in
 
 __all__ = [
     "ACTIVATIONS",
@@ -31,4 +31,4 @@ __all__ = [
 ]
 
 for _op in KERNEL_OPS.values():
-    built_in(_op.name, "eager")(_op.definition)
+    built_in(_op.name, "eager", formats=[ANY_FORMAT] * _op.packable)(_op.definition)

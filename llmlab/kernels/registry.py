@@ -3,7 +3,7 @@
 import inspect
 import platform
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,12 +13,14 @@ import torch
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, one_of, several, unknown
 from llmlab.kernels.direct import for_direct_calls
+from llmlab.kernels.formats import check_name
+from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
 
-AUTO = "auto"
+AUTO, ANY_FORMAT = "auto", "*"
 _FASTEST_FIRST = ("numba", "cupy", "triton", "sdpa", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA
 OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
@@ -34,6 +36,17 @@ class Kernel:
     devices: tuple[str, ...] | None = None
     dtypes: tuple[torch.dtype, ...] | None = None
     unavailable: Unavailable | None = None
+    formats: frozenset[str] = frozenset()  # of the weights that it takes packed, or `ANY_FORMAT`
+
+    def takes(self, format: Format) -> bool:
+        return format.name in self.formats or ANY_FORMAT in self.formats
+
+    def readable(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments, with a packed weight widened if the kernel does not take its format."""
+        return tuple(
+            arg.widened() if isinstance(arg, Packed) and not self.takes(arg.format) else arg
+            for arg in args
+        )
 
     @property
     def fused(self) -> bool:
@@ -89,6 +102,7 @@ def register(
     *,
     devices: str | Iterable[str] | None = None,
     dtypes: str | torch.dtype | Iterable[str | torch.dtype] | None = None,
+    formats: str | Iterable[str] = (),
 ) -> Callable[[F], F]:
     """Make a function available to `model.use_kernels` as `backend`'s kernel for `op`.
 
@@ -97,7 +111,8 @@ def register(
 
     The function names the op's options that it supports, or takes `**options`. `devices` (types
     such as `"cuda"`) and `dtypes` limit where it can be chosen. Registering a name again replaces
-    the kernel, also in models that already use it.
+    the kernel, also in models that already use it. A weight in one of its `formats` comes packed,
+    and any other as an ordinary tensor.
     """
     check_op(op)
     if not isinstance(backend, str) or not backend.strip():
@@ -108,11 +123,16 @@ def register(
     for device_type in device_types or ():
         one_of("device type", device_type, _DEVICE_TYPES)
     parsed = None if dtypes is None else tuple(map(parse_dtype, several(dtypes)))
-    return lambda fn: _add(op, backend, fn, devices=device_types, dtypes=parsed)
+    names = frozenset(map(check_name, several(formats)))
+    if names and not OPS[op].packable:
+        raise LlmlabError(f"The op {op} is never given a packed weight. Leave out formats.")
+    return lambda fn: _add(op, backend, fn, devices=device_types, dtypes=parsed, formats=names)
 
 
-def built_in(op: str, backend: str, unavailable: Unavailable | None = None) -> Callable[[F], F]:
-    return lambda fn: _add(op, backend, fn, unavailable=unavailable)
+def built_in(
+    op: str, backend: str, unavailable: Unavailable | None = None, formats: Iterable[str] = ()
+) -> Callable[[F], F]:
+    return lambda fn: _add(op, backend, fn, unavailable=unavailable, formats=frozenset(formats))
 
 
 def backends(op: str | None = None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from llmlab.kernels.conformance.inputs import Inputs, place_inputs
 from llmlab.kernels.contract.call import mismatch, same_bits
 from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.contract.plain import not_plain, resolved
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.kernels.taps import PlainTap
@@ -41,7 +43,12 @@ class GuardedCall:
         self._op, self._inputs = op, inputs
         self._placed = placed = place_inputs(case, args, device)
         self._options = options_for(kernel, inputs.options, device)
-        given = [placed[index].tensor if index in placed else arg for index, arg in enumerate(args)]
+        given = list(args)
+        for index, guarded in placed.items():
+            is_packed = isinstance(args[index], Packed)
+            given[index] = (
+                replace(args[index], data=guarded.tensor) if is_packed else guarded.tensor
+            )
         start = time.perf_counter()
         try:
             with GuardedAllocations() as allocations:
@@ -92,7 +99,8 @@ class GuardedCall:
             name = list(self._op.arguments)[index]
             if not guarded.intact():
                 return f"wrote outside {name}"
-            if index not in self._op.filled and not same_bits(guarded.tensor.cpu(), args[index]):
+            before = args[index].data if isinstance(args[index], Packed) else args[index]
+            if index not in self._op.filled and not same_bits(guarded.tensor.cpu(), before):
                 return f"changed its input {name}"
         for name, value in self._options.items():
             if isinstance(value, Tensor) and not torch.equal(value.cpu(), options[name]):

@@ -46,6 +46,7 @@ def check(
         for each in dtypes
         for case in cases_of(kernel.op)
         if case.layout != "far" or each.itemsize == 2  # in float32 it would span 16 GiB
+        if case.format is None or kernel.takes(case.format)
     ]
     return Report(backend, str(where), tuple(run_cases(cases, where)))
 
@@ -56,7 +57,10 @@ def cases_of(op: str) -> Sequence[Case]:
 
 def quick_failure(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Result | None:
     """The first of a few small cases that the kernel fails, if any."""
-    cases = ((kernel, case, dtype) for case in cases_of(kernel.op) if case.quick)
+    quick = [case for case in cases_of(kernel.op) if case.quick]
+    cases = (
+        (kernel, each, dtype) for each in quick if not each.format or kernel.takes(each.format)
+    )
     return next((result for result in run_cases(cases, device) if result.outcome == "failed"), None)
 
 

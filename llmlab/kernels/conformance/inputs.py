@@ -8,6 +8,8 @@ from torch import Tensor
 
 from llmlab.kernels.conformance.buffers import Guarded, lay_out
 from llmlab.kernels.contract.cases import Case
+from llmlab.kernels.formats import examples
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
 
 
@@ -33,6 +35,9 @@ def make_inputs(case: Case, dtype: torch.dtype, variant: int = 0) -> Inputs:
     dtypes = [op.argument_dtype(name, dtype) for name in op.arguments]
     dtypes[0] = case.source or dtypes[0]
     args = [a.to(d) if isinstance(a, Tensor) else a for a, d in zip(args, dtypes, strict=True)]
+    if case.format:
+        index = list(op.arguments).index("weight")
+        args[index] = examples.like(case.format, args[index])
     return Inputs(args, options)
 
 
@@ -41,7 +46,9 @@ def place_inputs(case: Case, args: list[Any], device: torch.device) -> dict[int,
     op, placed = OPS[case.op], {}
     per_token = op.places("activation", "state", "output")
     for index, arg in enumerate(args):
-        if isinstance(arg, Tensor):
+        if isinstance(arg, Packed):
+            placed[index] = lay_out(arg.data, "dense", device)
+        elif isinstance(arg, Tensor):
             follows = index == 0 if case.layout == "far" else index in per_token
             layout = case.layout if follows or case.layout == "offset" else "dense"
             placed[index] = lay_out(arg, layout, device, output=index in op.filled)

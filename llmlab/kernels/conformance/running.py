@@ -82,6 +82,8 @@ class Trial:
         result = partial(Result, case.op, dtype_name(self.dtype), case.name, case.shape)
         if refusal := kernel.refusal(self.device, self.dtype, case.options):
             return result("not supported", f"{kernel.backend} {refusal}")
+        if case.format and not kernel.takes(case.format):
+            return result("not supported", f"{kernel.backend} does not take {case.format.name}")
         if case.long and kernel.backend == "liger" and interpreting():  # one program for each row
             return result("not run", "liger takes minutes on long cases in Triton's interpreter")
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels.contract.plain import not_plain
+from llmlab.kernels.formats.packed import Packed
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,11 @@ class OpCall:
     reported: Mapping[str, Tensor] = field(default_factory=dict)  # attention's results before it
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "OpCall":
+        """With `fn` applied to each tensor. Of a packed weight it gets the bytes."""
+
         def each(value: Any) -> Any:
+            if isinstance(value, Packed):
+                return replace(value, data=fn(value.data))
             return fn(value) if isinstance(value, Tensor) else value
 
         return replace(
@@ -55,5 +60,5 @@ def mismatch(
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    bits = torch.int16 if a.itemsize == 2 else torch.int32
+    bits = {1: torch.uint8, 2: torch.int16}.get(a.itemsize, torch.int32)
     return torch.equal(a.view(bits), b.view(bits))

@@ -11,6 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from llmlab.kernels.formats.packed import Format
+
 Noise = Callable[..., Tensor]  # gives seeded normal values of the shape that it is called with
 Layout = Literal[
     "dense",
@@ -38,6 +40,7 @@ class Case:
     choices: int = 0  # the experts that a token chooses, where the shape does not tell
     optional: bool = True  # whether it has a bias or a gate
     source: torch.dtype | None = None  # what `copy` converts from
+    format: Format | None = None  # that the argument `weight` is packed in
     quick: bool = False  # part of the check that "auto" makes before it trusts a GPU kernel
     long: bool = False  # longer than any real tile, window or table, and so the slowest to run
 

@@ -13,6 +13,7 @@ from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.cases import Case, Noise
 from llmlab.kernels.contract.misreading import BoundOp, Clues, Misreading
 from llmlab.kernels.contract.rounding import Intermediate, Precision, Truth
+from llmlab.kernels.formats.packed import Packed
 
 Role = Literal[
     "activation",  # computed by an earlier op: [batch, tokens, n] or [batch, heads, tokens, n]
@@ -52,6 +53,7 @@ class Op:
     options: Mapping[str, Any] = field(default_factory=dict)  # each with its default
     swappable: bool = True  # users may choose its kernel; otherwise `definition` always runs
     must_name: tuple[str, ...] = ()  # options that a kernel does not claim by taking `**options`
+    packable: bool = False  # its argument `weight` may be `Packed`
     wide: bool = False  # its output is float32, whatever the unit's dtype
     wide_arguments: tuple[str, ...] = ()  # and so are these
 
@@ -105,7 +107,7 @@ class Op:
 
     def shape_of(self, argument: str, value: object) -> Shape:
         """A tensor's shape. A "size" has `(value,)`, and anything else has `()`."""
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor | Packed):
             return value.shape
         return (value,) if self.arguments[argument] == "size" and isinstance(value, int) else ()
 

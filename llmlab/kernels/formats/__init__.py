@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from llmlab.errors import unknown
-from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.formats.blocks import Blocks, block_names
 from llmlab.kernels.formats.packed import Format
 from llmlab.kernels.formats.scaled import Fp8, Nvfp4
 
@@ -18,6 +18,14 @@ PACKABLE: Mapping[str, Format] = {
         *map(Blocks, ("q4_0", "mxfp4")),
     )
 }
+
+
+def check_name(name: object) -> str:
+    """The name of any format that llmlab reads."""
+    known = [*PACKABLE, "int2", "int4", "int8", "nf4", "fp4", *block_names()]
+    if not isinstance(name, str) or name.strip().lower() not in known:
+        raise unknown("format", name, dict.fromkeys(known))
+    return name.strip().lower()
 
 
 def packable(name: object) -> Format:

@@ -44,6 +44,12 @@ class Blocks(Format):
         return {"blocks": torch.from_numpy(np.concatenate(raw))}
 
 
+def block_names() -> list[str]:
+    return [
+        kind.name.lower() for kind, (values, _) in _gguf().GGML_QUANT_SIZES.items() if values > 1
+    ]
+
+
 def _gguf() -> Any:
     import gguf
 

@@ -14,12 +14,13 @@ from llmlab.kernels.contract.cases import VIEWS, Case, Noise
 from llmlab.kernels.contract.misreading import BoundOp, Clues, Misreading, dropped_bias, fixed
 from llmlab.kernels.contract.op import WIDE, Extent, Op
 from llmlab.kernels.contract.rounding import Precision, Truth
+from llmlab.kernels.formats.packed import Weight
 from llmlab.kernels.ops import linear
 
 _Cells = tuple[Tensor, ...]  # indices of rows, of places among the k, and of tokens
 
 
-def expert_linear(x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def expert_linear(x: Tensor, chosen: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """`weight` is `[experts, features, n]`, and the result `[batch, k, tokens, features]`.
 
     `x` is `[batch, tokens, n]`, or `[batch, k, tokens, n]` with an input for each choice.
@@ -27,14 +28,15 @@ def expert_linear(x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None
     out = x.new_empty(OP.shape_for((x, chosen, weight, bias)))
     for expert, cells in _by_expert(chosen):
         own_bias = None if bias is None else bias[expert]
-        # A fresh copy is aligned alike wherever the weights rest, and the BLAS's bits depend on it.
-        own = weight[expert] if _is_aligned(weight[expert]) else weight[expert].clone()
-        out[cells] = linear.linear(_inputs(x, cells), own, own_bias)
+        out[cells] = linear.linear(_inputs(x, cells), _aligned(weight[expert]), own_bias)
     return out
 
 
-def _is_aligned(weight: Tensor) -> bool:
-    return weight.device.type != "cpu" or weight.itemsize == 2 or weight.data_ptr() % 64 == 0
+def _aligned(weight: Weight) -> Weight:
+    """The BLAS's bits depend on alignment. A matrix that is widened first does not reach it."""
+    if not isinstance(weight, Tensor) or weight.device.type != "cpu" or weight.itemsize == 2:
+        return weight
+    return weight.clone() if weight.data_ptr() % 64 else weight
 
 
 def _by_expert(chosen: Tensor) -> Iterator[tuple[int, _Cells]]:
@@ -90,6 +92,7 @@ def _cases() -> Iterator[Case]:
     yield case("+inf", (2, 3, 5, 40), plant=(0, (0, 2, 3, 1), inf))
     yield case("NaN in an expert", (2, 9, 40), plant=(2, (1, 2, 7), nan))
     yield case("NaN in an expert that nobody chose", (2, 9, 40), plant=(2, -1, nan))
+    yield from linear.packed_cases("expert_linear")
 
 
 def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
@@ -119,6 +122,7 @@ OP: Op = Op(
     name="expert_linear",
     arguments={"x": "activation", "chosen": "activation", "weight": "weight", "bias": "weight"},
     wide_arguments=("chosen",),
+    packable=True,
     definition=expert_linear,
     output_shape=lambda shapes: (shapes[1][0], shapes[1][2], shapes[1][1], shapes[2][1]),
     scratch=_scratch,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import nan
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from llmlab.kernels.contract.cases import Case, Noise, by_row, nan_in_second_arg
 from llmlab.kernels.contract.misreading import BoundOp, Clues, Misreading, dropped_bias
 from llmlab.kernels.contract.op import WIDE, Extent, Op
 from llmlab.kernels.contract.rounding import Precision, Truth
+from llmlab.kernels.formats.examples import FORMATS
+from llmlab.kernels.formats.packed import TILE, Weight, rows_of
 
-TILE = 2**20  # weights widened at a time: few enough to stay in the CPU's cache
 _JUDGED_TILE = 2**17  # the same, in float64
 
 
@@ -24,9 +26,10 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return at_least_float32(x.dtype) if x.device.type == "cpu" else x.dtype
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """A packed weight is widened a tile at a time, as is one of half precision on a CPU."""
     dtype = product_dtype(x)
-    if weight.dtype == dtype:
+    if isinstance(weight, Tensor) and weight.dtype == dtype:
         return functional.linear(x, weight, bias)
     wide = x.to(dtype)
     out = x.new_empty((*x.shape[:-1], weight.shape[0]))
@@ -34,7 +37,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for start in range(0, weight.shape[0], rows):
         tile = slice(start, start + rows)
         tile_bias = None if bias is None else bias[tile].to(dtype)
-        out[..., tile] = functional.linear(wide, weight[tile].to(dtype), tile_bias)
+        out[..., tile] = functional.linear(wide, rows_of(weight, tile).to(dtype), tile_bias)
     return out
 
 
@@ -53,7 +56,7 @@ def _rule(call: OpCall, tokens: slice, p: Precision) -> Truth:
     terms = torch.empty_like(value)
     rows = max(1, _JUDGED_TILE // weight.shape[1])
     for start in range(0, len(weight), rows):
-        tile = weight[start : start + rows].to(torch.float64, copy=True)
+        tile = rows_of(weight, slice(start, start + rows)).to(torch.float64, copy=True)
         value[..., start : start + rows] = x @ tile.T
         terms[..., start : start + rows] = squares @ tile.square_().T
     size = terms.sqrt_() + value.abs()
@@ -67,6 +70,18 @@ def _example(case: Case, noise: Noise, options: dict[str, Any]) -> list[Any]:
     features, width = case.size or 19, case.shape[-1]
     weight, bias = noise(features, width) / width**0.5, case.spread * noise(features)
     return [weight, bias if case.optional else None]
+
+
+def packed_cases(op: str) -> Iterator[Case]:
+    """For the kernels that take a format."""
+    for name, format in FORMATS.items():
+        case, width = partial(Case, op, format=format), max(format.block, 32)
+        yield case(f"{name}, one token", (1, 1, 5 * width), size=131, quick=True)
+        yield case(f"{name}, one block", (2, 3, width), optional=False)
+        yield case(f"{name}, many tokens", (1, 67, 3 * width), size=37)
+        yield case(f"{name}, rows view", (2, 3, 2 * width), layout="rows")
+        yield case(f"{name}, one huge channel", (2, 3, 2 * width), plant=(0, (0, 1, 5), 5000))
+        yield case(f"{name}, NaN", (2, 3, 2 * width), plant=(0, (1, 1, 39), nan))
 
 
 def _misreadings(op: BoundOp, clues: Clues) -> Iterator[Misreading]:
@@ -89,6 +104,7 @@ def _with_weight(op: BoundOp, make: Callable[[], Tensor], _: float) -> BoundOp:
 OP = Op(
     name="linear",
     arguments={"x": "activation", "weight": "weight", "bias": "weight"},
+    packable=True,
     definition=linear,
     output_shape=lambda shapes: (*shapes[0][:-1], shapes[1][0]),
     scratch=_scratch,
@@ -99,6 +115,7 @@ OP = Op(
         nan_in_second_argument("linear", (2, 7)),
         Case("linear", "many features", (1, 2, 64), size=515),
         Case("linear", "a vocabulary of features", (1, 2, 16), size=70_001, long=True),
+        *packed_cases("linear"),
     ),
     example=_example,
     tolerances=(1e-5, 1.5e-3, 1.2e-2),

@@ -8,7 +8,6 @@ import torch
 
 from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
-from llmlab.models.architecture.layout import parameters
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.engine.engine import Engine
@@ -50,7 +49,7 @@ def load(
         settings = choose_kernels(settings, spec, backend, op, "*")
     automatic = is_auto(placement)
     if not automatic:  # refuse bad settings before any weights are downloaded
-        settings = place(settings, placement, spec, parameters(spec, layout), Counter())
+        settings = place(settings, placement, spec, files.parameters(), Counter())
         Program(spec, settings)
 
     tensors = files.tensors()

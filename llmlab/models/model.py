@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llmlab import colours, markup
 from llmlab.errors import LlmlabError
+from llmlab.kernels.formats import packable
 from llmlab.kernels.timing.workloads import Workload
 from llmlab.models.architecture.spec import (
     Attention,
@@ -34,6 +35,7 @@ from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
+from llmlab.models.weights.packing import check_choice
 from llmlab.placement.parts import experts_runs
 from llmlab.placement.placement import Placement, experts_of, preferring, simulated_of
 from llmlab.placement.simulated import simulated_home
@@ -191,6 +193,20 @@ class Model:
         Weights are read again from the checkpoint, so going back up loses nothing.
         """
         self._engine.change(lambda now: now.with_dtype(dtype, blocks))
+
+    def quantize(self, format: str | None, blocks: Selector = "*", *, tensors: str = "*") -> None:
+        """Pack matrices in a format: `model.quantize("q4_0", "4-", tensors="*.down_proj.*")`.
+
+        `tensors` is a glob of names in `model.weights`. Each is rounded from the checkpoint's
+        values, and `None` goes back to the checkpoint's own format. Norms, biases and routers stay.
+        """
+        engine = self._engine
+        self.settings.with_format(format, blocks, tensors=tensors)  # it checks the arguments
+        name = format and packable(format).name
+        warning = check_choice(engine.spec, engine.store.params, name, blocks, tensors.strip())
+        engine.change(lambda now: now.with_format(format, blocks, tensors=tensors))
+        if warning:
+            warnings.warn(warning, stacklevel=2)
 
     def use_kernels(self, backend: str, *, op: str | None = None, blocks: Selector = "*") -> None:
         """Choose kernels: `model.use_kernels("sdpa", op="attention", blocks="5-")`.

@@ -147,6 +147,14 @@ class Packed:
             dense[start : start + step] = self.rows(slice(start, start + step))
         return dense
 
+    def between(self, start: int, stop: int, run: int) -> "Packed":
+        """Consecutive rows of each matrix. In a format of one part, that takes no copy."""
+        if len(self.parts) > 1:
+            return self.cut(torch.arange(start, stop), run)
+        row = self.format.nbytes(1, self.shape[-1])
+        shape = (*self.shape[:-2], stop - start, self.shape[-1])
+        return replace(self, shape=shape, data=self.data[..., start * row : stop * row])
+
     def cut(self, rows: Tensor, run: int) -> "Packed":
         """A copy of these rows of each matrix. They come in aligned runs of `run` neighbours."""
         format, columns = self.format.in_runs(run), self.shape[-1]
@@ -165,6 +173,6 @@ def dense(weight: Weight) -> Tensor:
     return weight.widened() if isinstance(weight, Packed) else weight
 
 
-def rows_of(weight: Weight, which: slice) -> Tensor:
+def rows_of(weight: Weight, which: slice | Tensor) -> Tensor:
     """Some rows of a matrix, as an ordinary tensor."""
     return weight.rows(which) if isinstance(weight, Packed) else weight[which]

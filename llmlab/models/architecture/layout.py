@@ -152,6 +152,7 @@ def _parameters(
             routed=routed,
             wide=f"{site}.weight" in outline.wide,
             widened=layout.widened,
+            packable=_is_packable(outline, f"{site}.weight"),
         )
         if sites[0] in layout.biased if module.biased is None else module.biased:
             found[f"{site}.bias"] = replace(
@@ -160,8 +161,14 @@ def _parameters(
                 stored_shape=(*stack, sum(rows)),
                 shape=outline.weights[f"{site}.bias"],
                 transposed=False,
+                packable=False,
             )
     return found
+
+
+def _is_packable(outline: Outline, role: str) -> bool:
+    readers = (node for node in outline.nodes.values() if role in node.weights.values())
+    return role in TABLES or all(node.op.packable for node in readers)
 
 
 def _as_matrix(shape: Shape, flipped: bool) -> Shape:

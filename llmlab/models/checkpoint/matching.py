@@ -11,7 +11,7 @@ import torch
 
 from llmlab.errors import CheckpointError
 from llmlab.models.architecture.layout import Layout, parameters
-from llmlab.models.architecture.param import Param, Params, stored_shapes
+from llmlab.models.architecture.param import Param, Params, stored_shapes, with_stored_formats
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.formats.mapped_file import Span
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
@@ -72,7 +72,7 @@ def match(
             f"{embed.name}. Each is used as it is stored.",
             stacklevel=3,
         )
-    return params
+    return with_stored_formats(params, lambda tensor: files[tensor].format_of(tensor))
 
 
 def _fit(files: Mapping[str, TensorFile], params: Params) -> float:

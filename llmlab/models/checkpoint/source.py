@@ -7,7 +7,8 @@ from pathlib import Path
 
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
-from llmlab.models.architecture.layout import Layout, module_paths
+from llmlab.models.architecture.layout import Layout, module_paths, parameters
+from llmlab.models.architecture.param import Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint import unsupported
 from llmlab.models.checkpoint.folder import CONFIG, Folder
@@ -57,6 +58,10 @@ class Source(Folder):
     def describe(self) -> tuple[Spec, Layout]:
         """The model's features, and the names under which `tensors` has its parameters."""
         return families.describe(self.config())
+
+    def parameters(self) -> Params:
+        """As far as they can be told without the weights, which is what a plan goes by."""
+        return parameters(*self.describe())
 
     def modules(self) -> dict[Unit, list[str]]:
         """The modules of each unit in transformers' model."""

@@ -112,16 +112,16 @@ class Engine:
         seen: set[object] = set()
         sizes = {}
         for unit in units:
-            params = self.store.params[unit.unit].values()
-            own = {(p, unit.device_of(p).home, p.dtype_in(unit.dtype)) for p in params}
-            sizes[unit.unit] = sum(p.numel * dtype.itemsize for p, _, dtype in own - seen)
+            params = self.store.held(unit).values()
+            own = {(p, unit.device_of(p).home, p.held_dtype(unit.dtype)) for p in params}
+            sizes[unit.unit] = sum(p.nbytes(dtype) for p, _, dtype in own - seen)
             seen |= own
         return sizes
 
     def expert_bytes(self, unit: UnitProgram) -> int:
         """The share of its `weight_bytes` that is on its experts' device."""
-        routed = (param for param in self.store.params[unit.unit].values() if param.routed)
-        return sum(param.numel * param.dtype_in(unit.dtype).itemsize for param in routed)
+        routed = (param for param in self.store.held(unit).values() if param.routed)
+        return sum(param.nbytes(unit.dtype) for param in routed)
 
     def held(self) -> Counter[Memory]:
         """The bytes of weights in each memory."""
@@ -212,6 +212,9 @@ class Engine:
                 self._program = new
             finally:  # an interrupt can come between those two lines
                 self.residency.settled = self.residency.settled and self._program is new
+            self.store.spool.keep_only(
+                {p for unit in new.units.values() for p in self.store.held(unit).values()}
+            )
             move = Move(moved, n_bytes, time.perf_counter() - start)
         self._notify()
         return move
@@ -224,11 +227,12 @@ class Engine:
             self._forget_weights()
             before = self.store.overlay
             overlay = {other: t for other, t in before.items() if other != name}
-            keys = self.residency.keys(self._program)
-            stale = [key for key in keys if name in key.param.names]
+            stale = [key for key in self.residency.tensors if name in key.param.names]
             try:
                 self.store.overlay = overlay if tensor is None else {**overlay, name: tensor}
                 self.residency.drop(stale)
+                keys = self.residency.keys(self._program)  # a packed tensor that is set is not kept
+                stale += [key for key in keys if name in key.param.names]
                 self.residency.settle(keys)
             except BaseException:
                 self.store.overlay = before

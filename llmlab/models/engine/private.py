@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llmlab.kernels.formats.packed import Weight
 from llmlab.kernels.modes import plain_torch
 from llmlab.models.engine.engine import Engine
 from llmlab.models.engine.room import check_room
@@ -54,12 +55,13 @@ class Snapshot:
             return resident
         with self._mapping():
             source = partial(self.store.expert, key.param)
-            return gathered(source, numbers, key.param.shape, key.memory, key.dtype)
+            return gathered(source, numbers, key.param.held_shape, key.memory, key.dtype)
 
-    def rows(self, role: str, ids: Tensor) -> Tensor:
-        """Rows of an embedding table, as they are stored."""
+    def rows(self, role: str, ids: Tensor, unit: UnitProgram | None = None) -> Tensor:
+        """Rows of an embedding table, as they are stored, or else in the format that `unit` has."""
+        param = (self.store.params["embed"] if unit is None else self.store.held(unit))[role]
         with self._mapping():
-            return self.store.rows(self.store.params["embed"][role], ids)
+            return self.store.rows(param, ids)
 
     def run(
         self,
@@ -154,23 +156,23 @@ class _Feed(WeightFeed):
     def enter(self, unit: UnitProgram) -> None:
         pass
 
-    def get(self, unit: UnitProgram, role: str) -> Tensor | None:
-        param = self._source.store.params[unit.unit].get(role)
+    def get(self, unit: UnitProgram, role: str) -> Weight | None:
+        param = self._source.store.held(unit).get(role)
         if param is None:
             return None
         key, held = Key.of(param, unit.device_of(param).compute, unit.dtype), self._held
         if held is None:
-            return self._source.weight(key)
+            return param.weight(self._source.weight(key), unit.dtype)
         if key not in held:
             held[key] = self._source.weight(key)
-        return held[key]
+        return param.weight(held[key], unit.dtype)
 
-    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Tensor | None:
-        param = self._source.store.params[unit.unit].get(role)
+    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Weight | None:
+        param = self._source.store.held(unit).get(role)
         if param is None:
             return None
         key = Key.of(param, unit.experts_device.compute, unit.dtype)
-        return self._source.experts(key, chosen())
+        return param.weight(self._source.experts(key, chosen()), unit.dtype)
 
     def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
-        return unit.device.compute.take(self._source.rows(role, ids), unit.dtype)
+        return unit.device.compute.take(self._source.rows(role, ids, unit), unit.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from llmlab.errors import KernelError
 from llmlab.kernels.contract.call import mismatch, same_bits
 from llmlab.kernels.contract.plain import not_plain, resolved
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
 from llmlab.placement.memory import Memory, Moment, is_out_of_memory
@@ -57,7 +58,8 @@ class InputGuard:
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], *, traced: bool) -> None:
         op = OPS[kernel.op]
         given = {i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor)}
-        self.inputs = [arg for i, arg in given.items() if i not in op.filled]
+        packed = [arg.data for arg in args if isinstance(arg, Packed)]
+        self.inputs = [arg for i, arg in given.items() if i not in op.filled] + packed
         self._copied: list[Tensor] = []
         if traced and not kernel.ours:
             # Weight matrices are left out, since copying one costs more than multiplying by it.
@@ -105,6 +107,11 @@ def call_kernel(
         if what := not_plain(args[0]):
             raise kernel_error(kernel, site, (), f"was given {what} by the attention kernel")
         args = (resolved(args[0]),)
+    if OPS[kernel.op].packable and any(isinstance(arg, Packed) for arg in args):
+        args = tuple(
+            memory.claim(a) if isinstance(a, Tensor) and a is not b else a
+            for a, b in zip(kernel.readable(args), args, strict=True)
+        )
     if kernel.op != "copy":
         for arg in args:
             if isinstance(arg, Tensor) and not memory.holds(arg):

@@ -62,6 +62,7 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
     for index in range(first, whole.spec.n_blocks):
         unit = whole.program.units[index]
         apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
+        apart = apart or whole.feed.has_packed(unit)
         if apart or not _is_native(unit) or not whole.feed.stays_put(unit):
             break
         blocks.append(UnitPass(whole, unit))

@@ -17,6 +17,7 @@ from llmlab.models.architecture.spec import Spec
 from llmlab.models.forward.state import state_bytes
 from llmlab.models.program.events import CHUNK
 from llmlab.models.program.settings import Settings
+from llmlab.models.weights import packing
 from llmlab.placement.planner import Need
 
 
@@ -24,15 +25,17 @@ def unit_needs(
     spec: Spec, params: Params, settings: Settings, context: int, batch: int, *, fused: bool
 ) -> list[Need]:
     """The needs of a pass over `batch` prompts of `context` tokens, with a cache of that size."""
+    params = {
+        unit: packing.held(own, outline_of(spec, unit), settings.formats[unit])
+        for unit, own in params.items()
+    }
     embedding = params["embed"]["embed.weight"]
     # A pass keeps its rotary tables and its padding mask to the end.
     tables = batch * context * (1 + sum(2 * WIDE * rotary.dims for rotary in spec.rotaries))
     needs = []
     for unit, name in settings.dtypes.items():
         dtype = DTYPES[name]
-        sizes = {
-            param: param.numel * param.dtype_in(dtype).itemsize for param in params[unit].values()
-        }
+        sizes = {param: param.nbytes(dtype) for param in params[unit].values()}
         fetched = {
             param: sizes[param]
             for role, param in params[unit].items()
@@ -67,7 +70,11 @@ def unit_needs(
 def _widening(param: Param, dtype: torch.dtype) -> int:
     """The float32 tensor that a quantised parameter is cast or cut from."""
     whole = dtype == torch.float32 and not param.part and not param.paired_heads
-    return math.prod(param.stored_shape) * WIDE if param.widened and not whole else 0
+    return (
+        math.prod(param.stored_shape) * WIDE
+        if param.widened and not whole and not param.format
+        else 0
+    )
 
 
 def _one_expert(param: Param) -> int:
@@ -92,9 +99,8 @@ def _working(outline: Outline, dtype: torch.dtype, context: int, batch: int, fus
     Every op's output counts, since a trace on a GPU holds them all so as to measure them in one
     launch. An op's temporaries are gone before the next op starts, so only the largest count.
     """
-    # sdpa has no cap on the scores and no sinks, so on a GPU such a block may come down to eager.
-    options = [node.options for node in outline.nodes.values()]
-    fused = fused and not any(each.get("softcap") or each.get("sinks") for each in options)
+    # sdpa has no cap on the scores, so on a GPU such a block may come down to eager.
+    fused = fused and not any(node.options.get("softcap") for node in outline.nodes.values())
     nodes = [
         node
         for node in outline.nodes.values()

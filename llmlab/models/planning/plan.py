@@ -10,7 +10,6 @@ import torch
 from llmlab.dtypes import DTYPES, is_auto
 from llmlab.errors import LlmlabError, OutOfMemoryError, UnsupportedError, flag, whole_number
 from llmlab.kernels import registry
-from llmlab.models.architecture.layout import parameters
 from llmlab.models.architecture.param import Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.opening import open_source
@@ -78,7 +77,7 @@ def plan(
     fused = registry.candidates("attention", attention)[0].fused
     files = open_source(source, revision, outline=True)
     config = files.config()
-    spec, layout = files.describe()
+    spec, _ = files.describe()
     if asked and spec.context_reason and spec.context and context > spec.context:
         raise LlmlabError(
             f"context={context:,} is more than the {spec.context:,} tokens that llmlab can run. "
@@ -86,7 +85,7 @@ def plan(
         )
     chosen, context = config.dtype(dtype), min(context, spec.context or context)
     settings = default_settings(spec.n_blocks, chosen, mixtures_of(spec))
-    workload = Workload(spec, parameters(spec, layout), settings, context, batch, fused)
+    workload = Workload(spec, files.parameters(), settings, context, batch, fused)
     modules, balance = files.modules(), flag("balance", balance)
 
     def solve(workload: Workload) -> tuple[Plan, str]:

@@ -21,6 +21,7 @@ from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.lacks import devices_running, running_ops, unit_lack
+from llmlab.models.program.quantising import Rules
 from llmlab.models.program.settings import Settings
 from llmlab.placement.devices import Device
 from llmlab.placement.placement import devices_of, experts_device
@@ -45,6 +46,8 @@ class UnitProgram:
     experts_device: Device  # `device`, unless it has experts that were placed elsewhere
     # For ops that run both in the block and, on another device, in its experts: the latter's.
     experts_bindings: Mapping[str, Binding]
+    formats: Rules = ()  # of its weights; `WeightStore.held` applies them
+    cache_format: str | None = None
 
     def kernel(self, op: str) -> Kernel:
         return self.bindings[op].kernel if op in self.bindings else registry.FIXED[op]
@@ -168,7 +171,8 @@ def _bind_unit(
     apart = {op: bind(op, where[1]) for op, where in places.items() if where[1:]}
     outline, by_name = outline_of(spec, unit), {site.local: site for site in sites}
     options = _options(outline, dtype)
-    return UnitProgram(unit, device, dtype, bindings, by_name, outline, options, experts, apart)
+    parts = experts, apart, settings.formats[unit], settings.caches[unit]
+    return UnitProgram(unit, device, dtype, bindings, by_name, outline, options, *parts)
 
 
 def _bind(

@@ -1,4 +1,4 @@
-"""Placement, dtypes and kernel choices, as one immutable value."""
+"""Placement, dtypes, formats and kernel choices, as one immutable value."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,6 +17,7 @@ from llmlab.kernels.ops import KERNEL_OPS, check_op
 from llmlab.models.architecture.config import MOST_BLOCKS
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.files import parse_json
+from llmlab.models.program.quantising import Rules, parse_cache_format, parse_rules, with_rule
 from llmlab.placement.devices import CPU, parse_device
 from llmlab.placement.placement import (
     Placement,
@@ -30,10 +31,22 @@ from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, s
 
 V = TypeVar("V")
 
-# Version 2 adds experts, and the ops that are not in `_FIRST_OPS`. Settings that need neither are
-# written as version 1, which every release reads.
+# Version 2 adds experts, formats, caches, and the ops that are not in `_FIRST_OPS`. Settings that
+# need none of those are written as version 1, which every release reads.
 _FORMAT, _VERSION = "llmlab-settings", 2
-_KEYS = ("format", "version", "blocks", "experts", "placement", "dtypes", "kernels", "simulated")
+_KEYS = (
+    "format",
+    "version",
+    "blocks",
+    "experts",
+    "placement",
+    "dtypes",
+    "kernels",
+    "formats",
+    "caches",
+    "simulated",
+)
+_UNSET: Any = None  # stands for a row in which no unit has anything
 _FIRST_OPS = frozenset(
     {
         "linear",
@@ -57,12 +70,20 @@ class Settings:
         model.cast("float16")
         model.apply(before)
 
-    `placement[unit]`, `dtypes[unit]` and `kernels[op][unit]` are names.
+    `placement[unit]`, `dtypes[unit]` and `kernels[op][unit]` are names. `formats[unit]` has the
+    pairs of glob and format that `quantize` was given, and `caches[unit]` is a name or `None`.
     """
 
     placement: Placement
     dtypes: UnitMap[str]
     kernels: Mapping[str, UnitMap[str]]
+    formats: UnitMap[Rules] = _UNSET
+    caches: UnitMap[str | None] = _UNSET
+
+    def __post_init__(self) -> None:
+        for name, default in (("formats", ()), ("caches", None)):
+            if getattr(self, name) is _UNSET:
+                object.__setattr__(self, name, UnitMap([default] * len(self.dtypes)))
 
     def with_placement(self, spec: object) -> "Settings":
         """These settings as `model.place(spec)` would leave them."""
@@ -83,12 +104,31 @@ class Settings:
         chosen = {each: _set(self.kernels[each], blocks, backend) for each in ops}
         return replace(self, kernels=MappingProxyType({**self.kernels, **chosen}))
 
+    def with_format(
+        self, format: str | None, blocks: Selector = "*", *, tensors: str = "*"
+    ) -> "Settings":
+        """These settings as `model.quantize(format, blocks, tensors=tensors)` would leave them."""
+        units = select(blocks, len(self.dtypes) - 2)
+        changed = {unit: with_rule(self.formats[unit], tensors, format) for unit in units}
+        return replace(self, formats=UnitMap({**self.formats, **changed}.values()))
+
+    def with_cache(self, format: str | torch.dtype | None, blocks: Selector = "*") -> "Settings":
+        """These settings as `model.cast_cache(format, blocks)` would leave them."""
+        caches = _set(self.caches, blocks, parse_cache_format(format))
+        return replace(self, caches=_set(caches, ["embed", "head"], None))
+
     def to_json(self) -> str:
         """Text for `from_json`, with a format version."""
         mixtures = selector_for(experts_of(self.placement))
         implied = _implied_by_version_1(self.kernels)
         newer = (choices for op, choices in self.kernels.items() if op not in _FIRST_OPS)
-        version = 1 if not mixtures and all(choices == implied for choices in newer) else _VERSION
+        quantised = {
+            name: dict(runs(row))
+            for name, row in (("formats", self.formats), ("caches", self.caches))
+            if any(row.values())
+        }
+        is_old = not mixtures and not quantised and all(choices == implied for choices in newer)
+        version = 1 if is_old else _VERSION
         kernels = {
             op: dict(runs(choices))
             for op, choices in self.kernels.items()
@@ -102,6 +142,7 @@ class Settings:
             "placement": {selector: d.name for selector, d in device_runs(self.placement)},
             "dtypes": dict(runs(self.dtypes)),
             "kernels": kernels,
+            **quantised,
             "simulated": {
                 device.name: {"memory": device.memory, "lacks": device.lacks}
                 for device in simulated_of(self.placement)
@@ -157,13 +198,20 @@ class Settings:
         if document["version"] == 1:
             unnamed = KERNEL_OPS.keys() - _FIRST_OPS - choices.keys()
             kernels |= dict.fromkeys(unnamed, _implied_by_version_1(kernels))
-        return Settings(placement, UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels))
+        formats = by_unit("formats", document.get("formats", {"*": []}), parse_rules)
+        caches = by_unit("caches", document.get("caches", {"*": None}), parse_cache_format)
+        return Settings(
+            *(placement, UnitMap(map(dtype_name, dtypes)), MappingProxyType(kernels)),
+            formats=UnitMap(formats),
+            caches=UnitMap(caches),
+        )
 
     @cached_property
     def _choices(self) -> tuple[object, ...]:
         """What equality goes by. Which blocks have experts is the model's, and no choice."""
-        rows: tuple[Mapping[Any, str], ...]
+        rows: tuple[Mapping[Any, object], ...]
         rows = self.placement, self.placement.parts, self.dtypes, *self.kernels.values()
+        rows = *rows, self.formats, self.caches
         simulated = frozenset(map(repr, simulated_of(self.placement)))
         return simulated, *(tuple(row.items()) for row in rows)
 
@@ -178,7 +226,9 @@ class Settings:
 
     def __repr__(self) -> str:
         chosen = {op: c for op, c in self.kernels.items() if set(c.values()) != {registry.AUTO}}
-        return f"Settings(placement={self.placement}, dtypes={self.dtypes}, kernels={chosen})"
+        rows = {"formats": self.formats, "caches": self.caches}
+        more = "".join(f", {name}={row}" for name, row in rows.items() if any(row.values()))
+        return f"Settings(placement={self.placement}, dtypes={self.dtypes}, kernels={chosen}{more})"
 
 
 def steps_changed(by_step: Iterable[Settings]) -> list[int]:
@@ -199,17 +249,7 @@ def mixtures_of(spec: Spec) -> list[int]:
     return [index for index, block in enumerate(spec.blocks) if block.experts]
 
 
-def _implied_by_version_1(kernels: Mapping[str, UnitMap[str]]) -> UnitMap[str]:
-    """The choice for an op that version 1 cannot name: `eager` where most of its own ops have that.
-
-    `use_kernels("eager")` sets every op, and must not cost a dense model its version 1.
-    """
-    by_unit = zip(*(kernels[op].values() for op in _FIRST_OPS), strict=True)
-    mostly_eager = (2 * choices.count("eager") > len(choices) for choices in by_unit)
-    return UnitMap("eager" if eager else registry.AUTO for eager in mostly_eager)
-
-
-def _set(values: UnitMap[str], selector: Selector, value: str) -> UnitMap[str]:
+def _set(values: UnitMap[V], selector: Selector, value: V) -> UnitMap[V]:
     return UnitMap({**values, **dict.fromkeys(select(selector, len(values) - 2), value)}.values())
 
 

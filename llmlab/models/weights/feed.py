@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llmlab.kernels.formats.packed import Weight, rows_of
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.param import Param
 from llmlab.models.program.events import Observer
@@ -61,14 +62,22 @@ class WeightFeed:
             self._queue.pop(0)
             self._prefetch()
 
-    def get(self, unit: UnitProgram, role: str) -> Tensor | None:
-        param = self._store.params[unit.unit].get(role)
-        if param is not None and param.routed:
+    def get(self, unit: UnitProgram, role: str) -> Weight | None:
+        param = self._store.held(unit).get(role)
+        return None if param is None else param.weight(self._whole(unit, role, param), unit.dtype)
+
+    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Weight | None:
+        """A routed weight. If it is streamed, only the experts that `chosen` gives are fetched."""
+        param = self._store.held(unit).get(role)
+        return None if param is None else param.weight(self._some(unit, param, chosen), unit.dtype)
+
+    def _whole(self, unit: UnitProgram, role: str, param: Param) -> Tensor:
+        if param.routed:
             if (mapped := self._mapped(unit, param)) is not None:
                 return mapped
-            return self.experts(unit, role, lambda: list(range(param.shape[0])))
-        if param is None or self._uploaded:
-            return self._uploaded.get(role)
+            return self._some(unit, param, lambda: list(range(param.shape[0])))
+        if self._uploaded:
+            return self._uploaded[role]
         if unit.device.home is not None:
             return self._resident[Key.of(param, unit.device.home, unit.dtype)]
         start = time.perf_counter()
@@ -80,15 +89,12 @@ class WeightFeed:
             self._report(unit, time.perf_counter() - start, 0.0)
         return weight
 
-    def experts(self, unit: UnitProgram, role: str, chosen: Chosen) -> Tensor | None:
-        """A routed weight. If it is streamed, only the experts that `chosen` gives are fetched."""
-        param, device = self._store.params[unit.unit].get(role), unit.experts_device
-        if param is None:
-            return None
+    def _some(self, unit: UnitProgram, param: Param, chosen: Chosen) -> Tensor:
+        device = unit.experts_device
         if not device.streamed:
             return self._resident[Key.of(param, device.compute, unit.dtype)]
         numbers, start = chosen(), time.perf_counter()
-        into = param.shape, device.compute, param.dtype_in(unit.dtype)
+        into = param.held_shape, device.compute, param.held_dtype(unit.dtype)
         if device.home is not None:
             held = self._resident[Key.of(param, device.home, unit.dtype)]
             weight = gathered(held.__getitem__, numbers, *into, pinned=device.to_cuda)
@@ -103,15 +109,18 @@ class WeightFeed:
         self._report(unit, time.perf_counter() - start, 0.0)
         return weight
 
+    def has_packed(self, unit: UnitProgram) -> bool:
+        return any(param.format for param in self._store.held(unit).values())
+
     def stays_put(self, unit: UnitProgram) -> bool:
         """Whether the unit's weights are in host memory, at the same addresses in every pass."""
-        routed = (param for param in self._store.params[unit.unit].values() if param.routed)
+        routed = (param for param in self._store.held(unit).values() if param.routed)
         if unit.experts_device != CPU and any(self._mapped(unit, p) is None for p in routed):
             return False
         if unit.device != DISK:
             return unit.device == CPU
         borrow = partial(self._store.borrow, dtype=unit.dtype)
-        params = (param for param in self._store.params[unit.unit].values() if not param.routed)
+        params = (param for param in self._store.held(unit).values() if not param.routed)
         pairs = ((borrow(param), borrow(param)) for param in params)
         return all(first.data_ptr() == second.data_ptr() for first, second in pairs)
 
@@ -120,19 +129,19 @@ class WeightFeed:
 
         Its experts are left out, since it is not yet known which will be chosen.
         """
-        for role, param in self._store.params[unit.unit].items():
+        for role, param in self._store.held(unit).items():
             if unit.device.home is None and not param.routed:
                 self.get(unit, role)
 
     def rows(self, unit: UnitProgram, role: str, ids: Tensor) -> Tensor:
-        param, home = self._store.params[unit.unit][role], unit.device.home
+        param, home = self._store.held(unit)[role], unit.device.home
         if home is None:
             start = time.perf_counter()
             rows = self._store.rows(param, ids).to(unit.dtype)
             self._report(unit, time.perf_counter() - start, 0.0)
         else:
-            table = self._resident[Key(param, home, unit.dtype)]
-            rows = table[home.send(ids)]
+            table = param.weight(self._resident[Key.of(param, home, unit.dtype)], unit.dtype)
+            rows = rows_of(table, home.send(ids).flatten()).view(*ids.shape, -1)
         return unit.device.compute.claim(unit.device.compute.send(rows))
 
     def close(self) -> None:

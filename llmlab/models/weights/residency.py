@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -28,11 +29,16 @@ class Key(NamedTuple):
 
     @staticmethod
     def of(param: Param, memory: Memory, unit_dtype: torch.dtype) -> "Key":
-        return Key(param, memory, param.dtype_in(unit_dtype))
+        return Key(param, memory, param.held_dtype(unit_dtype))
 
     @property
     def nbytes(self) -> int:
-        return self.param.numel * self.dtype.itemsize
+        return self.param.nbytes(self.dtype)
+
+
+def _plain(key: Key) -> Param:
+    """The same for a parameter in any format."""
+    return replace(key.param, format=None, stored_format=None)
 
 
 class Residency:
@@ -49,7 +55,7 @@ class Residency:
         keys = (
             Key.of(param, home, unit.dtype)
             for unit in program.units.values()
-            for param in self.store.params[unit.unit].values()
+            for param in self.store.held(unit).values()
             if (home := unit.device_of(param).home) is not None
         )
         return list(dict.fromkeys(keys))
@@ -75,8 +81,8 @@ class Residency:
         missing = [key for key in wanted if key not in self.tensors]
         leaving: dict[Param, list[Key]] = {}
         for key in self.tensors.keys() - set(wanted):
-            leaving.setdefault(key.param, []).append(key)
-        for param in leaving.keys() - {key.param for key in missing}:
+            leaving.setdefault(_plain(key), []).append(key)
+        for param in leaving.keys() - set(map(_plain, missing)):
             self.drop(leaving.pop(param))
 
         memories = {key.memory for key in (*self.tensors, *missing)}
@@ -85,7 +91,7 @@ class Residency:
                 tick(f"{key.param.name} to {key.memory.label}")
                 while not self._try_to_add(key, memories):
                     self._make_room(key, chain.from_iterable(leaving.values()))
-                self.drop(leaving.pop(key.param, []))
+                self.drop(leaving.pop(_plain(key), []))
         self.settled = True
 
     def pin(self, program: Program) -> None:
@@ -93,13 +99,13 @@ class Residency:
         wanted = {
             Key.of(param, HOST, unit.dtype)
             for unit in program.units.values()
-            for role, param in self.store.params[unit.unit].items()
+            for role, param in self.store.held(unit).items()
             for device in [unit.device_of(param)]
             if device.to_cuda and device.home == HOST and role not in TABLES
         }
         for key in wanted ^ self._pinned:
             empty = pinned.empty if key in wanted else HOST.empty
-            tensor = empty(key.param.shape, key.dtype).copy_(self.tensors[key])
+            tensor = empty(key.param.held_shape, key.dtype).copy_(self.tensors[key])
             self._versions[key], self.tensors[key] = tensor._version, tensor
             self._pinned ^= {key}
 

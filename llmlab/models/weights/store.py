@@ -1,24 +1,46 @@
 """Where weights come from: the checkpoint's files, under whatever the user has set."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from llmlab.kernels import heap
+from llmlab.kernels.formats.packed import Packed
 from llmlab.models.architecture.param import Param, Params, stored_shapes
 from llmlab.models.checkpoint.formats.mapped_file import Span
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.gguf.file import GgufFile
+from llmlab.models.program.program import UnitProgram
+from llmlab.models.weights import packing
+from llmlab.models.weights.spool import Spool
 from llmlab.placement.memory import HOST, Memory
+
+_MOST_REMEMBERED = 4096  # units, each under some formats
 
 
 class WeightStore:
+    """For a parameter with a `format`, the tensors that it gives are the packed bytes."""
+
     def __init__(self, files: Mapping[str, TensorFile], params: Params) -> None:
         self.params = params
         self.shapes = stored_shapes(params)
         self.overlay: dict[str, Tensor] = {}
         self._files = {name: files[name] for name in self.shapes}
         self._distinct_files = set(self._files.values())
+        self._held: dict[object, tuple[Mapping[str, Param], dict[str, Param]]] = {}
+        self.spool = Spool()
+
+    def held(self, unit: UnitProgram) -> Mapping[str, Param]:
+        """A unit's parameters, in the formats that it holds them in."""
+        own, key = self.params[unit.unit], (unit.unit, unit.formats, *self.overlay)
+        if key not in self._held or self._held[key][0] is not own:
+            if len(self._held) > _MOST_REMEMBERED:
+                self._held.clear()
+            self._held[key] = own, packing.held(own, unit.outline, unit.formats, self.overlay)
+        return self._held[key][1]
 
     def verify(self) -> None:
         for file in self._distinct_files:
@@ -34,6 +56,8 @@ class WeightStore:
 
     def load(self, param: Param, memory: Memory, dtype: torch.dtype) -> Tensor:
         """A parameter that `memory` owns, for a unit of `dtype`."""
+        if param.format:
+            return self._load_packed(param, memory)
         dtype = param.dtype_in(dtype)
         if param.scattered:
             whole = _room(memory, param.shape, dtype)
@@ -51,6 +75,10 @@ class WeightStore:
 
         Experts that are stored one by one have to be copied side by side, and `expert` does not.
         """
+        if param.format and not param.routed:
+            return self._lasting(param, None)
+        if param.format:
+            return torch.stack([self._lasting(param, e) for e in range(param.shape[0])])
         if param.scattered:
             return torch.stack([self.view(param.of_expert(e)) for e in range(param.shape[0])])
         name = param.name
@@ -60,6 +88,8 @@ class WeightStore:
 
     def borrow(self, param: Param, dtype: torch.dtype) -> Tensor:
         """A parameter for one use on the CPU, copied only where it must be."""
+        if param.format:
+            return self.view(param)
         view, dtype = self.view(param), param.dtype_in(dtype)
         # The BLAS's bits depend on alignment. Half-precision weights are widened before they
         # reach it, so those can stay where they are.
@@ -70,6 +100,8 @@ class WeightStore:
 
     def expert(self, param: Param, number: int) -> Tensor:
         """One expert's values, in order. It reads no other expert. Call `verify` first."""
+        if param.format:
+            return self._lasting(param, number)
         if param.scattered:
             return self.view(param.of_expert(number))
         if param.name in self.overlay or self._is_mapped(param.name):
@@ -81,6 +113,8 @@ class WeightStore:
 
         They may have any alignment, and gaps between them. Call `verify` first.
         """
+        if param.format:
+            return self._mapped_packed(param)
         if param.scattered or param.name in self.overlay or not self._is_mapped(param.name):
             return None
         view, dtype = self.view(param), param.dtype_in(dtype)
@@ -90,9 +124,49 @@ class WeightStore:
 
     def rows(self, param: Param, ids: Tensor) -> Tensor:
         """Rows of a table, `[*ids.shape, width]`. Call `verify` first."""
+        if param.format and param.format != param.kept_format:
+            table = Packed(param.format, param.shape, self.view(param))
+            return table.rows(ids.flatten()).view(*ids.shape, -1)
         if param.name in self.overlay:
             return self.overlay[param.name][ids]
         return self._files[param.name].view(param.name, ids.flatten()).view(*ids.shape, -1)
+
+    def _load_packed(self, param: Param, memory: Memory) -> Tensor:
+        """A matrix at a time, so that a stack of experts is never widened whole."""
+        files = {self._files[name] for name in param.names}
+        for file in files:
+            file.verify()
+        whole = memory.empty(param.held_shape, torch.uint8)
+        for matrix in range(len(whole)) if param.routed else [None]:
+            (whole if matrix is None else whole[matrix]).copy_(self._packed(param, matrix))
+        for file in files:  # its pages would count as the process's own
+            file.unmap()
+        return whole
+
+    def _packed(self, param: Param, matrix: int | None) -> Tensor:
+        """The bytes of a matrix, or of one of a stack: as they are stored, or else rounded."""
+        assert param.format is not None
+        if matrix is not None and param.scattered:
+            param, matrix = param.of_expert(matrix), None
+        if param.format == param.kept_format:
+            return param.cut(self._files[param.name].packed(param.name, matrix)).data
+        plain = replace(param, format=None)
+        values = self.view(plain) if matrix is None else self.expert(plain, matrix)
+        return Packed.nearest(param.format, values.reshape(param.shape[-2:])).data
+
+    def _lasting(self, param: Param, matrix: int | None) -> Tensor:
+        """`_packed`, which has to round a weight only once."""
+        edited = self.overlay and any(name in self.overlay for name in param.names)
+        if param.format == param.kept_format or edited:
+            return self._packed(param, matrix)
+        return self.spool.get(param, matrix, partial(self._packed, param, matrix))
+
+    def _mapped_packed(self, param: Param) -> Tensor | None:
+        """Only GGUF's stacks lie in the file as they are held."""
+        if param.scattered or param.format != param.kept_format or (param.part or (1,))[0] > 1:
+            return None
+        file = self._files[param.name]
+        return param.cut(file.packed(param.name)).data if isinstance(file, GgufFile) else None
 
     def _is_mapped(self, name: str) -> bool:
         """Whether a view of the whole tensor reads none of it. A quantised one is unpacked."""

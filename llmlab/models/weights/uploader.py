@@ -40,30 +40,30 @@ class Uploader:
         memory, home = unit.device.compute, unit.device.home
         params = {  # a pass fetches the others' rows and experts as it needs them
             role: param
-            for role, param in store.params[unit.unit].items()
+            for role, param in store.held(unit).items()
             if role not in TABLES and not param.routed
         }
         start, reading, weights = time.perf_counter(), 0.0, {}
         rooms = self._rooms(params, unit.dtype) if home is None and unit.device.to_cuda else {}
         with memory.side_stream():
             for role, param in params.items():
-                dtype = param.dtype_in(unit.dtype)
+                dtype, shape = param.held_dtype(unit.dtype), param.held_shape
                 if home is None:
                     before, view = time.perf_counter(), store.view(param)
-                    room = rooms[role] if rooms else view.new_empty(param.numel, dtype=dtype)
-                    source = room.view(view.shape).copy_(view).view(param.shape)
+                    room = rooms[role] if rooms else view.new_empty(view.numel(), dtype=dtype)
+                    source = room.view(view.shape).copy_(view).view(shape)
                     reading += time.perf_counter() - before
                 else:
                     source = resident[Key.of(param, home, unit.dtype)]
-                weights[role] = memory.empty(param.shape, dtype)
+                weights[role] = memory.empty(shape, dtype)
                 weights[role].copy_(source, non_blocking=unit.device.to_cuda)
         return Upload(weights, reading, time.perf_counter() - start - reading)
 
     def _rooms(self, params: Mapping[str, Param], dtype: torch.dtype) -> dict[str, Tensor]:
         """A piece of the staging buffer for each weight, since CUDA must copy from pinned RAM."""
-        widest_first = sorted(params, key=lambda role: not params[role].wide)  # so each is aligned
-        dtypes = {role: params[role].dtype_in(dtype) for role in widest_first}
-        sizes = [params[role].numel * each.itemsize for role, each in dtypes.items()]
+        dtypes = {role: param.held_dtype(dtype) for role, param in params.items()}
+        dtypes = dict(sorted(dtypes.items(), key=lambda item: -item[1].itemsize))  # to align each
+        sizes = [params[role].nbytes(dtype) for role in dtypes]
         if not (n_bytes := sum(sizes)):
             return {}
         if self._staging is None or len(self._staging) < n_bytes:

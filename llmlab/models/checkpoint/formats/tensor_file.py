@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
+from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.models.files import refuse_placeholder
 
 
@@ -63,6 +64,17 @@ class TensorFile(ABC):
         """
         tensor = self.read(name)
         return tensor if rows is None else tensor[rows]
+
+    def format_of(self, name: str) -> Format | None:
+        """Of a quantised tensor that `packed` can give. `read` and `view` give it widened."""
+        return None
+
+    def packed(self, name: str, matrix: int | None = None) -> Packed:
+        """A quantised tensor, or one matrix of a stack, for one use. Call `verify` first.
+
+        Its bytes may lie in a mapping of the file.
+        """
+        raise NotImplementedError
 
     def unmap(self) -> None:  # noqa: B027  (a format that maps nothing has nothing to do)
         """Release the memory mappings that `view` made."""

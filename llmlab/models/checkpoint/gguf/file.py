@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import CheckpointError
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.models.checkpoint.formats.mapped_file import FLOATS, MappedFile, Span
 from llmlab.models.checkpoint.gguf.header import Listed, read_header
 
@@ -52,6 +54,21 @@ class GgufFile(MappedFile):
         offset, window = self._window(span)
         raw = window[span.start - offset : span.end - offset].view(*span.shape[:-1], -1)
         return self._as_trained(name, _widen(raw if rows is None else raw[rows], span))
+
+    def format_of(self, name: str) -> Format | None:
+        """A tensor that the converter changed in some way has to be widened to undo that."""
+        span = self.entries[name]
+        as_it_is = (
+            isinstance(span, Quantised) and len(span.shape) in (2, 3) and name not in self.steps
+        )
+        return Blocks(span.stored_as.lower()) if as_it_is else None
+
+    def packed(self, name: str, matrix: int | None = None) -> Packed:
+        span = self.entries[name]
+        offset, window = self._window(span)
+        raw = window[span.start - offset : span.end - offset].view(*span.shape[:-2], -1)
+        whole = Packed(Blocks(span.stored_as.lower()), span.shape, raw)
+        return whole if matrix is None else whole[matrix]
 
     def _read(self, file: BinaryIO, name: str) -> Tensor:
         span = self.entries[name]

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llmlab.errors import CheckpointError
+from llmlab.kernels.formats.packed import Format
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import Layout, module_paths, parameters
+from llmlab.models.architecture.param import Params, with_stored_formats
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.folder import Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
@@ -65,6 +67,12 @@ class GgufSource(Source):
 
     def describe(self) -> tuple[Spec, Layout]:
         return self._spec, self._layout
+
+    def parameters(self) -> Params:
+        def format_of(name: str) -> Format | None:
+            return self._tensors[name].format_of(name) if name in self._tensors else None
+
+        return with_stored_formats(parameters(self._spec, self._layout), format_of)
 
     def modules(self) -> dict[Unit, list[str]]:
         return module_paths(self._spec, self._original)

@@ -27,6 +27,8 @@ from llmlab.inspect.judging.saved_calls import Replayed, replay
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.repairing.repair import repair
+from llmlab.inspect.scanning.result import Scan
+from llmlab.inspect.scanning.scan import scan
 from llmlab.inspect.surveying.result import Survey
 from llmlab.inspect.surveying.survey import survey
 from llmlab.inspect.tracing.report import Report
@@ -73,6 +75,7 @@ __all__ = [
     "Repair",
     "Replayed",
     "Report",
+    "Scan",
     "Settings",
     "SimulatedDevice",
     "Survey",
@@ -92,6 +95,7 @@ __all__ = [
     "plan",
     "repair",
     "replay",
+    "scan",
     "survey",
     "tiny",
     "to_device_map",

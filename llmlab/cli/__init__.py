@@ -35,9 +35,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     jupyters: list[str] = []
     if argv[:1] != ["doctor"]:  # the other commands import PyTorch, which may be what is broken
-        from llmlab.cli import check, compare, lab, trace, verify
+        from llmlab.cli import check, compare, lab, scan, trace, verify
 
-        for command in (lab, trace, compare, verify, check):
+        for command in (lab, trace, compare, scan, verify, check):
             command.add_to(commands.add_parser)
         argv, jupyters = lab.split(argv)
     doctor.add_to(commands.add_parser)

@@ -1,4 +1,4 @@
-"""What `llmlab compare` and `llmlab verify` share: the report, the JSON and the exit status."""
+"""What the commands that give a verdict share: the report, the JSON and the exit status."""
 
 import json
 import math
@@ -12,23 +12,26 @@ from typing import Any
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.comparison import Comparison, comparison_record
+from llmlab.inspect.scanning.result import Scan, scan_record
 
 EPILOG = "Exits with 0 if the run passed, 1 if it failed, and 2 if it could not be judged."
 _STATUSES = ("passed", "failed", "not judged")  # by exit status
+_OF_A_COMPARISON = ["passed", "first", "onset", "kl", "top1", "costs", "notes"]
+_OF_A_SCAN = ["passed", "kl", "top1", "perplexity", "reference_perplexity", "worst_index", "worst"]
 
 
-def add_to(parser: ArgumentParser, judge: Callable[[Namespace], Comparison]) -> None:
+def add_to(parser: ArgumentParser, judge: Callable[[Namespace], Comparison | Scan]) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and no more")
     parser.add_argument("--report", metavar="FILE", help="write an HTML report")
     parser.set_defaults(command=partial(_run, judge))
 
 
-def _run(judge: Callable[[Namespace], Comparison], given: Namespace) -> int:
+def _run(judge: Callable[[Namespace], Comparison | Scan], given: Namespace) -> int:
     try:
         # A user's kernel or another library may print, and that would spoil the JSON.
         with redirect_stdout(sys.stderr if given.json else sys.stdout):
             result = judge(given)
-            record = comparison_record(result)
+            record = scan_record(result) if isinstance(result, Scan) else comparison_record(result)
             if not given.json:
                 print(record.title, record.verdict(), sep="\n")
             if given.report is not None:
@@ -41,7 +44,7 @@ def _run(judge: Callable[[Namespace], Comparison], given: Namespace) -> int:
         raise
     status = 0 if result.passed else 1 if record.failed else 2
     if given.json:
-        names = ("passed", "first", "onset", "kl", "top1", "costs", "notes")
+        names = _OF_A_SCAN if isinstance(result, Scan) else _OF_A_COMPARISON
         about = {"status": _STATUSES[status], "title": record.title, "verdict": record.headline()}
         _print_json(about | {name: getattr(result, name) for name in names})
     return status

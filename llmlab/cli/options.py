@@ -32,6 +32,8 @@ def add_model(parser: ArgumentParser) -> None:
     add("--dtype", default="auto", help="default: the checkpoint's")
     for name, form in (("--kernels", "[OP=]BACKEND"), ("--placement", "[UNITS=]DEVICE")):
         add(name, action="append", default=[], metavar=form, help="may be repeated; default: auto")
+    for name, form in (("--quantize", "[TENSORS=]FORMAT"), ("--cache", "[UNITS=]FORMAT")):
+        add(name, action="append", default=[], metavar=form, help="may be repeated")
     add("--revision", help="a branch, tag or commit on the hub")
     kernel_file.add_to(parser)
 
@@ -41,6 +43,10 @@ def model_of(given: Namespace) -> Model:
     places = {units or "*": device for units, device in _pairs(given.placement)}
     placement = places["*"] if list(places) == ["*"] else places or "auto"
     model = load(given.model, dtype=given.dtype, placement=placement, revision=given.revision)
+    for tensors, format in _pairs(given.quantize):
+        model.quantize(format, tensors=tensors or "*")
+    for units, format in _pairs(given.cache):
+        model.cast_cache(format, units or "*")
     for op, backend in _pairs(given.kernels):
         model.use_kernels(backend, op=op or None)
     return model

@@ -47,7 +47,7 @@ class LiveReference:
     ) -> None:
         self.name, self.source, self.settings, self.tokenizer = name, source, settings, tokenizer
         self.program = Program(source.spec, settings)
-        self._plain = _is_plain(self.program)
+        self.plain = _is_plain(self.program)
         self.reset(0)
 
     def reset(self, limit: int) -> None:
@@ -75,7 +75,7 @@ class LiveReference:
         given = [x.cpu() for x in self._inputs if x is not None]
         for index, batch in enumerate(self._passes):
             # Score matrices that nobody looks at are never held whole.
-            program = in_chunks(self.program, batch, whole, None) if self._plain else self.program
+            program = in_chunks(self.program, batch, whole, None) if self.plain else self.program
             x = self._inputs[index]
             self._inputs[index] = source.run(program, [unit], batch, x, self._states, keeper, held)
         values = {"transfer": torch.cat(given, 1)} if given else {}
@@ -103,6 +103,16 @@ class LiveReference:
 
         return Side(self.source, self.program.units[unit], torch.float32, weight, experts)
 
+    def passes_for(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """The passes of a run of one row, which the plain reference can take as a single one."""
+        scaled = any(rotary.threshold for rotary in self.source.spec.rotaries)
+        if scaled or self.source.hooks or not self.plain:
+            return batches
+        ids, positions = (
+            torch.cat([getattr(b, x) for b in batches], 1) for x in ("ids", "positions")
+        )
+        return [Batch(0, 0, ids, positions, None, None)]
+
     def _passes_of(self, window: Window) -> Sequence[Batch]:
         """The passes to run. The plain reference takes all of a window's tokens in one.
 
@@ -112,7 +122,7 @@ class LiveReference:
         whole, spec = window.merged(), self.source.spec
         limits = [rotary.threshold for rotary in spec.rotaries if rotary.threshold]
         scaled = any(whole.positions.max() >= limit for limit in limits)
-        if scaled or self.source.hooks or not self._plain or _is_plain(window.program):
+        if scaled or self.source.hooks or not self.plain or _is_plain(window.program):
             return window.batches
         return [whole]
 
@@ -140,6 +150,7 @@ def _is_plain(program: Program) -> bool:
     return all(
         (unit.device.compute, unit.experts_device.compute) == (HOST, HOST)
         and unit.dtype == torch.float32
+        and unit.cache_format is None
         and all(binding.kernel.backend == "eager" for binding in unit.bindings.values())
         for unit in program.units.values()
     )

@@ -249,6 +249,16 @@ def mixtures_of(spec: Spec) -> list[int]:
     return [index for index, block in enumerate(spec.blocks) if block.experts]
 
 
+def _implied_by_version_1(kernels: Mapping[str, UnitMap[str]]) -> UnitMap[str]:
+    """The choice for an op that version 1 cannot name: `eager` where most of its own ops have that.
+
+    `use_kernels("eager")` sets every op, and must not cost a dense model its version 1.
+    """
+    by_unit = zip(*(kernels[op].values() for op in _FIRST_OPS), strict=True)
+    mostly_eager = (2 * choices.count("eager") > len(choices) for choices in by_unit)
+    return UnitMap("eager" if eager else registry.AUTO for eager in mostly_eager)
+
+
 def _set(values: UnitMap[V], selector: Selector, value: V) -> UnitMap[V]:
     return UnitMap({**values, **dict.fromkeys(select(selector, len(values) - 2), value)}.values())
 

@@ -1,0 +1,1 @@
+"""`llmlab.scan`: a model beside its reference, over many prompts."""

@@ -81,7 +81,11 @@ EXPECTED = {
     ),
     "08-experts.ipynb": (
         CHECK_THE_EXPERTS,
-        ["+inf at blocks.0.attn.qk", "head 6", "108,3", "Paris", "experts"],
+        [
+            *('+inf at blocks.0.attn.qk, step 0, token 0 "The", head 6', "about 108,000"),
+            *('model.use_kernels("sdpa", op="attention", blocks="0")', "Moved 0-23.experts"),
+            *("The same tokens as before: True", "Checked: Every op is finite and within rounding"),
+        ],
         3,
     ),
 }

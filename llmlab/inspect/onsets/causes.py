@@ -1,6 +1,7 @@
 """Why an op turned finite inputs into a non-finite output."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -101,6 +102,10 @@ def explain(call: Call, bad: Tensor) -> Finding:
     true = at_cell(true).masked_fill(~here, 0)
     if (value := first_beyond(true, dtype)) is not None:
         return Finding.overflow(value, dtype, _subject(call))
+    if made.result == "z" and made.options.get("silu"):  # a convolution's, which makes -inf NaN
+        total = at_cell(truth(replace(made, options={}), token).value).masked_fill(~here, 0)
+        if (value := first_beyond(total, dtype)) is not None:
+            return Finding.overflow(value, dtype, "in the sum before its SiLU, ")
     for words, values, holder, masked in op.intermediates(made, token):
         values = values[0, cell.head] if values.ndim == 4 else values
         harmless = masked and call.backend in _SELECT_OR_WIDEN

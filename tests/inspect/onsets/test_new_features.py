@@ -1,12 +1,14 @@
 """Onsets at every kind of site and weight that a dense block lacks."""
 
 import re
+import sys
 
 import pytest
 import torch
 from torch import inf, nan
 
 import llmlab
+from tests.gpu.cards import two_cards
 from tests.support import MIXED_LAYOUTS, edit_weight, plant, tiny
 
 PROMPTS = ["hi", "hello"]
@@ -48,6 +50,33 @@ def test_a_bad_weight_is_named(layout, name, index, site):
     (onset,) = llmlab.trace(model, PROMPTS).onsets
     assert (onset.site.endswith(site), onset.cause, onset.absorbed) == (True, "weights", False)
     assert f"the weight {name}{list(index)} is NaN" in str(onset)
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="uses stand-ins")
+@pytest.mark.parametrize("experts", ["cuda:0", "cpu", "disk->cuda:1"])
+@pytest.mark.parametrize(
+    ("layout", "name", "index", "value"),
+    [
+        ("gpt_oss", "model.layers.1.self_attn.sinks", 4, nan),
+        ("gpt_oss", "model.layers.1.mlp.experts.down_proj", (..., 3), nan),
+        ("deepseek_v3", "model.layers.1.mlp.gate.e_score_correction_bias", 3, nan),
+        ("qwen3_5_moe", "model.layers.1.linear_attn.conv1d.weight", 99, 60_000.0),
+        ("qwen3_5_moe", "model.layers.1.mlp.gate.weight", 2, inf),
+        ("nemotron_h", "backbone.layers.0.mixer.D", slice(None), 60_000.0),
+    ],
+)
+def test_stand_in_cards_give_the_same_onsets(layout, name, index, value, experts, monkeypatch):
+    def onsets():
+        found = llmlab.trace(model, PROMPTS, max_new_tokens=2).onsets
+        return [(o.site, o.cause, o.row, o.token, o.head, o.expert, o.absorbed) for o in found]
+
+    model = tiny(layout, dtype="float16", kernels="eager")
+    edit_weight(model, name, index, value)
+    expected = onsets()
+    with two_cards(monkeypatch, kernels=False):
+        model.place({"*": "cuda:0", "*.experts": experts})
+        assert onsets() == expected != []
+        model.place({"*": "cpu", "*.experts": None})
 
 
 def test_a_sink_absorbs_a_whole_row_of_minus_infinity():

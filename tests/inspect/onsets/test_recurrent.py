@@ -1,6 +1,7 @@
 """Onsets in recurrent mixers, at the token where they go wrong."""
 
 import pytest
+import torch
 from torch import inf, nan
 
 import llmlab
@@ -169,6 +170,15 @@ def test_a_decay_of_minus_infinity_is_absorbed_and_hides_no_later_overflow():
         with model.hook("blocks.0.delta.decay", plant((0, slice(9, 11), 1), 60.0)):
             onset = llmlab.trace(model, LONG[:, :20]).onset
     assert (onset.cause, onset.token) == ("overflow", 10)
+
+
+def test_a_convolution_whose_sum_overflows_gives_that_sum():
+    model = tiny("qwen3_5_moe", dtype="float16", kernels="eager")
+    edit_weight(model, "model.layers.0.linear_attn.conv1d.weight", (3, 0), torch.eye(4)[2] * 300)
+    with model.hook("blocks.0.delta.q", plant((0, 1, 3), -300.0)):
+        onset = llmlab.trace(model, "hello").onset
+    assert (onset.site, onset.token, onset.value) == ("blocks.0.delta.conv_q", 2, -90_000)
+    assert "in the sum before its SiLU" in str(onset)
 
 
 def test_a_rate_that_overflows_float32_is_named_in_a_float16_model():

@@ -268,8 +268,8 @@ if __name__ == "__main__":
     missed = [run for run in runs if not run.located]
     print(f"{len(runs)} faults, {len(missed)} missed", *missed, sep="\n")
     print(f"{len(ALL_LAYOUTS)} layouts, and by op: {dict(Counter(run.op for run in runs))}")
-    for factor in (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64):
-        runs += [planted(seed, factor) for seed in range(N_ROUND)]
+    smaller = (1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 64)
+    runs += [planted(seed, smaller[seed % 5]) for seed in range(N_FAULTS)]
     for dtype in DTYPES:
         ours = [run for run in runs if run.dtype == dtype and run.change]
         found, lost = ([r.change for r in ours if r.located == wanted] for wanted in (True, False))

@@ -111,7 +111,8 @@ class TotalErrors(Observer):
             )
         if site.holds == "choice":
             total = other_experts(value.cpu(), wanted).where(wanted[..., 0].isfinite(), torch.nan)
-            errors = Errors(*[torch.full_like(total, torch.nan)] * 3, total)
+            unknown = torch.full_like(total, torch.nan)
+            errors = Errors(unknown, unknown, unknown, total)
         elif site.axes == "state":
             errors = total_only(value.cpu(), wanted, None).at_last_of(batch.ids.shape[1])
         else:

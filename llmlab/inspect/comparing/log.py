@@ -66,6 +66,7 @@ class Log(Observer):
         self._units: dict[Unit, UnitLog] = defaultdict(UnitLog)
         self._caches: dict[Unit, KVCache] = {}  # our own, without a window
         self._left: dict[str, Tensor] = {}  # each recurrent state after the latest pass, by site
+        self._given: Tensor | None = None  # the state that the latest recurrent op read
 
     def take(self, unit: Unit) -> UnitLog:
         """What has been logged for a unit since the last time."""

@@ -1,5 +1,7 @@
 """`compare` on mixtures of experts."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -18,6 +20,8 @@ from tests.support import (
     BANANA,
     GRANITE,
     edit_weight,
+    editing_config,
+    editing_tensors,
     load,
     load_config,
     plant,
@@ -144,6 +148,19 @@ def test_a_router_whose_config_differs(tmp_path, layout, change, site, kind):
     assert (first.explanation and first.explanation.kind) == kind
     assert "cannot be shown" not in result.report(tmp_path / "report.html").path.read_text()
     assert result.blame.kl.min() < result.kl
+
+
+def test_a_config_that_names_a_family_with_another_score_function(tmp_path):
+    config = CONFIGS["deepseek_v3"] | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+    right = load_config(tmp_path, config | {"n_shared_experts": 1}, kernels="eager")
+    copy = shutil.copytree(tmp_path, tmp_path / "copy")
+    with editing_config(copy) as edited, editing_tensors(copy) as tensors:
+        edited["model_type"] = "deepseek_v2"
+        for name in [name for name in tensors if name.endswith("correction_bias")]:
+            right.weights[name] = 0 * tensors.pop(name)
+    first = llmlab.compare(load(copy, kernels="eager"), IDS, reference=right).first
+    assert (first.site, first.cause) == ("blocks.1.moe.weights", "config")
+    assert first.explanation.kind == "router_score"
 
 
 def test_a_changed_selection_bias():

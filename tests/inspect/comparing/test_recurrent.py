@@ -202,3 +202,12 @@ def test_what_is_logged_of_a_state_does_not_grow_with_the_prompt(hybrid, monkeyp
     monkeypatch.setattr(live, "_MOST_BYTES", 40 * 4 * one)
     assert llmlab.compare(hybrid, "a", max_new_tokens=12, stop_at_eos=False).passed
     assert one < max(sizes) < 6 * one
+
+
+def test_a_long_run_of_one_token_is_no_false_alarm():
+    """Its rounding errors all have one sign, in a state that forgets next to nothing."""
+    model = tiny("nemotron_h", kernels="eager")
+    model.use_kernels("sdpa")
+    model.weights[next(name for name in model.weights if name.endswith("A_log"))] -= 10
+    use(model, "ssm_scan", campaign_kernels.scans()["ssm_scan"], 0)
+    assert llmlab.compare(model, torch.full((1, 400), 99)).first is None

@@ -87,7 +87,7 @@ def path_to_witness(
     choice: Operation, following: Sequence[Operation], witnesses: Mapping[str, Tensor]
 ) -> list[Operation]:
     """The ops up to the first known site that a choice affects, if each token has its own way."""
-    reached, path = {choice.site.name}, []
+    reached, path = {choice.site.name}, list[Operation]()
     for operation in following:
         site = operation.site
         if operation.mixes_tokens or operation.rotary or site.holds in ("choice", "raw logits"):

@@ -216,7 +216,8 @@ class Examination:
         parts = [f.truth for f in self.findings([name], FEW) if f.operation.site.name == name]
         if len(parts) == 1:
             return parts[0]
-        return Truth(*(torch.cat([part[field] for part in parts], -2) for field in (0, 1)))  # type: ignore[misc]
+        values, slacks = [part.value for part in parts], [part.slack for part in parts]
+        return Truth(torch.cat(values, -2), torch.cat(slacks, -2))
 
     def _collected(self, findings: Iterable[Finding], copies: int) -> dict[str, Judged]:
         parts: dict[str, list[Errors]] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llmlab.dtypes import DTYPES, dtype_name
 from llmlab.inspect.judging.errors import by_head
-from llmlab.inspect.onsets import causes
+from llmlab.inspect.onsets.finding import Finding as Reason
 from llmlab.inspect.onsets.onset import Cell, Onset, first_cell, kind_of, sentence_of
 from llmlab.inspect.replaying.replay import Finding
 from llmlab.inspect.verifying.examination import Examination
@@ -21,7 +21,7 @@ from llmlab.kernels.ops import OPS
 
 
 class _Origin(NamedTuple):
-    finding: causes.Finding
+    finding: Reason
     token: int
     expert: int | None = None
 
@@ -116,7 +116,7 @@ def _origin(exam: Examination, run: TheirRun, name: str, cell: Cell) -> _Origin:
             f". A chunked scan, as at {scans[0]}, spreads such a value to the earlier tokens of "
             "its chunk, so it may begin at a later token"
         )
-    return _Origin(causes.Finding("unknown", words), cell.token)
+    return _Origin(Reason("unknown", words), cell.token)
 
 
 def _obstacle(exam: Examination, finding: Finding, row: int, end: int) -> _Origin | None:
@@ -134,12 +134,12 @@ def _obstacle(exam: Examination, finding: Finding, row: int, end: int) -> _Origi
             if chosen is not None and at.ndim == 2:
                 expert = int(chosen[token, at.abs().amax(-1).argmax()])
             token += end - values.shape[-2]  # some are only of the last token
-            return _Origin(causes.Finding.overflow(value, dtype, what), token, expert)
+            return _Origin(Reason.overflow(value, dtype, what), token, expert)
     inputs = finding.inputs[:3] if operation.reported else finding.inputs  # scores have a mask
     undefined = finding.truth.value[row, ..., :end, :].isnan()
     if all(x.isfinite().all() for x in inputs) and undefined.any():
         words = f"{site.op} is undefined for these inputs"
-        return _Origin(causes.Finding("undefined", words), _first_token(undefined))
+        return _Origin(Reason("undefined", words), _first_token(undefined))
     return None
 
 
@@ -162,7 +162,7 @@ def _in_weights(
 
     wrong = reference.wrong_weights.get(site.shown_as)
     if wrong and not math.isfinite(wrong.error):
-        found = causes.Finding("weights", wrong.mismatch.words)
+        found = Reason("weights", wrong.mismatch.words)
         if chosen is None or not wrong.experts:
             return _Origin(found, 0)
         if use := first_use(torch.arange(int(chosen.max()) + 1) == wrong.experts[0]):
@@ -183,9 +183,9 @@ def _in_weights(
             weight, bad = weight[expert], bad[expert]
         value = float(weight[bad][0])
         what = f"in the weight {reference.tensor_name(site, argument, expert)}, "
-        found = causes.Finding("weights", f"{what}the reference too has {spell(value)}")
+        found = Reason("weights", f"{what}the reference too has {spell(value)}")
         if math.isfinite(value):
-            found = causes.Finding.overflow(value, dtype, what)._replace(cause="weights")
+            found = Reason.overflow(value, dtype, what)._replace(cause="weights")
         return _Origin(found, token, expert)
     return None
 

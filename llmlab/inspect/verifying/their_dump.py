@@ -89,9 +89,9 @@ def _sizes(spec: Spec) -> Iterator[tuple[str, int | str]]:
         for name, part in (("mixer", block.mixer), ("feed-forward part", block.feed_forward)):
             yield f"{name} in block {index}", _KINDS[type(part)]
         mlp = block.experts.expert if block.experts else block.feed_forward
-        for part in (block.mixer, mlp, block.experts and block.experts.router):
+        for sized in (block.mixer, mlp, block.experts and block.experts.router):
             yield from (
-                (words, getattr(part, f)) for f, words in _SIZES.items() if hasattr(part, f)
+                (words, getattr(sized, f)) for f, words in _SIZES.items() if hasattr(sized, f)
             )
 
 

@@ -66,8 +66,10 @@ class Recorder:
                     stack.enter_context(module.register_forward_hook(self._ours(after)))
 
             for tap in taps(structure):
-                kept = [partial(self._keep_all, tap.unit, each) for each in (tap.before, tap.after)]
-                hook(tap.path, tap.before and kept[0], tap.after and kept[1])
+                picks = tap.before, tap.after
+                hook(
+                    tap.path, *(each and partial(self._keep_all, tap.unit, each) for each in picks)
+                )
             for block in range(self._spec.n_blocks):
                 path = structure.block_path(block)
                 hook(path, partial(self._enter_block, block), partial(self._leave_block, block))

@@ -13,7 +13,6 @@ from llmlab.inspect.engines.transformers.modes import ConvMode, Report, RouterMo
 from llmlab.inspect.engines.transformers.structure import Part, Structure
 from llmlab.models.architecture.layout import QK_NORMS
 from llmlab.models.architecture.outline import outline_of
-from llmlab.models.architecture.sites import Site
 from llmlab.placement.units import Unit
 
 Found = Mapping[str, object]  # by a site's local name
@@ -132,19 +131,19 @@ def _output(name: str, args: object, out: object) -> Found:
 
 def _choice(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Found:
     """After their input, the experts take each token's numbers and weights, in one shape."""
-    _, *rest = _tensors(args, kwargs) or [None]
-    numbers = [x for x in rest if x is not None and not x.is_floating_point()]
+    rest = _tensors(args, kwargs)[1:]
+    numbers = [x for x in rest if not x.is_floating_point()]
     if len(numbers) != 1:
         return {}
-    weights = [x for x in rest if x is not None and x.is_floating_point()]
+    weights = [x for x in rest if x.is_floating_point()]
     found = {"moe.chosen": numbers[0].float()}
     is_paired = len(weights) == 1 and weights[0].shape == numbers[0].shape
     return found | {"moe.weights": weights[0]} if is_paired else found
 
 
-def _share(part: Part, args: object, out: object) -> Found:
+def _share(part: Part, args: object, out: Any) -> Found:
     """The site's part of a module's output, which is all of it unless the module is fused."""
-    site: Site | None = part.site
+    site = part.site
     if site is None or not isinstance(out, Tensor):
         return {}
     weight = part.params["weight"]

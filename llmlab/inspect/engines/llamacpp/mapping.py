@@ -53,7 +53,7 @@ class _UnitMapper:
         self, graph: Graph, spec: Spec, unit: Unit, params: dict[str, Param], tiled: bool
     ) -> None:
         self._graph, self._params = graph, params
-        self._ops = outline.outline_of(spec, unit).nodes
+        self._outlined = outline.outline_of(spec, unit).nodes
         mixer = spec.blocks[unit].mixer if isinstance(unit, int) else None
         self._order = head_order(mixer) if tiled and isinstance(mixer, DeltaRule) else None
         self._found: dict[str, Found] = {}
@@ -77,7 +77,7 @@ class _UnitMapper:
             "add": self._sum,
         }
         for finders in (with_weights, between):
-            for op in self._ops.values():
+            for op in self._outlined.values():
                 if op.site.axes != "state" and (find := finders.get(op.site.op)):
                     find(op)
 
@@ -91,7 +91,7 @@ class _UnitMapper:
         if name == "resid_mid" and node is self.node("resid_pre"):
             return  # llama.cpp runs the sublayers in parallel, so it has no such value
         order = self._order if name in BY_VALUE_HEAD else None
-        self._found[name] = Found(node, self._ops[name].site, order=order, **how)
+        self._found[name] = Found(node, self._outlined[name].site, order=order, **how)
 
     def recorded(self) -> dict[str, Found]:
         """The sites that have a name, and whose values were kept."""
@@ -146,7 +146,7 @@ class _UnitMapper:
         if scaled is None or scaled.sources[0].op not in ("NORM", "RMS_NORM"):
             return
         before = scaled.sources[0].sources[0].values()
-        if op.site.reads[0] not in self._ops:
+        if op.site.reads[0] not in self._outlined:
             self.input = before
         elif before.op != "VIEW":
             self.add(op.site.reads[0], before)
@@ -180,7 +180,7 @@ class _UnitMapper:
         for name, source in ((k, 1), (decay, 3), (beta, 4)):
             self.add(name, rule.sources[source].values())
         if (product := rule.sources[3].values()).op == "MUL":
-            self.add(self._ops[decay].site.reads[0], product.sources[0].values())
+            self.add(self._outlined[decay].site.reads[0], product.sources[0].values())
 
     def _rope(self, op: outline.Node) -> None:
         if (before := self._found.get(op.site.reads[0])) is None:
@@ -215,7 +215,7 @@ class _UnitMapper:
         chosen = total.sources[1]
         self.add(weights, chosen.sources[0] if chosen.op == "RESHAPE" else chosen)
         # It adds the weighted outputs one by one.
-        for name in ["ADD"] * (self._ops[outputs].site.heads - 1) or ["CONT"]:
+        for name in ["ADD"] * (self._outlined[outputs].site.heads - 1) or ["CONT"]:
             total = self._graph.consumer(total, name)
         self.add(op.site.local, total)
 

@@ -1,7 +1,7 @@
 """The ops that a model is made of, their backends, and the tools that check and time those."""
 
 # Importing a backend registers it. None of them imports its library until it is used.
-from llmlab.kernels import eager, liger, sdpa  # noqa: F401
+from llmlab.kernels import eager, int8, liger, sdpa  # noqa: F401
 from llmlab.kernels.conformance.checking import check
 from llmlab.kernels.conformance.report import Report
 from llmlab.kernels.cupy import backend as _cupy  # noqa: F401

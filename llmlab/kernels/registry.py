@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from llmlab.dtypes import dtype_name, parse_dtype
 from llmlab.errors import LlmlabError, one_of, several, unknown
@@ -19,11 +20,14 @@ from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
+Rounds = Callable[[Tensor, Format], Tensor]
 
 AUTO, ANY_FORMAT = "auto", "*"
 _FASTEST_FIRST = ("numba", "cupy", "triton", "sdpa", "eager")
 GPU_BACKENDS = ("cupy", "triton")  # "auto" takes these only on CUDA
 OURS = ("eager", "sdpa", "numba", "cupy", "triton", "liger")
+# Ours too, unless a user registers the name, which was free in earlier releases. See `is_ours`.
+INT8 = "int8"
 _DEVICE_TYPES = ("cpu", "cuda", "mps")
 
 
@@ -37,6 +41,18 @@ class Kernel:
     dtypes: tuple[torch.dtype, ...] | None = None
     unavailable: Unavailable | None = None
     formats: frozenset[str] = frozenset()  # of the weights that it takes packed, or `ANY_FORMAT`
+    # What it makes of its first argument before it multiplies by a weight packed in some format.
+    rounds: Rounds | None = None
+
+    def rounded(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments on which the op's definition gives what this kernel means to compute.
+
+        An input that the kernel rounds comes back in float32, whatever its dtype was.
+        """
+        weight = next((arg for arg in args if isinstance(arg, Packed)), None)
+        if self.rounds is None or weight is None:
+            return tuple(args)
+        return (self.rounds(args[0], weight.format), *args[1:])
 
     def takes(self, format: Format) -> bool:
         return format.name in self.formats or ANY_FORMAT in self.formats
@@ -54,7 +70,12 @@ class Kernel:
 
     @property
     def ours(self) -> bool:
-        return self.backend in OURS
+        return self.backend in OURS or self.rounds is not None  # users cannot give `rounds`
+
+    @property
+    def native(self) -> bool:
+        """Whether it runs as instructions, which the fused path can record."""
+        return self.ours and self.backend in ("numba", INT8)
 
     @cached_property
     def direct(self) -> Callable[..., Any]:
@@ -130,9 +151,20 @@ def register(
 
 
 def built_in(
-    op: str, backend: str, unavailable: Unavailable | None = None, formats: Iterable[str] = ()
+    op: str,
+    backend: str,
+    unavailable: Unavailable | None = None,
+    formats: Iterable[str] = (),
+    rounds: Rounds | None = None,
 ) -> Callable[[F], F]:
-    return lambda fn: _add(op, backend, fn, unavailable=unavailable, formats=frozenset(formats))
+    names = frozenset(formats)
+    return lambda fn: _add(op, backend, fn, unavailable=unavailable, formats=names, rounds=rounds)
+
+
+def is_ours(backend: str) -> bool:
+    """Whether the name stands for one of llmlab's backends now."""
+    kernel = _kernels.get(("linear", backend))
+    return backend in OURS or (kernel is not None and kernel.ours)
 
 
 def backends(op: str | None = None) -> list[str]:
@@ -192,7 +224,11 @@ def needs_self_check(backend: str) -> bool:
 
 def _add(op: str, backend: str, fn: F, **limits: Any) -> F:
     global _revision
-    _kernels[op, backend] = Kernel(op, backend, fn, _options_of(op, fn), **limits)
+    kernel = Kernel(op, backend, fn, _options_of(op, fn), **limits)
+    if not kernel.ours:  # a user's backend replaces the whole of ours of that name
+        for key in [key for key, old in _kernels.items() if old.backend == backend and old.ours]:
+            del _kernels[key]
+    _kernels[op, backend] = kernel
     _revision += 1
     return fn
 

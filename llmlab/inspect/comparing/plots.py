@@ -153,7 +153,8 @@ def by_depth(result: ComparisonRecord, headed: bool = True) -> Figure:
         at = worst.excess.argmax()
         own.append(float(worst.own.flatten()[at]))
         limit.append(float(worst.limit.flatten()[at]))
-        total.append(np.fmax.reduce([largest(each.errors.total) for each in found]))
+        furthest = np.fmax.reduce([largest(each.errors.total) for each in found])
+        total.append(np.nan if found[0].site.holds == "choice" else furthest)  # a flip is no error
         units.append(found[0].site.unit)
     n_blocks = blocks_of(result)
     sizes, seen, places = Counter(units), Counter[object](), []

@@ -27,7 +27,9 @@ def test_nan_at_any_site_is_one_onset(layout):
         with model.hook(site, plant((1, ..., -1, -1), nan)):
             run = llmlab.trace(model, PROMPTS, max_new_tokens=2)
         found = {(onset.site, onset.cause, onset.row) for onset in run.onsets}
-        assert (found, run.onset.token) == ({(site, "hook", 1)}, 4)
+        assert (found, run.onsets[0].token) == ({(site, "hook", 1)}, 4)
+        # Latent attention drops its result's last channels, which belong to the rotated key.
+        assert (run.onset is None) == site.endswith("z_latent")
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,10 @@ def test_a_bad_weight_is_named(layout, name, index, site):
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="uses stand-ins")
-@pytest.mark.parametrize("experts", ["cuda:0", "cpu", "disk->cuda:1"])
+@pytest.mark.parametrize(
+    "experts",
+    ["cpu", *(pytest.param(d, marks=pytest.mark.full) for d in ("cuda:0", "disk->cuda:1"))],
+)
 @pytest.mark.parametrize(
     ("layout", "name", "index", "value"),
     [

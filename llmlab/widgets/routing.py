@@ -20,6 +20,9 @@ def _routed_tokens(route: Route) -> npt.NDArray[np.bool_]:
 class RunningLoad:
     """A `Load` that grows with the run, so that a redraw counts only the new steps."""
 
+    _steps: Sequence[StepRecord]  # those that are counted
+    _load: Load
+
     def __init__(self, spec: Spec) -> None:
         routers = {i: block.experts.router for i, block in enumerate(spec.blocks) if block.experts}
         self._blocks = list(routers)
@@ -54,7 +57,7 @@ class RunningLoad:
         }
 
     def _clear(self) -> None:
-        self._steps: Sequence[StepRecord] = ()
+        self._steps = ()
         counts, tokens = np.zeros(self._shape, np.int64), np.zeros(len(self._blocks), np.int64)
         self._load = Load(self._blocks, counts, tokens, left_out=False)
 

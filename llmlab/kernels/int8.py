@@ -9,7 +9,8 @@ from torch import Tensor
 
 from llmlab.kernels.formats.blocks import Blocks
 from llmlab.kernels.formats.packed import Format, Packed, Weight
-from llmlab.kernels.numba import backend, machine
+from llmlab.kernels.numba import backend, encoders, machine
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import ANY_FORMAT, INT8, built_in
 
 
@@ -33,19 +34,19 @@ def rounded_input(x: Tensor, format: Format) -> Tensor:
 
 @built_in("linear", INT8, machine.unavailable, [ANY_FORMAT], rounded_input)
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, Packed) or not isinstance(weight.format, Blocks):
         return backend.linear(x, weight, bias)
-    from llmlab.kernels.ops.linear import linear as eager
-
-    wide = rounded_input(x, weight.format).float()
-    return eager(wide, weight, bias).to(x.dtype)
+    if encoders.reads(weight):
+        return machine.run(encoders.linear(x, weight, bias, int8=True), x.dtype)
+    return OPS["linear"].definition(rounded_input(x, weight.format), weight, bias).to(x.dtype)
 
 
 @built_in("expert_linear", INT8, machine.unavailable, [ANY_FORMAT], rounded_input)
 def expert_linear(x: Tensor, chosen: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, Packed) or not isinstance(weight.format, Blocks):
         return backend.expert_linear(x, chosen, weight, bias)
-    from llmlab.kernels.ops.expert_linear import expert_linear as eager
-
-    wide = rounded_input(x, weight.format).float()
-    return eager(wide, chosen, weight, bias).to(x.dtype)
+    backend.expert_numbers(chosen, len(weight))
+    if encoders.reads(weight):
+        return machine.run(encoders.expert_linear(x, chosen, weight, bias, int8=True), x.dtype)
+    rounded = rounded_input(x, weight.format)
+    return OPS["expert_linear"].definition(rounded, chosen, weight, bias).to(x.dtype)

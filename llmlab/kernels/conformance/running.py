@@ -59,18 +59,25 @@ class Trial:
 
     @cached_property
     def _true(self) -> dict[str, Truth]:
+        return self._truths(self.inputs)
+
+    def _truths(self, inputs: Inputs) -> dict[str, Truth]:
         op = OPS[self.case.op]
         with torch.device("cpu"):
             results = ["z", "state"] if op.state_shape else ["z"]
-            return {each: true_result(op, self.inputs, self.dtype, each) for each in results}
+            return {each: true_result(op, inputs, self.dtype, each) for each in results}
 
-    def _judge(self, call: GuardedCall) -> tuple[float, str | None]:
+    def _judge(self, kernel: Kernel, call: GuardedCall) -> tuple[float, str | None]:
         """Its output, and then a recurrent op's next state."""
+        if kernel.rounds:  # it is meant to, so it is judged on the input as it rounds it
+            true = self._truths(self.inputs._replace(args=[*kernel.rounded(self.inputs.args)]))
+        else:
+            true = self._true
         against = partial(judge, OPS[self.case.op], self.inputs.options, dtype=self.dtype)
-        error, problem = against(call.output, self._true["z"])
+        error, problem = against(call.output, true["z"])
         if problem or not call.states:
             return error, problem
-        in_state, problem = against(as_site(call.states[0]), self._true["state"])
+        in_state, problem = against(as_site(call.states[0]), true["state"])
         return max(error, in_state), problem and f"in next_state, {problem}"
 
     def _make_inputs(self, variant: int) -> Inputs:
@@ -89,7 +96,7 @@ class Trial:
         try:
             with plain_torch():
                 first = GuardedCall(kernel, case, self.inputs, self.device)
-                error, problem = self._judge(first)
+                error, problem = self._judge(kernel, first)
                 if problem:
                     return result("failed", problem, error)
                 seconds = self._call_again(kernel, first)

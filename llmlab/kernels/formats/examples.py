@@ -12,7 +12,15 @@ from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.kernels.formats.scaled import Fp8, Integers, Table
 
 # Where a block has its float16 scales, for the formats that llmlab reads and cannot make.
-_SCALES_AT = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}
+_SCALES_AT = {
+    "q2_k": (80, 82),
+    "q3_k": (108,),
+    "q4_k": (0, 2),
+    "q5_k": (0, 2),
+    "q6_k": (208,),
+    "iq4_nl": (0,),
+    "iq4_xs": (0,),
+}
 
 # Those that the conformance check has cases for, by the name that it gives them.
 FORMATS: Mapping[str, Format] = {

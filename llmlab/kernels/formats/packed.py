@@ -53,17 +53,17 @@ class Format(ABC):
         return self
 
     def nbytes(self, rows: int, columns: int) -> int:
-        return _offsets(self, rows, columns)[-1]
+        return offsets(self, rows, columns)[-1]
 
 
 @lru_cache(maxsize=4096)
-def _offsets(format: Format, rows: int, columns: int) -> tuple[int, ...]:
+def offsets(format: Format, rows: int, columns: int) -> tuple[int, ...]:
     """Where each part starts in a matrix's bytes, and then where the last one ends."""
-    parts, offsets = format.parts(columns), [0]
+    parts, starts = format.parts(columns), [0]
     for part in parts:
-        end = offsets[-1] + part.rows(rows) * part.columns * part.dtype.itemsize
-        offsets.append(end + -end % _ALIGNED if parts[1:] else end)
-    return tuple(offsets)
+        end = starts[-1] + part.rows(rows) * part.columns * part.dtype.itemsize
+        starts.append(end + -end % _ALIGNED if parts[1:] else end)
+    return tuple(starts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Packed:
         rows, columns = self.shape[-2:]
         found = {}
         for part, start in zip(
-            self.format.parts(columns), _offsets(self.format, rows, columns), strict=False
+            self.format.parts(columns), offsets(self.format, rows, columns), strict=False
         ):
             size = part.rows(rows), part.columns
             raw = self.data.narrow(-1, start, size[0] * size[1] * part.dtype.itemsize)

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmlab.kernels import sdpa
+from llmlab.kernels.formats.packed import Packed, Weight
 from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import encoders, instructions, machine
 from llmlab.kernels.numba.instructions import BadArgumentError
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.linear import TILE
-from llmlab.kernels.registry import built_in
+from llmlab.kernels.registry import ANY_FORMAT, built_in
 
 _MOST_QUERIES = 16
 
@@ -44,8 +45,10 @@ for _op in (
     built_in(_op, "numba", machine.unavailable)(_as_kernel(encoders.ENCODERS[_op]))
 
 
-@built_in("linear", "numba", machine.unavailable)
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@built_in("linear", "numba", machine.unavailable, [ANY_FORMAT])
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Packed):
+        return _packed_linear(x, weight, bias)
     (features, width), dtype = weight.shape, x.dtype
     if x.numel() <= machine.native_rows() * x.shape[-1]:
         return machine.run(encoders.linear(x, weight, bias), dtype)
@@ -68,6 +71,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
+def _packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """A long prompt goes to the BLAS a tile at a time, as does a format without native code."""
+    features, width = len(weight), x.shape[-1]
+    native = encoders.reads(weight)
+    if native and x.numel() <= machine.native_rows() * width:
+        return _run(encoders.linear(x, weight, bias))
+    encoders.check_packed(weight, x.dtype, (features, width))
+    if not native:
+        return OPS["linear"].definition(x, weight, bias)
+    wide, out = _cast(x, torch.float32), empty((*x.shape[:-1], features), x.dtype)
+    step = max(1, TILE // width)
+    for start in range(0, features, step):
+        room = _buffer(torch.Size((min(step, features - start), width)))
+        tile = machine.run(encoders.widen_rows(weight, start, room), torch.float32)
+        tile_bias = None if bias is None else bias[start : start + step].float()
+        out[..., start : start + step] = functional.linear(wide, tile, tile_bias)
+    return out
+
+
 @built_in("head_linear", "numba", machine.unavailable)
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:
     if len(x) * x.shape[2] > machine.native_rows():
@@ -85,28 +107,31 @@ def router_linear(x: Tensor, weight: Tensor) -> Tensor:
 @built_in("router", "numba", machine.unavailable)
 def router(logits: Tensor, chosen: Tensor, expert_scales: Tensor | None, **options: Any) -> Tensor:
     instruction = encoders.router(logits, chosen, expert_scales, **options)
-    _expert_numbers(chosen, logits.shape[-1])
+    expert_numbers(chosen, logits.shape[-1])
     return _run(instruction)
 
 
-@built_in("expert_linear", "numba", machine.unavailable)
-def expert_linear(x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@built_in("expert_linear", "numba", machine.unavailable, [ANY_FORMAT])
+def expert_linear(x: Tensor, chosen: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Each expert's rows get the bits that `linear` gives them, whichever others are stacked."""
+    if not encoders.reads(weight):
+        expert_numbers(chosen, len(weight))
+        return OPS["expert_linear"].definition(x, chosen, weight, bias)
     most_rows = machine.native_rows()
     instruction = encoders.expert_linear(x, chosen, weight, bias, most_rows)
-    counts = np.bincount(_expert_numbers(chosen, len(weight)))
+    counts = np.bincount(expert_numbers(chosen, len(weight)))
     out = _run(instruction)
     for expert in np.flatnonzero(counts > most_rows).tolist():
         cells = (chosen.mT == expert).nonzero(as_tuple=True)
         own = weight[expert]
-        if own.itemsize == 4 and own.data_ptr() % 64:  # the BLAS's bits depend on alignment
-            own = own.clone()
+        if isinstance(own, Tensor) and own.itemsize == 4 and own.data_ptr() % 64:
+            own = own.clone()  # the BLAS's bits depend on alignment
         inputs = instruction.first_input[cells]
         out[cells] = linear(inputs, own, None if bias is None else bias[expert])
     return out
 
 
-def _expert_numbers(chosen: Tensor, n_experts: int) -> npt.NDArray[np.int64]:
+def expert_numbers(chosen: Tensor, n_experts: int) -> npt.NDArray[np.int64]:
     numbers = chosen.detach().numpy().ravel()
     valid = (numbers >= 0) & (numbers < n_experts) & (numbers == np.floor(numbers))
     if not valid.all():

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from llmlab.errors import unknown
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.formats.packed import Packed, Weight
 from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import instructions as w
 from llmlab.kernels.numba.instructions import (
@@ -18,6 +20,7 @@ from llmlab.kernels.numba.instructions import (
     operand,
     result,
 )
+from llmlab.kernels.numba.packed import layout
 
 _WIDE = torch.float32
 _KINDS = {"silu": w.SILU, "gelu": w.GELU, "gelu_tanh": w.GELU_TANH, "relu": w.RELU}
@@ -43,17 +46,75 @@ def _rows(
     return Instruction(code, four_axes(shape), tuple(operands), (number,), reals)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Instruction:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, *, int8: bool = False) -> Instruction:
+    """A packed weight must be one that `reads`. `int8` rounds x for GGUF's formats."""
     shape, dtype = x.shape, x.dtype
     features, width = weight.shape[0], shape[-1]
     rows = x if x.is_contiguous() else x.contiguous()
     operands = (
         (empty((*shape[:-1], features), dtype), 0, 0, features),
         (operand(rows, dtype, shape)[0], 0, 0, width),
-        operand(weight, dtype, (features, width)),
+        _weight(weight, dtype, (features, width)),
         operand(bias, dtype, (features,)),
     )
-    return Instruction(w.LINEAR, (1, 1, shape[:-1].numel(), width), operands, (features, 1, _ALL))
+    axes, ints = (1, 1, shape[:-1].numel(), width), (features, 1, _ALL)
+    if isinstance(weight, Packed):
+        return _with_layout(w.PACKED_LINEAR, axes, (*operands, ABSENT), ints, weight, int8)
+    return Instruction(w.LINEAR, axes, operands, ints)
+
+
+def reads(weight: Weight) -> bool:
+    """Whether a product with this weight has an instruction."""
+    return not isinstance(weight, Packed) or layout.is_native(weight.format, weight.shape[-1])
+
+
+def check_packed(weight: Packed, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if weight.dtype != dtype or tuple(weight.shape) != shape:
+        raise BadArgumentError(
+            f"Expected a weight of the shape {list(shape)} in {dtype}, and got one of "
+            f"{list(weight.shape)} in {weight.dtype}."
+        )
+    n_bytes = (*shape[:-2], weight.format.nbytes(*shape[-2:]))
+    if weight.data.shape != n_bytes:
+        raise BadArgumentError(
+            f"A {weight.format.name} weight of the shape {list(shape)} has {list(n_bytes)} bytes, "
+            f"and this one has {list(weight.data.shape)}."
+        )
+
+
+def _weight(weight: Weight, dtype: torch.dtype, shape: tuple[int, ...]) -> Operand:
+    if not isinstance(weight, Packed):
+        return operand(weight, dtype, shape)
+    check_packed(weight, dtype, shape)
+    if not reads(weight):
+        raise BadArgumentError(f"No native code reads {weight.format} in rows of {shape[-1]}.")
+    return operand(weight.data, torch.uint8, weight.data.shape)
+
+
+def _with_layout(
+    code: int,
+    shape: tuple[int, ...],
+    operands: tuple[Operand, ...],
+    ints: tuple[int, ...],
+    weight: Packed,
+    int8: bool,
+) -> Instruction:
+    rounds = int8 and isinstance(weight.format, Blocks)
+    job = layout.INTEGERS if rounds else layout.FLOATS
+    words = layout.layout(weight.format, weight.shape[-2], weight.shape[-1], job)
+    return Instruction(code, shape, (*operands, (words, 0, 0, 0)), (*ints, int(rounds)))
+
+
+def widen_rows(weight: Packed, first: int, out: Tensor) -> Instruction:
+    """As many rows from `first` on as `out` has, which is dense and float32."""
+    (count, width), features = out.shape, len(weight)
+    assert 0 <= first <= features - count
+    operands = (
+        (out, 0, 0, width),
+        _weight(weight, weight.dtype, (features, width)),
+        (layout.layout(weight.format, features, width, layout.WIDEN), 0, 0, 0),
+    )
+    return Instruction(w.WIDEN_PACKED, (1, 1, count, width), operands, (1, first))
 
 
 def rms_norm(
@@ -244,7 +305,13 @@ def _is_sigmoid(score: str) -> int:
 
 
 def expert_linear(
-    x: Tensor, chosen: Tensor, weight: Tensor, bias: Tensor | None, most_rows: int = _ALL
+    x: Tensor,
+    chosen: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    most_rows: int = _ALL,
+    *,
+    int8: bool = False,
 ) -> Instruction:
     """An expert that was chosen more than `most_rows` times is left for the caller to compute."""
     (batch, tokens, k), (experts, features, _), width = chosen.shape, weight.shape, x.shape[-1]
@@ -252,11 +319,14 @@ def expert_linear(
     operands = (
         result(x.dtype, (batch, k, tokens, features)),
         operand(x if x.ndim == 4 else x[:, None], x.dtype, shape),
-        operand(weight, x.dtype, (experts, features, width)),
+        _weight(weight, x.dtype, (experts, features, width)),
         operand(bias, x.dtype, (experts, features)),
         operand(chosen, _WIDE, chosen.shape),
     )
-    return Instruction(w.EXPERT_LINEAR, shape, operands, (features, experts, most_rows))
+    ints = features, experts, most_rows
+    if isinstance(weight, Packed):
+        return _with_layout(w.PACKED_EXPERT_LINEAR, shape, operands, ints, weight, int8)
+    return Instruction(w.EXPERT_LINEAR, shape, operands, ints)
 
 
 def expert_sum(x: Tensor, weights: Tensor) -> Instruction:

@@ -90,7 +90,7 @@ def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) 
 @inline
 def _matrix_of(op: Any, row: int) -> Any:
     """Which of the stacked matrices a row of x meets. -1 stands for an expert that is not there."""
-    if op[w.CODE] == w.LINEAR:
+    if op[w.CODE] == w.LINEAR or op[w.CODE] == w.PACKED_LINEAR:
         return 0
     token, second = row % op[w.N2], row // op[w.N2] % op[w.N1]
     if op[w.CODE] == w.HEAD_LINEAR:
@@ -99,13 +99,9 @@ def _matrix_of(op: Any, row: int) -> Any:
     return np.int64(number) if 0 <= number < op[w.INT1] else -1
 
 
-@kernel
-def linear(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
-    """One matrix, or one for each head or expert.
-
-    Rows are sorted by their matrix, so each matrix is read once, and one that nobody chose is not
-    read. Every thread takes a part of every matrix, which is even however the tokens are routed.
-    """
+@inline
+def rows_by_matrix(like: Like, op: Any) -> Any:
+    """The addresses of the rows of x and of the output, sorted, and where each matrix's start."""
     rows, matrices, features = op[w.N0] * op[w.N1] * op[w.N2], op[w.INT1], op[w.INT0]
     scratch = np.empty(2 * rows + matrices + 1, np.int64)
     xs, outs, starts = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
@@ -125,6 +121,18 @@ def linear(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
         else:
             for feature in range(features):
                 put(like, out, feature, np.nan)
+    return xs, outs, starts
+
+
+@kernel
+def linear(like: Like, op: Any, reals: Any, thread: int, threads: int) -> None:
+    """One matrix, or one for each head or expert.
+
+    Rows are sorted by their matrix, so each matrix is read once, and one that nobody chose is not
+    read. Every thread takes a part of every matrix, which is even however the tokens are routed.
+    """
+    xs, outs, starts = rows_by_matrix(like, op)
+    matrices, features = op[w.INT1], op[w.INT0]
     groups = share((features + 3) // 4, thread, threads)
     for matrix in range(matrices):
         start, end = starts[matrix], starts[matrix + 1]

@@ -18,9 +18,9 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 Vector = Any
 Like = Any  # a float32 for float32, a uint16 for float16, an int16 for bfloat16
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-LANES = 16 if "+avx512bw" in _FEATURES else 8
-_HAS_HALF = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
+_TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+LANES = 16 if "+avx512bw" in FEATURES else 8
+_HAS_HALF = "+f16c" in FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
@@ -95,12 +95,12 @@ def _shuffle(b: Any, v: Any, lanes: list[int]) -> Any:
     return b.shuffle_vector(v, v, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
-def _call(b: Any, name: str, result: Any, *args: Any) -> Any:
+def call(b: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), args)
 
 
-def _widen(b: Any, like: Any, raw: Any) -> Any:
+def widen(b: Any, like: Any, raw: Any) -> Any:
     if like == _F:
         return raw
     floats, bits = _same(raw, _F32), b.zext(raw, _same(raw, _I32))
@@ -120,7 +120,7 @@ def _widen(b: Any, like: Any, raw: Any) -> Any:
     return b.bitcast(b.or_(unsigned, b.shl(b.and_(bits, n(0x8000)), n(16))), floats)
 
 
-def _narrow(b: Any, like: Any, v: Any) -> Any:
+def narrow(b: Any, like: Any, v: Any) -> Any:
     """To nearest, ties to even."""
     if like == _F:
         return v
@@ -171,32 +171,32 @@ def load(b: Any, like: Like, address: Any, index: Any, count: Any) -> Vector:
         with part:
             name = f"llvm.masked.load.v{LANES}{'f32' if size == 4 else 'i16'}.p0"
             zeros = ir.Constant(kind, None)
-            b.store(_call(b, name, kind, pointer, _I32(size), _below(b, count), zeros), raw)
-    return _widen(b, like, b.load(raw))
+            b.store(call(b, name, kind, pointer, _I32(size), _below(b, count), zeros), raw)
+    return widen(b, like, b.load(raw))
 
 
 @_native(types.none, None, _N, _N, _N, _V)
 def store(b: Any, like: Like, address: Any, index: Any, count: Any, v: Vector) -> None:
     pointer, _, size = _pointer(b, like, address, index, LANES)
-    raw = _narrow(b, like, v)
+    raw = narrow(b, like, v)
     with b.if_else(b.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
         with whole:
             b.store(raw, pointer, align=size)
         with part:
             name = f"llvm.masked.store.v{LANES}{'f32' if size == 4 else 'i16'}.p0"
-            _call(b, name, ir.VoidType(), raw, pointer, _I32(size), _below(b, count))
+            call(b, name, ir.VoidType(), raw, pointer, _I32(size), _below(b, count))
 
 
 @_native(_F, None, _N, _N)
 def get(b: Any, like: Like, address: Any, index: Any) -> Any:
     pointer, _, size = _pointer(b, like, address, index, 1)
-    return b.extract_element(_widen(b, like, b.load(pointer, align=size)), _I32(0))
+    return b.extract_element(widen(b, like, b.load(pointer, align=size)), _I32(0))
 
 
 @_native(types.none, None, _N, _N, _F)
 def put(b: Any, like: Like, address: Any, index: Any, x: Any) -> None:
     pointer, _, size = _pointer(b, like, address, index, 1)
-    b.store(_narrow(b, like, _splat(b, x, 1)), pointer, align=size)
+    b.store(narrow(b, like, _splat(b, x, 1)), pointer, align=size)
 
 
 @_native(_N, None)
@@ -206,7 +206,7 @@ def size_of(b: Any, like: Like) -> Any:
 
 @_native(_V, None, _V)
 def rounded(b: Any, like: Like, v: Vector) -> Vector:
-    return _widen(b, like, _narrow(b, like, v))
+    return widen(b, like, narrow(b, like, v))
 
 
 @_native(_V, _V)
@@ -216,12 +216,12 @@ def splat(b: Any, v: Vector) -> Vector:
 
 @_native(_V, _V, _V, _V)
 def fma(b: Any, x: Vector, y: Vector, z: Vector) -> Vector:
-    return _call(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, x, y, z)
+    return call(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, x, y, z)
 
 
 @_native(_V, _V)
 def absolute(b: Any, v: Vector) -> Vector:
-    return _call(b, f"llvm.fabs.v{LANES}f32", _FLOATS, v)
+    return call(b, f"llvm.fabs.v{LANES}f32", _FLOATS, v)
 
 
 @_native(_V, _V, _V, _V, _V)
@@ -291,7 +291,7 @@ def largest(b: Any, v: Vector) -> Any:
 def prefetch(b: Any, address: Any) -> None:
     """A hint, which is safe at any address."""
     pointer = b.inttoptr(address, cgutils.voidptr_t)
-    _call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
 
 @_native(types.int32, _N, _N, _N)

@@ -21,12 +21,15 @@ from llmlab.dtypes import dtype_name
 from llmlab.kernels.numba import cellwise, products, recurrent, routing, rowwise
 from llmlab.kernels.numba import instructions as w
 from llmlab.kernels.numba import vectors as v
+from llmlab.kernels.numba.packed import driver
 
 _LIKE = {torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat16: np.int16(0)}
 
 Routine = Callable[[v.Like, Any, Any, int, int], None]  # like, words, reals, thread, threads
 _CODES: dict[Routine, tuple[int, ...]] = {
     products.linear: (w.LINEAR, w.HEAD_LINEAR, w.EXPERT_LINEAR),
+    driver.packed_linear: (w.PACKED_LINEAR, w.PACKED_EXPERT_LINEAR),
+    driver.widen_rows: (w.WIDEN_PACKED,),
     products.attention: (w.ATTENTION,),
     rowwise.measure: (w.MEASURE,),
     rowwise.by_row: (
@@ -71,7 +74,7 @@ def compile_worker() -> Any:
     def worker(address: int) -> None:
         _execute(address)
 
-    return _compile(worker, "worker", types.void(types.int64))
+    return compile_cached(worker, "worker", types.void(types.int64))
 
 
 @cache
@@ -85,14 +88,14 @@ def compile_routine(routine: Routine, dtype: torch.dtype) -> Any:
         return 0
 
     name = f"{routine.__name__}_{dtype_name(dtype)}"
-    return _compile(entry, name, types.int32(types.int64, types.int64))
+    return compile_cached(entry, name, types.int32(types.int64, types.int64))
 
 
-def _compile(fn: Callable[..., Any], name: str, signature: Any) -> Any:
+def compile_cached(fn: Callable[..., Any], name: str, signature: Any) -> Any:
     """Compiled at first use on a machine, and loaded from Numba's cache on disk after that."""
     # Numba names its cache files after the function, and notices changes to this file only. With
     # the routine, its dtype and a digest of all the sources in the name, no file holds other code.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     fn.__qualname__ = f"{name}_{hashlib.sha256(sources).hexdigest()[:14]}"
 
     compiler = partial(cfunc, signature, error_model="numpy")

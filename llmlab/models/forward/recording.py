@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from llmlab.kernels.contract.recurrence import as_site
-from llmlab.kernels.numba.encoders import ENCODERS
+from llmlab.kernels.formats.packed import Packed
+from llmlab.kernels.numba.encoders import ENCODERS, reads
 from llmlab.kernels.numba.instructions import Instruction
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.positions import Rotary
@@ -30,7 +31,7 @@ class Buffer(Opaque):
 
 
 class Apart(NamedTuple):
-    """An op that has no native instruction. Python runs it between two native calls."""
+    """An op, or a weight's format, that has no native code. Python runs it between native calls."""
 
     fn: Callable[..., Tensor]
     args: tuple[Any, ...]
@@ -153,12 +154,12 @@ class Recording:
         site, kernel = self.unit.program.sites[at.name], self.unit.program.kernel(op)
         options = {name: options[name] for name in options.keys() & kernel.options}
         step: Instruction | Apart
-        if op in ENCODERS:
-            step = _encoded(op, args, options)
+        given = tuple(map(_unwrapped, args))
+        if op in ENCODERS and all(reads(arg) for arg in given if isinstance(arg, Packed)):
+            step = _encoded(op, args, options | {"int8": True} if kernel.rounds else options)
         elif OPS[op].places("state", "carried"):
             raise UnrecordableError(f"{op} reads its block's state and has no native instruction.")
         else:
-            given = tuple(map(_unwrapped, args))
             shape, dtype = OPS[op].shape_for(given), OPS[op].output_dtype(given[0].dtype)
             step = Apart(kernel.fn, given, options, given[0].new_empty(shape, dtype=dtype))
         out = site.shaped(step.output)

@@ -1,0 +1,56 @@
+"""Which formats have native code, and the words that tell that code where a matrix's parts lie."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.formats.packed import Format, offsets
+from llmlab.kernels.formats.scaled import Fp8, Integers, Nvfp4, Table
+
+# A layout's 64-bit words: the address of the format's kernel, the tokens that it takes at once, the
+# bytes of a prepared row of x, and the matrix's width. Then each part has its offset in the
+# matrix's bytes and the bytes in one of its rows.
+KERNEL, SEVERAL, ROOM, COLUMNS, PARTS = range(5)
+
+# The words of one call of a kernel. It multiplies the rows FIRST to END of MATRIX by TOKENS
+# prepared rows at SOURCE, and writes float32 `[tokens, PANEL]` at TARGET. With no tokens, it
+# prepares the float32 row at SOURCE. One that widens writes those rows of the matrix at TARGET.
+TOKENS, MATRIX, FIRST, END, SOURCE, TARGET, FRAME = range(7)
+PANEL = 64
+
+FLOATS, INTEGERS, WIDEN = "floats", "integers", "widen"  # what a kernel does
+
+_BLOCKS = {
+    *("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "mxfp4", "iq4_nl"),
+    *("q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "iq4_xs"),
+}
+
+
+def is_native(format: Format, columns: int) -> bool:
+    """The native code reads 32 values at a time, which must share their scale."""
+    if not columns or columns % 32 or columns % format.block:
+        return False
+    match format:
+        case Blocks():
+            return format.name in _BLOCKS
+        case Fp8():
+            return (format.tile_columns or columns) % 32 == 0
+        case Integers():
+            return format.group % 32 == 0 and not format.reordered
+        case Table():
+            return format.group % 32 == 0
+    return isinstance(format, Nvfp4)
+
+
+@lru_cache(maxsize=4096)
+def layout(format: Format, rows: int, columns: int, job: str) -> Tensor:
+    """The first one of a format and a job has its kernel compiled or loaded."""
+    from llmlab.kernels.numba.packed import loops
+
+    words = [loops.compiled(format, job).address, loops.SEVERAL, loops.room(columns), columns]
+    for part, start in zip(format.parts(columns), offsets(format, rows, columns), strict=False):
+        words += start, part.columns * part.dtype.itemsize
+    with torch.inference_mode(False):
+        return torch.tensor(words, dtype=torch.int64, device="cpu")

@@ -31,6 +31,8 @@ def old_driver(monkeypatch):
             too_old()
         return real(*size, device=device, **options)
 
+    with torch.device("meta"):  # PyTorch lists its factories at first use, and must not list ours
+        torch.zeros(())
     monkeypatch.setattr(torch, "zeros", zeros)
     for name in ("_lazy_init", "mem_get_info"):
         monkeypatch.setattr(torch.cuda, name, too_old)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +86,7 @@ class Summary(NamedTuple):
     unit_seconds: Sequence[float]  # by block, with the steps that are no sites
     computed: Sequence[tuple[Site, str | None, Tensor]]  # those too, each with backend and value
     cached: Callable[[int], tuple[Tensor, Tensor]]  # the keys and values that a block read
+    given: Mapping[str, Tensor] = MappingProxyType({})  # what each state site's op started from
 
 
 class RunAgain(Exception):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -22,6 +23,7 @@ from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import engine_of, start_run
 from llmlab.models.program.program import Program
 from llmlab.models.tiny_configs import CONFIGS
+from tests.models.checkpoint.gguf.converting import checkpoint, convert
 from tests.support import GRANITE, load, tiny, use
 
 # Stacked and fused; stacked, transposed and alternating, with biases; and one by one.
@@ -159,6 +161,20 @@ def test_a_stack_that_cannot_be_viewed_is_read_an_expert_at_a_time(layout, tmp_p
     monkeypatch.setattr(MappedFile, "view", viewed)
     assert torch.equal(on_disk("hi"), model("hi"))
     assert {len(rows) for rows in asked} == {1}
+
+
+def test_only_the_chosen_experts_of_a_quantised_file_are_widened(tmp_path, monkeypatch):
+    draft = convert(checkpoint(tmp_path, "granitemoe")).quantise("Q8_0")
+    model, chosen = load(draft.write(tmp_path / "model.gguf"), kernels="eager"), []
+    with model.hook("*.moe.chosen", lambda x, site: chosen.append(x.clone())):
+        expected = model([5, 6])
+    model.place({"*.experts": "disk"})
+    widened, dequantize = [], gguf.dequantize
+    monkeypatch.setattr(
+        gguf, "dequantize", lambda *a: widened.append(dequantize(*a)) or widened[-1]
+    )
+    assert torch.equal(model([5, 6]), expected)
+    assert sum(values.nbytes for values in widened) == chosen_bytes(model, chosen)
 
 
 def test_a_checkpoint_that_has_changed_is_noticed(tmp_path):

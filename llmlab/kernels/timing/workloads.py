@@ -25,6 +25,7 @@ class Usage:
     last_token_only: bool = False  # generating needs the logits of no other
     wide: bool = False  # the first argument is float32, whatever the unit's dtype
     routed: bool = False  # its second axis is a token's experts, and not heads
+    sink: bool = False  # a softmax has one more score than there are keys
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _case(op: str, usage: Usage, queries: int, keys: int, dtype: torch.dtype) ->
         case "rope":
             return replace(case, size=2 * others[0][-1])
         case "softmax":  # its usage has the shapes of attention's arguments
-            return replace(case, shape=(*shape[:-1], keys), layout="dense")
+            return replace(case, shape=(*shape[:-1], keys + usage.sink), layout="dense")
         case "attention":
             # Queries that give scores of unit variance, for which the tolerances were set.
             spread = first[-1] ** -0.5 / options.get("scale", first[-1] ** -0.5)

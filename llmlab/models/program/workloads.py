@@ -35,4 +35,5 @@ def _usages(unit: UnitProgram, roles: Collection[str], op: str) -> Iterator[Usag
             *(local, shapes, {} if inner else node.options, unit.unit == "head"),
             wide=source is not None and source.site.wide,
             routed=source is not None and source.site.routed,
+            sink=bool(node.options.get("sinks")),
         )

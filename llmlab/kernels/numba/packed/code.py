@@ -20,6 +20,7 @@ from llmlab.kernels.numba.vectors import FEATURES, LANES
 BIT, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
 AVX512, _AVX2 = LANES == 16, "+avx2" in FEATURES
+VBMI = AVX512 and "+avx512vbmi" in FEATURES  # any byte can go anywhere in one instruction
 
 
 def _kind(element: Any, lanes: int | None) -> Any:

@@ -11,12 +11,13 @@ from llmlab.kernels.formats.bits import E2M1, from_e4m3
 from llmlab.kernels.formats.packed import Format
 from llmlab.kernels.formats.scaled import Fp8, Integers, Nvfp4, Table
 from llmlab.kernels.numba import vectors
-from llmlab.kernels.numba.packed.code import BIT, F32, I8, I16, I32, Value, look_up, of_nibbles
-from llmlab.kernels.numba.packed.superblocks import IQ4, SUPERBLOCKS, half, six_bit_scales
+from llmlab.kernels.numba.packed.code import BIT, F32, I8, I16, I32, I64, Value, look_up, of_nibbles
+from llmlab.kernels.numba.packed.superblocks import IQ4, SUPERBLOCKS, six_bit_scales
 from llmlab.kernels.numba.vectors import LANES
 
 Row = Sequence[Value]  # the address of a row in each of its format's parts
 Piece = Callable[[Value], list[Value]]  # from a piece's number in its block, to its values in order
+Half = Callable[[Value], Value]  # the float16 at an address, as a float32
 
 SIGNED_E2M1 = (*E2M1, *(-each for each in E2M1))
 _HALF_POWERS = [2.0 ** (byte - 128) for byte in range(256)]  # of MXFP4's scales
@@ -30,7 +31,12 @@ class Reader(NamedTuple):
     piece: int = 32
 
 
-def reader(format: Format) -> Reader:
+def reader(format: Format, halves: Value) -> Reader:
+    """`halves` is the address of a table of every float16."""
+
+    def half(address: Value) -> Value:
+        return (halves + address.load(I16).to(I64) * 4).load(F32)
+
     def whole(read: Callable[[Row, Value], list[Value]]) -> Reader:
         return Reader(lambda row, block: lambda _: read(row, block))
 
@@ -48,7 +54,7 @@ def reader(format: Format) -> Reader:
         return Reader(lambda row, block: _q4_k(row[0] + block * size), 256, 64)
     if name in SUPERBLOCKS:
         return Reader(lambda row, block: _superblock(name, row[0] + block * size), 256, 32)
-    return whole(lambda row, block: _BLOCKS[name](row[0] + block * size))
+    return whole(lambda row, block: _BLOCKS[name](row[0] + block * size, half))
 
 
 def _bytes(address: Value, count: int, *, signed: bool = False) -> list[Value]:
@@ -79,42 +85,42 @@ def _fifth_bits(address: Value) -> list[Value]:
     return [(address + start // 8).load(kind).view(BIT) for start in range(0, 32, LANES)]
 
 
-def _q8_0(block: Value) -> list[Value]:
-    scale = half(block, LANES)
+def _q8_0(block: Value, half: Half) -> list[Value]:
+    scale = half(block)
     return [codes.to(F32) * scale for codes in _bytes(block + 2, 32, signed=True)]
 
 
-def _q4_0(block: Value) -> list[Value]:
-    value = of_nibbles(lambda codes: (codes - 8) * half(block, LANES), block)
+def _q4_0(block: Value, half: Half) -> list[Value]:
+    value = of_nibbles(lambda codes: (codes - 8) * half(block), block)
     return [*map(value, _nibbles(block + 2))]
 
 
-def _q4_1(block: Value) -> list[Value]:
-    value = of_nibbles(lambda codes: codes.fma(half(block, LANES), half(block + 2, LANES)), block)
+def _q4_1(block: Value, half: Half) -> list[Value]:
+    value = of_nibbles(lambda codes: codes.fma(half(block), half(block + 2)), block)
     return [*map(value, _nibbles(block + 4))]
 
 
-def _q5_0(block: Value) -> list[Value]:
-    scale = half(block, LANES)
+def _q5_0(block: Value, half: Half) -> list[Value]:
+    scale = half(block)
     lows = map(of_nibbles(lambda codes: (codes - 16) * scale, block), _nibbles(block + 6))
     pairs = zip(lows, _fifth_bits(block + 2), strict=True)
-    return [scale.fma(16, low).where(bit, low) for low, bit in pairs]
+    return [(low + scale.repeated(LANES) * 16).where(bit, low) for low, bit in pairs]
 
 
-def _q5_1(block: Value) -> list[Value]:
-    scale, minimum = half(block, LANES), half(block + 2, LANES)
+def _q5_1(block: Value, half: Half) -> list[Value]:
+    scale, minimum = half(block), half(block + 2)
     pairs = zip(_nibbles(block + 8), _fifth_bits(block + 4), strict=True)
     return [(low & 15 | 16).where(bit, low & 15).to(F32).fma(scale, minimum) for low, bit in pairs]
 
 
-def _mxfp4(block: Value) -> list[Value]:
+def _mxfp4(block: Value, half: Half) -> list[Value]:
     doubled = block.constant(F32, [2 * each for each in SIGNED_E2M1])
     table = doubled * block.load(I8).entry_of("half_powers", _HALF_POWERS)
     return [look_up(table, codes) for codes in _nibbles(block + 1)]
 
 
-def _iq4_nl(block: Value) -> list[Value]:
-    table = block.constant(F32, IQ4) * half(block, 16)
+def _iq4_nl(block: Value, half: Half) -> list[Value]:
+    table = block.constant(F32, IQ4) * half(block)
     return [look_up(table, codes) for codes in _nibbles(block + 2)]
 
 

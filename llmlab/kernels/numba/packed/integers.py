@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from llmlab.kernels.formats.packed import Format
-from llmlab.kernels.numba.packed.code import F32, I8, I16, I32, Value, dot, joined, look_up_bytes
+from llmlab.kernels.numba.packed.code import F32, I8, I16, I32, VBMI, Value, dot, joined, look_up_bytes
 from llmlab.kernels.numba.packed.floats import SIGNED_E2M1
 from llmlab.kernels.numba.packed.superblocks import IQ4, SUPERBLOCKS, six_bit_scales
 
@@ -75,15 +75,33 @@ def _q4_k(block: Value) -> list[Term]:
 
 def _four_blocks(name: str, step: Value, size: int) -> Term:
     def gathered(at: int) -> Value:
+        """16 bytes of each block."""
+        if VBMI and size <= 32:
+            return picked([i * size + at + byte for i in range(4) for byte in range(16)])
         return joined([(step + (i * size + at)).load(I8, 16) for i in range(4)])
 
+    def picked(places: list[int]) -> Value:
+        """Two loads that overlap hold the whole step."""
+        second = 4 * size - 64
+        both = joined([step.load(I8, 64), (step + second).load(I8, 64)])
+        return both[[at if at < 64 else at - second + 64 for at in places]]
+
     # The blocks' first bytes, and how far apart they are there. One load does if they are near.
-    heads, apart = (step.load(I8, 64), size) if size <= 20 else (gathered(0), 16)
+    if size <= 20:
+        heads, apart = step.load(I8, 64), size
+    elif VBMI and size <= 32:
+        heads, apart = picked([i // 16 * size + i % 8 for i in range(64)]), 16
+    else:
+        heads, apart = gathered(0), 16
 
     def halves(at: int) -> Value:
         return _spread(heads.view(I16), [(i * apart + at) // 2 for i in range(4)]).from_half()
 
     def fifth_bits(low: Value, at: int) -> Value:
+        if VBMI:  # each byte takes eight bits from any place in the block's first eight bytes
+            starts = low.alike([8 * at + i % 16 - 4 for i in range(64)])
+            bits = low.call("llvm.x86.avx512.pmultishift.qb.512", low.raw.type, starts, heads)
+            return low | bits & 16
         spread = heads[[i // 16 * apart + at + i % 16 // 8 for i in range(64)]]
         return (low + 16).where((spread & [1 << i % 8 for i in range(64)]).test("!=", 0), low)
 

@@ -1,6 +1,6 @@
 """Which formats have native code, and the words that tell that code where a matrix's parts lie."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from llmlab.kernels.formats.packed import Format, offsets
 from llmlab.kernels.formats.scaled import Fp8, Integers, Nvfp4, Table
 
 # A layout's 64-bit words: the address of the format's kernel, the tokens that it takes at once, the
-# bytes of a prepared row of x, and the matrix's width. Then each part has its offset in the
-# matrix's bytes and the bytes in one of its rows.
-KERNEL, SEVERAL, ROOM, COLUMNS, PARTS = range(5)
+# bytes of a prepared row of x, the matrix's width, and the address of `_halves()`. Then each part
+# has its offset in the matrix's bytes and the bytes in one of its rows.
+KERNEL, SEVERAL, ROOM, COLUMNS, HALVES, PARTS = range(6)
 
 # The words of one call of a kernel. It multiplies the rows FIRST to END of MATRIX by TOKENS
 # prepared rows at SOURCE, and writes float32 `[tokens, PANEL]` at TARGET. With no tokens, it
@@ -44,12 +44,19 @@ def is_native(format: Format, columns: int) -> bool:
     return isinstance(format, Nvfp4)
 
 
+@cache
+def _halves() -> Tensor:
+    """Every float16 as a float32, by its bits. A look-up leaves the vector units free."""
+    return torch.arange(2**16, device="cpu").to(torch.int16).view(torch.float16).float()
+
+
 @lru_cache(maxsize=4096)
 def layout(format: Format, rows: int, columns: int, job: str) -> Tensor:
     """The first one of a format and a job has its kernel compiled or loaded."""
     from llmlab.kernels.numba.packed import loops
 
     words = [loops.compiled(format, job).address, loops.SEVERAL, loops.room(columns), columns]
+    words.append(_halves().data_ptr())
     for part, start in zip(format.parts(columns), offsets(format, rows, columns), strict=False):
         words += start, part.columns * part.dtype.itemsize
     with torch.inference_mode(False):

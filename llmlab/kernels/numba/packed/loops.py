@@ -60,6 +60,7 @@ class _Call:
 
         self.format = format
         self.room, self.columns = word(layout, w.ROOM), word(layout, w.COLUMNS)
+        self.reader = floats.reader(format, word(layout, w.HALVES))
         self.tokens, self.first, self.end, self.source, self.target = (
             word(frame, index) for index in (w.TOKENS, w.FIRST, w.END, w.SOURCE, w.TARGET)
         )
@@ -106,7 +107,7 @@ def _products(accumulate: _Accumulate, lanes: int, call: _Call) -> None:
 def _in_floats(
     call: _Call, rows: Sequence[Row], xs: Sequence[Value], sums: Sequence[Sequence[Sum]]
 ) -> None:
-    reader, loop = floats.reader(call.format), call.end.loop
+    reader, loop = call.reader, call.end.loop
     with loop(0, call.columns // reader.block) as block:
         call.prefetch(rows[0][0], block, reader.block)
         pieces = [reader.open(row, block) for row in rows]
@@ -171,7 +172,7 @@ def _integer_kernel(call: _Call) -> None:
 
 
 def _widen(call: _Call) -> None:
-    reader, loop = floats.reader(call.format), call.end.loop
+    reader, loop = call.reader, call.end.loop
     with loop(call.first, call.end) as feature:
         row, target = call.row(feature), call.target + (feature - call.first) * call.columns * 4
         with loop(0, call.columns // reader.block) as block:

@@ -18,9 +18,8 @@ class Superblock(NamedTuple):
     minimums: Value | None = None
 
 
-def half(address: Value, lanes: int) -> Value:
-    """A float16, in every lane."""
-    return address.load(I16, 1)[[0] * lanes].from_half()
+def _half(address: Value) -> Value:
+    return address.load(I16).repeated(16).from_half()
 
 
 def six_bit_scales(block: Value) -> Value:
@@ -47,7 +46,7 @@ def _nibbles(address: Value) -> list[Value]:
 
 def _two_bits(address: Value) -> list[Value]:
     halves = [_twice(address + start) for start in (0, 32)]
-    return [half.field(shifts, 2) for half in halves for shifts in ([0, 2], [4, 6])]
+    return [each.field(shifts, 2) for each in halves for shifts in ([0, 2], [4, 6])]
 
 
 def _with_top_bit(codes: list[Value], address: Value, bit: int) -> list[Value]:
@@ -57,15 +56,15 @@ def _with_top_bit(codes: list[Value], address: Value, bit: int) -> list[Value]:
 
 def _q2_k(block: Value) -> Superblock:
     both = block.load(I8, 16).to(I32)
-    scales = (both & 15).to(F32) * half(block + 80, 16)
-    minimums = (both >> 4).to(F32) * half(block + 82, 16)
+    scales = (both & 15).to(F32) * _half(block + 80)
+    minimums = (both >> 4).to(F32) * _half(block + 82)
     return Superblock(_two_bits(block + 16), 3, scales, 0, minimums)
 
 
 def _q3_k(block: Value) -> Superblock:
     low = (block + 96).load(I8, 8)[[*range(8)] * 2].field([0, 4], 4)
     top = (block + 104).load(I8, 4)[[*range(4)] * 4].field([0, 2, 4, 6], 2, to=4)
-    scales = ((low | top) - 32).to(F32, signed=True) * half(block + 108, 16)
+    scales = ((low | top) - 32).to(F32, signed=True) * _half(block + 108)
     return Superblock(_with_top_bit(_two_bits(block + 32), block, 2), 7, scales, 4)
 
 
@@ -82,7 +81,7 @@ def _q6_k(block: Value) -> Superblock:
     for i in range(2):
         low, top = (block + 64 * i).load(I8, 64), _twice(block + (128 + 32 * i))
         codes += [low.field(at, 4) | top.field([at, at + 2], 2, to=4) for at in (0, 4)]
-    scales = (block + 192).load(I8, 16).to(F32, signed=True) * half(block + 208, 16)
+    scales = (block + 192).load(I8, 16).to(F32, signed=True) * _half(block + 208)
     return Superblock(codes, 63, scales, 32)
 
 
@@ -93,7 +92,7 @@ def _iq4_xs(block: Value) -> Superblock:
     codes = [look_up_bytes(table, pair.field([0, 4, 0, 4], 4)) for pair in pairs]
     low = (block + 4).load(I32).repeated(16) >> [lane // 2 * 4 for lane in range(16)] & 15
     top = (block + 2).load(I16).to(I32).repeated(16) >> [lane // 2 * 2 for lane in range(16)] & 3
-    return Superblock(codes, 255, ((low | top << 4) - 32).to(F32) * half(block, 16), 128)
+    return Superblock(codes, 255, ((low | top << 4) - 32).to(F32) * _half(block), 128)
 
 
 SUPERBLOCKS: dict[str, Callable[[Value], Superblock]] = {

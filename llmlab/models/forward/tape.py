@@ -62,7 +62,6 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
     for index in range(first, whole.spec.n_blocks):
         unit = whole.program.units[index]
         apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
-        apart = apart or whole.feed.has_packed(unit)
         if apart or not _is_native(unit) or not whole.feed.stays_put(unit):
             break
         blocks.append(UnitPass(whole, unit))
@@ -72,7 +71,7 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
 def _is_native(unit: UnitProgram) -> bool:
     """Whether each op runs as an instruction, or else has none and is not a user's."""
     return all(
-        binding.kernel.backend == "numba" if op in ENCODERS else binding.kernel.ours
+        binding.kernel.native if op in ENCODERS else binding.kernel.ours
         for op, binding in unit.bindings.items()
         if op != "copy"  # the transfer into the first block is made before the replay
     )

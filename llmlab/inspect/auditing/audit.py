@@ -26,7 +26,8 @@ def audit(
 
     `source` is a model, any PyTorch module, or a checkpoint of any family. It reads one tensor at a
     time. `"auto"` is the dtype that each tensor runs in, or the config's. What `model.weights` has
-    set is checked in place of the checkpoint's.
+    set is checked in place of the checkpoint's. A quantised weight is checked widened, and so are
+    its scales.
     """
     chosen = () if is_auto(dtype) else (parse_dtype(dtype),)
     if isinstance(source, Model):

@@ -15,10 +15,13 @@ from llmlab.inspect.watching.tensors import FLOATS, local
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.param import Params
 from llmlab.models.checkpoint.folder import CONFIG, Folder
-from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.formats.tensor_file import Malformed, TensorFile
 from llmlab.models.checkpoint.gguf.parts import open_parts
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
+from llmlab.models.checkpoint.quantised.file import QuantisedFile, is_unused, presented
+from llmlab.models.checkpoint.quantised.group import Stored
+from llmlab.models.checkpoint.quantised.methods import read_quantisation
 from llmlab.models.checkpoint.shards import open_files
 from llmlab.models.checkpoint.source import Source
 from llmlab.models.files import read_json
@@ -51,10 +54,28 @@ def of_model(model: Model) -> Weights:
                     None
                 )
     stacks = _stacks(store.params)
-    return model.name, {
+    weights = {
         name: Weight(partial(store.read, name), dtypes[name], is_stack=name in stacks)
         for name in dtypes
     }
+    return model.name, _scales(store.unedited_files()) | weights
+
+
+def _scales(files: Mapping[str, TensorFile]) -> dict[str, Weight]:
+    """Those of quantised weights. They are used in float32, whatever the model's dtype."""
+    return {
+        stored.name: Weight(partial(_scale_values, stored), ())
+        for name, file in files.items()
+        if isinstance(file, QuantisedFile)
+        for stored in file.scale_tensors(name)
+    }
+
+
+def _scale_values(stored: Stored) -> Tensor:
+    stored.file.verify()
+    values = stored.values().reshape(stored.file.entries[stored.name].shape).clone()
+    stored.file.unmap()
+    return values
 
 
 def _stacks(params: Params) -> set[str]:
@@ -92,9 +113,11 @@ def of_checkpoint(source: object, *, find_dtype: bool) -> Weights:
             opened.config()  # raises, and names the checkpoints that the folder holds
         if find_dtype and (config.values.get("dtype") or config.values.get("torch_dtype")):
             dtypes = (config.dtype("auto"),)
-        files = open_files(opened, config, opened.weights_file, runnable=False)
+        stored = open_files(opened, config, opened.weights_file, runnable=False)
+        files = _with_weights_whole(opened, config, stored)
         stacks = _stacks(_matched(opened, files))
-    return opened.name, {
+        files = _with_the_rest(files, stored)
+    return opened.name, _scales(files) | {
         name: Weight(
             _reader(file, name),
             dtypes,
@@ -105,13 +128,34 @@ def of_checkpoint(source: object, *, find_dtype: bool) -> Weights:
     }
 
 
+def _with_weights_whole(
+    source: Source, config: Config, stored: Mapping[str, TensorFile]
+) -> Mapping[str, TensorFile]:
+    """Under a quantisation that llmlab does not read, each tensor is judged as it is stored."""
+    try:
+        stated = read_quantisation(source, config)
+    except CheckpointError:
+        return stored
+    return presented(stored, stated) if stated else stored
+
+
+def _with_the_rest(
+    files: Mapping[str, TensorFile], stored: Mapping[str, TensorFile]
+) -> Mapping[str, TensorFile]:
+    """With the scales of activations, and with a malformed weight's tensors as they are stored."""
+    whole = {n: file for n, file in files.items() if not isinstance(file.entries[n], Malformed)}
+    return {n: file for n, file in stored.items() if is_unused(n) or n in files} | whole
+
+
 def _matched(source: Source, files: Mapping[str, TensorFile]) -> Params:
     """Where llmlab knows the family, a missing or misshapen tensor is an error, as in `load`."""
     try:
         spec, layout = source.describe()
     except CheckpointError:
         return {}
-    if all(file.entries[name].dtype or name.endswith(_BUFFERS) for name, file in files.items()):
+    entries = {name: file.entries[name] for name, file in files.items()}
+    known = all(entry.dtype or name.endswith(_BUFFERS) for name, entry in entries.items())
+    if known or any(isinstance(entry, Malformed) for entry in entries.values()):
         return match(files, spec, layout, source.name, source.mismatch_advice)
     return {}
 

@@ -6,6 +6,7 @@ In the order of a load:
 - `folder` finds files on disk, and `hub/` downloads them.
 - `shards` chooses the weights files, and `formats/` reads each. **A new file format goes there.**
 - `gguf/` is the `Source` for GGUF, which holds its config and tokenizer beside its tensors.
+- `quantised/` reads the other quantised checkpoints, and what their configs say of them.
 - `unsupported` refuses quantisations and adapters that llmlab does not read.
 - `matching` checks the tensors' names and shapes against the model's parameters.
 """

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from fnmatch import filter as matching
 from functools import partial
@@ -10,11 +10,12 @@ from functools import partial
 import torch
 
 from llmlab.errors import CheckpointError
+from llmlab.kernels.formats.packed import Format
 from llmlab.models.architecture.layout import Layout, parameters
 from llmlab.models.architecture.param import Param, Params, stored_shapes, with_stored_formats
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.formats.mapped_file import Span
-from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.formats.tensor_file import Malformed, TensorFile
 
 _ROTARY_TABLES = tuple(f".rotary_emb.{name}" for name in ("inv_freq", "cos_cached", "sin_cached"))
 _WRAPPERS = re.compile(r"(?:(?:module|_orig_mod)\.)*")
@@ -49,11 +50,18 @@ def match(
             params["head"]["logits.weight"] = head
             differs = True
 
+    for tensor in {p.name for own in params.values() for p in own.values() if p.transposed}:
+        if tensor in files:
+            files[tensor].turn(tensor)
+    params = with_formats(params, lambda n: files[n].format_of(n) if n in files else None)
     expected = stored_shapes(params)
     entries = {tensor: files[tensor].entries[tensor] for tensor in expected if tensor in files}
+    if broken := [entry.problem for entry in entries.values() if isinstance(entry, Malformed)]:
+        raise CheckpointError(f"{name} has malformed quantised weights: {some(broken)}. {advice}")
+    unexpected = files.keys() - expected.keys() - ignored
     problems = {
         "Missing": [tensor for tensor in expected if tensor not in files],
-        "Unexpected": sorted(files.keys() - expected.keys() - ignored),
+        "Unexpected": sorted(tensor for tensor in unexpected if not _is_padding(files, tensor)),
         "Wrong shape": [
             f"{tensor} is {list(entry.shape)}, not {list(expected[tensor])}"
             for tensor, entry in entries.items()
@@ -72,7 +80,31 @@ def match(
             f"{embed.name}. Each is used as it is stored.",
             stacklevel=3,
         )
-    return with_stored_formats(params, lambda tensor: files[tensor].format_of(tensor))
+    return params
+
+
+def with_formats(params: Params, format_of: Callable[[str], Format | None]) -> Params:
+    """The parameters of a checkpoint whose tensors, by name, have these formats."""
+
+    def stored(param: Param) -> Param:
+        if param.stored_format is None:
+            return param
+        if param.transposed:  # a quantised matrix is [out, in]; see `TensorFile.turn`
+            *stack, columns, rows = param.stored_shape
+            param = replace(param, stored_shape=(*stack, rows, columns), transposed=False)
+        kept = None if param.wide else param.stored_format
+        return replace(param, stored_format=kept, widened=True)
+
+    marked = with_stored_formats(params, format_of)
+    return {unit: {role: stored(p) for role, p in own.items()} for unit, own in marked.items()}
+
+
+def _is_padding(files: Mapping[str, TensorFile], name: str) -> bool:
+    """AutoGPTQ saves a bias of zeros for a module that has none."""
+    weight = name.removesuffix("bias") + "weight"
+    if not name.endswith(".bias") or weight not in files or not files[weight].format_of(weight):
+        return False
+    return files[name].entries[name].dtype is not None and not files[name].read(name).any()
 
 
 def _fit(files: Mapping[str, TensorFile], params: Params) -> float:

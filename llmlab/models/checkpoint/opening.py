@@ -15,12 +15,7 @@ from llmlab.models.checkpoint.hub.source import HubSource
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.checkpoint.shards import is_gguf, is_weights, leaves_folder
 from llmlab.models.checkpoint.source import Source
-from llmlab.models.checkpoint.unsupported import (
-    ADAPTER_CONFIG,
-    MODELOPT_CONFIG,
-    adapter,
-    warn_of_modelopt,
-)
+from llmlab.models.checkpoint.unsupported import ADAPTER_CONFIG, adapter
 from llmlab.models.files import as_path, read_json, refuse_broken_link
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?+)(?:/|$)(.*)", re.ASCII)
@@ -36,14 +31,6 @@ def open_source(
 
     `gguf` opens a GGUF file.
     """
-    opened = _open(source, revision, outline, gguf)
-    if outline and not isinstance(opened, GgufSource) and MODELOPT_CONFIG in opened.listing():
-        opened.describe()  # a refusal makes the warning needless
-        warn_of_modelopt(opened.name)
-    return opened
-
-
-def _open(source: object, revision: str | None, outline: bool, gguf: Gguf) -> Source:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not name or not isinstance(name, str):
         raise LlmlabError(f"{source!r:.80} is not a checkpoint. Give a hub id, a folder or a file.")

@@ -1,6 +1,7 @@
 """Chooses a folder's weights, and opens their one file or all their shards."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
 from llmlab.errors import CheckpointError
@@ -23,13 +24,23 @@ _SHARD = re.compile(r".*-\d+-of-\d+\..*")
 
 
 def open_files(
-    folder: Folder, config: Config, named: Path | None, *, runnable: bool = True
+    folder: Folder,
+    config: Config,
+    named: Path | None,
+    *,
+    runnable: bool = True,
+    quantised: bool = False,
 ) -> dict[str, TensorFile]:
     """The file that holds each tensor, by name. `named` is the file that the user gave, if any.
 
-    With `runnable`, quantised weights and adapters are refused.
+    With `runnable`, adapters and unknown quantisations are refused. So is any quantisation,
+    unless the configs say that the checkpoint is `quantised`.
     """
-    check = unsupported.check_tensors if runnable else lambda stored_as, name: None
+
+    def check(stored_as: Mapping[str, str], name: str) -> None:
+        if runnable:
+            unsupported.check_tensors(stored_as, name, stated=quantised)
+
     chosen = _choose(folder, config, named)
     shards = [chosen]
     if _INDEX.fullmatch(chosen):
@@ -76,7 +87,6 @@ def _choose(folder: Folder, config: Config, named: Path | None) -> str:
     for name in USUAL_NAMES:
         if name in listing:
             return name
-    unsupported.check_side_files(listing, folder.name)
     others = sorted(name for name in listing if is_weights(name) or is_gguf(name))
     if any(map(_SHARD.fullmatch, others)) and not any(map(_INDEX.fullmatch, others)):
         raise folder.lacks(f"index for the shards {some(others)}", "Download its *.index.json.")

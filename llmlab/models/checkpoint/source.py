@@ -14,6 +14,9 @@ from llmlab.models.checkpoint import unsupported
 from llmlab.models.checkpoint.folder import CONFIG, Folder
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.checkpoint.matching import some
+from llmlab.models.checkpoint.quantised.file import QuantisedFile, presented
+from llmlab.models.checkpoint.quantised.methods import read_quantisation
+from llmlab.models.checkpoint.quantised.stated import Quantisation
 from llmlab.models.checkpoint.shards import USUAL_NAMES, is_gguf, open_files
 from llmlab.models.files import read_json
 from llmlab.models.tokenizer import Tokenizer
@@ -34,6 +37,8 @@ class Source(Folder):
     def __init__(self, name: str, folder: Path, weights_file: Path | None = None) -> None:
         super().__init__(name, folder)
         self.weights_file = weights_file  # set if the user named a file rather than the folder
+        self._quantisation: Quantisation | None = None  # read with the config
+        self.notes: list[str] = []  # for the model's display; `tensors` finds them
 
     def config(self) -> Config:
         return self._config
@@ -52,7 +57,7 @@ class Source(Folder):
         if path is None:
             raise self.lacks(CONFIG, self._advice_without_config())
         config = Config(read_json(path), str(path))
-        unsupported.check_config(config, self.name)
+        self._quantisation = read_quantisation(self, config)
         return config
 
     def describe(self) -> tuple[Spec, Layout]:
@@ -61,7 +66,9 @@ class Source(Folder):
 
     def parameters(self) -> Params:
         """As far as they can be told without the weights, which is what a plan goes by."""
-        return parameters(*self.describe())
+        spec, layout = self.describe()
+        params, stated = parameters(spec, layout), self._quantisation
+        return stated.parameters(params, layout) if stated else params
 
     def modules(self) -> dict[Unit, list[str]]:
         """The modules of each unit in transformers' model."""
@@ -79,7 +86,11 @@ class Source(Folder):
 
     def tensors(self) -> Mapping[str, TensorFile]:
         """The file that holds each tensor, by name. This is where weights are downloaded."""
-        files = open_files(self, self.config(), self.weights_file)
+        config, stated = self.config(), self._quantisation
+        files = open_files(self, config, self.weights_file, quantised=stated is not None)
+        if stated:
+            files = presented(files, stated)
+            self._warn_of_quantisation(stated, files)
         if self.weights_file is None and unsupported.ADAPTER_CONFIG in self.listing():
             warnings.warn(
                 f"{self.name} also holds a PEFT adapter, which llmlab does not apply. If the "
@@ -94,6 +105,21 @@ class Source(Folder):
                 stacklevel=3,
             )
         return files
+
+    def _warn_of_quantisation(self, stated: Quantisation, files: Mapping[str, TensorFile]) -> None:
+        if stated.rules and not any(isinstance(file, QuantisedFile) for file in files.values()):
+            warnings.warn(
+                f"The config of {self.name} says that it is quantised with {stated.method}, but no "
+                "weight is. They are loaded as they are stored, and take more than a plan counts.",
+                stacklevel=4,
+            )
+        elif stated.unapplied:
+            self.notes = [f"The checkpoint also asks for {stated.unapplied}: not applied."]
+            warnings.warn(
+                f"{self.name} also asks for {stated.unapplied}, which llmlab does not apply. Its "
+                "weights are as stored, but an engine that does apply that has more error.",
+                stacklevel=4,
+            )
 
     def _advice_without_config(self) -> str:
         listing = self.listing()

@@ -1,25 +1,20 @@
-"""Recognises quantised checkpoints and adapters, so that they are refused by name."""
+"""Refuses by name the adapters and the quantisations that llmlab does not read."""
 
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from llmlab.errors import CheckpointError
-from llmlab.models.architecture import families
-from llmlab.models.architecture.config import Config
 
 ADAPTER_CONFIG = "adapter_config.json"
-_METHODS = {
-    "gptq": "GPTQ",
-    "awq": "AWQ",
-    "fp8": "FP8",
-    "fbgemm_fp8": "FP8",
-    "exl2": "EXL2",
-    "mxfp4": "MXFP4",
-    "modelopt": "ModelOpt",
+_UNREAD_MARKS = {  # parts of tensor names that reveal a quantisation which llmlab does not read
+    "q_weight": "EXL2",
+    "trellis": "EXL3",
+    "biases": "MLX",
+    "W_q": "HQQ",
+    "workspace": "Marlin's order",
+    "bitmask": "compressed-tensors' sparsity",
+    "pre_quant_scale": "scales that smooth the activations",
 }
-MODELOPT_CONFIG = "hf_quant_config.json"
-_SIDE_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
-_MARKS = {  # parts of tensor names that reveal a quantisation, the most specific first
+_MARKS = {  # and one that it reads if the config gives its options, the most specific first
     "g_idx": "GPTQ",
     "qweight": "AWQ or GPTQ",
     "SCB": "bitsandbytes",
@@ -30,56 +25,28 @@ _MARKS = {  # parts of tensor names that reveal a quantisation, the most specifi
     "weight_scale_2": "NVFP4",
     "weight_packed": "compressed-tensors",
     "weight_scale": "FP8 or compressed-tensors",
-    "q_weight": "EXL2",
-    "biases": "MLX",
 }
-_WIDENED_BY = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # by quant_method
 _ADAPTER_MARKS = frozenset({"lora_A", "lora_B", "lora_embedding_A", "base_layer", "ia3_l"})
 
 
-def check_config(config: Config, name: str) -> None:
-    for values in (config.values, config.values.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            options = values.get(key) if isinstance(values, Mapping) else None
-            if not options or not isinstance(options, dict):
-                continue
-            families.family_of(config)  # without that, an unquantised copy would not help
-            method = options.get("quant_method")
-            if isinstance(method, str):
-                kind = _METHODS.get(method.lower(), method[:40])
-                raise _quantised(name, kind, f"{key} in its config says {method!r:.40}", method)
-            if options.get("load_in_8bit") or options.get("load_in_4bit"):
-                raise _quantised(name, "bitsandbytes", f"its config has {key}")
-            kind = "MLX" if "quantization" in config.values else "an unnamed method"
-            raise _quantised(name, kind, f"its config has {key}")
+def check_tensors(stored_as: Mapping[str, str], name: str, *, stated: bool) -> None:
+    """`stored_as` gives each tensor's type, or `""` where only its name is known.
 
-
-def check_side_files(listing: Collection[str], name: str) -> None:
-    """Refuse a folder by its quantiser's config file, when no weights have the usual names."""
-    for file, kind in _SIDE_FILES.items():
-        if file in listing:
-            raise _quantised(name, kind, f"it has {file}")
-
-
-def warn_of_modelopt(name: str) -> None:
-    """For a caller that reads no tensors. ModelOpt may leave a model's config as it was."""
-    warnings.warn(
-        f"{name} has {MODELOPT_CONFIG}, so its weights are probably quantised, and llmlab.load "
-        "will refuse them. This result is for the same model, unquantised.",
-        stacklevel=4,
-    )
-
-
-def check_tensors(stored_as: Mapping[str, str], name: str) -> None:
-    """`stored_as` gives each tensor's type, or `""` where only its name is known."""
+    `stated` is whether the configs say how the checkpoint is quantised.
+    """
     by_part = {part: tensor for tensor in reversed(list(stored_as)) for part in tensor.split(".")}
-    if "weight_scale_2" not in by_part:  # NVFP4's scales are FP8
-        for tensor, code in stored_as.items():
-            if code.startswith(("F8", "float8")):
-                raise _quantised(name, "FP8", f"{tensor} is {code}")
-    for mark, kind in _MARKS.items():
+    for mark, kind in _UNREAD_MARKS.items():
         if mark in by_part:
-            raise _quantised(name, kind, f"it has the tensor {by_part[mark]}")
+            raise quantised(name, kind, f"it has the tensor {by_part[mark]}")
+    for tensor, code in stored_as.items():
+        if code.startswith(("F8", "float8")):
+            if code.upper().endswith(("E5M2", "FNUZ")):
+                raise quantised(name, f"FP8 as {code}", f"that is the type of {tensor}")
+            if not stated and "weight_scale_2" not in by_part:  # NVFP4's scales are FP8
+                raise _unstated(name, "FP8", f"{tensor} is {code}")
+    for mark, kind in _MARKS.items():
+        if mark in by_part and not stated:
+            raise _unstated(name, kind, f"it has the tensor {by_part[mark]}")
     for mark in sorted(_ADAPTER_MARKS & by_part.keys()):
         raise adapter(f"{name}, with the tensor {by_part[mark]},")
 
@@ -93,15 +60,17 @@ def adapter(name: str, base: object = None) -> CheckpointError:
     )
 
 
-def _quantised(name: str, kind: str, evidence: str, method: str = "") -> CheckpointError:
-    way_out = "Load an unquantised version or a GGUF file."
-    if method in _WIDENED_BY:  # some models, such as gpt-oss and DeepSeek, were published only so
-        way_out += (
-            " If none was published, make one: load this in transformers with "
-            f"quantization_config={_WIDENED_BY[method]}(dequantize=True), and call save_pretrained."
-        )
+def quantised(name: str, kind: str, evidence: str) -> CheckpointError:
     return CheckpointError(
-        f"{name} is quantised with {kind} ({evidence}), which llmlab does not read. {way_out} To "
-        "judge this one, load it in transformers: llmlab.verify(module, unquantised, prompt) "
-        "compares it with such a version, and llmlab.watch(module) finds a NaN without one."
+        f"{name} is quantised with {kind} ({evidence}), which llmlab does not read. Load the "
+        "unquantised model, or a version in GGUF, FP8, NVFP4, MXFP4, GPTQ, AWQ or bitsandbytes. If "
+        "transformers loads this one, llmlab.verify(module, unquantised, prompt) compares it with "
+        "the unquantised model, and llmlab.watch(module) finds a NaN without one."
+    )
+
+
+def _unstated(name: str, kind: str, evidence: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is quantised with {kind} ({evidence}), but its config does not say how. Restore "
+        "quantization_config in config.json, or the hf_quant_config.json that came with it."
     )

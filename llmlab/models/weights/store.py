@@ -11,7 +11,7 @@ from llmlab.kernels import heap
 from llmlab.kernels.formats.packed import Packed
 from llmlab.models.architecture.param import Param, Params, stored_shapes
 from llmlab.models.checkpoint.formats.mapped_file import Span
-from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.formats.tensor_file import Scale, TensorFile
 from llmlab.models.checkpoint.gguf.file import GgufFile
 from llmlab.models.program.program import UnitProgram
 from llmlab.models.weights import packing
@@ -53,6 +53,14 @@ class WeightStore:
     def read(self, name: str) -> Tensor:
         """A copy of a tensor as it is stored."""
         return self.overlay[name].clone() if name in self.overlay else self._files[name].read(name)
+
+    def scales_of(self, name: str, index: tuple[int, ...]) -> list[Scale]:
+        """The stored scales of one element of a quantised tensor. Call `verify` first."""
+        return [] if name in self.overlay else self._files[name].scales_of(name, index)
+
+    def unedited_files(self) -> dict[str, TensorFile]:
+        """The file of each tensor that the user has not set."""
+        return {name: file for name, file in self._files.items() if name not in self.overlay}
 
     def load(self, param: Param, memory: Memory, dtype: torch.dtype) -> Tensor:
         """A parameter that `memory` owns, for a unit of `dtype`."""

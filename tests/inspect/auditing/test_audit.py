@@ -113,14 +113,14 @@ def test_a_checkpoint_of_any_family(tmp_path, file, save):
     assert found(tmp_path) == WRONG
 
 
-def test_a_quantised_checkpoint(tmp_path):
+def test_an_unknown_quantisation_is_judged_as_it_is_stored(tmp_path):
     packed = {
         "a.weight": TENSORS["a.weight"].to(torch.float8_e4m3fn),
         "a.weight_scale": torch.tensor([math.inf]),
         "b.qweight": torch.ones(2, dtype=torch.int32),
     }
     save_file(packed, tmp_path / "model.safetensors")
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "quark"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     result = llmlab.audit(tmp_path, dtype="float16")
     assert sorted(map(str, result.problems)) == [

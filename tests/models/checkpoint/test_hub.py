@@ -15,7 +15,9 @@ import llmlab
 from llmlab import CheckpointError, LlmlabError
 from llmlab.models.checkpoint import opening
 from llmlab.models.checkpoint.hub.repository import commit_of
+from llmlab.models.model import engine_of
 from tests.models.checkpoint.mock_hub import TOKEN, MockHub
+from tests.models.checkpoint.quantised.writing import quantised
 from tests.models.checkpoint.saving import convert, save, take_tensors
 from tests.support import PYTHIA, editing_config, editing_tensors, load, tiny
 
@@ -269,7 +271,7 @@ def test_a_copy_without_its_tokenizer_is_not_mistaken_for_the_whole(hub, model, 
 @pytest.mark.parametrize(
     ("problem", "words"),
     [
-        ("config", "AWQ"),
+        ("config", "HQQ"),
         ("header", "FP8"),
         ("index", "GPTQ"),
         ("adapter", "PEFT adapter"),
@@ -281,7 +283,7 @@ def test_what_cannot_load_is_refused_before_its_weights_are_downloaded(hub, mode
     match problem:
         case "config":
             with editing_config(model.path) as config:
-                config["quantization_config"] = {"quant_method": "awq"}
+                config["quantization_config"] = {"quant_method": "hqq"}
         case "header":
             with editing_tensors(model.path) as tensors:
                 tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
@@ -297,6 +299,17 @@ def test_what_cannot_load_is_refused_before_its_weights_are_downloaded(hub, mode
     with pytest.raises(CheckpointError, match=words):
         load(NAME)
     assert all(file.endswith(".json") for file in hub.downloads)
+
+
+def test_modelopts_own_config_is_downloaded_for_a_plan_and_for_a_load(hub, tmp_path):
+    widened = quantised(tmp_path / "packed", "nvfp4")
+    hub.publish(NAME, tmp_path / "packed")
+    plan = llmlab.plan(NAME, memory={"cpu": "1GiB"})
+    assert sorted(hub.downloads) == ["config.json", "hf_quant_config.json"]
+    with pytest.warns(UserWarning, match="quantised activations"):
+        model = load(NAME)
+    assert engine_of(model).held().total() == plan.usage.weights["cpu"]
+    assert all(torch.equal(model.weights[name], weight) for name, weight in widened.items())
 
 
 def run(code, **variables):

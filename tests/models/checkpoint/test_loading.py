@@ -39,7 +39,7 @@ def test_a_wrong_tensor_is_named(model, damage, words):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"hidden_act": "xielu"}, "hidden_act"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
+        ("llama", {"quantization_config": {"quant_method": "exl2"}}, "quant_method.*exl2"),
         ("llama", {"model_type": "mamba"}, "mamba.*gpt_neox"),
         ("llama", {"num_key_value_heads": 4}, "KV heads"),
         ("llama", {"hidden_size": "96"}, "hidden_size"),

@@ -48,7 +48,6 @@ class Sizes(NamedTuple):
 
 def check_is_causal_decoder(config: Config) -> None:
     """Refuses the options that no family implements."""
-    config.only("quantization_config")
     config.only("add_cross_attention", False)
     if config.values.get("is_causal") is False:
         raise config.error("is_causal", NOT_CAUSAL)

@@ -9,7 +9,7 @@ import mmap
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,7 +39,13 @@ class MappedFile(TensorFile):
         super().__init__(path)
 
     def view(self, name: str, rows: Tensor | None = None) -> Tensor:
-        span = self.entries[name]
+        return self._view(self.entries[name], rows)
+
+    def view_as(self, name: str, dtype: torch.dtype) -> Tensor:
+        """`view` of a tensor whose entry has no dtype, such as the codes of a quantised weight."""
+        return self._view(replace(self.entries[name], dtype=dtype), None)
+
+    def _view(self, span: Span, rows: Tensor | None) -> Tensor:
         assert span.dtype is not None
         offset, window = self._window(span)
         raw = window[span.start - offset : span.end - offset]

@@ -25,6 +25,26 @@ class Entry:
     stored_as: str  # the file's own name for its type
 
 
+@dataclass(frozen=True)
+class Malformed(Entry):
+    """A quantised weight whose tensors cannot be put together."""
+
+    problem: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One value of a stored tensor, by which some codes of a quantised weight are scaled."""
+
+    name: str
+    index: tuple[int, ...]
+    value: float
+    sound: bool  # it is finite, and no divisor of zero
+
+    def __str__(self) -> str:
+        return f"{self.name}{list(self.index) or ''}"
+
+
 class TensorFile(ABC):
     """A format implements `_index` and `_read`, and overrides `view` if it can be mapped."""
 
@@ -75,6 +95,13 @@ class TensorFile(ABC):
         Its bytes may lie in a mapping of the file.
         """
         raise NotImplementedError
+
+    def turn(self, name: str) -> None:  # noqa: B027  (an ordinary tensor is read as it lies)
+        """Says that a matrix is `[in, out]` when plain. If quantised, it is given `[out, in]`."""
+
+    def scales_of(self, name: str, index: tuple[int, ...]) -> list[Scale]:
+        """Those of one element, if they are stored in tensors of their own. Call `verify` first."""
+        return []
 
     def unmap(self) -> None:  # noqa: B027  (a format that maps nothing has nothing to do)
         """Release the memory mappings that `view` made."""

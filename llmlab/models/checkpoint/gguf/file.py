@@ -1,4 +1,4 @@
-"""One GGUF file. Floating-point tensors are mapped, and quantised ones dequantised to float32."""
+"""One GGUF file. Its tensors are mapped. Quantised ones are given packed, or widened to float32."""
 
 import math
 import sys
@@ -13,13 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmlab.errors import CheckpointError
 from llmlab.kernels.formats.blocks import Blocks
 from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.models.checkpoint.formats.mapped_file import FLOATS, MappedFile, Span
 from llmlab.models.checkpoint.gguf.header import Listed, read_header
-
-_CHUNK = 2**20  # values dequantised at a time, to bound the temporary arrays
 
 Step = Callable[[Tensor], Tensor]
 
@@ -141,15 +138,10 @@ class Outline(GgufFile):
 
 
 def _widen(raw: Tensor, span: Span) -> Tensor:
-    """Dequantise bytes `[..., bytes in a row]` to float32 `[..., width]`."""
-    gguf, width = _library(), span.shape[-1]
-    kind, rows = gguf.GGMLQuantizationType[span.stored_as], raw.reshape(-1, raw.shape[-1]).numpy()
-    wide = torch.empty(len(rows), width, dtype=torch.float32, device="cpu")
-    out, step = wide.numpy(), max(1, _CHUNK // width)
-    with np.errstate(all="ignore"):  # a NaN or infinite scale is kept, for a trace to report
-        for first in range(0, len(rows), step):
-            out[first : first + step] = gguf.dequantize(rows[first : first + step], kind)
-    return wide.view(*raw.shape[:-1], width)
+    """Bytes `[..., bytes in a row]` as float32 `[..., width]`."""
+    shape = math.prod(raw.shape[:-1]), span.shape[-1]
+    rows = Packed(Blocks(span.stored_as.lower()), shape, raw.reshape(-1))
+    return rows.widened().view(*raw.shape[:-1], shape[1])
 
 
 @cache
@@ -164,11 +156,6 @@ def _can_widen(name: str) -> bool:
 
 
 def _library() -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise CheckpointError(
-            "Reading GGUF files takes the gguf package. Run `pip install gguf`, or install llmlab "
-            "with its gguf extra."
-        ) from None
+    import gguf  # only now, since importing it takes a while
+
     return gguf

@@ -1,7 +1,6 @@
 import random
 import shutil
 import struct
-import sys
 import warnings
 
 import gguf
@@ -146,13 +145,6 @@ def test_a_file_that_is_replaced_under_disk_is_noticed(draft, path):
     path.write_bytes(b"GGUF")
     with pytest.raises(CheckpointError, match="has been changed"):
         model("Hello")
-
-
-def test_the_missing_package_is_named(draft, path, monkeypatch):
-    draft.write(path)
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(CheckpointError, match="pip install gguf"):
-        load(path)
 
 
 def test_the_hub_gives_only_what_is_needed(hub, tmp_path, monkeypatch):  # noqa: F811

@@ -7,7 +7,9 @@ import torch
 
 import llmlab
 from llmlab import CheckpointError
-from llmlab.models.checkpoint.gguf import file
+from llmlab.kernels.formats import packed
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.models.model import engine_of
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
 from tests.support import assert_logits_match, edit_weight, editing_tensors, load
 
@@ -17,7 +19,7 @@ Kind = gguf.GGMLQuantizationType
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q5_1", "Q4_0"])
 def test_the_model_runs_on_the_widened_values(tmp_path, path, kind, monkeypatch):
-    monkeypatch.setattr(file, "_CHUNK", 1000)
+    monkeypatch.setattr(packed, "TILE", 1000)
     folder = checkpoint(tmp_path)
     model = load(convert(folder).quantise(kind).write(path), kernels="eager")
     with editing_tensors(folder) as tensors:  # blocks lie within rows, whatever the rows' order
@@ -65,9 +67,11 @@ def test_only_the_rows_of_a_prompt_are_widened(draft, path, monkeypatch):
     model = load(
         draft.quantise("Q8_0", "token_embd").write(path), placement="disk", kernels="eager"
     )
-    shapes, dequantize = [], gguf.dequantize
+    shapes, widen = [], Blocks.widen
     monkeypatch.setattr(
-        gguf, "dequantize", lambda x, kind: shapes.append(len(x)) or dequantize(x, kind)
+        Blocks,
+        "widen",
+        lambda f, parts, n: shapes.append(len(parts["blocks"])) or widen(f, parts, n),
     )
     model("abc")
     assert shapes == [3]
@@ -112,19 +116,21 @@ def test_an_exact_lookup_is_allowed_no_error(original, draft, path):
     assert "where rounding explains none; its weight token_embd.weight differs" in str(first)
 
 
-def test_a_plan_counts_widened_weights(original, draft, path):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_plan_counts_packed_weights(original, draft, path, dtype):
     draft.quantise("Q4_0").write(path)
-    plans = [llmlab.plan(s, memory={"cpu": "1GiB"}, context=8) for s in (path, original)]
-    assert plans[0].usage.equals(plans[1].usage)
+    options = {"memory": {"cpu": "1GiB"}, "context": 8, "dtype": dtype}
+    plans = [llmlab.plan(source, **options) for source in (path, original)]
+    model = load(path, dtype=dtype, kernels="eager")
+    held = engine_of(model).held().total()
+    assert plans[0].usage.weights["cpu"] == held <= 1.1 * path.stat().st_size
     assert llmlab.to_device_map(plans[0]) == llmlab.to_device_map(plans[1])
     assert llmlab.from_device_map(llmlab.to_device_map(plans[1]), path) == plans[1].placement
 
-    options = {"memory": {"cpu": "700KiB"}, "context": 8, "dtype": "float16"}
-    tight, plain = llmlab.plan(path, **options), llmlab.plan(original, **options)
+    room = int(plans[0].usage.working["cpu"] + 0.8 * held)
+    tight = llmlab.plan(path, **options | {"memory": {"cpu": room}})
     assert "disk" in tight.placement.values()
-    assert tight.usage.working["cpu"] > plain.usage.working["cpu"]
-    expected = load(path, dtype="float16", kernels="eager")(PROMPT)
-    assert_logits_match(load(path, placement=tight, kernels="eager")(PROMPT), expected)
+    assert_logits_match(load(path, placement=tight, kernels="eager")(PROMPT), model(PROMPT))
 
 
 def test_a_trace_is_saved_reported_and_repeated(draft, path, tmp_path):

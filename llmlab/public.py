@@ -29,6 +29,8 @@ from llmlab.inspect.records.repair import Repair
 from llmlab.inspect.repairing.repair import repair
 from llmlab.inspect.scanning.result import Scan
 from llmlab.inspect.scanning.scan import scan
+from llmlab.inspect.shrinking.result import Shrunk
+from llmlab.inspect.shrinking.shrink import shrink
 from llmlab.inspect.surveying.result import Survey
 from llmlab.inspect.surveying.survey import survey
 from llmlab.inspect.tracing.report import Report
@@ -77,6 +79,7 @@ __all__ = [
     "Report",
     "Scan",
     "Settings",
+    "Shrunk",
     "SimulatedDevice",
     "Survey",
     "Trace",
@@ -96,6 +99,7 @@ __all__ = [
     "repair",
     "replay",
     "scan",
+    "shrink",
     "survey",
     "tiny",
     "to_device_map",

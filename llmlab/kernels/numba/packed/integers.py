@@ -9,7 +9,17 @@ from math import inf
 from typing import NamedTuple
 
 from llmlab.kernels.formats.packed import Format
-from llmlab.kernels.numba.packed.code import F32, I8, I16, I32, VBMI, Value, dot, joined, look_up_bytes
+from llmlab.kernels.numba.packed.code import (
+    F32,
+    I8,
+    I16,
+    I32,
+    VBMI,
+    Value,
+    dot,
+    joined,
+    look_up_bytes,
+)
 from llmlab.kernels.numba.packed.floats import SIGNED_E2M1
 from llmlab.kernels.numba.packed.superblocks import IQ4, SUPERBLOCKS, six_bit_scales
 

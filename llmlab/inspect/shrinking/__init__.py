@@ -1,0 +1,1 @@
+"""`llmlab.shrink`: the formats with the least KL within a size."""

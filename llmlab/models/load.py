@@ -1,13 +1,16 @@
 """`llmlab.load`."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
+from llmlab.models.architecture.param import Params
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.engine.engine import Engine
@@ -56,7 +59,26 @@ def load(
     params = match(tensors, spec, layout, files.name, files.mismatch_advice)
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
+    elif isinstance(placement, Plan):
+        _check_planned_formats(files.name, files.parameters(), params, config.dtype(dtype))
     tokenizer, eos_ids = files.vocabulary()
     details = files.modules(), files.weights_file, files.generation_config()
     engine = Engine(spec, WeightStore(tensors, params), settings)
     return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details)
+
+
+def _check_planned_formats(name: str, planned: Params, found: Params, dtype: torch.dtype) -> None:
+    """A plan goes by the configs, which may not list every module that was left unquantised."""
+
+    def size(params: Params) -> int:
+        every = {param for own in params.values() for param in own.values()}
+        return sum(replace(param, format=param.kept_format).nbytes(dtype) for param in every)
+
+    quantised = any(param.stored_format for own in planned.values() for param in own.values())
+    if quantised and size(found) > 1.01 * size(planned):
+        warnings.warn(
+            f"The weights of {name} take {size(found):,} bytes, and its plan counts "
+            f"{size(planned):,}, since its config does not describe them exactly. If they do not "
+            'fit, use placement="auto", which goes by the tensors.',
+            stacklevel=3,
+        )

@@ -19,6 +19,11 @@ _UNUSED = re.compile(
     r"(\.(input|output|[qkv]|kv|prob)_(scale|global_scale|scale_ub|zero_point)"
     r"|[._]activation_scale|_proj\.[kv]_bias)$"
 )
+_READERS: Mapping[torch.dtype | None, type[Weight]] = {  # of codes under the weight's own name
+    E4M3: Fp8Weight,
+    torch.uint8: Nvfp4Weight,
+    torch.int8: CompressedWeight,
+}
 
 
 class QuantisedFile(TensorFile):
@@ -147,8 +152,7 @@ def _recognised(
         if dtype == torch.uint8 or any(name + STATE + kind in files for kind in ("nf4", "fp4")):
             return name, FourBitWeight
         return (name, EightBitWeight) if dtype == torch.int8 else None
-    readers = {E4M3: Fp8Weight, torch.uint8: Nvfp4Weight, torch.int8: CompressedWeight}
-    return (name, readers[dtype]) if dtype in readers else None
+    return (name, _READERS[dtype]) if dtype in _READERS else None
 
 
 def _dtype(files: Mapping[str, TensorFile], name: str) -> torch.dtype | None:

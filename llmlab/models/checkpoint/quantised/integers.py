@@ -69,14 +69,15 @@ class GptqWeight(_IntegerWeight):
     def _take_all(self, marker: str) -> None:
         module, stated = marker.removesuffix("qweight"), self._stated_format(Integers)
         self._codes = self._take_codes(marker, torch.int32, 2)
-        rows, columns = self._shape(*self._codes.shape, per_word := 32 // stated.bits)
+        per_word = 32 // stated.bits
+        rows, columns = self._shape(per_word)
         groups = self._set_format(stated, rows, columns)
         self._take_scales(f"{module}scales", (groups, rows))
         self._zeros = self._take(f"{module}qzeros", [torch.int32], (groups, count(rows, per_word)))
         self._take_order(f"{module}g_idx")
 
-    def _shape(self, down: int, across: int, per_word: int) -> tuple[int, int]:
-        return across, down * per_word
+    def _shape(self, per_word: int) -> tuple[int, int]:
+        return self._codes.shape[1], self._codes.shape[0] * per_word
 
     def _parts(self, matrix: int | None) -> Parts:
         zeros = self._unpacked(self._zeros.view())[:, : self.shape[0]]
@@ -95,8 +96,8 @@ class GptqWeight(_IntegerWeight):
 class AwqWeight(GptqWeight):
     """GPTQ's names, but the codes too are packed along the outputs, and interleaved."""
 
-    def _shape(self, down: int, across: int, per_word: int) -> tuple[int, int]:
-        return across * per_word, down
+    def _shape(self, per_word: int) -> tuple[int, int]:
+        return self._codes.shape[1] * per_word, self._codes.shape[0]
 
     def _unpacked(self, words: Tensor) -> Tensor:
         return super()._unpacked(words).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1)

@@ -190,8 +190,9 @@ def _scheme(weights: Config, config: Config, packed: bool) -> Format:
         _only(weights, "num_bits", "compressed-tensors' integers of {} bits", 2, 4, 8)
         _only(weights, "strategy", "integers with a scale by {}", "tensor", "channel", "group")
         reordered = weights.values.get("actorder") in (True, "group", "dynamic")
-        stated = any(key in config.values for key in ("dtype", "torch_dtype", "text_config"))
-        dtype = config.dtype("auto") if stated else torch.float16
+        # The scales have the model's dtype. A plan needs only their size, and a file says the rest.
+        wide = "float32" in (config.values.get("dtype"), config.values.get("torch_dtype"))
+        dtype = torch.float32 if wide else torch.bfloat16
         return Integers(bits if packed else 8, group, dtype, not symmetric, reordered)
     _only(weights, "num_bits", "compressed-tensors' floats of {} bits", 4, 8)
     _only(weights, "symmetric", "floats that have zero points", True)

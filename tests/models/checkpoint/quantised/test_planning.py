@@ -5,7 +5,7 @@ import pytest
 import llmlab
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.tiny_configs import CONFIGS
-from tests.models.checkpoint.quantised.writing import FORMATS, state
+from tests.models.checkpoint.quantised.writing import FORMATS, quantised, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also asks for")
 ATTENTION = {"attn.q", "attn.k", "attn.v", "attn_out"}
@@ -82,3 +82,10 @@ def test_each_librarys_lists_of_modules(tmp_path, options, expected):
 def test_the_head_stays_unless_the_config_packs_it(tmp_path, options, tied, expected):
     describe(tmp_path, CONFIGS["llama"] | {"tie_word_embeddings": tied}, options)
     assert (packed(tmp_path, "embed"), bool(packed(tmp_path, "head"))) == (set(), expected)
+
+
+def test_a_load_says_when_the_config_misled_its_plan(tmp_path):
+    quantised(tmp_path, "nvfp4", choose=lambda module: "nvfp4" if "mlp" in module else None)
+    plan = llmlab.plan(tmp_path, memory={"cpu": "1GiB"})
+    with pytest.warns(UserWarning, match=f"its plan counts {plan.usage.weights['cpu']:,}"):
+        llmlab.load(tmp_path, placement=plan)

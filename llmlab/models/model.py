@@ -14,6 +14,7 @@ from llmlab import colours, markup
 from llmlab.errors import LlmlabError
 from llmlab.kernels.formats import packable
 from llmlab.kernels.timing.workloads import Workload
+from llmlab.models.architecture.outline import outline_of
 from llmlab.models.architecture.spec import (
     Attention,
     DeltaRule,
@@ -39,7 +40,7 @@ from llmlab.models.weights.packing import check_choice
 from llmlab.placement.parts import experts_runs
 from llmlab.placement.placement import Placement, experts_of, preferring, simulated_of
 from llmlab.placement.simulated import simulated_home
-from llmlab.placement.units import Selector, Unit, spans
+from llmlab.placement.units import Selector, Unit, select, selector_for, spans
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,10 +75,11 @@ class Model:
         modules: Mapping[Unit, list[str]],
         weights_file: Path | None = None,
         generation_config: Mapping[str, object] | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         self.name, self.path, self.tokenizer = name, path, tokenizer
         suggested = Suggested(generation_config or {})
-        self._engine = engine
+        self._engine, self._notes = engine, tuple(notes)
         self._internals = Internals(engine, eos_ids, modules, weights_file, suggested)
 
     def __call__(self, prompt: PromptLike) -> Tensor:
@@ -207,6 +209,25 @@ class Model:
         engine.change(lambda now: now.with_format(format, blocks, tensors=tensors))
         if warning:
             warnings.warn(warning, stacklevel=2)
+
+    def cast_cache(self, format: str | torch.dtype | None, blocks: Selector = "*") -> None:
+        """Set what blocks' KV caches hold: `model.cast_cache("q8_0")`.
+
+        It is a dtype, `"fp8"`, `"q8_0"` or `"q4_0"`, and `None` follows the block's dtype.
+        Attention sees the rounded keys and values in a prompt too. A cache in use is converted.
+        """
+        spec = self._engine.spec
+        self.settings.with_cache(format, blocks)  # it checks the arguments
+        cached = [block for block in range(spec.n_blocks) if outline_of(spec, block).cache]
+        named = [unit for unit in select(blocks, spec.n_blocks) if unit in cached]
+        if format is not None and not named:
+            advice = f'Those that do are "{selector_for(cached)}".' if cached else "No block does."
+            raise LlmlabError(
+                f"No unit of blocks={blocks!r} has a KV cache. {advice} Recurrent state is always "
+                "float32."
+            )
+        chosen = blocks if format is None else selector_for(named)
+        self._engine.change(lambda now: now.with_cache(format, chosen))
 
     def use_kernels(self, backend: str, *, op: str | None = None, blocks: Selector = "*") -> None:
         """Choose kernels: `model.use_kernels("sdpa", op="attention", blocks="5-")`.

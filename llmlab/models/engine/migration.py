@@ -8,6 +8,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from llmlab.errors import OutOfMemoryError
+from llmlab.models.forward.cache_formats import cache_format
 from llmlab.models.forward.state import State
 from llmlab.models.program.program import Program
 from llmlab.models.weights.residency import Key, Residency
@@ -18,15 +19,16 @@ from llmlab.placement.units import Unit
 def migrate(residency: Residency, old: Program, new: Program, states: Mapping[State, Unit]) -> None:
     keys = residency.keys(new)
     moving = [
-        (state, unit.device.compute, unit.dtype)
+        (state, unit.device.compute, format)
         for state, block in states.items()
         for unit in [new.units[block]]
-        if not state.is_at(unit.device.compute, unit.dtype)
+        for format in [cache_format(unit.cache_format, unit.dtype)]
+        if not state.is_at(unit.device.compute, format)
     ]
     growth: Counter[Memory] = Counter()
-    for state, memory, dtype in moving:
+    for state, memory, format in moving:
         growth[state.memory] -= state.nbytes
-        growth[memory] += state.nbytes_as(dtype)
+        growth[memory] += state.nbytes_as(format)
     residency.check_room(keys, growth)
     if _needs_files(residency, keys, old, new):
         residency.store.verify()
@@ -38,8 +40,8 @@ def migrate(residency: Residency, old: Program, new: Program, states: Mapping[St
             state.move(HOST)
             parked.append((state, origin, state.tensors))
         residency.settle(keys)
-        for state, memory, dtype in moving:
-            state.move(memory, dtype)
+        for state, memory, format in moving:
+            state.move(memory, format)
     except BaseException as error:
         residency.settled = False
         traceback.clear_frames(error.__traceback__)  # they hold half-moved tensors

@@ -23,6 +23,7 @@ from llmlab.kernels.positions import Alibi, Rotary
 from llmlab.models.architecture.machine import At, Index
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.forward.cache_formats import rounded
 from llmlab.models.forward.calling import (
     InputGuard,
     PassThrough,
@@ -180,7 +181,14 @@ class UnitPass:
         if not self.batch.past and (padding := self.padding()) is not None:
             k, v = self._zeroed(k, padding), self._zeroed(v, padding)
         cache = cast(KVCache | None, self.whole.states.get(self.program.unit))
-        return (k, v) if cache is None else cache.extend(k, v, self.memory, self.batch.past)
+        setting = self.program.cache_format
+        if cache is not None:
+            return cache.extend(k, v, self.memory, self.batch.past, setting)
+        if setting is None:
+            return k, v
+        # A single pass keeps nothing, but must show what the cache's format costs.
+        keys = self.memory.claim(rounded(k, setting))
+        return keys, keys if v is k else self.memory.claim(rounded(v, setting))
 
     def weight(self, role: str, *shape: int) -> Tensor | None:
         return self.whole.feed.get(self.program, role)

@@ -11,10 +11,18 @@ from llmlab.kernels.contract.op import WIDE, Shape
 from llmlab.kernels.ops.cache_write import cache_write
 from llmlab.models.architecture.outline import CacheShape, outline_of
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.forward.cache_formats import (
+    CacheFormat,
+    cache_format,
+    decoded,
+    encoded,
+    head_bytes,
+)
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.units import Unit
 
 _FIRST_CAPACITY = 256
+_CONVERTED_SLOTS = 256  # at a time, so that a packed cache is never held whole in float32
 _SPARE_SHARE = 16  # a window's cache has 1/16 more slots, so that it is not copied at every token
 
 
@@ -35,19 +43,18 @@ class State(Protocol):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def nbytes_as(self, dtype: torch.dtype) -> int:
-        return sum(tensor.numel() * dtype.itemsize for tensor in self.tensors.values())
+    # Only a KV cache has a format. `None` leaves it as it is.
 
-    def is_at(self, memory: Memory, dtype: torch.dtype | None = None) -> bool:
-        return all(
-            memory == self.memory and dtype in (None, tensor.dtype)
-            for tensor in self.tensors.values()
-        )
+    def nbytes_as(self, format: CacheFormat) -> int:
+        return self.nbytes
 
-    def move(self, memory: Memory, dtype: torch.dtype | None = None) -> None:
-        """Follow the block to its device and dtype."""
-        if not self.is_at(memory, dtype):
-            self.tensors = {name: memory.take(x, dtype) for name, x in self.tensors.items()}
+    def is_at(self, memory: Memory, format: CacheFormat | None = None) -> bool:
+        return not self.tensors or memory == self.memory
+
+    def move(self, memory: Memory, format: CacheFormat | None = None) -> None:
+        """Follow the block to its device and format."""
+        if self.tensors and memory != self.memory:
+            self.tensors = {name: memory.take(x) for name, x in self.tensors.items()}
         self.memory = memory
 
 
@@ -56,6 +63,9 @@ class KVCache(State):
 
     With a window it stops growing there, and drops the tokens that no later query can see. Free
     slots are never read. The first plane holds the keys, and the last the values.
+
+    The buffer is named "kv". In a packed format it has that format's name, so that the two can only
+    change together, and its last axis is a head's bytes.
     """
 
     def __init__(self, shape: CacheShape, limit: int) -> None:
@@ -68,38 +78,87 @@ class KVCache(State):
     def commit(self) -> None:
         self.length = self._end
 
-    def extend(self, k: Tensor, v: Tensor, memory: Memory, past: int) -> tuple[Tensor, Tensor]:
-        """Add a pass's keys and values, and give all those that its queries can see."""
-        buffer, start, end = self.reserve(len(k), k.shape[2], k.dtype, memory, past)
+    def extend(
+        self, k: Tensor, v: Tensor, memory: Memory, past: int, setting: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Add a pass's keys and values, and give all those that its queries can see.
+
+        They come back in their own dtype, rounded as `setting` (that of `cast_cache`) has it.
+        """
+        format, d_head = cache_format(setting, k.dtype), k.shape[3]
+        buffer, start, end = self.reserve(len(k), k.shape[2], format, memory, past)
         count = min(k.shape[2], end - start)  # a prompt may be longer than the window
-        for index, x in enumerate((k, v)[: len(buffer)]):
+        planes = [k, v][: len(buffer)]
+        if format != k.dtype:
+            planes = [encoded(x, format) for x in planes]
+        for index, x in enumerate(planes):
             cache_write(x[:, :, -count:], buffer[index, :, :, end - count : end])
-        if not past:  # so that a prompt's bits do not depend on how many tokens will follow
+        # A prompt gets its own tensors, so that its bits do not depend on how many tokens follow.
+        if past:
+            planes = [buffer[index, :, :, start:end] for index in range(len(buffer))]
+        if format != k.dtype:
+            planes = [memory.claim(decoded(x, format, d_head).to(k.dtype)) for x in planes]
+        elif not past:
             return k, v
-        return buffer[0, :, :, start:end], buffer[-1, :, :, start:end]
+        return planes[0], planes[-1]
 
     def reserve(
-        self, rows: int, count: int, dtype: torch.dtype, memory: Memory, past: int
+        self, rows: int, count: int, format: CacheFormat, memory: Memory, past: int
     ) -> tuple[Tensor, int, int]:
         """Make room for `count` tokens. Gives the buffer, and the range of slots in use.
 
         A pass with no `past` starts the cache afresh.
         """
         assert past in (0, self.length)
-        self.move(memory, dtype)
-        kv_heads, d_head, window, planes = self._shape
-        buffer, self._end = self.tensors.get("kv"), past + count
+        self.move(memory, format)
+        name, window = _name(format), self._shape.window
+        buffer, self._end = self.tensors.get(name), past + count
         # A prompt attends to its own tensors, so only what its last token sees need be stored.
         oldest = max(0, (past + 1 if past else count) - window) if window else 0
         if buffer is None or self._end - self._first > buffer.shape[3]:
             slots = min(self._most_slots, max(_FIRST_CAPACITY, 2 * self._end))
             slots = max(slots, self._end - oldest)  # a check may take many tokens in one pass
-            old, buffer = buffer, memory.empty((planes, rows, kv_heads, slots, d_head), dtype)
+            old, buffer = buffer, self._empty(rows, slots, format, memory)
             if old is not None and past > oldest:
                 kept = old[:, :, :, oldest - self._first : past - self._first]
                 buffer[:, :, :, : past - oldest] = kept
-            self.tensors, self._first = {"kv": buffer}, oldest
+            self.tensors, self._first = {name: buffer}, oldest
         return buffer, oldest - self._first, self._end - self._first
+
+    def nbytes_as(self, format: CacheFormat) -> int:
+        heads = sum(math.prod(buffer.shape[:-1]) for buffer in self.tensors.values())
+        return heads * head_bytes(format, self._shape.d_head)
+
+    def is_at(self, memory: Memory, format: CacheFormat | None = None) -> bool:
+        return super().is_at(memory) and self._is_in(format)
+
+    def move(self, memory: Memory, format: CacheFormat | None = None) -> None:
+        if format is not None and not self._is_in(format):
+            [(name, old)] = self.tensors.items()
+            new = self._empty(old.shape[1], old.shape[3], format, memory)
+            for start in range(0, old.shape[3], _CONVERTED_SLOTS):
+                slots = slice(start, start + _CONVERTED_SLOTS)
+                values = decoded(old[:, :, :, slots], _format(name, old), self._shape.d_head)
+                new[:, :, :, slots] = encoded(values, format)
+            self.tensors, self.memory = {_name(format): new}, memory
+        super().move(memory)
+
+    def _is_in(self, format: CacheFormat | None) -> bool:
+        return format is None or all(_format(*each) == format for each in self.tensors.items())
+
+    def _empty(self, rows: int, slots: int, format: CacheFormat, memory: Memory) -> Tensor:
+        kv_heads, d_head, _, planes = self._shape
+        dtype = format if isinstance(format, torch.dtype) else torch.uint8
+        width = head_bytes(format, d_head) // dtype.itemsize
+        return memory.empty((planes, rows, kv_heads, slots, width), dtype)
+
+
+def _name(format: CacheFormat) -> str:
+    return format if isinstance(format, str) else "kv"
+
+
+def _format(name: str, buffer: Tensor) -> CacheFormat:
+    return buffer.dtype if name == "kv" else name
 
 
 class RecurrentState(State):
@@ -128,26 +187,17 @@ class RecurrentState(State):
         self._filled.add(name)
         return self.tensors[name], self.tensors[f"{name}.next"]
 
-    def nbytes_as(self, dtype: torch.dtype) -> int:
-        return self.nbytes
-
-    def is_at(self, memory: Memory, dtype: torch.dtype | None = None) -> bool:
-        return super().is_at(memory)
-
-    def move(self, memory: Memory, dtype: torch.dtype | None = None) -> None:
-        super().move(memory)
-
 
 def most_slots(shape: CacheShape, limit: int) -> int:
     """The tokens that a cache has room for, in a run of at most `limit`."""
     return min(limit, shape.window + shape.window // _SPARE_SHARE) if shape.window else limit
 
 
-def state_bytes(spec: Spec, unit: Unit, rows: int, limit: int, dtype: torch.dtype) -> int:
+def state_bytes(spec: Spec, unit: Unit, rows: int, limit: int, format: CacheFormat) -> int:
     """Of a unit's state when it is at its largest."""
     outline = outline_of(spec, unit)
     if shape := outline.cache:
-        per_token = shape.planes * shape.kv_heads * shape.d_head * dtype.itemsize
+        per_token = shape.planes * shape.kv_heads * head_bytes(format, shape.d_head)
         return rows * most_slots(shape, limit) * per_token
     return 2 * rows * WIDE * sum(map(math.prod, outline.carried.values()))
 

@@ -19,6 +19,7 @@ from llmlab.kernels.numba import machine
 from llmlab.kernels.numba.encoders import ENCODERS
 from llmlab.kernels.numba.instructions import Instruction
 from llmlab.models.architecture import decoder
+from llmlab.models.forward.cache_formats import cache_format
 from llmlab.models.forward.dispatch import Pass, UnitPass
 from llmlab.models.forward.recording import Apart, Buffer, Recording
 from llmlab.models.forward.state import KVCache, RecurrentState
@@ -62,6 +63,7 @@ def _stretch(whole: Pass, first: int) -> list[UnitPass]:
     for index in range(first, whole.spec.n_blocks):
         unit = whole.program.units[index]
         apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
+        apart = apart or cache_format(unit.cache_format, unit.dtype) != unit.dtype
         if apart or not _is_native(unit) or not whole.feed.stays_put(unit):
             break
         blocks.append(UnitPass(whole, unit))

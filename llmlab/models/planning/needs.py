@@ -11,9 +11,10 @@ from llmlab.dtypes import DTYPES
 from llmlab.kernels.contract.op import WIDE, Extent
 from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.layout import TABLES
-from llmlab.models.architecture.outline import Node, Outline, outline_of
+from llmlab.models.architecture.outline import CacheShape, Node, Outline, outline_of
 from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.forward.cache_formats import cache_format
 from llmlab.models.forward.state import state_bytes
 from llmlab.models.program.events import CHUNK
 from llmlab.models.program.settings import Settings
@@ -50,10 +51,13 @@ def unit_needs(
         stream = 2 * batch * context * spec.width_into(unit) * dtype.itemsize
         outline = outline_of(spec, unit)
         inside = _working(outline, dtype, context, batch, fused)
+        cached = cache_format(settings.caches[unit], dtype)
+        if outline.cache and cached != dtype:
+            inside += batch * context * _rounding(outline.cache, dtype)
         needs.append(
             Need(
                 weights=sum(sizes.values()),
-                cache=state_bytes(spec, unit, batch, context, dtype),
+                cache=state_bytes(spec, unit, batch, context, cached),
                 working=tables + stream + inside,
                 streamed=sum(fetched.values()),
                 largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
@@ -75,6 +79,12 @@ def _widening(param: Param, dtype: torch.dtype) -> int:
         if param.widened and not whole and not param.format
         else 0
     )
+
+
+def _rounding(cache: CacheShape, dtype: torch.dtype) -> int:
+    """For one token: its key and value as attention gets them, and the steps of rounding one."""
+    in_blocks = cache.d_head + -cache.d_head % 32
+    return cache.kv_heads * (2 * cache.d_head * dtype.itemsize + 8 * WIDE * in_blocks)
 
 
 def _one_expert(param: Param) -> int:

@@ -115,7 +115,7 @@ class Settings:
     def with_cache(self, format: str | torch.dtype | None, blocks: Selector = "*") -> "Settings":
         """These settings as `model.cast_cache(format, blocks)` would leave them."""
         caches = _set(self.caches, blocks, parse_cache_format(format))
-        return replace(self, caches=_set(caches, ["embed", "head"], None))
+        return replace(self, caches=_set(caches, "embed,head", None))
 
     def to_json(self) -> str:
         """Text for `from_json`, with a format version."""

@@ -64,7 +64,7 @@ def load(
     tokenizer, eos_ids = files.vocabulary()
     details = files.modules(), files.weights_file, files.generation_config()
     engine = Engine(spec, WeightStore(tensors, params), settings)
-    return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details)
+    return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details, notes=files.notes)
 
 
 def _check_planned_formats(name: str, planned: Params, found: Params, dtype: torch.dtype) -> None:

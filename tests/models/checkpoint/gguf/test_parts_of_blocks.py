@@ -8,6 +8,7 @@ import torch
 
 import llmlab
 from llmlab import CheckpointError, LlmlabError
+from llmlab.kernels.formats.blocks import Blocks
 from llmlab.models.checkpoint.gguf import file as gguf_file
 from tests.models.checkpoint.gguf import respelling
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
@@ -83,9 +84,11 @@ def test_quantised_tensors_are_their_widened_values(tmp_path, path, name, kind):
 def test_one_expert_is_read_without_widening_the_others(tmp_path, path, monkeypatch):
     convert(tiny_checkpoint(tmp_path, "gpt_oss"), kind="MXFP4").write(path)
     file, name, widened = gguf_file.GgufFile(path), "blk.1.ffn_up_exps.weight", []
-    whole, widen = file.read(name), gguf.dequantize
+    whole, widen = file.read(name), Blocks.widen
     monkeypatch.setattr(
-        gguf, "dequantize", lambda rows, kind: widened.append(len(rows)) or widen(rows, kind)
+        Blocks,
+        "widen",
+        lambda f, parts, n: widened.append(len(parts["blocks"])) or widen(f, parts, n),
     )
     assert torch.equal(file.view(name, torch.tensor([5, 2])), whole[[5, 2]])
     assert sum(widened) == 2 * whole.shape[1]

@@ -92,6 +92,9 @@ def test_a_bad_scale_is_found_from_each_value_that_it_spoils(tmp_path, format, p
     if not spoilt.all():
         place = tuple((~spoilt).nonzero()[0].tolist())
         assert all(scale.sound for scale in store.scales_of(UP, place))
+    onset = llmlab.trace(model, "Hello").onset
+    assert (onset.site, onset.cause) == ("blocks.1.mlp.pre_linear", "weights")
+    assert MODULE + part in str(onset)
     for source in (tmp_path, model):
         found = llmlab.audit(source)
         assert {problem.name for problem in found.problems} == {UP, MODULE + part}

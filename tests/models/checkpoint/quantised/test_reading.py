@@ -184,8 +184,8 @@ def test_what_is_not_applied_is_said_once(tmp_path, format, more, asked):
     quantised(tmp_path, format)
     state(tmp_path, FORMATS[format][1] | more)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        load(tmp_path)
-    assert len(caught) == bool(asked)
+        model = load(tmp_path)
+    assert len(caught) == bool(asked) == ("not applied" in repr(model))
     if asked:
         assert f"asks for {asked}, which llmlab does not apply" in str(caught[0].message)
 

@@ -16,6 +16,7 @@ _OWN_TINTS = {
     "eager": f"{SKY}59",
     "sdpa": f"{ORANGE}73",
     "numba": f"{GREEN}59",
+    "int8": f"{BLUE}66",
     "cupy": f"{PINK}66",
     "triton": f"{YELLOW}80",
     "liger": f"{RED}80",

@@ -242,7 +242,7 @@ class Model:
     def _workload_(self, op: str) -> Workload:
         """The protocol through which `llmlab.kernels.bench` learns this model's shapes."""
         engine = self._engine
-        return workload_of(self.name, engine.spec, engine.last_program, engine.store.params, op)
+        return workload_of(self.name, engine.spec, engine.last_program, engine.store.held, op)
 
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))

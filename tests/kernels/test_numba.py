@@ -135,8 +135,10 @@ def test_older_processors(features, tmp_path):
         pytest.skip("this processor has no AVX2")
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     env = {**os.environ, **target, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "conformance or every_value"]
-    assert "3 passed" in subprocess.check_output(command, env=env, text=True)
+    packed = "tests/kernels/test_packed.py::test_int8_conforms_in_each_of_ggufs_formats[float32]"
+    tests = [__file__, packed, "-k", "test_conformance or every_value or int8_conforms"]
+    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    assert "4 passed" in subprocess.check_output(command, env=env, text=True)
 
 
 @pytest.mark.slow

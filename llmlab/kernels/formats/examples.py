@@ -50,6 +50,8 @@ def like(format: Format, weight: Tensor) -> Packed:
     def scales(shape: torch.Size, largest_code: int) -> Tensor:
         return (1 + torch.rand(shape, generator=generator)) * size / largest_code
 
+    if isinstance(format, Blocks) and format.name not in _SCALES_AT:
+        return replace(packed, data=_usual_blocks(format, size, data.shape, generator))
     if isinstance(format, Blocks):
         blocks = data.view(-1, format.nbytes(1, format.block))
         for at in _SCALES_AT[format.name]:
@@ -65,3 +67,15 @@ def like(format: Format, weight: Tensor) -> Packed:
         parts["zeros"].remainder_(2**format.bits)
         parts["groups"].copy_(torch.randperm(shape[-1], generator=generator) // format.group)
     return packed
+
+
+def _usual_blocks(
+    format: Blocks, size: float, shape: torch.Size, generator: torch.Generator
+) -> Tensor:
+    """Wherever a format has its scales, some random blocks have values of about this size."""
+    n_bytes = format.nbytes(1, format.block)
+    pool = torch.randint(256, (2048, n_bytes), generator=generator, dtype=torch.uint8)
+    sizes = format.widen({"blocks": pool}, format.block).std(1)
+    nearest = (sizes / size).log().abs().nan_to_num(torch.inf).argsort(stable=True)[:64]
+    chosen = torch.randint(64, (shape.numel() // n_bytes,), generator=generator)
+    return pool[nearest][chosen].view(shape)

@@ -105,6 +105,14 @@ def _with_layout(
     return Instruction(code, shape, (*operands, (words, 0, 0, 0)), (*ints, int(rounds)))
 
 
+def prefetching(product: Instruction, following: Instruction) -> Instruction:
+    """A packed product that, as it ends, starts to fetch the weight of one that follows it."""
+    weight = following.operands[2][0]
+    if following.code != w.PACKED_LINEAR or weight is None:  # experts are not chosen yet
+        return product
+    return product._replace(operands=(*product.operands, (weight, 0, 0, len(weight))))
+
+
 def widen_rows(weight: Packed, first: int, out: Tensor) -> Instruction:
     """As many rows from `first` on as `out` has, which is dense and float32."""
     (count, width), features = out.shape, len(weight)

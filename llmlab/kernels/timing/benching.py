@@ -1,6 +1,7 @@
 """`llmlab.kernels.bench`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from llmlab.kernels.conformance.calling import options_for
 from llmlab.kernels.conformance.checking import pick_device
 from llmlab.kernels.conformance.inputs import place_inputs
 from llmlab.kernels.conformance.running import Trial
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.registry import Kernel
 from llmlab.kernels.timing.clock import medians
@@ -41,7 +43,8 @@ def bench(
     It takes the shapes, options, dtype and device of a loaded `model`. Without one, the shapes are
     SmolLM2-135M's, or those of another published model for an op that it lacks. Prefill is one
     prompt of `tokens`, and decoding is one token with as many keys. Each result is checked first,
-    and a wrong one gets no time.
+    and a wrong one gets no time. A weight is packed as the model holds it; a kernel that does not
+    take its format is timed with the widening that the model would do for it.
     """
     if isinstance(backend, str) and backend == registry.AUTO:
         raise LlmlabError(f"Name the backend to time: {', '.join(registry.backends(op))}.")
@@ -63,7 +66,8 @@ def bench(
             op,
             f"{backend} {refusals[0]}",
         )
-    kernels = [kernel, *(peer for peer in _built_in(op, where, chosen) if peer is not kernel)]
+    peers = _built_in(op, where, chosen, packed=any(case.format for _, case in cases))
+    kernels = [kernel, *(peer for peer in peers if peer is not kernel)]
     timings = (
         timing
         for phase, case in cases
@@ -77,7 +81,10 @@ def ready_calls(trial: Trial, kernels: Sequence[Kernel]) -> dict[str, Callable[[
     """Each kernel's call, by backend, on one copy of the trial's inputs on its device."""
     args, options = trial.inputs
     placed = place_inputs(trial.case, args, trial.device)
-    given = [placed[index].tensor if index in placed else arg for index, arg in enumerate(args)]
+    given = list(args)
+    for index, guarded in placed.items():
+        packed = isinstance(args[index], Packed)
+        given[index] = replace(args[index], data=guarded.tensor) if packed else guarded.tensor
     return {
         k.backend: partial(k.fn, *given, **options_for(k, options, trial.device)) for k in kernels
     }
@@ -96,15 +103,19 @@ def _workload(model: object, op: str) -> Workload:
     return workload
 
 
-def _built_in(op: str, device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+def _built_in(op: str, device: torch.device, dtype: torch.dtype, *, packed: bool) -> list[Kernel]:
     ours = registry.OURS if device.type == "cuda" else _CPU_BACKENDS
+    if packed and registry.is_ours(registry.INT8):  # on other weights it is `numba`
+        ours = (*ours, registry.INT8)
     found = (registry.find(op, backend) for backend in registry.backends(op) if backend in ours)
     return [kernel for kernel in found if not kernel.refusal(device, dtype, ())]
 
 
 def _race(phase: str, trial: Trial, kernels: Sequence[Kernel]) -> Iterator[Timing]:
     """Checks every kernel on one call, and then times those that were right."""
-    results = {}
+    results, format = {}, trial.case.format
+    widened = {kernel.backend for kernel in kernels if format and not kernel.takes(format)}
+    kernels = [_widening(kernel) if kernel.backend in widened else kernel for kernel in kernels]
     for kernel in kernels:
         result = results[kernel.backend] = trial.run(kernel)
         if result.outcome == "failed" and trial.device.type != "cpu" and gpus.failure(trial.device):
@@ -120,4 +131,12 @@ def _race(phase: str, trial: Trial, kernels: Sequence[Kernel]) -> Iterator[Timin
         own = seconds.get(backend)
         speedup = seconds["eager"] / own if own and "eager" in seconds else None
         about = phase, result.case, result.shape, backend
-        yield Timing(*about, own, speedup, result.outcome, result.detail)
+        note = "its time includes widening the weight" if own and backend in widened else ""
+        yield Timing(*about, own, speedup, result.outcome, result.detail or note)
+
+
+def _widening(kernel: Kernel) -> Kernel:
+    def fn(*args: object, **options: object) -> object:
+        return kernel.fn(*kernel.readable(args), **options)
+
+    return replace(kernel, fn=fn, formats=frozenset([registry.ANY_FORMAT]))

@@ -8,6 +8,7 @@ import torch
 
 from llmlab.kernels.contract.cases import Case
 from llmlab.kernels.contract.op import Shape
+from llmlab.kernels.formats.packed import Format
 from llmlab.kernels.ops import OPS
 
 # A timed call is made on several copies of random weights, which must fit in memory.
@@ -25,6 +26,7 @@ class Usage:
     last_token_only: bool = False  # generating needs the logits of no other
     wide: bool = False  # the first argument is float32, whatever the unit's dtype
     routed: bool = False  # its second axis is a token's experts, and not heads
+    format: Format | None = None  # that its weight is packed in
     sink: bool = False  # a softmax has one more score than there are keys
 
 
@@ -56,6 +58,7 @@ def timed_cases(
                 name = ", ".join(dict.fromkeys(sites)) + case.name
                 # Tells apart the kinds of block, in a model that has a window in only some.
                 name += f" (window {case.options['window']})" if "window" in case.options else ""
+                name += f" ({case.format.name})" if case.format else ""
                 yield phase, replace(case, name=name)
 
 
@@ -65,7 +68,7 @@ def _case(op: str, usage: Usage, queries: int, keys: int, dtype: torch.dtype) ->
     options = {name: usage.options[name] for name in OPS[op].needs(usage.options, dtype, first[-1])}
     # Heads are views of a projection's output, which has the tokens first.
     by_head = len(shape) == 4 and not usage.routed
-    case = Case(op, "", shape, options, "transposed" if by_head else "dense")
+    case = Case(op, "", shape, options, "transposed" if by_head else "dense", format=usage.format)
     if usage.wide and op in ("top_k", "router"):
         case = replace(case, source=torch.float32)
     match op:

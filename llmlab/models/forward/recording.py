@@ -13,8 +13,8 @@ from torch import Tensor
 
 from llmlab.kernels.contract.recurrence import as_site
 from llmlab.kernels.formats.packed import Packed
-from llmlab.kernels.numba.encoders import ENCODERS, reads
-from llmlab.kernels.numba.instructions import Instruction
+from llmlab.kernels.numba.encoders import ENCODERS, prefetching, reads
+from llmlab.kernels.numba.instructions import PACKED_EXPERT_LINEAR, PACKED_LINEAR, Instruction
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.positions import Rotary
 from llmlab.models.architecture.machine import At, Index, Opaque, UnrecordableError
@@ -78,6 +78,7 @@ class Recording:
         self.tables: dict[Rotary, tuple[Tensor, Tensor]] = {}  # to be filled at every token
         self.caches: dict[int, CacheStandIns] = {}  # by block
         self.states: list[StateStandIns] = []
+        self._last_packed: tuple[int, Instruction] | None = None  # a product, and its place
 
     def run(self, at: At, op: str, *args: Buffer | float | None, **_: Any) -> Buffer:
         return self._record(at, op, args, dict(self.unit.program.options[at.name]))
@@ -168,6 +169,11 @@ class Recording:
         return Buffer(out)
 
     def _add(self, step: Instruction | Apart) -> None:
+        if isinstance(step, Instruction) and step.code in (PACKED_LINEAR, PACKED_EXPERT_LINEAR):
+            if self._last_packed is not None:
+                place, before = self._last_packed
+                self.steps[place] = prefetching(before, step)
+            self._last_packed = len(self.steps), step
         self.steps.append(step)
         self.blocks.append(self._block)
 

@@ -104,7 +104,7 @@ def _q5_0(block: Value, half: Half) -> list[Value]:
     scale = half(block)
     lows = map(of_nibbles(lambda codes: (codes - 16) * scale, block), _nibbles(block + 6))
     pairs = zip(lows, _fifth_bits(block + 2), strict=True)
-    return [(low + scale.repeated(LANES) * 16).where(bit, low) for low, bit in pairs]
+    return [scale.repeated(LANES).fma(16, low).where(bit, low) for low, bit in pairs]
 
 
 def _q5_1(block: Value, half: Half) -> list[Value]:

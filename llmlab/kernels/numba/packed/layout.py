@@ -17,8 +17,10 @@ KERNEL, SEVERAL, ROOM, COLUMNS, HALVES, PARTS = range(6)
 # The words of one call of a kernel. It multiplies the rows FIRST to END of MATRIX by TOKENS
 # prepared rows at SOURCE, and writes float32 `[tokens, PANEL]` at TARGET. With no tokens, it
 # prepares the float32 row at SOURCE. One that widens writes those rows of the matrix at TARGET.
-TOKENS, MATRIX, FIRST, END, SOURCE, TARGET, FRAME = range(7)
+# A prefetch that would reach the address STOP goes on at NEXT, where the thread will read next.
+TOKENS, MATRIX, FIRST, END, SOURCE, TARGET, STOP, NEXT, FRAME = range(9)
 PANEL = 64
+AHEAD = 12 * 1024  # bytes; waiting for memory is most of a product, and less left it idle
 
 FLOATS, INTEGERS, WIDEN = "floats", "integers", "widen"  # what a kernel does
 

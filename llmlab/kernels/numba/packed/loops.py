@@ -20,7 +20,6 @@ from llmlab.kernels.numba.vectors import LANES
 from llmlab.kernels.numba.worker import compile_cached
 
 SEVERAL = 4 if AVX512 else 2  # tokens, whose sums for four features fit in the registers
-_AHEAD = 2048  # bytes past the next four rows, from which weights are prefetched
 
 # By name, since a string is all that a compiled function can hold and still be found in the cache.
 _WRITERS: dict[str, Callable[[Value, Value], None]] = {}
@@ -64,6 +63,7 @@ class _Call:
         self.tokens, self.first, self.end, self.source, self.target = (
             word(frame, index) for index in (w.TOKENS, w.FIRST, w.END, w.SOURCE, w.TARGET)
         )
+        self._stop, self._next = word(frame, w.STOP), word(frame, w.NEXT)
         self._parts = [
             (word(frame, w.MATRIX) + word(layout, at), word(layout, at + 1), part.step)
             for at, part in zip(range(w.PARTS, 99, 2), format.parts(format.block), strict=False)
@@ -80,7 +80,10 @@ class _Call:
         """Four rows are read side by side. This asks for later ones in the order of memory."""
         part = self.format.parts(values)[0]
         size = 4 * part.columns * part.dtype.itemsize
-        start = first_row + self.row_bytes * 4 + _AHEAD + step * size
+        ahead = first_row + (self.row_bytes * 4).at_least(w.AHEAD)
+        start = (
+            ahead.where(ahead.test("<", self._stop), ahead - self._stop + self._next) + step * size
+        )
         for line in range(0, size, 64):
             (start + line).prefetch()
 

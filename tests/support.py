@@ -21,7 +21,8 @@ MIXED_LAYOUTS = [
     *("granitemoe", "gpt_oss", "qwen3_5_moe", "lfm2_moe", "nemotron_h"),
     *("gemma4", "gemma4_moe", "deepseek_v3"),
 ]
-EVERY_FEATURE = [*LAYOUTS, *MIXED_LAYOUTS]  # test_layouts.py checks that
+# With three that have a small feature of their own. test_layouts.py checks that none is left.
+EVERY_FEATURE = [*LAYOUTS, *MIXED_LAYOUTS, "qwen3_next", "olmoe", "ministral3"]
 CAPPED_LAYOUTS = ("gemma2",)  # sdpa has no cap on the scores, and so is refused for them
 LONGROPE = {  # its positions change when a row gets its 13th token
     **CONFIGS["phi3"],

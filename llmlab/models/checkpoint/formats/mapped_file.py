@@ -16,6 +16,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from llmlab.kernels import heap
 from llmlab.models.checkpoint.formats.tensor_file import Entry, TensorFile
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -60,9 +61,7 @@ class MappedFile(TensorFile):
         span = self.entries[name]
         assert span.dtype is not None
         length = (span.end - span.start) // span.dtype.itemsize
-        tensor = torch.empty(
-            span.shape if span.strides is None else (length,), dtype=span.dtype, device="cpu"
-        )
+        tensor = heap.empty(span.shape if span.strides is None else (length,), span.dtype)
         file.seek(span.start)
         file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
         return tensor if span.strides is None else _shaped(tensor, span).contiguous()

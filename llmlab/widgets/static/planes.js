@@ -52,7 +52,7 @@ export function expertLabels({ kind, groups, group_width: width, chosen, size },
   const edges = range(groups).map((place) => x(place * width));
   const band = x(width) - x(0);
   return [
-    edges.slice(1).map((at) => h("line.ll-halo", { x1: at, x2: at, y1: 0, y2: height })),
+    edges.slice(1).map((at) => h("line.ll-divider", { x1: at, x2: at, y1: 0, y2: height })),
     band >= 28 && edges.map((at, place) => centred(at + band / 2, height + 13, ordinal(place + 1))),
     room > 0 && [
       chosen.map((experts, row) => experts.map((expert, place) => number(expert, place, row))),

@@ -28,7 +28,6 @@ RECURRENT_OPS = ("conv", "delta_rule", "ssm_scan")
 CONFIG_CHANGES = [
     *((key, 0.5) for key in ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")),
     ("rope_theta", 30.0),
-    ("final_logit_softcapping", 1.0),
     ("num_experts_per_tok", 2),
     ("norm_topk_prob", True),
     ("norm_topk_prob", False),
@@ -209,6 +208,8 @@ def configured(seed, folder):
     model, rng = _model(seed, folder / "model"), random.Random(seed)
     spec = engine_of(model).spec
     changes = [(key, value) for key, value in CONFIG_CHANGES if _is_read(spec, key, value)]
+    if spec.logit_softcap:  # a model without a cap would have other sites
+        changes.append(("final_logit_softcapping", 1.0))
     key, value = rng.choice(changes)
     other = _model(seed, folder / "other", **{key: value})
     first = llmlab.compare(model, random_ids(1, N_TOKENS, seed=seed), reference=other.path).first

@@ -67,7 +67,9 @@ class Trials:
         for unit, bound in program.units.items():
             source = (others or {}).get(unit, self._source)
             backends = tuple(binding.kernel.backend for binding in bound.bindings.values())
-            prefix += ((id(source), bound.device, bound.dtype, backends),)
+            formats = tuple(param.format for param in source.store.held(bound).values())
+            devices = bound.device, bound.experts_device
+            prefix += ((source, devices, bound.dtype, backends, formats, bound.cache_format),)
             if prefix in self._outputs:
                 self._outputs.move_to_end(prefix)
                 values = self._outputs[prefix]

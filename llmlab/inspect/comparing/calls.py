@@ -15,6 +15,7 @@ from llmlab.inspect.judging.errors import judge
 from llmlab.inspect.tracing.keeping import join
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.contract.op import Op
+from llmlab.kernels.formats.packed import Weight
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.positions import rotary_tables
@@ -35,17 +36,20 @@ class Side(NamedTuple):
     source: Snapshot
     unit: UnitProgram
     dtype: torch.dtype  # of its weights and tables
-    weight: Callable[[Param], Tensor]
+    weight: Callable[[Param], Weight]
     # If it is set, a call has only its chosen experts' weights from this, and zeros for the rest.
-    experts: Callable[[Param, list[int]], Tensor] | None = None
+    experts: Callable[[Param, list[int]], Weight] | None = None
+    # Allows for the model's formats in a complete call. See `quantised.py`.
+    adjust: Callable[[OpCall, Site, Batch], OpCall] | None = None
+    damage: Mapping[str, str] = {}  # a clause on each tensor that its format does not explain
 
     def node(self, site: Site) -> Node | None:
         """A transfer has none."""
         return self.unit.outline.nodes.get(site.local)
 
     def params(self, site: Site) -> dict[str, Param]:
-        """The weights that the site's op takes, by argument."""
-        node, params = self.node(site), self.source.store.params[site.unit]
+        """The weights that the site's op takes, by argument, in the formats that it holds."""
+        node, params = self.node(site), self.source.store.held(self.unit)
         roles = node.weights.items() if node else ()
         return {name: params[role] for name, role in roles if role in params}
 
@@ -152,10 +156,8 @@ class UnitCalls:
         args |= node.numbers
         options = dict(side.unit.options[site.local])
         if node.index:
-            args["rows"] = side.source.rows(node.weights["weight"], getattr(batch, node.index))
-            args["rows"] = (
-                args["rows"] if side.dtype == torch.float32 else args["rows"].to(side.dtype)
-            )
+            rows = side.source.rows(node.weights["weight"], getattr(batch, node.index), side.unit)
+            args["rows"] = rows if side.dtype == torch.float32 else rows.to(side.dtype)
         else:
             for name, param in side.params(site).items():
                 if param.routed and side.experts:
@@ -168,7 +170,12 @@ class UnitCalls:
             args["cos"], args["sin"] = (torch.cat(each, 1).to(side.dtype) for each in tables)
         if call.op == "attention":
             options |= {"padding": batch.padding, "slopes": node.slopes()}
-        return replace(call, args=tuple(args.values()), options=options)
+        call = replace(call, args=tuple(args.values()), options=options)
+        return side.adjust(call, site, batch) if side.adjust and node.weights else call
+
+    def as_given(self, logged: Logged, model: Side) -> OpCall:
+        """The call to hand to the model's kernel, which may round its input itself."""
+        return self.completed(logged, model._replace(adjust=None))
 
     def _value(self, name: str, passes: slice) -> Tensor:
         if name not in self.log.passes[passes.start]:

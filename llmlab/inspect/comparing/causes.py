@@ -14,9 +14,10 @@ from llmlab.inspect.comparing.log import Change
 from llmlab.inspect.comparing.recurrence import errors_of
 from llmlab.inspect.judging.errors import judge
 from llmlab.inspect.judging.fault import FaultCause
-from llmlab.inspect.judging.probing import kernel_of, run_again, writes_to_weights
+from llmlab.inspect.judging.probing import as_held, kernel_of, run_again, writes_to_weights
 from llmlab.inspect.wording import exceeds, percent, spell
 from llmlab.kernels.contract.call import OpCall, same_bits
+from llmlab.kernels.formats.packed import Weight, dense
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.softmax import with_sinks
 from llmlab.models.architecture.param import Param
@@ -53,7 +54,7 @@ def written_over(model: Side, site: Site, expert: int | None = None) -> list[Par
 
     def differs(param: Param) -> bool:
         held = model.source.weight(Key.of(param, device.compute, model.dtype))
-        now, stored = (_share(x, param, expert) for x in (held, model.weight(param)))
+        now, stored = (_share(x, param, expert) for x in (held, as_held(model.weight(param))))
         return not same_bits(now.cpu(), stored)
 
     return [param for param in model.params(site).values() if differs(param)]
@@ -96,7 +97,9 @@ def of_error(
         return Reason("hook", "a hook changed it")
     ours = calls.completed(logged, model)
     if params := written_over(model, site, expert):
-        return of_written_weights(model, site, ours, params, earlier, expert)
+        return of_written_weights(
+            model, site, calls.as_given(logged, model), params, earlier, expert
+        )
     if errors_of(ours, computed).excess[at] <= 1:  # it is right for what it was given
         return _of_difference(site, ours, theirs, at, model, reference, expert)
 
@@ -113,7 +116,7 @@ def of_error(
     if kernel_of(
         model.unit, site, ours
     ).ours:  # it has no state, so it must be as wrong a second time
-        again = run_again(model.unit, site, ours)
+        again = run_again(model.unit, site, calls.as_given(logged, model))
         if not errors_of(ours, again).excess[at] > 1:
             words = f"on the same inputs the {ours.op} kernel is right in {dtype} when run again"
             return Reason("unknown", f"{words}, so the cause is unknown: a race, or faulty memory")
@@ -166,7 +169,9 @@ def _of_difference(
                 "config", words or "its tables or options differ from the reference's", True
             )
     if differing:
-        return Reason("weights", f"its weight {differing[0]} differs from the reference's", True)
+        words = f"its weight {differing[0]} differs from the reference's"
+        damage = reference.damage.get(differing[0])
+        return Reason("weights", f"{words}: {damage}" if damage else words, True)
     words = "it is right for its own weights and options, which seem to be the reference's"
     return Reason("unknown", f"{words}, so the cause is unknown")
 
@@ -187,12 +192,12 @@ def _weight_at(
 ) -> Tensor | None:
     """As much of a weight as one token reads."""
     named = _named(call)
-    weight: Tensor | None = named["rows"][at] if "rows" in named else named[name]
+    weight: Weight | None = named["rows"][at] if "rows" in named else named[name]
     return None if weight is None else _share(weight, param, expert)
 
 
-def _share(weight: Tensor, param: Param, expert: int | None) -> Tensor:
-    return weight[expert] if param.routed and expert is not None else weight
+def _share(weight: Weight, param: Param, expert: int | None) -> Tensor:
+    return dense(weight[expert] if param.routed and expert is not None else weight)
 
 
 def _name(param: Param, expert: int | None) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from llmlab.errors import LlmlabError, OutOfMemoryError
 from llmlab.inspect.comparing.check import Check
 from llmlab.inspect.comparing.comparison_record import flip_words
+from llmlab.inspect.comparing.costs import Formats, shared_formats
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.log import Log
 from llmlab.inspect.comparing.references import default_reference
@@ -20,6 +21,7 @@ from llmlab.inspect.records.record import StepRecord, batches_of
 from llmlab.inspect.records.worst import Peaks
 from llmlab.inspect.tracing.keeping import site_bytes
 from llmlab.inspect.tracing.trace_record import TraceRecord
+from llmlab.inspect.wording import listed
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.forward.state import new_states, state_bytes
@@ -147,7 +149,13 @@ class Checking:
         routing = self._examiner.routing
         check.flips, check.choices = routing.flips, routing.choices
         check.notes = [flip_words(routing.flips, routing.choices)] if routing.flips else []
-        check.notes += [] if check.faults else unused_experts(routing)
+        formats = Formats.of(self._source, window.program, self._reference, same=True)
+        check.formats += [name for name in formats if name and name not in check.formats]
+        if check.formats:
+            check.notes.append(f"The KL includes the cost of {listed(check.formats)}: no fault")
+        if not check.faults:
+            check.notes += shared_formats(self._source, self._examiner.checkpoints)
+            check.notes += unused_experts(routing)
         check.checked = whole.past + whole.ids.shape[1]
         self._depth, self._values = 0, []
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, whole_number
-from llmlab.inspect.comparing import scope
+from llmlab.inspect.comparing import costs, scope
 from llmlab.inspect.comparing.against_trace import TotalErrors, TraceReference
 from llmlab.inspect.comparing.comparison import Comparison, as_comparison
 from llmlab.inspect.comparing.comparison_record import ComparisonRecord, Position
@@ -42,6 +42,8 @@ from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.progress import progress_line
 
+_UNLIKE = ("weights", "config")
+
 
 def compare(
     model: Model,
@@ -61,6 +63,9 @@ def compare(
     a time. It may also be `Settings`, another model, a checkpoint, or a trace or its file. A trace
     supplies the tokens, by default of all its steps, and gives only the total error at the sites
     that it kept.
+
+    A quantised op is judged on its weight as the model holds it. What the formats cost is in
+    `.costs`, and is no fault.
     """
     check_model("compare", model)
     engine, token_text = engine_of(model), token_text_of(model)
@@ -100,7 +105,14 @@ def compare(
         return as_comparison(replace(record, notes=tuple(found.notes)))
 
     wanted, routing, notes, arises = found.wanted, examiner.routing, list[str](), ""
+    checkpoints, spent = examiner.checkpoints, dict[str, float]()
+    # A cost is that of a sound format, so with other weights or another config there is none.
+    alike = checkpoints.all_sound and not any(f.cause in _UNLIKE for f in examiner.faults)
+    if alike and not found.changed and math.isfinite(record.kl):
+        free = None if routing.flips else wanted
+        spent = costs.costs(source, program, other, checkpoints, batches, free)
     if record.first is None and record.onset is None:
+        notes += costs.shared_formats(source, checkpoints) + checkpoints.notes()
         if other.source.store.overlay is source.store.overlay and (
             note := edited_weights_note(model)
         ):
@@ -111,18 +123,21 @@ def compare(
         if recorder.tracker.onsets:
             notes += scope.not_judged(found.steps, batches)
         if NOTABLE_KL < record.kl < math.inf:
-            arises = scope.where_it_arises(record.kl, program, found.steps, wanted, batches)
+            arises = scope.where_it_arises(record.kl, spent, program, found.steps, wanted, batches)
     if lead:
         warnings.warn(f"{lead}.", stacklevel=2)
     again = Repeats(source, settings, other, batches, registry.known_now(), found.changed)
     record = replace(
         record,
         notes=tuple(notes),
+        costs=spent,
+        costs_excuse=False,
         flips=routing.flips,
         choices=routing.choices,
-        lead=lead,
+        lead=lead or checkpoints.unseen_damage() * (record.first is None),
         arises=arises,
         run_blame=partial(again.blame, wanted, routing),
+        run_blame_by_tensor=partial(again.blame_by_tensor, wanted, routing),
         run_freely=again.free_kl,
         experts_at=routing.experts_at,
     )

@@ -13,6 +13,7 @@ from llmlab.inspect.judging.fault import Fault
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.tracing.report import Report
 from llmlab.passing import Checked
+from llmlab.placement.units import Selector
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,8 +31,8 @@ class Comparison(Checked):
     `first` is the verdict: the first op whose own error is more than rounding explains, or `None`.
     `kl` is the mean KL(reference ‖ run) in nats, and `top1` the share of positions at which both
     favour the same token. They are NaN where no logits were recorded. `onset` is the run's first
-    non-finite value, `costs` the KL of each rounding that the engine was asked to make, and `notes`
-    what else there is to know, in sentences.
+    non-finite value, `costs` the KL of each quantisation or rounding that was asked for, and
+    `notes` what else there is to know, in sentences.
 
     In a mixture of experts, the reference is given the run's choice of experts wherever that is
     right for the run's own router logits. `flips` counts the choices, one for each token and block,
@@ -54,7 +55,7 @@ class Comparison(Checked):
     @property
     def passed(self) -> bool:
         """Ops were judged, none is wrong, all is finite, and the predictions are near the
-        reference's: the KL is at most 0.05, plus three times the sum of `costs`.
+        reference's: the KL is at most 0.05. `verify` adds three times the sum of `costs` to that.
         """
         return self._record.passed
 
@@ -84,6 +85,14 @@ class Comparison(Checked):
         It runs the model once more for each unit, the first time that it is read.
         """
         return self._record.blame
+
+    def blame_by(self, what: str, blocks: Selector = "*") -> "pd.DataFrame":
+        """`blame` in these units, by `"unit"` or by `"tensor"`.
+
+        By tensor, each one that is quantised or differs is taken from the reference in turn, and so
+        is the format of each KV cache. Every row takes a run of the model.
+        """
+        return self._record.blame_by(what, blocks)
 
     @property
     def free_kl(self) -> float:

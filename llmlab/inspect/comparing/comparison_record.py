@@ -14,16 +14,24 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from llmlab import colours, markup
-from llmlab.errors import LlmlabError, unknown
+from llmlab.errors import LlmlabError, one_of, unknown
 from llmlab.inspect.judging.errors import Errors
 from llmlab.inspect.judging.fault import Fault, SiteErrors
 from llmlab.inspect.onsets.onset import Onset
 from llmlab.inspect.records.divergence import NOTABLE_KL
 from llmlab.models.architecture.sites import Site, canonical
-from llmlab.placement.units import Unit
+from llmlab.placement.units import Selector, Unit, select
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class Blamed(NamedTuple):
+    """A stored tensor as one unit holds it, or a block's KV cache."""
+
+    tensor: str
+    unit: Unit
+    format: str
 
 
 class Position(NamedTuple):
@@ -47,6 +55,7 @@ class ComparisonRecord:
     onset: Onset | None = None
     notes: tuple[str, ...] = ()
     costs: Mapping[str, float] = field(default_factory=dict)
+    costs_excuse: bool = True  # a large KL passes if the costs explain it, as in `verify`
     flips: int = 0
     choices: int = 0  # of experts, one for each token and block, which `flips` is counted among
     title: str  # what was compared with what
@@ -63,6 +72,8 @@ class ComparisonRecord:
     values: Callable[[str, int, int], tuple[torch.Tensor, torch.Tensor]] | None = None
     # Given a block, row and token: the numbers of its experts, as the routed sites order them.
     experts_at: Callable[[Unit, int, int], list[int]] | None = None
+    # Like `run_blame`, for each tensor and KV cache of some units. Only `compare` has it.
+    run_blame_by_tensor: Callable[[Selector], tuple[float, dict[Blamed, float]]] | None = None
     run_freely: Callable[[], float] | None = None  # gives the KL with no choice imposed
     texts: Sequence[Sequence[str]] = ()  # the text of each token, by row
     n_blocks: int = 0  # in the model; `steps` has fewer if the last blocks were not recorded
@@ -121,6 +132,23 @@ class ComparisonRecord:
         index = pd.Index(units, name="unit", dtype=object)
         return pd.DataFrame(rows, index=index, columns=["recovered", "kl"])
 
+    def blame_by(self, what: str, blocks: Selector) -> "pd.DataFrame":
+        import pandas as pd
+
+        if one_of("kind of blame", what, ["unit", "tensor"]) == "unit":
+            return self.blame[self.blame.index.isin(select(blocks, self.n_blocks))]
+        if self.run_blame_by_tensor is None:
+            raise LlmlabError(
+                "Blame by tensor runs the model again with each of the reference's tensors. Only "
+                "llmlab.compare can do that, and not against a trace."
+            )
+        before, after = self.run_blame_by_tensor(blocks)
+        rows = [
+            (*each, 0.0 if after[each] == before else before - after[each], after[each])
+            for each in sorted(after, key=after.__getitem__)
+        ]
+        return pd.DataFrame(rows, columns=[*Blamed._fields, "recovered", "kl"]).set_index("tensor")
+
     @cached_property
     def free_kl(self) -> float:
         if not self.flips:
@@ -147,7 +175,7 @@ class ComparisonRecord:
     @property
     def _most_kl(self) -> float:
         """The largest KL that passes. Roundings made together can cost more than their sum."""
-        return NOTABLE_KL + 3 * sum(filter(math.isfinite, self.costs.values()))
+        return NOTABLE_KL + self.costs_excuse * 3 * sum(filter(math.isfinite, self.costs.values()))
 
     @property
     def failed(self) -> bool:
@@ -193,7 +221,7 @@ class ComparisonRecord:
             return f"{start}. {self._unjudged_words()}"
         if self.kl <= self._most_kl:
             return f"{start}, as its roundings explain: {self._cost_words()}. No op is to blame"
-        more = ", more than its roundings explain" * bool(self.costs)
+        more = ", more than its roundings explain" * bool(self.costs and self.costs_excuse)
         ours = any(each.device for each in self.steps[0].values())  # else another engine's run
         where = f". {self.arises}" if self.arises else "; .blame shows which unit matters" * ours
         return f"{start}{more}, and no op is to blame{where}"
@@ -212,7 +240,8 @@ class ComparisonRecord:
         if self.first is not None and self.onset is not None:
             remarks.append(f"First non-finite value: {self.onset}")
         if self.costs and self._cost_words() not in self.headline():
-            remarks.append(f"Costs of rounding: {self._cost_words()}")
+            flips = ", with the experts that each flips" * bool(self.flips and self.run_freely)
+            remarks.append(f"Costs of rounding{flips}: {self._cost_words()}")
         if self.flips:
             remarks.append(
                 flip_words(self.flips, self.choices) + "; .free_kl has it" * bool(self.run_freely)

@@ -10,8 +10,10 @@ from torch import Tensor
 from llmlab.inspect.comparing import causes
 from llmlab.inspect.comparing.calls import Logged, Side, UnitCalls
 from llmlab.inspect.comparing.causes import Reason
+from llmlab.inspect.comparing.checkpoints import Checkpoints
 from llmlab.inspect.comparing.finding import Finding
 from llmlab.inspect.comparing.log import UnitLog
+from llmlab.inspect.comparing.quantised import allowing_formats, model_side, usual_error
 from llmlab.inspect.comparing.recurrence import errors_of, spread_backwards
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.routing import Choices, Routing, choice_site
@@ -21,19 +23,17 @@ from llmlab.inspect.judging.errors import Errors, judge, relative_error
 from llmlab.inspect.judging.fault import Fault, unit_of
 from llmlab.inspect.judging.probing import run_again
 from llmlab.kernels.ops import OPS
-from llmlab.kernels.registry import OURS
-from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program, UnitProgram
-from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
 # The rounding rules allow for values that are too small for the dtype. Losing them is a fault only
 # if the op is off by this much, and its unit's output is further from the reference by this much
 # with no other fault to account for that.
 _LOST, _HARM = 0.02, 0.01
+_FORMATS = 3  # a quantised unit's output may drift by so many times a format's usual error
 
 
 class _Suspect(NamedTuple):
@@ -64,8 +64,8 @@ class Examiner:
         """Make it before the run, under whose `program` it notes the state of the weights."""
         self.faults: list[Fault] = []
         self.routing = Routing()
-        self.source = source  # replaced, between windows, if a weight is set during the run
         self._reference, self._token_text = reference, token_text
+        self.use(source)
         self._pause, self._every_fault = pause, every_fault
         self._order = {unit: depth for depth, unit in enumerate(program.units)}
         self._prompt: Batch | None = None
@@ -76,6 +76,11 @@ class Examiner:
             for site in _with_users_kernels(unit)
             for param in causes.written_over(self._model(unit), site)
         }
+
+    def use(self, source: Snapshot) -> None:
+        """The model's weights from now on. Call it between windows, if one is set in the run."""
+        self.source = source
+        self.checkpoints = Checkpoints(source.store, self._reference.source.store)
 
     def start(self, window: Window) -> WindowErrors:
         """Its units must then be examined in order. They fill what this returns."""
@@ -95,6 +100,7 @@ class Examiner:
         if choice:
             self.routing.add(calls.unit, self._window, choices := self._choices(calls, choice))
         with self._reference.running(unit, names, self.routing) as (theirs, wanted):
+            theirs = self._allowing(calls.unit, theirs)
             self.output, before = calls.output, self._drift
             self._drift = relative_error(self.output, wanted[calls.unit.last_site.local])
             sites = [
@@ -109,7 +115,8 @@ class Examiner:
                 for suspect in self._judge(calls, calls.logged(*each), theirs, wanted)
             ]
             suspects += self._unseen_writes(calls, suspects)
-            harmed = (self._drift > 2 * before + _HARM) & ~self._reached_by(suspects)
+            harm = _HARM + _FORMATS * usual_error(self._model(calls.unit), theirs, self.checkpoints)
+            harmed = (self._drift > 2 * before + harm) & ~self._reached_by(suspects)
             if choice:  # other experts are reason enough for another output
                 harmed &= ~self.routing.count_flips(self._window, choices, wanted[choice.local])
             for each in sites if harmed.any() else ():
@@ -121,6 +128,7 @@ class Examiner:
     def _choices(self, calls: UnitCalls, site: Site) -> Choices:
         """Judges the router ahead of the unit's other ops, since the reference needs the result."""
         every, theirs = slice(0, len(self._window.batches)), self._reference.side(site.unit, {})
+        theirs = self._allowing(calls.unit, theirs)
         logits = calls.logged(calls.unit.site_holding("router logits"), every)
         chosen = calls.logged(site, every)
         trusted = ~self._after_fault & logits.value.isfinite().all(-1)
@@ -185,7 +193,7 @@ class Examiner:
             params = set(causes.written_over(model, site)) - self._written_earlier
             if params and all(suspect.site is not site for suspect in seen):
                 logged = calls.logged(site, slice(last, last + 1))
-                call = calls.completed(logged, model)
+                call = calls.as_given(logged, model)
                 reason = causes.of_written_weights(model, site, call, list(params), ())
                 unknown = torch.full(self._window.batches[last].ids.shape, torch.nan, device="cpu")
                 found.append(_Suspect(site, logged.passes, Errors(*[unknown] * 4), reason))
@@ -218,12 +226,10 @@ class Examiner:
             self.faults.sort(key=lambda each: (each.step, self._order[unit_of(each)]))
 
     def _model(self, unit: UnitProgram) -> Side:
-        load = partial(_load, self.source, unit.dtype)
-        return Side(self.source, unit, unit.dtype, load)
+        return model_side(self.source, unit)
 
-
-def _load(source: Snapshot, dtype: torch.dtype, param: Param) -> Tensor:
-    return source.store.load(param, HOST, param.dtype_in(dtype))
+    def _allowing(self, unit: UnitProgram, theirs: Side) -> Side:
+        return allowing_formats(theirs, self._model(unit), self.checkpoints)
 
 
 def _may_spread(unit: UnitProgram, logged: Logged, errors: Errors) -> bool:
@@ -240,6 +246,6 @@ def _with_users_kernels(unit: UnitProgram) -> list[Site]:
     return [
         site
         for site in unit.sites.values()
-        if site.op in unit.bindings and unit.kernel_at(site).backend not in OURS
+        if site.op in unit.bindings and not unit.kernel_at(site).ours
         if (node := unit.outline.nodes.get(site.local)) and node.weights
     ]

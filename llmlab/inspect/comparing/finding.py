@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import torch
 
 from llmlab.dtypes import dtype_name
 from llmlab.inspect.comparing import causes, experts
@@ -12,6 +15,8 @@ from llmlab.inspect.judging.fault import Explanation, Fault
 from llmlab.inspect.judging.saved_calls import Case
 from llmlab.inspect.replaying.calls import explain_call
 from llmlab.inspect.wording import percent, token_words
+from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.formats.packed import dense
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.param import Param
 from llmlab.models.program.events import Batch
@@ -58,6 +63,9 @@ class Finding:
             return None
         theirs = self._theirs._replace(experts=None)  # the code may have read any expert
         node, call = theirs.node(site), self._calls.completed(logged, theirs)
+        if site.routed and any(param.format for param in self._model.params(site).values()):
+            call = self._every_expert(call)
+        call = replace(call, args=tuple(dense(x) for x in call.args))
         if site.holds == "choice":
             return experts.explain_choice(call, logged.before_hooks, batch)
         rotary = node.rotary if node else None
@@ -115,11 +123,20 @@ class Finding:
             _case=self._case(reason) if saved and by_kernel else None,
         )
 
+    def _every_expert(self, call: OpCall) -> OpCall:
+        """With the experts that nobody chose in the model's format too."""
+        logged = self._logged
+        n_experts = self._calls.unit.site_holding("router logits").width
+        every = torch.arange(n_experts, dtype=torch.float32, device="cpu")
+        asking = replace(logged.call, args=(call.args[0], every, *logged.call.args[2:]))
+        weights = self._calls.completed(logged._replace(call=asking), self._theirs).args[2:]
+        return replace(call, args=(*call.args[:2], *weights))
+
     def _case(self, reason: Reason) -> Case | None:
         calls, logged = self._calls, self._logged
         if logged.call.op not in KERNEL_OPS:
             return None
-        call = reason.culprit or calls.completed(logged, self._model)
+        call = reason.culprit or calls.as_given(logged, self._model)
         strides = calls.log.passes[logged.passes.start][logged.site.name].strides
         named = zip(KERNEL_OPS[call.op].arguments, strides, strict=False)
         layouts = {name: each for name, each in named if each and call.op != "softmax"}

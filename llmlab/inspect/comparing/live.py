@@ -58,7 +58,8 @@ class LiveJudging(Summariser):
     def begin(self, program: Program, batch: Batch) -> None:
         if self._engine.store.overlay is not self._examiner.source.store.overlay:
             self.flush()
-            self._examiner.source, self.changed = Snapshot(self._engine, live=True), True
+            self._examiner.use(Snapshot(self._engine, live=True))
+            self.changed = True
         if program is not self._program:
             self.flush()
             self.changed |= self._program is not None and self._program.settings != program.settings

@@ -18,7 +18,7 @@ from llmlab.kernels.contract.call import same_bits
 from llmlab.kernels.contract.recurrence import as_site
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.zero_padding import zero_padding
-from llmlab.kernels.registry import OURS
+from llmlab.kernels.registry import is_ours
 from llmlab.models.architecture.sites import Site
 from llmlab.models.forward.state import KVCache
 from llmlab.models.program.events import Batch, Call, Observer, Summary
@@ -79,7 +79,7 @@ class Log(Observer):
     def computed(self, call: Call, hooked: bool) -> None:
         site = call.site
         self._enter(call.unit)
-        if call.backend is not None and call.backend not in OURS:
+        if call.backend is not None and not is_ours(call.backend):
             self._check_live(site, "kernel")
         if site.op in ("attention", "softmax"):
             self._attended(call)

@@ -18,6 +18,7 @@ from llmlab.inspect.comparing.routing import Routing, Steered
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.tracing.keeping import join
 from llmlab.inspect.tracing.trace import Trace, load_trace, trace_record
+from llmlab.kernels.formats.packed import Weight
 from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
@@ -94,12 +95,14 @@ class LiveReference:
     def side(self, unit: Unit, held: Mapping[Key, Tensor]) -> Side:
         """In float32, whatever the dtype in which the reference runs."""
 
-        def weight(param: Param) -> Tensor:
-            key = Key(param, HOST, torch.float32)
-            return held[key] if key in held else self.source.weight(key)
+        def weight(param: Param) -> Weight:
+            key = Key.of(param, HOST, torch.float32)
+            found = held[key] if key in held else self.source.weight(key)
+            return param.weight(found, torch.float32)
 
-        def experts(param: Param, numbers: list[int]) -> Tensor:
-            return self.source.experts(Key(param, HOST, torch.float32), numbers)
+        def experts(param: Param, numbers: list[int]) -> Weight:
+            found = self.source.experts(Key.of(param, HOST, torch.float32), numbers)
+            return param.weight(found, torch.float32)
 
         return Side(self.source, self.program.units[unit], torch.float32, weight, experts)
 

@@ -1,20 +1,25 @@
 """The figures of a comparison that take further runs on its tokens: `blame` and `free_kl`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from llmlab.errors import LlmlabError
+from llmlab.inspect.comparing.checkpoints import Checkpoints
+from llmlab.inspect.comparing.comparison_record import Blamed
+from llmlab.inspect.comparing.lending import Borrowing
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.routing import Routing, Steered
 from llmlab.inspect.reruns import Trials
 from llmlab.kernels.registry import Known
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
+from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings
 from llmlab.placement.placement import devices_of, experts_of
-from llmlab.placement.units import Unit, describe_unit
+from llmlab.placement.units import Selector, Unit, UnitMap, describe_unit, select
 from llmlab.progress import progress_line
 
 
@@ -48,8 +53,46 @@ class Repeats:
                     mixed = mixed.with_placement({f"{unit}.experts": device})
                 for op, choices in theirs.kernels.items():
                     mixed = mixed.with_kernels(choices[unit], op=op, blocks=unit)
+                formats = UnitMap({**mixed.formats, unit: theirs.formats[unit]}.values())
+                caches = UnitMap({**mixed.caches, unit: theirs.caches[unit]}.values())
+                mixed = replace(mixed, formats=formats, caches=caches)
                 after[unit] = trials.kl(mixed, {unit: lender})
         return before, after
+
+    def blame_by_tensor(
+        self, wanted: Sequence[Tensor], routing: Routing, blocks: Selector
+    ) -> tuple[float, dict[Blamed, float]]:
+        """As `blame`, with one tensor or one cache's format at a time."""
+        self._require_unchanged("blame")
+        settings, other, source = self.settings, self.other, Steered(self.source, routing)
+        program = Program(source.spec, settings, self.known)
+        trials, after = Trials(source, self.batches, wanted, self.known), {}
+        with progress_line("blame", " runs") as tick:
+            tick("as it is")
+            before = trials.kl(settings)
+            for unit in select(blocks, source.spec.n_blocks):
+                ours, theirs = program.units[unit], other.program.units[unit]
+                for blamed, roles in self._differing(ours, theirs).items():
+                    tick(blamed.tensor)
+                    borrowing = Borrowing(source, other.source, theirs, roles)
+                    after[blamed] = trials.kl(settings, {unit: borrowing})
+                if ours.outline.cache and ours.cache_format != theirs.cache_format:
+                    format = ours.cache_format or settings.dtypes[unit]
+                    tick((blamed := Blamed(f"KV cache of block {unit}", unit, format)).tensor)
+                    after[blamed] = trials.kl(settings.with_cache(theirs.cache_format, unit))
+        return before, after
+
+    def _differing(self, ours: UnitProgram, theirs: UnitProgram) -> dict[Blamed, list[str]]:
+        """The unit's tensors whose format or values are not the reference's, with their roles."""
+        stores, found = (self.source.store, self.other.source.store), defaultdict(list)
+        checkpoints, others = Checkpoints(*stores), stores[1].held(theirs)
+        for role, param in stores[0].held(ours).items():
+            if role in others and (
+                param.format != others[role].format or checkpoints.differ_at(ours.unit, role)
+            ):
+                format = param.format.name if param.format else self.settings.dtypes[ours.unit]
+                found[Blamed(param.name, ours.unit, format)].append(role)
+        return found
 
     def free_kl(self) -> float:
         self._require_unchanged("free_kl")

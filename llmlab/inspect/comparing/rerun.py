@@ -11,7 +11,9 @@ from torch.nn import functional
 from llmlab.errors import LlmlabError
 from llmlab.inspect.comparing.against_trace import TraceReference
 from llmlab.inspect.comparing.calls import Logged, UnitCalls
+from llmlab.inspect.comparing.checkpoints import Checkpoints
 from llmlab.inspect.comparing.log import Log, UnitLog
+from llmlab.inspect.comparing.quantised import allowing_formats, model_side
 from llmlab.inspect.comparing.recurrence import errors_of
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.routing import choice_site
@@ -49,6 +51,7 @@ class Rerun:
     ) -> None:
         self._source, self._program, self._batches, self._steps = source, program, batches, steps
         self._reference = reference
+        self._checkpoints: Checkpoints | None = None
         self._last: tuple[object, dict[str, _Pair]] = None, {}  # a cell, and all of its sites
 
     def values(self, site: str, row: int, token: int) -> tuple[Tensor, Tensor]:
@@ -147,7 +150,10 @@ class Rerun:
                     got, right = got.masked_fill(~seen, 0), right.masked_fill(~seen, 0)
                 yield pair(got, right, 0.0, math.nan)
             return
-        call = calls.completed(logged, reference.side(site.unit, {}))
+        if self._checkpoints is None:
+            self._checkpoints = Checkpoints(self._source.store, reference.source.store)
+        model, theirs = model_side(self._source, calls.unit), reference.side(site.unit, {})
+        call = calls.completed(logged, allowing_formats(theirs, model, self._checkpoints))
         value = logged.value[..., own_place, :]
         got, true = value.double(), truth(call, at)
         if true.accepts is not None:

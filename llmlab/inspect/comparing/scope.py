@@ -126,12 +126,15 @@ def not_judged(steps: Sequence[Mapping[str, SiteErrors]], batches: Sequence[Batc
 
 def where_it_arises(
     kl: float,
+    costs: Mapping[str, float],
     program: Program,
     steps: Sequence[Mapping[str, SiteErrors]],
     wanted: Sequence[Tensor],
     batches: Sequence[Batch],
 ) -> str:
-    """For a large KL with no op at fault: a clause on the unit that it comes from."""
+    """For a large KL with no op at fault: a clause on the formats or unit that it comes from."""
+    if sum(costs.values()) > kl / 2:
+        return 'It arises from the formats; .blame_by("tensor") shows which tensors matter'
     dtype = program.units["head"].dtype
     rounding = mean_kl([logits.to(dtype) for logits in wanted], wanted, batches)
     if rounding > kl / 2:

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from llmlab.errors import LlmlabError, unknown
+from llmlab.kernels.formats.packed import Format
+from llmlab.kernels.formats.scaled import Fp8, Integers, Nvfp4
 
 _CHUNK = 2**17  # values that are compared at once, which bounds the temporaries
 _BLOCK = 32
@@ -36,6 +38,7 @@ class _Format(NamedTuple):
     floor: float = 0.0  # an absolute error, from a scale too small for its own type
     slack: _Slack = _NEAREST
     shared: float = 0.0  # rows share scales, so a small row errs like this share of a usual one
+    block: int | None = _BLOCK  # the values of a row that share a scale; None is all
 
 
 def _gguf(error: float, largest_code: int, slack: _Slack = _NEAREST) -> _Format:
@@ -75,24 +78,32 @@ _FORMATS = {
     "Q2_0": _gguf(0.72, 2),
     "TQ2_0": _gguf(0.81, 1),
     "TQ1_0": _gguf(0.81, 1),
-    "int8": _Format(0.008, 2.0**-24),
+    "int8": _Format(0.008, 2.0**-24, block=None),
     "NF4": _Format(0.092, shared=0.5),
     "FP4": _Format(0.12, shared=0.5),
 }
 
 
-def typical_error(format: str) -> float:
+def is_quantised(format: str | Format) -> bool:
+    """Whether it is a known format, and no plain float."""
+    return isinstance(format, Format) or (format in _FORMATS and format not in _FLOATS)
+
+
+def typical_error(format: str | Format) -> float:
     """The rms error that `format` makes in a normally distributed weight, as a share of its rms."""
     return _format(format).error
 
 
-def weight_error(theirs: Tensor, reference: Tensor, format: str) -> tuple[float, float]:
+def weight_error(
+    theirs: Tensor, reference: Tensor, format: str | Format, other: str | Format = "float32"
+) -> tuple[float, float]:
     """How far `theirs` is from `reference` as a share of it, and the most that `format` explains.
 
     The weight is healthy if the first is at most the second. They describe the whole tensor,
     unless that passes while its scale or one of its rows does not: then they describe that.
+    `other` is the reference's own format, whose error adds to that of a quantised one.
     """
-    known = _format(format)
+    known = _together(_format(format), _format(other)) if is_quantised(other) else _format(format)
     if theirs.shape != reference.shape:
         raise LlmlabError(
             f"A weight of shape {list(theirs.shape)} cannot be compared with one of "
@@ -103,9 +114,9 @@ def weight_error(theirs: Tensor, reference: Tensor, format: str) -> tuple[float,
     width = theirs.shape[-1] if theirs.ndim else 1
     step = max(1, _CHUNK // width)
     pairs = zip(*(x.reshape(-1, width).split(step) for x in (theirs, reference)), strict=True)
-    name = _ALIASES.get(format, format)
+    name = _ALIASES.get(format, format) if isinstance(format, str) else format.name
     error, size, along, fourth, excess, expected = torch.cat(
-        [_row_sums(a, b, name) for a, b in pairs], 1
+        [_row_sums(a, b, name, known) for a, b in pairs], 1
     )
     if name in _FLOATS:  # no value may be off by more than a unit in its last place
         whole, limit = _shares(error.sum(), expected.sum(), size.sum(), 1)
@@ -136,11 +147,25 @@ def weight_error(theirs: Tensor, reference: Tensor, format: str) -> tuple[float,
     return whole, limit
 
 
-def _format(name: str) -> _Format:
-    known = _FORMATS.get(_ALIASES.get(name, name))
-    if known is None:
+def _format(format: str | Format) -> _Format:
+    if isinstance(format, Integers):  # GPTQ and AWQ tune the codes, as an importance matrix does
+        error = _USUAL_PEAK / math.sqrt(3) / (2**format.bits - 1)
+        slack = _TUNED if format.bits > 2 else _TUNED_COARSE
+        return _Format(error, 2.0 ** (format.bits - 26), slack, block=format.group)
+    if isinstance(format, Fp8 | Nvfp4):  # a float32 scale keeps them clear of their floors
+        known = _FORMATS["F8_E4M3" if isinstance(format, Fp8) else "NVFP4"]
+        return known._replace(floor=0.0, shared=0.01)
+    name = format if isinstance(format, str) else format.name.upper()
+    if (name := _ALIASES.get(name, name)) not in _FORMATS:
         raise unknown("weight format", name, _FORMATS)
-    return known
+    return _FORMATS[name]
+
+
+def _together(one: _Format, other: _Format) -> _Format:
+    """Of the difference between two quantisations of one weight."""
+    return max(one, other, key=lambda each: each.error)._replace(
+        error=math.hypot(one.error, other.error), floor=math.hypot(one.floor, other.floor)
+    )
 
 
 def _shares(error: Tensor, expected: Tensor, size: Tensor, slack: float) -> tuple[float, float]:
@@ -150,7 +175,7 @@ def _shares(error: Tensor, expected: Tensor, size: Tensor, slack: float) -> tupl
     return share, slack * math.sqrt(float(expected) / base)
 
 
-def _row_sums(theirs: Tensor, reference: Tensor, name: str) -> Tensor:
+def _row_sums(theirs: Tensor, reference: Tensor, name: str, known: _Format) -> Tensor:
     """Six numbers for each row, as `[6, rows]` in float64.
 
     They are the squared error, the squared reference, the sum of their products, that of the
@@ -173,7 +198,7 @@ def _row_sums(theirs: Tensor, reference: Tensor, name: str) -> Tensor:
         expected, excess = _squares(allowed), (error.abs() / allowed).amax(1)
         excess = eps * excess * (excess > 1)
     else:
-        expected, excess = _expected(sizes, size, name), torch.zeros_like(size)
+        expected, excess = _expected(sizes, size, known), torch.zeros_like(size)
     along, fourth = (error * reference).sum(1), _squares(sizes * sizes)
     return torch.stack([_squares(error), size, along, fourth, excess, expected]).double()
 
@@ -182,10 +207,10 @@ def _squares(rows: Tensor) -> Tensor:
     return (rows * rows).sum(1)
 
 
-def _expected(sizes: Tensor, squares: Tensor, name: str) -> Tensor:
+def _expected(sizes: Tensor, squares: Tensor, known: _Format) -> Tensor:
     """Each row's squared error. A block's step follows its largest value, so outliers add to it."""
-    known, width = _FORMATS[name], sizes.shape[1]
-    block = width if name == "int8" else _BLOCK
+    width = sizes.shape[1]
+    block = min(known.block or width, max(width, _BLOCK))
     peaks = F.pad(sizes, (0, -width % block)).reshape(len(sizes), -1, block).amax(2)
     squares = torch.maximum(_squares(peaks / _USUAL_PEAK) * block, squares)
     return squares * known.error**2 + width * known.floor**2

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from llmlab.inspect.judging.opcall import states_left, with_room_for_state
 from llmlab.kernels.contract.call import OpCall, same_bits
+from llmlab.kernels.formats.packed import Packed, Weight
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
@@ -24,8 +25,14 @@ def writes_to_weights(unit: UnitProgram, site: Site, call: OpCall) -> bool:
     """Whether the kernel changes a weight that it is given, in a way that PyTorch does not see."""
     copy = call.mapped(unit.device_of(site).compute.take)
     _run(unit, site, copy)
-    weights = [(call.args[i], copy.args[i]) for i in OPS[call.op].places("weight")]
+    places = OPS[call.op].places("weight")
+    weights = [(as_held(call.args[i]), as_held(copy.args[i])) for i in places]
     return any(a is not None and not same_bits(a.cpu(), b.cpu()) for a, b in weights)
+
+
+def as_held(weight: Weight) -> Tensor:
+    """The tensor in memory, which has bytes if the weight is packed."""
+    return weight.data if isinstance(weight, Packed) else weight
 
 
 def kernel_of(unit: UnitProgram, site: Site, call: OpCall) -> Kernel:

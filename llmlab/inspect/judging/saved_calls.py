@@ -19,9 +19,11 @@ from llmlab.inspect.judging.opcall import (
     with_room_for_state,
     with_strides,
 )
+from llmlab.inspect.judging.saved_weights import described, repacked
 from llmlab.inspect.wording import percent
 from llmlab.kernels import registry
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.modes import plain_torch
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.ops.top_k import well_formed
@@ -79,6 +81,9 @@ class Case:
             call.options
         )
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        packed = {name: value for name, value in values.items() if isinstance(value, Packed)}
+        for name, weight in packed.items():
+            tensors |= {name: weight.widened(), f"packed_{name}": weight.data}
         like = torch.empty(KERNEL_OPS[call.op].shape_for(call.args), device="meta")
         document = {
             "op": call.op,
@@ -90,6 +95,8 @@ class Case:
             "strides": self.strides,
             "versions": archive.library_versions(),
         }
+        if packed:
+            document["formats"] = {name: described(each.format) for name, each in packed.items()}
         tensors["expected"] = errors.expected(call, like)
         for index in KERNEL_OPS[call.op].places("carried"):
             state = errors.truth(replace(call, result="state"), slice(None)).value
@@ -100,8 +107,16 @@ class Case:
 
 
 def _with_each_weight(call: OpCall, change: Callable[[Tensor], Tensor]) -> OpCall:
+    """`change` works on the axis of experts, which a packed weight's bytes have too."""
+
+    def changed(weight: Any) -> Any:
+        if not isinstance(weight, Packed):
+            return change(weight)
+        data = change(weight.data)
+        return replace(weight, shape=(len(data), *weight.shape[1:]), data=data)
+
     weights = [i for i in KERNEL_OPS[call.op].places("weight") if call.args[i] is not None]
-    args = (change(arg) if index in weights else arg for index, arg in enumerate(call.args))
+    args = (changed(arg) if index in weights else arg for index, arg in enumerate(call.args))
     return replace(call, args=tuple(args))
 
 
@@ -144,6 +159,8 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     """
     with archive.reading(path, "call") as (document, tensors):
         op, values = document["op"], document["values"] | tensors
+        for name, format in document.get("formats", {}).items():
+            values[name] = repacked(format, tensors[f"packed_{name}"], tensors[name])
         args = tuple(values[name] for name in KERNEL_OPS[op].arguments)
         options = {name: values[name] for name in KERNEL_OPS[op].options if name in values}
         call = OpCall(op, args, options, parse_dtype(document["dtype"]))
@@ -170,6 +187,8 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
     kernel = kernels[refusals.index(None)]
 
     def placed(name: str, value: Any) -> Any:
+        if isinstance(value, Packed):
+            return replace(value, data=memory.take(value.data))
         if not isinstance(value, Tensor):
             return value
         return _laid_out(value, strides.get(name, value.stride()), memory)
@@ -180,6 +199,7 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
         inputs = tuple(map(placed, KERNEL_OPS[op].arguments, args))
         output = op_output(call, call_kernel(kernel, site, memory, inputs, given)).clone()
 
+    call = replace(call, args=kernel.rounded(call.args))
     results, earlier = [], dict[str, Tensor]()
     for result, value in (*tap.found.items(), ("z", output)):
         results.append(errors.judge(replace(call, result=result, reported=dict(earlier)), value))

@@ -13,7 +13,10 @@ from llmlab.inspect.judging.opcall import op_call
 from llmlab.inspect.judging.probing import writes_to_weights
 from llmlab.inspect.onsets.finding import Finding
 from llmlab.inspect.onsets.onset import Cell
-from llmlab.inspect.wording import exceeds, spell
+from llmlab.inspect.wording import exceeds, listed, spell
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.formats.packed import Packed, Weight
+from llmlab.models.architecture.param import Param
 from llmlab.models.program.events import Call
 from llmlab.models.weights.store import WeightStore
 from llmlab.placement.memory import HOST
@@ -25,7 +28,7 @@ class BadWeight(NamedTuple):
     """A weight argument with non-finite values. The masks broadcast to the site's cells."""
 
     argument: str
-    weight: Tensor
+    weight: Weight
     rows: tuple[Tensor, ...]  # for each cell, the leading indices of the values that feed it
     reached: Tensor  # the cells that its bad values feed
 
@@ -33,7 +36,28 @@ class BadWeight(NamedTuple):
         """Of its first bad value among those that feed the cell."""
         at = tuple(min(i, n - 1) for i, n in zip(cell, self.reached.shape, strict=True))
         row = tuple(int(index[at]) for index in self.rows)
-        return (*row, *(~self.weight[row].isfinite()).nonzero()[0].tolist())
+        return (*row, *(~_at(self.weight, row).isfinite()).nonzero()[0].tolist())
+
+    def value_at(self, index: tuple[int, ...]) -> float:
+        return float(_at(self.weight, index))
+
+
+def _at(weight: Weight, index: tuple[int, ...]) -> Tensor:
+    """`weight[index]`. For a packed weight, that is a row or a single value."""
+    if not isinstance(weight, Packed):
+        return weight[index]
+    if weight.ndim == 3:
+        return _at(weight[index[0]], index[1:])
+    return weight.rows(slice(index[0], index[0] + 1))[0][index[1:]]
+
+
+def _finite_rows(weight: Weight, index: Tensor) -> Tensor:
+    """`index` is `[leading axes, rows]`, in rising order."""
+    if isinstance(weight, Packed) and weight.ndim == 3:
+        experts = index[0].unique().tolist()
+        return torch.cat([_finite_rows(weight[e], index[1:, index[0] == e]) for e in experts])
+    rows = weight.rows(index[0]) if isinstance(weight, Packed) else weight[tuple(index)]
+    return rows.isfinite().all(1)
 
 
 def bad_weights(call: Call, bad: Tensor) -> Iterator[BadWeight]:
@@ -62,7 +86,7 @@ def _feeds(call: Call, argument: str) -> bool:
     return call.site.axes != "state"
 
 
-def _rows(call: Call, argument: str, weight: Tensor) -> tuple[Tensor, ...]:
+def _rows(call: Call, argument: str, weight: Weight) -> tuple[Tensor, ...]:
     """Indices that broadcast to the site's cells, `[batch, heads, tokens, width]`."""
     site = call.site
     head = torch.arange(site.heads, device="cpu").view(1, -1, 1, 1)
@@ -79,14 +103,15 @@ def _rows(call: Call, argument: str, weight: Tensor) -> tuple[Tensor, ...]:
     return ((head * site.width + column) % len(weight),)
 
 
-def _bad_rows(weight: Tensor, rows: list[Tensor], argument: str) -> list[Tensor]:
+def _bad_rows(weight: Weight, rows: list[Tensor], argument: str) -> list[Tensor]:
     """Whether each of these rows has a bad value: one mask for each kind that acts differently."""
     numbers = rows[0] * weight.shape[1] + rows[1] if rows[1:] else rows[0]
     numbers, places = numbers.to(weight.device).unique(return_inverse=True)
     distinct = torch.stack(torch.unravel_index(numbers, weight.shape[: len(rows)]))
     if weight.ndim > len(rows):
         parts = distinct.split(_ROWS_AT_ONCE, 1)
-        return [torch.cat([~weight[tuple(part)].isfinite().all(1) for part in parts])[places]]
+        return [torch.cat([~_finite_rows(weight, part) for part in parts])[places]]
+    assert isinstance(weight, Tensor)
     values = weight[tuple(distinct)][places]
     others = ~values.isfinite() & ~values.isneginf()
     if argument == "sinks":  # one of -inf takes no share
@@ -100,13 +125,19 @@ def blame_weight(
 ) -> Finding:
     site = call.site
     node = call.unit.outline.nodes[site.local]
-    param = store.params[site.unit][node.weights[argument]]
-    (tensor, index), dtype = param.locate(index), param.dtype_in(call.unit.dtype)
-    words = f"the weight {tensor}{list(index)} is {spell(value)}"
+    param = store.held(call.unit)[node.weights[argument]]
+    (tensor, place), dtype = param.locate(index), param.dtype_in(call.unit.dtype)
+    words = f"the weight {tensor}{list(place)} is {spell(value)}"
     if tensor in store.overlay:
         words += " (set through model.weights)"
     try:
-        stored = float(store.read(tensor)[index])
+        stored = float(store.read(tensor)[place])
+        if param.format not in (None, param.kept_format) and math.isfinite(stored):
+            fresh = param.weight(store.load(param, HOST, dtype), torch.float32)
+            if not math.isfinite(rounded := float(_at(fresh, index))):
+                return _of_packing(words, param, index, store)
+            stored = rounded
+        scales = _scale_words(store, param, tensor, place, stored)
     except CheckpointError:  # the file has changed, so it can no longer say
         return Finding("weights", words)
     if torch.tensor(stored, dtype=torch.float64, device="cpu").to(dtype).isfinite():
@@ -115,8 +146,40 @@ def blame_weight(
             return Finding("kernel", f"{words}, as this one does. Load the model again")
         return Finding("weights", f"{words}. Load the model again")
     if math.isfinite(stored):
-        return Finding("weights", f"{words}, because {exceeds(stored, dtype)}", stored)
-    return Finding("weights", words)
+        return Finding("weights", f"{words}, because {exceeds(stored, dtype)}{scales}", stored)
+    return Finding("weights", words + scales)
+
+
+def _of_packing(words: str, param: Param, index: tuple[int, ...], store: WeightStore) -> Finding:
+    """For a finite value that `quantize` spoilt: the largest of those that share its scale."""
+    assert param.format is not None
+    matrix = store.load(replace(param, format=None), HOST, torch.float32)[index[:-2]]
+    sizes, (row, column) = matrix.abs().nan_to_num(math.inf), index[-2:]
+    block = param.format.block if param.format.block > 1 else len(sizes[row])
+    start = column - column % block
+    at = row, start + int(sizes[row, start : start + block].argmax())
+    if any(part.step is None for part in param.format.parts(len(sizes[row]))):  # one for all rows
+        at = divmod(int(sizes.argmax()), len(sizes[row]))
+    (tensor, place), value = param.locate((*index[:-2], *at)), float(matrix[at])
+    words += f" in {param.format.name}, because its scale is set by {tensor}{list(place)}, which is"
+    if math.isfinite(value):
+        return Finding("weights", f"{words} too large at about {spell(value)}", value)
+    return Finding("weights", f"{words} {spell(value)}")
+
+
+def _scale_words(
+    store: WeightStore, param: Param, tensor: str, place: tuple[int, ...], stored: float
+) -> str:
+    """A clause on the scales of a bad value in a quantised checkpoint."""
+    if isinstance(param.stored_format, Blocks) and not math.isfinite(stored):  # codes always are
+        return f", because the scale of its {param.stored_format.name} block is out of range"
+    store.verify()
+    scales = store.scales_of(tensor, place)
+    if math.isfinite(stored):
+        named = listed([f"{scale}, which is {spell(scale.value)}" for scale in scales] or [""])
+        return f"; it is scaled by {named}" if scales else ""
+    bad = [scale for scale in scales if not scale.sound] or scales * math.isinf(stored)
+    return f", because its scale {bad[0]} is {spell(bad[0].value)}" if bad else ""
 
 
 def _writes_to_weights(call: Call, store: WeightStore) -> bool:
@@ -125,10 +188,13 @@ def _writes_to_weights(call: Call, store: WeightStore) -> bool:
     if unit.kernel_at(site).ours:
         return False
     node, made = unit.outline.nodes[site.local], op_call(call)
+
+    def afresh(role: str) -> Weight:
+        param = store.held(unit)[role]
+        return param.weight(store.load(param, HOST, unit.dtype), unit.dtype)
+
     args = [
-        store.load(store.params[site.unit][node.weights[name]], HOST, unit.dtype)
-        if name in node.weights and arg is not None
-        else arg
+        afresh(node.weights[name]) if name in node.weights and arg is not None else arg
         for name, arg in zip(node.op.arguments, made.args, strict=True)
     ]
     return writes_to_weights(unit, site, replace(made, args=tuple(args)))

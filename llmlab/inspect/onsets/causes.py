@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmlab.inspect.judging.errors import chunks, truth
 from llmlab.inspect.judging.opcall import op_call
+from llmlab.inspect.judging.probing import kernel_of
 from llmlab.inspect.onsets import recurrent
 from llmlab.inspect.onsets.bad_weights import bad_weights, blame_weight
 from llmlab.inspect.onsets.finding import Finding, first_beyond
@@ -16,7 +17,7 @@ from llmlab.inspect.wording import spell
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import visibility
-from llmlab.kernels.registry import OURS
+from llmlab.kernels.registry import is_ours
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.weights.store import WeightStore
 
@@ -43,13 +44,13 @@ def by_cause(
     # An infinite weight does not explain a NaN where the definition gives an infinity, if the
     # kernel too gives one for other tokens.
     worse, got = torch.zeros_like(bad), call.output.reshape(bad.shape)
-    if plain is not None and call.backend not in OURS:
+    if plain is not None and not is_ours(call.backend or ""):
         worse = plain.isinf() & got.isnan() & (bad & got.isinf()).any((0, 2), keepdim=True)
     parts = []
     for found in bad_weights(call, bad):
         if (own := bad & found.reached & ~worse).any():
             at = found.index_at(first_cell(own))
-            finding = blame_weight(call, found.argument, at, float(found.weight[at]), store)
+            finding = blame_weight(call, found.argument, at, found.value_at(at), store)
             parts.append((own, finding))
             bad = bad & ~own
     parts.sort(key=lambda part: ((cell := first_cell(part[0])).token, cell))
@@ -70,7 +71,7 @@ def is_definition(call: Call) -> bool:
 
 def _by_definition(call: Call, bad: Tensor) -> Tensor:
     """What `eager` gives on the CPU, in the shape of `bad`. Tokens that it skips are zero."""
-    made, out = op_call(call), torch.zeros(bad.shape, dtype=call.output.dtype, device="cpu")
+    made, out = _as_meant(call), torch.zeros(bad.shape, dtype=call.output.dtype, device="cpu")
     for tokens in chunks(made, out):
         if bad[:, :, tokens].any():
             found = OPS[made.op].plain(made, tokens)
@@ -95,6 +96,8 @@ def explain(call: Call, bad: Tensor) -> Finding:
         at = recurrent.failing_token(call, cell) if made.result == "state" else cell.token
         if finding := recurrent.state_overflow(made, cell.head, at):
             return finding
+    if finding := _rounding_overflow(call, made, token):
+        return finding
     op, exact = OPS[made.op], truth(made, token)
     true = exact.value
     if made.result in ("qk", "scores"):  # a masked cell has no true value
@@ -127,6 +130,25 @@ def explain(call: Call, bad: Tensor) -> Finding:
             return Finding.overflow(value, dtype)
         return Finding.overflow_on_the_way(value)
     return Finding("kernel", f"this kernel is at fault, since the true value is {spell(value)}")
+
+
+def _as_meant(call: Call) -> OpCall:
+    """With the input rounded, if the kernel does that on purpose."""
+    made = op_call(call)
+    return replace(made, args=kernel_of(call.unit, call.site, made).rounded(made.args))
+
+
+def _rounding_overflow(call: Call, made: OpCall, token: slice) -> Finding | None:
+    """A kernel that rounds its input to integers keeps a float16 scale for each block of them."""
+    kernel = kernel_of(call.unit, call.site, made)
+    if kernel.rounds is None:
+        return None
+    x, rounded = (args[0][..., token, :] for args in (made.args, kernel.rounded(made.args)))
+    if not x.isfinite().all() or rounded.isfinite().all():
+        return None
+    value = float(x.flatten()[x.abs().argmax()])
+    words = f"an input of about {spell(value)} is too large to be rounded to {kernel.backend}"
+    return Finding("overflow", words, value)
 
 
 def _spoiled_input(call: OpCall, token: slice, crossed: bool) -> Finding | None:

@@ -19,7 +19,7 @@ from llmlab.inspect.onsets.scores import fatal_scores, feeds_cap, feeds_softmax
 from llmlab.inspect.records.stats import Cells, cells_of
 from llmlab.inspect.wording import spell
 from llmlab.kernels.ops import OPS
-from llmlab.kernels.registry import OURS
+from llmlab.kernels.registry import is_ours
 from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import Program
@@ -67,7 +67,7 @@ class Tracker:
         site, taint = call.site, Taint()
         if site.holds != "scores":
             self._spared = None
-        if call.backend is not None and call.backend not in OURS:
+        if call.backend is not None and not is_ours(call.backend):
             self._check_live(call, Finding("kernel", f"the {site.op} kernel"))
         if not finite:
             taint = self._inherited(call, bad := ~cells.values.isfinite())

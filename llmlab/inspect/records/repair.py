@@ -23,14 +23,20 @@ class Tightest(NamedTuple):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Change:
-    """A `dtype`, or a `backend` for an `op`, for the units in `blocks`. It prints as its call."""
+    """A `dtype`, or a `backend` for an `op`, for the units in `blocks`. It prints as its call.
+
+    Or it takes back a setting there: `undoes` is then `"quantize"` or `"cast_cache"`.
+    """
 
     blocks: str
     dtype: str | None = None
     op: str | None = None
     backend: str | None = None
+    undoes: str | None = None
 
     def __repr__(self) -> str:
+        if self.undoes:
+            return f'model.{self.undoes}(None, blocks="{self.blocks}")'
         if self.dtype:
             return f'model.cast("{self.dtype}", blocks="{self.blocks}")'
         backend = json.dumps(self.backend)

@@ -39,7 +39,7 @@ def repair(
     max_new_tokens: int = 0,
     progress: bool = True,
 ) -> Repair:
-    """Find a cheap change of kernels and dtypes that makes the run finite and close to float32.
+    """Find cheap kernels, dtypes and formats that make the run finite and close to float32.
 
         fix = llmlab.repair(model, "Hello")
         model.apply(fix.settings)

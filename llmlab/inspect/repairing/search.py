@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
@@ -19,14 +20,14 @@ from llmlab.models.program.settings import Settings
 from llmlab.placement.units import Unit, selector_for
 from llmlab.progress import Tick
 
-_DTYPE = "dtype"
+_DTYPE, _QUANTIZE, _CACHE = "dtype", "quantize", "cast_cache"
 # Never to float16, which would trade this fault for an overflow on some other prompt.
 _WIDER = {"bfloat16": ("float16",), "float32": ("float16", "bfloat16")}
 
 
 class Edit(NamedTuple):
     unit: Unit
-    what: str  # an op, or "dtype"
+    what: str  # an op, "dtype", or the call that is taken back
     value: str
 
 
@@ -95,6 +96,10 @@ class Search:
         for change in self.changes(edits):
             if change.dtype:
                 settings = settings.with_dtype(change.dtype, change.blocks)
+            elif change.undoes == _QUANTIZE:
+                settings = settings.with_format(None, change.blocks)
+            elif change.undoes == _CACHE:
+                settings = settings.with_cache(None, change.blocks)
             else:
                 backend = str(change.backend)
                 settings = settings.with_kernels(backend, op=change.op, blocks=change.blocks)
@@ -107,6 +112,8 @@ class Search:
             blocks, (_, what, value) = selector_for(edit.unit for edit in group), group[0]
             if what == _DTYPE:
                 changes.append(Change(blocks=blocks, dtype=value))
+            elif what in (_QUANTIZE, _CACHE):
+                changes.append(Change(blocks=blocks, undoes=what))
             else:
                 changes.append(Change(blocks=blocks, op=what, backend=value))
         return changes
@@ -116,7 +123,7 @@ class Search:
         return self._bytes(Program(self._engine.spec, dtypes)) - self._base_bytes
 
     def _candidates(self) -> Iterator[Edits]:
-        """Cheapest first: no change, one op's kernel, all kernels, then dtypes by their bytes."""
+        """Cheapest first: no change, one op's kernel, all kernels, then the rest by bytes."""
         yield frozenset()
         # PyTorch's own kernels come first, so that a repair reads the same on every machine.
         plain = self.base.with_kernels("eager")
@@ -129,7 +136,9 @@ class Search:
         kernels = min(swaps, key=lambda edits: (len(self.faults_in(edits)), self.kl(edits)))
         casts = self._casts()
         yield from (kernels | edits for edits in casts)
-        everything = frozenset(self._cast("float32", self._units))
+        undone = frozenset(self._undo(_QUANTIZE, self._units) + self._undo(_CACHE, self._units))
+        yield from [kernels | undone] * bool(undone)
+        everything = undone.union(self._cast("float32", self._units))
         yield from (edits | everything for edits in swaps)
 
     def _swaps(self, target: Settings) -> Edits:
@@ -154,13 +163,18 @@ class Search:
     def _cast(self, dtype: str, units: Iterable[Unit]) -> list[Edit]:
         return [Edit(u, _DTYPE, dtype) for u in units if self.base.dtypes[u] in _WIDER[dtype]]
 
+    def _undo(self, call: str, units: Iterable[Unit]) -> list[Edit]:
+        formats = self.base.formats if call == _QUANTIZE else self.base.caches
+        return [Edit(unit, call, "") for unit in units if formats[unit]]
+
     def _casts(self) -> list[Edits]:
-        """Each unit alone, and every unit from it onward."""
+        """More bits for each unit alone, and for every unit from it onward."""
         costs: dict[Edits, tuple[int, int]] = {}
-        for dtype in _WIDER:
+        ways = [partial(self._cast, dtype) for dtype in _WIDER]
+        for widened in (*ways, partial(self._undo, _CACHE), partial(self._undo, _QUANTIZE)):
             for index, unit in enumerate(self._units):
                 for units in ([unit], self._units[index:]):
-                    if edits := frozenset(self._cast(dtype, units)):
+                    if edits := frozenset(widened(units)):
                         try:
                             costs[edits] = self.extra_bytes(edits), len(edits)
                         except UnsupportedError as error:
@@ -182,8 +196,8 @@ class Search:
                 return edits
 
     def _groups(self, edits: Edits) -> list[list[Edit]]:
-        """The edits that one call makes, in model order. Casts come first."""
-        order = [_DTYPE, *KERNEL_OPS]
+        """The edits that one call makes, in model order. Kernels come last."""
+        order = [_QUANTIZE, _CACHE, _DTYPE, *KERNEL_OPS]
         groups: dict[tuple[int, str], list[Edit]] = {}
         for edit in sorted(edits, key=lambda edit: self._units.index(edit.unit)):
             groups.setdefault((order.index(edit.what), edit.value), []).append(edit)

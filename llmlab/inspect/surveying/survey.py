@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -131,7 +132,8 @@ def _try(
 ) -> Outcome:
     spec, store = engine_of(base).spec, copy.copy(engine_of(base).store)
     try:
-        settings = default_settings(spec.n_blocks, dtype)
+        quantised = {"formats": base.settings.formats, "caches": base.settings.caches}
+        settings = replace(default_settings(spec.n_blocks, dtype), **quantised)
         for op, backend in _choices(kernels):
             settings = settings.with_kernels(backend, op=op)
         settings = place(settings, placement, spec, store.params, Counter())
@@ -167,7 +169,7 @@ def _try(
     # A backend that is chosen by its name alone may have ops that no one model runs all of.
     if unused and (isinstance(kernels, Mapping) or unused == chosen):
         return Outcome("not used", detail=_never_ran(unused))
-    users = {(op, backend) for op, backend in unused if backend not in registry.OURS}
+    users = {(op, backend) for op, backend in unused if not registry.is_ours(backend)}
     return Outcome("ok", result.kl, detail=_never_ran(users) if users else "")
 
 

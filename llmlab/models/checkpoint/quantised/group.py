@@ -109,7 +109,7 @@ class Weight(ABC):
             raise Unreadable(
                 f"{name} has {entry.end - entry.start:,} bytes for {list(entry.shape)}"
             )
-        fitting = [each for each in shapes if _squeezed(each) == _squeezed(entry.shape)]
+        fitting = [each for each in shapes if _is_spelling(entry.shape, each)]
         if shapes and not fitting:
             wanted = " or ".join(str(list(each)) for each in shapes)
             raise Unreadable(f"{name} is {list(entry.shape)}, not {wanted}")
@@ -134,8 +134,11 @@ class Weight(ABC):
         return formats.pop()
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(n for n in shape if n != 1)
+def _is_spelling(stored: Shape, wanted: Shape) -> bool:
+    """Axes of length 1 may be added or left out. They may not move: a row is no column."""
+    if len(stored) == len(wanted):
+        return stored == wanted
+    return [n for n in stored if n != 1] == [n for n in wanted if n != 1]
 
 
 def count(length: int, size: int) -> int:

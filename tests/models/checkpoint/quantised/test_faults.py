@@ -21,6 +21,7 @@ MODULE = UP.removesuffix("weight")
         ("fp8 block", "weight_scale_inv", lambda t: t.T, r"is \[2, 7\], not \[7, 2\]"),
         ("fp8 block", "weight_scale_inv", lambda t: t[0, 0], r"is \[\], not \[7, 2\]"),
         ("fp8 row", "weight_scale", lambda t: t[:96], r"is \[96, 1\]"),
+        ("fp8 row", "weight_scale", lambda t: t.T, r"is \[1, 160\]"),
         ("nvfp4", "weight_scale_2", None, "is missing"),
         ("nvfp4", "weight_scale", lambda t: t.float(), "is F32, not float8_e4m3fn"),
         ("gptq", "g_idx", lambda t: t + 1, r"\[64\] is 3, and there are 3 groups"),

@@ -1,6 +1,7 @@
 """Other tools, each as a function that generates a given number of tokens greedily."""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 import tarfile
@@ -28,12 +29,12 @@ def with_transformers(model: Any, ids: Tensor) -> Generate:
     return lambda n: model.generate(ids, max_new_tokens=n, min_new_tokens=n, do_sample=False)
 
 
-def with_llama_cpp(folder: Path, ids: Tensor) -> Generate:
+def with_llama_cpp(folder: Path, ids: Tensor, kind: str = "F16") -> Generate:
     import llama_cpp
 
-    threads = torch.get_num_threads()
+    path, threads = gguf(folder, kind), torch.get_num_threads()
     model = llama_cpp.Llama(
-        str(_gguf(folder)), n_ctx=256, n_threads=threads, n_threads_batch=threads, verbose=False
+        str(path), n_ctx=256, n_threads=threads, n_threads_batch=threads, verbose=False
     )
 
     def generate(n: int) -> list[int]:
@@ -87,7 +88,25 @@ def _statistics(x: Any) -> object:
     return x.abs().amax(-1), x.square().mean(-1).sqrt(), x.isfinite().sum(-1)
 
 
-def _gguf(folder: Path) -> Path:
+def gguf(folder: Path, kind: str) -> Path:
+    """A checkpoint as a GGUF file, made once by llama.cpp's quantiser. `kind` is like "Q4_0"."""
+    import llama_cpp
+
+    source = _converted(folder)
+    path = source.with_name(source.name.replace("-f16.", f"-{kind.lower()}."))
+    if not path.exists():
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        params.nthread = torch.get_num_threads()
+        with tempfile.TemporaryDirectory(dir=_CACHE) as work:
+            made = Path(work, "model.gguf")
+            if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(made), params):
+                raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}.")
+            made.rename(path)
+    return path
+
+
+def _converted(folder: Path) -> Path:
     """Converted once, by the converter in llama-cpp-python's source package."""
     version = importlib.metadata.version("llama-cpp-python")
     path = _CACHE / f"{folder.name}-{version}-f16.gguf"

@@ -90,6 +90,11 @@ class StepRecord:
         return self._sites
 
     @property
+    def entries(self) -> list[SiteRecord | Stretch]:
+        """The same as `sites`, with those that nobody has read yet still in their arrays."""
+        return [*self._sites.values(), *self.unread]
+
+    @property
     def counted(self) -> npt.NDArray[np.bool_]:
         """`[batch, tokens]`: false at padding, and after a row's end."""
         return np.ones(self.ids.shape, bool) if self.idle is None else ~self.idle.numpy()

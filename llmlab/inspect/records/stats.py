@@ -127,11 +127,12 @@ def is_finite(measurement: Measurement) -> bool:
     return not np.count_nonzero(measurement[NAN:])
 
 
-def summarise(measurement: Measurement) -> tuple[float, float, int, int]:
-    """`absmax`, `rms`, NaN count and infinity count over all rows and tokens."""
-    m = measurement.astype(np.float64)
-    rms = np.sqrt((m[RMS] ** 2 * m[FINITE]).sum() / max(m[FINITE].sum(), 1))
-    return float(m[ABSMAX].max()), float(rms), int(m[NAN].sum()), int(m[POSINF:].sum())
+def summarise(measurements: Measurement) -> npt.NDArray[np.float64]:
+    """Of `[sites, 6, batch, tokens]`, each site's `absmax`, `rms`, NaN count and infinity count."""
+    m = measurements.reshape(len(measurements), 6, -1).astype(np.float64)
+    squares, cells = (m[:, RMS] ** 2 * m[:, FINITE]).sum(1), m[:, FINITE].sum(1)
+    rms = np.sqrt(squares / np.maximum(cells, 1))
+    return np.stack([m[:, ABSMAX].max(1), rms, m[:, NAN].sum(1), m[:, POSINF:].sum((1, 2))])
 
 
 def token_stats(measurement: Measurement) -> TokenStats:

@@ -319,7 +319,7 @@ def _dtypes_under_numba(program: Program) -> set[torch.dtype]:
     return {
         unit.dtype
         for unit in program.units.values()
-        if any(binding.kernel.backend == "numba" for binding in unit.bindings.values())
+        if any(binding.kernel.native for binding in unit.bindings.values())
     }
 
 

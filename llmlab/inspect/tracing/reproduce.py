@@ -100,7 +100,7 @@ def _loading(
     lines = [
         f"# Register your kernel {name!r} first."
         for name in votes
-        if name not in (registry.AUTO, *registry.OURS)
+        if name != registry.AUTO and not registry.is_ours(name)
     ]
     devices, placement = placement_code(settings.placement)
     lines += devices

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
-from llmlab.inspect.records.record import StepRecord, UnitBytes
+from llmlab.inspect.records.record import SiteRecord, StepRecord, Stretch, UnitBytes
 from llmlab.inspect.records.stats import summarise
 from llmlab.inspect.wording import distinct
 from llmlab.models.architecture.sites import Site
@@ -23,22 +25,56 @@ from llmlab.placement.units import Unit
 
 
 def stats_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
-    columns = "step site block op backend device dtype absmax rms nan inf seconds"
-    rows = [
-        (
-            *(index, name, r.site.block, r.site.op or "", r.backend or ""),
-            *(
-                _device_of(r.site, step.settings.placement),
-                r.dtype,
-                *summarise(r.measurement),
-                r.seconds,
-            ),
-        )
-        for index, step in enumerate(steps)
-        for name, r in step.sites.items()
-    ]
-    table = pd.DataFrame(rows, columns=columns.split()).astype({"block": "Int64"})
+    """Built from arrays, since there are hundreds of rows for each step."""
+    labels, rows, counts = _Labels(), [np.empty(0, np.int64)], []
+    summaries, seconds = [np.empty((4, 0))], [np.empty(0)]
+    for step in steps:
+        parts = [_as_arrays(entry, step.settings.placement, labels) for entry in step.entries]
+        counts.append(sum(len(numbers) for numbers, _, _ in parts))
+        if parts:
+            numbers, measurements, times = map(np.concatenate, zip(*parts, strict=True))
+            rows.append(numbers)
+            summaries.append(summarise(measurements))
+            seconds.append(times)
+    table = labels.table().take(np.concatenate(rows)).reset_index(drop=True)
+    table.insert(0, "step", np.repeat(np.arange(len(steps)), counts))
+    absmax, rms, nan, inf = np.hstack(summaries)
+    nan, inf = nan.astype(np.int64), inf.astype(np.int64)
+    table = table.assign(absmax=absmax, rms=rms, nan=nan, inf=inf, seconds=np.concatenate(seconds))
     return _mark_simulated(table, steps, "device")
+
+
+class _Labels:
+    """The columns of the statistics that repeat from step to step. Each distinct row is numbered."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._stretches: dict[tuple[int, int], npt.NDArray[np.int64]] = {}
+
+    def of_record(self, record: SiteRecord, placement: Placement) -> int:
+        site, device = record.site, _device_of(record.site, placement)
+        label = site.name, site.block, site.op or "", record.backend or "", device, record.dtype
+        return self._numbers.setdefault(label, len(self._numbers))
+
+    def of_stretch(self, stretch: Stretch, placement: Placement) -> npt.NDArray[np.int64]:
+        key = id(stretch.sites), id(placement)  # every replay of a tape has the same list of sites
+        if key not in self._stretches:
+            numbers = [self.of_record(record, placement) for record in stretch.records()]
+            self._stretches[key] = np.array(numbers, np.int64)
+        return self._stretches[key]
+
+    def table(self) -> pd.DataFrame:
+        columns = ["site", "block", "op", "backend", "device", "dtype"]
+        return pd.DataFrame(list(self._numbers), columns=columns).astype({"block": "Int64"})
+
+
+def _as_arrays(
+    entry: SiteRecord | Stretch, placement: Placement, labels: _Labels
+) -> tuple[Any, Any, Any]:
+    """Its sites' label numbers, measurements and seconds."""
+    if isinstance(entry, Stretch):
+        return labels.of_stretch(entry, placement), entry.measurements, entry.seconds
+    return [labels.of_record(entry, placement)], entry.measurement[None], [entry.seconds]
 
 
 def _device_of(site: Site, placement: Placement) -> str:

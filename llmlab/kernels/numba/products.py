@@ -15,6 +15,9 @@ from llmlab.kernels.numba import vectors as v
 from llmlab.kernels.numba.rowwise import F32, exp, nth_row, row_address, share
 from llmlab.kernels.numba.vectors import LANES, Like, fma, get, inline, kernel, load, put, store
 
+_TILE_ROWS = 6  # of x; against four rows of the weight, their sums fill 24 registers
+_HAS_32_REGISTERS = LANES == 16
+
 
 @inline
 def _load_four(like: Like, rows: Any, i: int, count: int) -> Any:
@@ -43,8 +46,36 @@ def _finish(like: Like, sums: Any, bias: int, out: int, feature: int, features: 
 
 
 @inline
+def _accumulate_six(like: Like, six: Any, four: Any, xs: Any, i: int, count: int) -> Any:
+    weights = _load_four(like, four, i, count)
+    return (
+        _accumulate(six[0], weights, load(like, xs[0], i, count)),
+        _accumulate(six[1], weights, load(like, xs[1], i, count)),
+        _accumulate(six[2], weights, load(like, xs[2], i, count)),
+        _accumulate(six[3], weights, load(like, xs[3], i, count)),
+        _accumulate(six[4], weights, load(like, xs[4], i, count)),
+        _accumulate(six[5], weights, load(like, xs[5], i, count)),
+    )
+
+
+@inline
+def _tile(like: Like, four: Any, xs: Any, row: int, width: int, ahead: int) -> Any:
+    """The sums of six rows of x. Each value that is loaded and widened serves four or six."""
+    rows = (xs[row], xs[row + 1], xs[row + 2], xs[row + 3], xs[row + 4], xs[row + 5])
+    whole, zero = width - width % LANES, v.splat(0.0)
+    zeros = (zero, zero, zero, zero)
+    six = (zeros, zeros, zeros, zeros, zeros, zeros)
+    for i in range(0, whole, LANES):
+        v.prefetch(ahead + i * v.size_of(like))
+        six = _accumulate_six(like, six, four, rows, i, LANES)
+    if whole < width:
+        six = _accumulate_six(like, six, four, rows, whole, width - whole)
+    return six
+
+
+@inline
 def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) -> None:
-    """Four rows of the weight at a time, against one or two rows of x.
+    """Four rows of the weight at a time, against six, two or one of x.
 
     `xs` and `outs` are the rows' addresses, and `groups` says which fours are this thread's.
     """
@@ -52,6 +83,7 @@ def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) 
     weight, bias = op[w.B] + matrix * op[w.B + 2], op[w.C] + matrix * op[w.C + 3]
     whole, size, zero = width - width % LANES, v.size_of(like), v.splat(0.0)
     zeros = (zero, zero, zero, zero)
+    tiled = rows - rows % _TILE_ROWS if _HAS_32_REGISTERS else 0
     for group in groups:
         feature = 4 * group
         start, last = weight + feature * step, weight + (features - 1) * step
@@ -61,7 +93,16 @@ def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) 
             min(start + 2 * step, last),
             min(start + 3 * step, last),
         )
-        for row in range(0, rows - 1, 2):
+        for row in range(0, tiled, _TILE_ROWS):
+            ahead = start + (4 + row // _TILE_ROWS % 4) * step  # one of the next four rows
+            six = _tile(like, four, xs, row, width, ahead)
+            _finish(like, six[0], bias, outs[row], feature, features)
+            _finish(like, six[1], bias, outs[row + 1], feature, features)
+            _finish(like, six[2], bias, outs[row + 2], feature, features)
+            _finish(like, six[3], bias, outs[row + 3], feature, features)
+            _finish(like, six[4], bias, outs[row + 4], feature, features)
+            _finish(like, six[5], bias, outs[row + 5], feature, features)
+        for row in range(tiled, rows - 1, 2):
             x, y = xs[row], xs[row + 1]
             with_x = with_y = zeros
             for i in range(0, whole, LANES):

@@ -45,7 +45,7 @@ def stats_table(steps: Sequence[StepRecord]) -> pd.DataFrame:
 
 
 class _Labels:
-    """The columns of the statistics that repeat from step to step. Each distinct row is numbered."""
+    """The table's columns that repeat from step to step. Each distinct row has a number."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[object, ...], int] = {}

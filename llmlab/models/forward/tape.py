@@ -2,11 +2,12 @@
 
 Running each op from Python costs more than the op itself in a small model. `recording.py` makes
 the instructions. Here they are packed, pointed at the blocks' states for each token, and run.
+`stops.py` runs the hooks in between.
 """
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import pairwise
 from typing import cast
 
 import numpy as np
@@ -23,8 +24,10 @@ from llmlab.models.forward.cache_formats import cache_format
 from llmlab.models.forward.dispatch import Pass, UnitPass
 from llmlab.models.forward.recording import Apart, Buffer, Recording
 from llmlab.models.forward.state import KVCache, RecurrentState
+from llmlab.models.forward.stops import HookedReplay, Lent, Stop, last_reads_in, stops_of
 from llmlab.models.program.events import Summariser, Summary
 from llmlab.models.program.program import UnitProgram
+from llmlab.placement.units import Unit
 
 _MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native code
 
@@ -34,6 +37,7 @@ _MOST_ROWS = machine.NATIVE_ROWS  # past that, `linear` may leave the native cod
 _KINDS = range(9)
 _KEYS, _VALUES, _NEW_KEY, _NEW_VALUE, _PADDING, _PADDING_STRIDE, _ROW, _HEAD, _N_KEYS = _KINDS
 _Numbers = dict[int, tuple[int, int | None]]  # see `_numbers_by_address`
+_Packed = tuple[bytes, list[tuple[int, int]]]  # an instruction, and its `_patches`
 _Room = tuple[Tensor, int, int]  # a cache's buffer, and the range of its slots in use
 
 
@@ -42,27 +46,40 @@ def replay(m: UnitPass, x: Tensor) -> tuple[int, Tensor] | None:
     whole, first, rows = m.whole, int(m.program.unit), x.shape[0]
     if whole.tapes is None or not m.batch.past or rows > _MOST_ROWS:
         return None
-    key = rows, m.batch.padding is None, whole.hooked_units
+    by_op = _hooked_op_by_op(whole)
+    if first in by_op:
+        return None
+    key = rows, m.batch.padding is None, by_op
     recorded_for, tape = whole.tapes.get(first, (None, None))
     if recorded_for != key:
-        blocks = _stretch(whole, first)
+        blocks = _stretch(whole, first, by_op)
         tape = Tape(blocks, x) if blocks else None
         whole.tapes[first] = key, tape
     if tape is None:
         return None
-    out = tape.run(m, x)
-    if out is None:  # the observer wants to see each op, and will for the rest of this pass
+    out = None if tape.running else tape.run(m, x)
+    # Either this pass was started by a hook, in a replay that still needs the tape's buffers, or
+    # the observer wants to see each op. Both hold for the rest of the pass.
+    if out is None:
         whole.tapes = None
         return None
     return len(tape.blocks), out
 
 
-def _stretch(whole: Pass, first: int) -> list[UnitPass]:
+def _hooked_op_by_op(whole: Pass) -> set[Unit]:
+    """An observer sees a site before and after its hooks, and native attention cannot stop."""
+    if whole.observer is not None:
+        return whole.hooked_units
+    sites = (whole.program.sites[name] for name in whole.hooks)
+    return {site.unit for site in sites if site.axes == "scores"}
+
+
+def _stretch(whole: Pass, first: int, by_op: set[Unit]) -> list[UnitPass]:
     """The blocks from `first` on that can be recorded, up to the next transfer."""
     blocks: list[UnitPass] = []
     for index in range(first, whole.spec.n_blocks):
         unit = whole.program.units[index]
-        apart = index in whole.hooked_units or (blocks and "transfer" in unit.sites)
+        apart = index in by_op or (blocks and "transfer" in unit.sites)
         apart = apart or cache_format(unit.cache_format, unit.dtype) != unit.dtype
         if apart or not _is_native(unit) or not whole.feed.stays_put(unit):
             break
@@ -109,7 +126,17 @@ class Tape:
         ]
         self._times = np.zeros((self._count + len(measures), 2), np.int64)
         numbers = _numbers_by_address(recording)
-        self._pack([*recording.steps, *measures], numbers)
+        self._steps: list[Apart | _Packed] = [
+            step
+            if isinstance(step, Apart)
+            else (machine.packed(step, step.first_input.dtype), _patches(step, numbers))
+            for step in [*recording.steps, *measures]
+        ]
+        last_reads = last_reads_in(recording, self._output)
+        self._stops = stops_of(recording, last_reads)
+        self._input_needed_until = last_reads[self._input.data_ptr()]
+        self._hooked: tuple[str, ...] | None = None  # the sites that the words are laid out for
+        self.running = False
 
         # The stand-ins are let go, since a recurrent state is large. `_summary` shows the real one.
         self._held = [  # the words have only these tensors' addresses
@@ -131,27 +158,48 @@ class Tape:
             if each.site.axes == "state"
         ]
 
-    def _pack(self, steps: list[Instruction | Apart], numbers: _Numbers) -> None:
-        """Lay out each run of instructions after a header, and note which words to patch."""
+    def _lay_out(self, hooked: tuple[str, ...]) -> None:
+        """Put a header before each run of instructions, and note which words to patch.
+
+        A run ends at an op that Python computes, and at a hooked site.
+        """
+        stops: dict[int, list[Stop]] = {}
+        names = set(hooked)
+        for stop in self._stops:
+            if stop.site.name in names:
+                stops.setdefault(stop.position, []).append(stop)
+        apart = [index for index, step in enumerate(self._steps) if isinstance(step, Apart)]
+        ends = sorted({0, len(self._steps), *stops, *apart, *(index + 1 for index in apart)})
         program, patches = bytearray(), []
-        self._calls: list[tuple[int, Apart | int]] = []  # the first step, and an op or a header
-        for native, group in groupby(enumerate(steps), lambda s: isinstance(s[1], Instruction)):
-            members = list(group)
-            if native:
-                self._calls.append((members[0][0], len(program) // 8))
-                program += machine.header(len(members))
-            for index, step in members:
-                if isinstance(step, Apart):
-                    self._calls.append((index, step))
-                else:
-                    patches += _patches(step, len(program) // 8, numbers)
-                    program += machine.packed(step, step.first_input.dtype)
-        self._words = np.frombuffer(program, np.int64).copy()
+        calls: list[tuple[int, Apart | list[Stop] | int]] = []  # an int is a header's place
+        for start, end in pairwise(ends):
+            if start in stops:
+                calls.append((start, stops[start]))
+            if isinstance(step := self._steps[start], Apart):
+                calls.append((start, step))
+                continue
+            calls.append((start, len(program) // 8))
+            program += machine.header(end - start)
+            for code, own in cast(list[_Packed], self._steps[start:end]):
+                patches += [(len(program) // 8 + word, number) for word, number in own]
+                program += code
+        self._hooked = None  # until all of the new layout is in place
+        self._calls, self._words = calls, np.frombuffer(program, np.int64).copy()
         self._patched, self._sources = np.array(patches, np.int64).reshape(-1, 2).T
+        self._hooked = hooked
 
     def run(self, m: UnitPass, x: Tensor) -> Tensor | None:
         """The last block's output, or `None` if the observer wants the blocks run op by op."""
+        try:
+            self.running = True
+            return self._replay(m, x)
+        finally:
+            self.running = False
+
+    def _replay(self, m: UnitPass, x: Tensor) -> Tensor | None:
         observer, rows, dtype = m.whole.observer, len(x), x.dtype
+        if (hooked := tuple(m.whole.hooks)) != self._hooked:
+            self._lay_out(hooked)
         rooms = {
             block: cast(KVCache, m.whole.states[block]).reserve(
                 rows, 1, dtype, m.memory, m.batch.past
@@ -175,9 +223,14 @@ class Tape:
         for block in self.blocks if observer else ():
             m.whole.feed.touch(block)
 
+        given = Lent(self._input, x, self._input_needed_until)
+        hooks = HookedReplay(m.whole, given, [after for _, after in pairs])
         program, times, threads = self._words, self._times, torch.get_num_threads()
         address, times_address = program.ctypes.data, times.ctypes.data
         for index, call in self._calls:
+            if isinstance(call, list):
+                hooks.stop(call, index)
+                continue
             if isinstance(call, Apart):
                 times[index] = divmod(time.clock_gettime_ns(time.CLOCK_MONOTONIC), 10**9)
                 call.run()
@@ -185,10 +238,11 @@ class Tape:
             if index == self._calls[-1][0]:
                 program[call + words.COUNT] = (len(times) if observer else self._count) - index
             program[call + words.TIMES] = times_address + 16 * index if observer else 0
-            machine.start(address + 8 * call, threads)
+            if observer or index < self._count:
+                machine.start(address + 8 * call, threads)
         if observer and not cast(Summariser, observer).summarised(self._summary(rooms, pairs)):
             return None
-        return self._output.clone()
+        return hooks.value_of(self._output)
 
     def _summary(
         self, rooms: Mapping[int, _Room], pairs: Sequence[tuple[Tensor, Tensor]]
@@ -246,13 +300,13 @@ def _cache_numbers(m: UnitPass, rooms: Iterable[_Room]) -> list[int]:
     return numbers
 
 
-def _patches(instruction: Instruction, base: int, numbers: _Numbers) -> list[tuple[int, int]]:
-    """The words of an instruction at `base` that follow a state, each with its number's index."""
+def _patches(instruction: Instruction, numbers: _Numbers) -> list[tuple[int, int]]:
+    """The words of an instruction that follow a state, each with its number's index."""
     patches = []
     for place, (tensor, *_) in enumerate(instruction.operands):
         if tensor is None or tensor.data_ptr() not in numbers:
             continue
-        at, (block, kind) = base + words.OUT + 4 * place, numbers[tensor.data_ptr()]
+        at, (block, kind) = words.OUT + 4 * place, numbers[tensor.data_ptr()]
         patches.append((at, block + (kind or 0)))
         if kind is None:
             continue
@@ -261,5 +315,5 @@ def _patches(instruction: Instruction, base: int, numbers: _Numbers) -> list[tup
         else:
             patches += [(at + 1, block + _ROW), (at + 2, block + _HEAD)]
         if kind == _KEYS:
-            patches.append((base + words.INT0, block + _N_KEYS))
+            patches.append((words.INT0, block + _N_KEYS))
     return patches

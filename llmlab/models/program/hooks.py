@@ -9,7 +9,8 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError
 from llmlab.kernels.contract.plain import not_plain, resolved
-from llmlab.models.architecture.sites import is_glob, match_sites, site_patterns
+from llmlab.kernels.ops.top_k import well_formed
+from llmlab.models.architecture.sites import Site, is_glob, match_sites, site_patterns
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import Memory
 from llmlab.placement.simulated import simulated_home
@@ -106,6 +107,20 @@ def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -
             )
         value = memory.claim(result.clone())  # a later hook may write to it in place
     return value
+
+
+def check_choice(chosen: Tensor, site: Site, program: Program) -> None:
+    """After the hooks on a choice of experts. Later kernels index the weights by these numbers."""
+    if problem := no_expert(chosen, program.units[site.unit].site_holding("router logits").width):
+        raise LlmlabError(f"A hook on {site.name} left {problem}. Give experts' numbers.")
+
+
+def no_expert(chosen: Tensor, n_experts: int) -> str:
+    """Words for the first value that is not an expert's number, if there is one."""
+    wrong = chosen[~well_formed(chosen, n_experts)]
+    return (
+        f"the value {wrong[0]:g}, where the experts are 0 to {n_experts - 1}" if len(wrong) else ""
+    )
 
 
 def _describe(value: object) -> str:

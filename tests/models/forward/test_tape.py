@@ -80,6 +80,9 @@ def test_only_the_blocks_that_need_python_go_op_by_op(replayed):
     model.use_kernels("eager", op="add", blocks=0)
     with model.hook("blocks.2.mlp.post", lambda x, site: None):
         model.generate("hi", max_new_tokens=2)
+        assert replayed == [1, 2, 3]
+        replayed.clear()
+        llmlab.trace(model, "hi", max_new_tokens=2)
     assert replayed == [1, 3]
 
 

@@ -98,7 +98,8 @@ class Recorder(Summariser):
         self._step.times[unit].transfer += copy_seconds
 
     def computed(self, call: Call, hooked: bool) -> None:
-        if hooked or call.site.unit not in self._queues:
+        clips = call.site.cached and call.unit.cache_format == "fp8"  # and yet stays finite
+        if hooked or clips or call.site.unit not in self._queues:
             self.flush()
             self._take(call, self._measure(call, call.output), hooked)
             return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llmlab.dtypes import dtype_name
 from llmlab.kernels.formats import PACKABLE
-from llmlab.models.architecture.param import Param
+from llmlab.models.architecture.param import Param, Params
 from llmlab.models.program.program import Program
 from llmlab.models.weights.packing import fits, quantisable
 from llmlab.models.weights.store import WeightStore
@@ -47,6 +47,26 @@ def matrices_of(store: WeightStore, program: Program) -> tuple[list[Matrix], int
             else:
                 others[param] = param.nbytes(unit.dtype)
     return [_matrix(name, own, program) for name, own in uses.items()], sum(others.values())
+
+
+class Bundle(NamedTuple):
+    """Matrices that get one format, because they are one tensor in GGUF. Most are alone."""
+
+    names: Sequence[str]
+    sizes: Mapping[str | None, int]  # of them all, for each format that they can all take
+
+
+def bundles_of(matrices: Sequence[Matrix], in_gguf: Params) -> list[Bundle]:
+    joined: dict[str, list[Matrix]] = {}
+    for matrix in matrices:
+        unit, role, _ = matrix.uses[0]
+        joined.setdefault(in_gguf[unit][role].name, []).append(matrix)
+    bundles = []
+    for own in joined.values():
+        formats = [format for format in own[0].sizes if all(format in m.sizes for m in own)]
+        sizes = {format: sum(m.sizes[format] for m in own) for format in formats}
+        bundles.append(Bundle([m.name for m in own], sizes))
+    return bundles
 
 
 def total_bytes(matrices: Sequence[Matrix], choice: Choice) -> int:

@@ -18,7 +18,6 @@ from llmlab.inspect.shrinking.gradients import run_unit
 from llmlab.inspect.shrinking.matrices import Matrix
 from llmlab.kernels.formats import PACKABLE
 from llmlab.kernels.formats.packed import Packed
-from llmlab.kernels.modes import plain_torch
 from llmlab.models.engine.private import Snapshot, reference_settings
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
@@ -54,15 +53,14 @@ class Sensitivity:
         """`prompts` are by their number in the corpus."""
         units = list(self._program.units)
         self._tokens += sum(batch.ids.numel() for batch in prompts.values())
-        with plain_torch():
-            inputs: list[dict[int, Tensor]] = [{}]  # of each unit
-            for unit in units[:-1]:
-                tick(f"running {describe_unit(unit)}")
-                inputs.append(self._forward(unit, prompts, inputs[-1]))
-            gradients: dict[int, Tensor] = {}
-            for unit in reversed(units):
-                tick(f"weighing {describe_unit(unit)}")
-                self._backward(unit, prompts, inputs.pop(), gradients)
+        inputs: list[dict[int, Tensor]] = [{}]  # of each unit
+        for unit in units[:-1]:
+            tick(f"running {describe_unit(unit)}")
+            inputs.append(self._forward(unit, prompts, inputs[-1]))
+        gradients: dict[int, Tensor] = {}
+        for unit in reversed(units):
+            tick(f"weighing {describe_unit(unit)}")
+            self._backward(unit, prompts, inputs.pop(), gradients)
 
     def _forward(
         self, unit: Unit, prompts: dict[int, Batch], inputs: dict[int, Tensor]

@@ -13,12 +13,21 @@ from llmlab.inspect.corpus import Entry, read_corpus
 from llmlab.inspect.records.scope import edited_weights_note
 from llmlab.inspect.shrinking.calls import calls_for
 from llmlab.inspect.shrinking.knapsack import cheapest
-from llmlab.inspect.shrinking.llama_quantize import recipe_for
-from llmlab.inspect.shrinking.matrices import FORMATS, Choice, Matrix, matrices_of, total_bytes
+from llmlab.inspect.shrinking.llama_quantize import as_converted, recipe_for
+from llmlab.inspect.shrinking.matrices import (
+    FORMATS,
+    Bundle,
+    Choice,
+    Matrix,
+    bundles_of,
+    matrices_of,
+    total_bytes,
+)
 from llmlab.inspect.shrinking.measuring import total_kl
 from llmlab.inspect.shrinking.result import Row, Shrunk
 from llmlab.inspect.shrinking.sensitivity import MOST_TOKENS, Sensitivity
 from llmlab.inspect.tracing.tracing import check_model
+from llmlab.kernels.modes import plain_torch
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch
@@ -59,17 +68,20 @@ def shrink(
     live.store.spool = Spool()  # what it rounds is not kept with the model
     spec, units = live.spec, list(settings.dtypes)
     matrices, others = matrices_of(live.store, Program(spec, settings.with_format(None)))
-    _check_size(matrices, others, room)
+    files = as_converted(spec, live.store.params)
+    bundles = bundles_of(matrices, files[-1])
+    _check_size(bundles, others, room)
     groups = _groups(entries, _MOST_KEPT // (len(units) * spec.d_model))
 
     with (
+        plain_torch(),
         progress_line("shrink", " steps", total=len(groups) * (4 * len(units) - 1)) as tick,
         reporting_no_memory("shrink", "Use shorter prompts, or a smaller context."),
     ):
-        sensitivity = Sensitivity(reference.source, matrices, _formats(matrices, room - others))
+        sensitivity = Sensitivity(reference.source, matrices, _formats(bundles, room - others))
         for group in groups:
             sensitivity.add({i: _batch(entries[i].ids[:MOST_TOKENS]) for i in group}, tick)
-        choice = _choose(matrices, sensitivity, room - others)
+        choice = _choose(bundles, sensitivity, room - others)
         calls = calls_for(matrices, choice, units)
         for call in calls:
             settings = settings.with_format(call.format, call.blocks, tensors=call.tensors)
@@ -85,17 +97,17 @@ def shrink(
         kl=kl / tokens,
         _calls=calls,
         _rows=[_row(each, choice[each.name], sensitivity) for each in matrices],
-        _recipe=recipe_for(spec, live.store.params, matrices, choice, settings),
+        _recipe=recipe_for(files, matrices, choice, settings),
         _size=room,
         _tokens=tokens,
         _notes=notes,
     )
 
 
-def _check_size(matrices: Sequence[Matrix], others: int, room: int) -> None:
-    least = others + sum(min(matrix.sizes.values()) for matrix in matrices)
+def _check_size(bundles: Sequence[Bundle], others: int, room: int) -> None:
+    least = others + sum(min(bundle.sizes.values()) for bundle in bundles)
     if room < least:
-        floats = others + sum(m.sizes[None] for m in matrices if len(m.sizes) == 1)
+        floats = others + sum(b.sizes[None] for b in bundles if len(b.sizes) == 1)
         raise LlmlabError(
             f"The weights cannot fit in {room:,} bytes. The least that they can take is {least:,} "
             f"({format_size(least)}), of which {format_size(floats)} cannot be packed any smaller. "
@@ -103,17 +115,20 @@ def _check_size(matrices: Sequence[Matrix], others: int, room: int) -> None:
         )
 
 
-def _formats(matrices: Sequence[Matrix], room: int) -> Sequence[str]:
+def _formats(bundles: Sequence[Bundle], room: int) -> Sequence[str]:
     """MXFP4 is slow to round, and saves little for its error. It is tried only if it is needed."""
-    without = sum(min(size for f, size in m.sizes.items() if f != "mxfp4") for m in matrices)
+    without = sum(min(size for f, size in b.sizes.items() if f != "mxfp4") for b in bundles)
     return FORMATS if room < without else [format for format in FORMATS if format != "mxfp4"]
 
 
-def _choose(matrices: Sequence[Matrix], sensitivity: Sensitivity, room: int) -> Choice:
-    costs = {matrix: sensitivity.kl(matrix) for matrix in (each.name for each in matrices)}
-    options = [[(m.sizes[format], kl) for format, kl in costs[m.name].items()] for m in matrices]
-    picks = zip(costs.items(), cheapest(options, room), strict=True)
-    return {name: list(formats)[index] for (name, formats), index in picks}
+def _choose(bundles: Sequence[Bundle], sensitivity: Sensitivity, room: int) -> Choice:
+    formats, options = [], []
+    for names, sizes in bundles:
+        costs = [sensitivity.kl(name) for name in names]
+        formats.append([format for format in sizes if format in costs[0]])
+        options.append([(sizes[f], sum(cost[f] for cost in costs)) for f in formats[-1]])
+    picks = zip(bundles, formats, cheapest(options, room), strict=True)
+    return {name: tried[index] for bundle, tried, index in picks for name in bundle.names}
 
 
 def _groups(entries: Sequence[Entry], most_tokens: int) -> list[list[int]]:

@@ -6,7 +6,7 @@ import gguf
 import pytest
 
 import llmlab
-from llmlab.inspect.shrinking.llama_quantize import _gguf_params
+from llmlab.inspect.shrinking.llama_quantize import as_converted
 from llmlab.models.model import engine_of
 from tests.inspect.engines.gguf_files import tiny_file
 from tests.inspect.shrinking.test_shrink import SEEN, least
@@ -17,10 +17,22 @@ from tests.support import MIXED_LAYOUTS, load
 @pytest.mark.parametrize("layout", ["llama", "phi3", "gpt2", "qwen3_next", *MIXED_LAYOUTS])
 def test_the_matrices_have_the_names_that_they_get_in_a_file(layout, tmp_path):
     folder = checkpoint(tmp_path, layout)
-    engine = engine_of(load(folder, placement="disk"))
-    params = _gguf_params(engine.spec, engine.store.params)
-    names = {p.name for own in params.values() for p in own.values() if p.packable}
-    assert names and names <= convert(folder, vocabulary=False).tensors.keys()
+    engine = engine_of(load(folder, placement="disk", kernels="eager"))
+    stored = convert(folder, vocabulary=False).tensors.keys()
+    spellings = [
+        {p.name for own in params.values() for p in own.values() if p.packable}
+        for params in as_converted(engine.spec, engine.store.params)
+    ]
+    assert any({"token_embd.weight"} < names <= stored for names in spellings)
+
+
+def test_matrices_that_the_converter_joins_get_one_format(tmp_path):
+    model = load(checkpoint(tmp_path, "qwen3_5"), kernels="eager")
+    result = llmlab.shrink(model, SEEN[:1], size=least(model) + 50_000)
+    for pair in (("qkv", "z"), ("b", "a")):
+        first, second = (result.table.format.filter(like=f"in_proj_{x}.") for x in pair)
+        assert list(first) == list(second) != []
+    assert "attn_qkv_gate" in " ".join(result.llama_quantize)
 
 
 def run_quantiser(command, source, target):

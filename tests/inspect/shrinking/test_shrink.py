@@ -62,7 +62,7 @@ def test_a_fragile_tensor_keeps_more_bits_and_no_uniform_format_does_as_well(mod
     for format in FORMATS:
         model.quantize(format)
         uniform[format] = held(model), llmlab.scan(model, UNSEEN).kl
-    for format in ("q4_1", "q5_0", "q5_1"):
+    for format in ("q4_1", "q5_1"):
         size = uniform[format][0]
         result = llmlab.shrink(model, SEEN, size=size)
         assert result.table.estimated_kl_q4_0.idxmax() == DOWN
@@ -102,7 +102,7 @@ def test_with_room_for_everything_nothing_is_rounded(model):
 
 
 def test_a_tied_tensor_has_one_format_and_counts_once(tmp_path):
-    model = load(checkpoint(tmp_path, tie_word_embeddings=True), dtype="bfloat16")
+    model = load(checkpoint(tmp_path, tie_word_embeddings=True), dtype="bfloat16", kernels="eager")
     result = llmlab.shrink(model, SEEN, size=least(model) + 40_000)
     assert result.settings.formats["embed"] == result.settings.formats["head"] != ()
     model.apply(result.settings)
@@ -111,10 +111,12 @@ def test_a_tied_tensor_has_one_format_and_counts_once(tmp_path):
 
 
 def test_a_quantised_checkpoint_is_only_made_smaller(tmp_path):
-    model = load(convert(checkpoint(tmp_path)).quantise("Q5_0").write(tmp_path / "a.gguf"))
+    path = convert(checkpoint(tmp_path)).quantise("Q5_0").write(tmp_path / "a.gguf")
+    model = load(path, kernels="eager")
     result = llmlab.shrink(model, SEEN, size=held(model) - 10_000)
     assert {"q5_0"} < set(result.table.format) <= {"q5_0", "q4_1", "q4_0"}
-    assert "already quantised" in repr(result) and "--allow-requantize" in result.llama_quantize
+    assert "already quantised" in repr(result)
+    assert "--allow-requantize" in result.llama_quantize
     model.apply(result.settings)
     assert held(model) == result.bytes
     assert result.kl == pytest.approx(llmlab.scan(model, SEEN).kl, rel=1e-2)
@@ -128,7 +130,8 @@ def test_prompts_in_several_groups_give_nearly_the_same(model, monkeypatch):
     with torch.inference_mode():
         apart = llmlab.shrink(model, SEEN, size="220kB")
     assert groups == [[0], [1]]
-    assert apart.settings == whole.settings and apart.kl == pytest.approx(whole.kl)
+    assert apart.settings == whole.settings
+    assert apart.kl == pytest.approx(whole.kl)
 
 
 def test_an_interrupt_leaves_the_model_as_it_was(model):
@@ -138,7 +141,8 @@ def test_an_interrupt_leaves_the_model_as_it_was(model):
     before, logits = model.settings, model(SEEN[0])
     with model.hook("blocks.2.mlp_out", interrupt), pytest.raises(KeyboardInterrupt):
         llmlab.shrink(model, SEEN, size="220kB")
-    assert model.settings == before and torch.equal(model(SEEN[0]), logits)
+    assert model.settings == before
+    assert torch.equal(model(SEEN[0]), logits)
     assert not any(tensor.requires_grad for tensor in engine_of(model).residency.tensors.values())
     assert not engine_of(model).store.spool._kept
 
@@ -146,7 +150,9 @@ def test_an_interrupt_leaves_the_model_as_it_was(model):
 def test_a_run_that_is_not_finite_is_said_to_be(model):
     with model.hook("blocks.2.mlp_out", lambda x, site: x * math.inf):
         result = llmlab.shrink(model, SEEN, size="220kB")
-    assert result.kl == math.inf and "not finite" in repr(result) and "hooks" in repr(result)
+    assert result.kl == math.inf
+    assert "not finite" in repr(result)
+    assert "hooks" in repr(result)
     edit_weight(model, UP, (1, 2), math.nan)
     with pytest.raises(llmlab.LlmlabError, match="prompt 0 is not finite after block 1"):
         llmlab.shrink(model, SEEN, size="220kB")

@@ -1,7 +1,8 @@
 """Copies every site of a run to the CPU, so that its ops can be judged later.
 
 An op is judged on the values that its inputs had when they were made, and attention on the keys
-and values that went into the cache. If anything changes those in between, the log notes who did.
+and values that went into the cache, rounded to its format. If anything else changes those in
+between, the log notes who did.
 A recurrent op is judged on the state that it was given, which must be what the pass before left.
 """
 
@@ -20,6 +21,7 @@ from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.registry import is_ours
 from llmlab.models.architecture.sites import Site
+from llmlab.models.forward.cache_formats import rounded
 from llmlab.models.forward.state import KVCache
 from llmlab.models.program.events import Batch, Call, Observer, Summary
 from llmlab.models.program.program import Program, UnitProgram
@@ -181,8 +183,10 @@ class Log(Observer):
         if self._limit:
             if site.unit not in self._caches:
                 self._caches[site.unit] = KVCache(shape._replace(window=None), self._limit)
-            k, v = self._caches[site.unit].extend(k, v, HOST, batch.past)
+            k, v = self._caches[site.unit].extend(k, v, HOST, batch.past, unit.cache_format)
             self._caches[site.unit].commit()
+        elif unit.cache_format:
+            k, v = rounded(k, unit.cache_format), rounded(v, unit.cache_format)
         self._log.cached = k, v
 
         seen = slice(-shape.window if shape.window and batch.past else 0, None)

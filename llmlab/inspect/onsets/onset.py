@@ -29,7 +29,7 @@ Phase = Literal["forward", "backward", "optimizer"]
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Onset:
-    """An op that made finite inputs non-finite, or a transfer that changed a value.
+    """An op that made finite inputs non-finite, or a transfer or a cache that changed a value.
 
     `token` indexes the token axis of the trace, padding included. It is `None` only where `watch`
     finds no token axis in an op's output. Sites with heads give `head`, the others `channel`.

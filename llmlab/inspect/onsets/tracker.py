@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llmlab.inspect.onsets import recurrent, spreading
+from llmlab.inspect.onsets import caching, recurrent, spreading
 from llmlab.inspect.onsets.bad_weights import blame_weight
 from llmlab.inspect.onsets.causes import by_cause, explain, is_definition
 from llmlab.inspect.onsets.finding import Finding
@@ -45,6 +45,7 @@ class Tracker:
         self._carried: dict[str, Taint] = {}  # of each recurrent state, by its site
         self._in_scan = Taint()  # of the latest scan's output before any hook, by head
         self._bad_biases: set[str] = set()  # the sites whose selection bias has an onset already
+        self._clipped: set[str] = set()  # and those that the cache has clipped
         self._batch: Batch
         self._spared: Tensor | None = None  # scores of -inf that the softmax will turn into zeros
         self._live: dict[str, tuple[Call, Tensor]] = {}  # values that a user's code could reach
@@ -119,6 +120,8 @@ class Tracker:
     def passed_on(self, call: Call, value: Tensor) -> None:
         """The site's value is final."""
         site, unit = call.site, call.unit
+        if site.cached and unit.cache_format:
+            self._check_caching(call, cells_of(value, call, self._batch))
         taint = self._taints.get(site.name, {})
         if site.holds == "choice":
             self._ledger.chosen = value
@@ -240,6 +243,20 @@ class Tracker:
             taint |= self._ledger.add(call, cells, overflowed, first_cell(overflowed), finding)
         return {index: mask.to(cells.values.device) for index, mask in taint.items()}
 
+    def _check_caching(self, call: Call, cells: Cells) -> None:
+        """Attention will read the site as its cache holds it, which no site shows."""
+        name, lost = call.site.name, caching.lost_in_cache(call.unit, call.site, cells)
+        if lost is None or (lost.clipped and name in self._clipped):
+            return
+        added = self._ledger.add(
+            call, lost.cells, lost.bad, lost.cell, lost.finding, "changed" if lost.clipped else None
+        )
+        if lost.clipped:
+            self._clipped.add(name)
+            self._ledger.escaped(len(self.onsets) - 1)
+        else:
+            self._taints[name] = self._taints.get(name, {}) | added
+
     def _cache_overflow(self, call: Call) -> Finding | None:
         """A cast between two passes can overflow what is in the cache, and no site sees that."""
         if call.site.op != "attention":
@@ -249,9 +266,10 @@ class Tracker:
             cached = call.args[1 if source.holds == "keys" else 2]
             if not cached[:, :, : self._batch.past - call.dropped].isfinite().all():
                 value = self._largest_so_far(source.shown_as)
-                if value > torch.finfo(cached.dtype).max:
-                    where = f"when the cached {source.holds} were cast, "
-                    return Finding.overflow(value, cached.dtype, where)
+                if math.isfinite(value) and (
+                    found := caching.cast_overflow(call.unit, source, value)
+                ):
+                    return found
         return None
 
     def _add_all(self, call: Call, cells: Cells, bad: Tensor) -> Taint:

@@ -157,7 +157,7 @@ def _try(
     except Exception as error:  # whatever a device throws belongs in its cell
         kind = "" if isinstance(error, LlmlabError) else f"{type(error).__name__}: "
         return Outcome("error", detail=f"{kind}{error}")
-    if (fault := result.first) is not None:
+    if (fault := result.first or result.onset) is not None:
         return Outcome("wrong", result.kl, fault.op, fault.step, fault.site, str(fault))
     if not math.isfinite(result.kl):
         return Outcome("error", result.kl, detail=comparison_record(result).verdict())

@@ -8,8 +8,9 @@ from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.comparing.comparison import comparison_record
 from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.inspect.tracing.trace import trace_record
+from llmlab.models.forward.state import KVCache
 from tests.inspect.quantised_models import as_gguf, as_safetensors, live, original, resident
-from tests.support import DOWN, UP, edit_weight, load, use
+from tests.support import DOWN, UP, edit_weight, load, tiny, use
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also asks for quantised activations")
 PROMPT = "Hello there"
@@ -125,6 +126,61 @@ def test_int8_is_judged_on_the_input_that_it_rounds(tmp_path, layout):
     assert all(cost > 1e-6 for cost in result.costs.values())
     with model.hook("blocks.1.attn.v", lambda x, site: x * 1.001):
         assert llmlab.compare(model, PROMPT).first.cause == "hook"
+
+
+@pytest.mark.parametrize(
+    ("layout", "format", "new"),
+    [
+        ("gemma2", "q4_0", 8),
+        ("deepseek_v3", "fp8", 2),
+        ("gemma4", "q8_0", 2),
+        ("llama", "float16", 0),
+    ],
+)
+def test_a_caches_format_is_a_cost(layout, format, new):
+    model = tiny(layout)
+    model.cast_cache(format)
+    result = llmlab.compare(model, PROMPTS, max_new_tokens=new, stop_at_eos=False)
+    assert (result.first, result.onset) == (None, None)
+    expected = pytest.approx(result.free_kl, rel=0.1)
+    assert result.costs == {f"KV cache in {format}": expected}
+
+
+def test_a_cache_may_change_its_format_during_the_run(tmp_path):
+    model, formats = load(original(tmp_path)), iter(["q8_0", "q4_0", None, "fp8"])
+    with model.hook("logits", lambda x, site: model.cast_cache(next(formats))):
+        assert llmlab.compare(model, PROMPT, max_new_tokens=4, stop_at_eos=False).first is None
+
+
+def test_one_wrong_code_in_a_quantised_cache_is_found(tmp_path, monkeypatch):
+    model, commit = load(original(tmp_path)), KVCache.commit
+    model.cast_cache("q8_0", 1)
+
+    def spoiling(cache):
+        commit(cache)
+        if "q8_0" in cache.tensors and cache not in logs_own:
+            cache.tensors["q8_0"][1, 0, 0, 3, 2] ^= 1
+
+    def remembered(*args):
+        logs_own.append(KVCache(*args))
+        return logs_own[-1]
+
+    logs_own = []
+    monkeypatch.setattr("llmlab.inspect.comparing.log.KVCache", remembered)
+    monkeypatch.setattr(KVCache, "commit", spoiling)
+    fault = llmlab.compare(model, PROMPT, max_new_tokens=2).first
+    assert (fault.block, fault.step, fault.cause) == (1, 1, "cache")
+
+
+def test_blame_and_repair_cover_the_cache(tmp_path):
+    model = load(original(tmp_path))
+    model.cast_cache("q8_0")
+    model.cast_cache("q4_0", 1)
+    result = llmlab.compare(model, PROMPT)
+    assert result.blame.index[0] == 1
+    assert list(result.blame_by("tensor").index) == ["KV cache of block 1", "KV cache of block 0"]
+    fix = llmlab.repair(model, PROMPT, max_kl=result.kl / 10)
+    assert [str(change) for change in fix.changes] == ['model.cast_cache(None, blocks="1")']
 
 
 def test_the_background_check_names_the_formats(tmp_path):

@@ -96,6 +96,56 @@ def test_a_scale_that_was_written_over(tmp_path):
     assert "written over" in str(onset)
 
 
+@pytest.mark.parametrize(
+    ("format", "value", "kind", "words"),
+    [
+        ("float16", 1e5, "+inf", "exceeds float16's"),
+        ("q4_0", 1e6, "+inf", "the float16 scales of q4_0"),
+        ("fp8", 1e3, "changed", "clipped to fp8's 448"),
+    ],
+)
+@pytest.mark.parametrize("site", ["blocks.1.attn.rot_k", "blocks.1.attn.v"])
+def test_a_value_too_large_for_the_cache(tmp_path, format, value, kind, words, site):
+    model = load(original(tmp_path))
+    model.cast_cache(format)
+
+    def hook(x, name):
+        if x.shape[2] > 1:
+            x[0, 1, 2, 5] = value
+
+    with model.hook(site, hook):
+        run = llmlab.trace(model, PROMPT, max_new_tokens=2)
+        result = llmlab.compare(model, PROMPT)
+    (onset,) = run.onsets
+    assert (onset.site, onset.cause, onset.kind, onset.value) == (site, "overflow", kind, value)
+    assert (onset.token, onset.head, onset.absorbed) == (2, 1, False)
+    assert words in str(onset)
+    assert result.onset == onset
+
+
+def test_clipping_alone_withholds_the_all_clear(tmp_path):
+    model = load(original(tmp_path))
+    model.weights["model.layers.1.self_attn.v_proj.weight"] *= 200
+    model.weights["model.layers.1.self_attn.o_proj.weight"] /= 200
+    model.cast_cache("fp8")
+    result = llmlab.compare(model, PROMPT)
+    assert (result.first, result.onset.cause, result.passed) == (None, "overflow", False)
+
+
+def test_a_change_of_format_between_steps_overflows_the_cache(tmp_path):
+    model = load(original(tmp_path))
+
+    def hook(x, name):
+        if x.shape[2] > 1:
+            x[0, 1, 2, 5] = 1e5
+            model.cast_cache("float16")
+
+    with model.hook("blocks.1.attn.v", hook):
+        onset = llmlab.trace(model, PROMPT, max_new_tokens=2).onset
+    assert (onset.step, onset.cause) == (1, "overflow")
+    assert "cached values were cast" in str(onset)
+
+
 def test_an_input_too_large_for_int8(tmp_path):
     model = live(tmp_path, "q8_0")
     model.use_kernels("int8")

@@ -77,8 +77,8 @@ def test_other_changes_are_noticed(name, change):
 
 
 def test_a_name_that_is_removed_is_noticed(monkeypatch):
-    monkeypatch.delattr(llmlab.Trace, "to_csv")
-    assert "llmlab.Trace.to_csv is gone" in broken(interface.describe())
+    monkeypatch.delattr(llmlab.Trace, "save")  # the last, so that it goes back into its place
+    assert "llmlab.Trace.save is gone" in broken(interface.describe())
 
 
 def test_the_surveyed_layouts_may_grow_but_not_shrink():

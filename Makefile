@@ -35,6 +35,7 @@ bench: | $(BIN)/pip
 	$(INSTALL) ".[bench]"
 	$(BIN)/python benchmarks/cpu/speed.py
 	$(BIN)/python benchmarks/cpu/mixtures.py
+	$(BIN)/python benchmarks/cpu/quantised.py
 
 # These two need Chromium on the PATH.
 bench-widgets: .venv/.installed-dev

@@ -8,7 +8,9 @@ import torch
 
 from llmlab import kernels
 from llmlab.kernels import eager
+from llmlab.kernels.formats.blocks import Blocks
 from llmlab.kernels.numba import instructions, machine, worker
+from llmlab.kernels.numba.packed import loops
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import DTYPES, LAYOUTS, MIXED_LAYOUTS, tiny
 
@@ -144,14 +146,18 @@ def test_older_processors(features, tmp_path):
 @pytest.mark.slow
 def test_a_second_process_loads_the_code_from_disk():
     tiny(dtype="float16").generate("hi", max_new_tokens=1)
+    loops.compiled(Blocks("q4_0"), "floats")
     script = """if True:
         import torch
+        from llmlab.kernels.formats.blocks import Blocks
         from llmlab.kernels.numba import products, worker
+        from llmlab.kernels.numba.packed import loops
 
         print(worker.compile_worker().cache_hits)
         print(worker.compile_routine(products.linear, torch.float16).cache_hits)
+        print(loops.compiled(Blocks("q4_0"), "floats").cache_hits)
     """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n1\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n1\n1\n"
 
 
 def test_a_dense_model_compiles_nothing_of_mixtures_or_recurrent_mixers(monkeypatch):
@@ -170,12 +176,16 @@ def test_it_compiles_for_arm(tmp_path):
     script = """if True:
         import re, torch
         from llvmlite import binding
+        from llmlab.kernels.formats.examples import FORMATS
         from llmlab.kernels.numba import worker
+        from llmlab.kernels.numba.packed import loops
 
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
         routines = dict.fromkeys(worker.ROUTINES.values())
         compiled = [worker.compile_routine(routine, torch.float16) for routine in routines]
+        compiled += [loops.compiled(FORMATS[name], "floats") for name in ("q4_k", "nvfp4")]
+        compiled.append(loops.compiled(FORMATS["q5_0"], "integers"))
         for each in (worker.compile_worker(), *compiled):
             # The x86 backend has already rewritten the atomic in Numba's own reference counting.
             code = each.inspect_llvm().replace("llvm.x86.atomic", "atomic").replace(" immarg", "")

@@ -9,6 +9,7 @@ from llmlab.inspect.tracing.tracing import Tracing
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import start_run
 from llmlab.models.tiny_configs import CONFIGS
+from tests.models.checkpoint.gguf.converting import checkpoint, convert
 from tests.support import load_config, tiny
 
 
@@ -94,6 +95,32 @@ def test_the_waits_of_experts_apart_from_their_block(cards):
         waits[where] = generating(cards, model)[1].waits
     by_block = {where: (count - 1) / 4 for where, count in waits.items()}  # one is for the logits
     assert by_block == {None: 3, "cpu": 3, "disk": 4, "cpu->cuda:0": 7}
+
+
+@pytest.mark.parametrize(
+    ("weights", "cache"), [("q8_0", "q4_0"), ("q5_1", "fp8"), ("nvfp4", "q8_0"), ("fp8", "float16")]
+)
+def test_packed_weights_and_caches_add_no_wait(cards, weights, cache):
+    model = tiny(placement="cuda:0", kernels="eager")
+    model.quantize(weights, "0", tensors="*attn*")
+    model.quantize(weights, "embed,head")
+    model.cast_cache(cache, "0")
+    assert generating(cards, model)[1].waits == 1
+    assert tracing(cards, model)[1].waits == 2
+
+
+@pytest.mark.slow
+def test_auto_takes_tritons_linear_for_packed_units_alone(cards_with_kernels, tmp_path):
+    cards, model = cards_with_kernels, blocks_of(tmp_path, "llama", 2)
+    dense = generating(cards, model)[1]
+    assert set(model.kernels.linear) == {"", "eager"}
+    model.quantize("fp8", 1)
+    assert list(model.kernels.linear) == ["", "eager", "triton", "eager"]
+    assert generating(cards, model)[1] == dense
+    assert cards.ops["linear"] == 7
+    file = convert(checkpoint(tmp_path)).quantise("Q4_0", "blk.2.").write(tmp_path / "a.gguf")
+    chosen = llmlab.load(file, placement="cuda:0", dtype="float16").kernels.linear
+    assert list(chosen[chosen == "triton"].index) == [2]
 
 
 @pytest.mark.parametrize("layout", ["llama", "bloom"])

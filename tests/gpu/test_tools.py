@@ -106,6 +106,51 @@ def test_repairing(overflowing):
     assert llmlab.trace(overflowing, "hello").onset.cause == "weights"
 
 
+@tries("scan", "shrink")
+def test_scanning_and_shrinking(model, spread):
+    model.place(spread)
+    before = model.settings
+    result = llmlab.shrink(model, PROMPT, size="600kB")
+    assert model.settings == before
+    assert result.bytes <= 600_000
+    model.apply(result.settings)
+    assert result.kl > 0
+    assert llmlab.scan(model, PROMPT).kl == pytest.approx(result.kl, rel=1e-2)
+
+
+@tries("quantize", "cast_cache")
+@pytest.mark.parametrize(
+    ("weights", "cache"), [("q4_0", "q8_0"), ("fp8", "q4_0"), ("mxfp4", "fp8")]
+)
+def test_packed_weights_and_caches(model, spread, weights, cache):
+    model.quantize(weights, "0-", tensors="*attn*")
+    model.quantize(weights, "embed,head")
+    model.cast_cache(cache)
+    expected, tokens = model("hello"), model.generate(PROMPT, max_new_tokens=3)
+    model.place(spread)
+    assert_logits_match(model("hello").cpu(), expected)
+    assert model.generate(PROMPT, max_new_tokens=3) == tokens
+    stream = model.stream("hi", max_new_tokens=2, stop_at_eos=False)
+    next(stream)
+    model.cast_cache("q4_0" if cache == "fp8" else "fp8")
+    assert len(list(stream)) == 1
+
+
+def test_the_tools_on_packed_weights_and_caches(model, spread):
+    model.quantize("fp8")
+    model.quantize("q4_0", "1-", tensors="*attn*")
+    model.cast_cache("q8_0")
+    model.place(spread)
+    result = llmlab.compare(model, PROMPT, max_new_tokens=2)
+    assert result.first is None
+    assert result.kl > 0
+    assert llmlab.headroom(model, "hi").used.max() < 1
+    edit_weight(model, UP, (1, 2), torch.nan)
+    run = llmlab.trace(model, PROMPT, max_new_tokens=2)
+    assert (run.onset.site, run.onset.cause) == ("blocks.1.mlp.pre_linear", "weights")
+    assert llmlab.zoom(model, run, 1).differs is None
+
+
 @tries("survey", "check")
 @pytest.mark.usefixtures("short_cases")
 def test_surveying(spread):

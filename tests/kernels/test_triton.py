@@ -15,8 +15,10 @@ from llmlab.inspect.judging.errors import judge
 from llmlab.kernels import liger
 from llmlab.kernels.conformance.running import run_case
 from llmlab.kernels.contract.call import OpCall
+from llmlab.kernels.formats.examples import FORMATS, like
+from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
-from llmlab.kernels.triton import runtime
+from llmlab.kernels.triton import packed, runtime
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import LAYOUTS
 
@@ -35,15 +37,56 @@ def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("triton_compile.py")
     compiled = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
-    assert len(compiled) == 22
+    assert len(compiled) == 28
     assert all(size > 0 and shared <= shared_kib * 1024 for size, shared in compiled)
 
 
 @interpreted
 @pytest.mark.usefixtures("short_cases")
-def test_conformance():
-    report = kernels.check("triton")
+@pytest.mark.parametrize(
+    "op", ["attention", "softmax", pytest.param("linear", marks=pytest.mark.full)]
+)
+def test_conformance(op):
+    report = kernels.check("triton", op)
     assert {result.outcome for result in report.results} == {"passed"}, report
+
+
+@interpreted
+@pytest.mark.parametrize("format", [*packed.FORMATS, "fp8 in tiles"])
+def test_linear_reads_the_packed_bytes_itself(format, monkeypatch):
+    x = torch.randn(2, 3, 256, generator=torch.Generator().manual_seed(0)).half()
+    weight = like(FORMATS[format], x.repeat(1, 3, 1).view(18, 256).roll(1, 1))
+    expected = x.float() @ weight.widened().float().T
+    monkeypatch.delattr(Packed, "rows")
+    out = kernels.get("linear", "triton")(x, weight, None)
+    assert (out - expected).abs().max() <= 1e-3 * expected.abs().max()
+
+
+@interpreted
+@pytest.mark.full
+@pytest.mark.parametrize("format", packed.FORMATS)
+def test_linear_with_the_tiles_of_a_gpu(format, monkeypatch):
+    monkeypatch.setattr(packed, "interpreter_tiles", packed.gpu_tiles)
+    (case,) = (case for case in OPS["linear"].cases if case.name == f"{format}, one block")
+    kernel = kernels.registry.find("linear", "triton")
+    result = run_case(kernel, case, torch.float32, torch.device("cpu"))
+    assert result.outcome == "passed", result
+
+
+@interpreted
+def test_linear_widens_every_fp8_code_and_keeps_a_nan():
+    codes = torch.arange(256, dtype=torch.uint8)[:, None]
+    weight = Packed.of(FORMATS["fp8"], (256, 1), {"codes": codes, "scales": torch.ones(256, 1)})
+    out = kernels.get("linear", "triton")(torch.ones(1, 1, 1), weight, None)
+    torch.testing.assert_close(out[0].T, weight.widened(), rtol=0, atol=0, equal_nan=True)
+
+
+@interpreted
+def test_linear_is_chosen_only_by_its_own_name(model):
+    model.use_kernels("triton")
+    assert (model.kernels.attention[0], model.kernels.linear[0]) == ("triton", "eager")
+    model.use_kernels("triton", op="linear")
+    assert model.kernels.linear[0] == "triton"
 
 
 @interpreted

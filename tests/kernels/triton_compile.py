@@ -8,7 +8,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmlab.kernels.triton import backend, kernels, runtime, statistics, statistics_kernel
+from llmlab.kernels.formats.examples import FORMATS, like
+from llmlab.kernels.triton import (
+    backend,
+    kernels,
+    packed,
+    packed_kernel,
+    runtime,
+    statistics,
+    statistics_kernel,
+)
 
 
 def main(arch):
@@ -47,6 +56,12 @@ def main(arch):
         ):
             keys = torch.zeros(1, 2, 512, dim, dtype=dtype)
             backend.attention(torch.zeros(1, 4, queries, dim, dtype=dtype), keys, keys, **chosen)
+    packed_kernel.linear = CompileOnly(packed_kernel.linear)
+    dtypes = torch.float16, torch.bfloat16, torch.float32
+    for index, name in enumerate(packed.FORMATS):  # each format, dtype and tile, but not each pair
+        x = torch.zeros(1, 64 if index in (0, 1, 5) else 1, 256, dtype=dtypes[index % 3])
+        weight = like(FORMATS[name], torch.randn(48, 256, dtype=x.dtype))
+        backend.linear(x, weight, x[0, 0, :48] if index % 2 else None)
     print(json.dumps([[len(each.asm["cubin"]), each.metadata.shared] for each in compiled]))
 
 

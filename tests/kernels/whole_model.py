@@ -1,5 +1,5 @@
 import llmlab
-from llmlab.kernels import registry
+from llmlab.models.program.packed_only import usual_ops
 from tests.support import tiny
 
 # As a share of the largest logit. In half precision, fused kernels round in other places.
@@ -25,4 +25,4 @@ def assert_model_matches_eager(layout, backend, dtype="float32", device="cpu"):
     error = (traced["logits"][:, 3:, 1:] - expected).abs().max() / expected.abs().max()
     assert error <= TOLERANCES[dtype]
     assert traced.onsets == []
-    assert set(traced.stats[traced.stats.op.isin(registry.ops_of(backend))].backend) == {backend}
+    assert set(traced.stats[traced.stats.op.isin(usual_ops(backend))].backend) == {backend}

@@ -5,13 +5,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llmlab.kernels.formats.packed import Packed, Weight
+from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import Upcast
-from llmlab.kernels.registry import built_in
-from llmlab.kernels.triton import decoding, runtime
+from llmlab.kernels.registry import ANY_FORMAT, built_in
+from llmlab.kernels.triton import decoding, packed, runtime
 
 _WIDEST_TILE = 8192
 
 kernel = partial(built_in, backend="triton", unavailable=runtime.unavailable)
+
+
+@kernel("linear", formats=[ANY_FORMAT])
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """Any other weight is left to the op's definition, which never widens a matrix whole."""
+    if isinstance(weight, Packed) and weight.format.name in packed.FORMATS:
+        return packed.product(x, weight, bias)
+    return OPS["linear"].definition(x, weight, bias)
 
 
 @kernel("softmax")

@@ -191,6 +191,8 @@ class Spec:
 
     # The config.json that it was made from, so that a verdict can name a key.
     config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # Of a loaded model: the formats that its checkpoint has each unit's matrices packed in.
+    stored_formats: Mapping[Unit, set[str]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def n_blocks(self) -> int:

@@ -23,6 +23,7 @@ from llmlab.models.program.hooks import Hook, Selection, hooks_by_site
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings, mixtures_of
 from llmlab.models.weights.feed import WeightFeed
+from llmlab.models.weights.packing import stored_formats
 from llmlab.models.weights.residency import Residency
 from llmlab.models.weights.store import WeightStore
 from llmlab.models.weights.uploader import Uploader
@@ -53,6 +54,7 @@ class Move:
 
 class Engine:
     def __init__(self, spec: Spec, store: WeightStore, settings: Settings) -> None:
+        spec = replace(spec, stored_formats=stored_formats(store.params))
         self.spec, self.store = spec, store
         self.hooks: list[Hook] = []
         self.residency = Residency(store)

@@ -7,6 +7,7 @@ from llmlab.dtypes import DTYPES
 from llmlab.errors import LlmlabError, UnsupportedError
 from llmlab.kernels import registry
 from llmlab.models.architecture.spec import Spec
+from llmlab.models.program.packed_only import usual_ops
 from llmlab.models.program.program import Program, kernel_refusal, ops_of_unit
 from llmlab.models.program.settings import Settings
 from llmlab.placement.units import Selector, select, selector_for
@@ -19,7 +20,7 @@ def choose_kernels(
 ) -> Settings:
     """`with_kernels`, but a choice that could never take effect is an error."""
     chosen = settings.with_kernels(backend, op=op, blocks=blocks)
-    ops = [op] if op else registry.ops_of(backend)
+    ops = [op] if op else usual_ops(backend)
     has = set().union(*(ops_of_unit(spec, unit) for unit in select(blocks, spec.n_blocks)))
     if (has or op) and not has.intersection(ops):
         raise LlmlabError(
@@ -36,7 +37,7 @@ def idle_words(program: Program, spec: Spec, backend: str, op: str | None, block
     """A warning about a choice that `program` has, for an op that does not run now."""
     if backend == registry.AUTO:
         return ""
-    ops, units = [op] if op else registry.ops_of(backend), select(blocks, spec.n_blocks)
+    ops, units = [op] if op else usual_ops(backend), select(blocks, spec.n_blocks)
     if ops == ["softmax"] and not any("softmax" in program.units[u].bindings for u in units):
         return (
             "This softmax kernel will not run while attention is fused. Call "

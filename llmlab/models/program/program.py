@@ -21,6 +21,7 @@ from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Holds, Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.lacks import devices_running, running_ops, unit_lack
+from llmlab.models.program.packed_only import gains_nothing
 from llmlab.models.program.quantising import Rules
 from llmlab.models.program.settings import Settings
 from llmlab.placement.devices import Device
@@ -188,6 +189,8 @@ def _bind(
     choice, needed = settings.kernels[op][unit], _needed(outline_of(spec, unit), op, dtype)
     passed_over: list[str] = []
     for kernel in registry.candidates(op, choice, known):
+        if choice == registry.AUTO and gains_nothing(kernel, spec, unit, settings.formats[unit]):
+            continue
         refusal = choice_refusal(kernel, choice, device.compute.torch_device, dtype, needed)
         if refusal is None:
             return Binding(kernel, tuple(passed_over))

@@ -17,6 +17,7 @@ from llmlab.kernels.ops import KERNEL_OPS, check_op
 from llmlab.models.architecture.config import MOST_BLOCKS
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.files import parse_json
+from llmlab.models.program.packed_only import usual_ops
 from llmlab.models.program.quantising import Rules, parse_cache_format, parse_rules, with_rule
 from llmlab.placement.devices import CPU, parse_device
 from llmlab.placement.placement import (
@@ -97,7 +98,7 @@ class Settings:
         self, backend: str, *, op: str | None = None, blocks: Selector = "*"
     ) -> "Settings":
         """These settings as `model.use_kernels(backend, op=op, blocks=blocks)` would leave them."""
-        ops = registry.ops_of(backend)
+        ops = usual_ops(backend)
         if op is not None:
             registry.candidates(check_op(op), backend)  # raises if the backend lacks it
             ops = [op]

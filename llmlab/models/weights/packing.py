@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 
 from llmlab.errors import LlmlabError, unknown
 from llmlab.kernels.formats import PACKABLE
+from llmlab.models.architecture.layout import TABLES
 from llmlab.models.architecture.outline import Outline, outline_of
 from llmlab.models.architecture.param import Param, Params
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.checkpoint.matching import some
 from llmlab.models.program.quantising import Rules
-from llmlab.placement.units import Selector, select
+from llmlab.placement.units import Selector, Unit, select
 
 
 def held(
@@ -28,6 +29,18 @@ def held(
         format = format or param.kept_format
         found[role] = param if format is None else replace(param, format=format)
     return found
+
+
+def stored_formats(params: Params) -> dict[Unit, set[str]]:
+    """The names of those that each unit's matrices come in, apart from its experts and tables."""
+    return {
+        unit: {
+            format.name
+            for role, param in own.items()
+            if (format := param.kept_format) and not param.routed and role not in TABLES
+        }
+        for unit, own in params.items()
+    }
 
 
 def quantisable(params: Mapping[str, Param], outline: Outline) -> dict[str, Param]:

@@ -91,7 +91,7 @@ def test_cached_equals_recomputed_and_takes_the_planned_bytes(layout, format):
     model.cast_cache(format)
     engine, (run, tokens) = engine_of(model), started(model, prompts, 14)
     with model.hook("logits", lambda x, _: seen.append(x[:, -1].clone())):
-        allocated = [engine.cache_bytes() for _ in tokens][0]
+        allocated, *_ = (engine.cache_bytes() for _ in tokens)
     for row, (prompt, new) in enumerate(zip(prompts, run.generations(), strict=True)):
         whole = model(prompt + list(new.token_ids[:-1]))[0, len(prompt) - 1 :]
         assert_logits_match(torch.stack(seen)[:, row], whole)

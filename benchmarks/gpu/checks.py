@@ -59,6 +59,25 @@ def placements(backend: str, dtype: str, device: str) -> bool:
     return not failures
 
 
+def packed(backend: str, dtype: str, device: str) -> bool:
+    """Packed weights and a rounded cache, under `compare`, which must find no fault."""
+    alarms, took = [], set()
+    formats = [("q8_0", "q4_0"), ("q4_0", "fp8"), ("fp8", "q8_0")]
+    for weights, cache in formats[: 1 if device == "cpu" else None]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(Path(folder), CONFIGS["llama"] | {"intermediate_size": 160}, 0)
+            model = llmlab.load(folder, dtype=dtype, placement=device, kernels=backend)
+            model.quantize(weights)
+            model.cast_cache(cache)
+            first = llmlab.compare(model, ["hi", "hello"], max_new_tokens=3).first
+        alarms += [f"- {weights} with a {cache} cache: {first}"] if first else []
+        took.add(model.kernels.linear[0])
+    print(
+        f"linear ran with {', '.join(sorted(took))}: {len(alarms)} false alarms.", *alarms, sep="\n"
+    )
+    return not alarms
+
+
 def _logits(model: llmlab.Model) -> torch.Tensor:
     def force_a_token(logits: torch.Tensor, site: str) -> None:
         logits[..., 0] = 100  # so that rounding cannot send two runs different ways
@@ -103,5 +122,7 @@ if __name__ == "__main__":
     if why := refusal(asked.backend, asked.device):
         print(f"It {why}.")
         sys.exit(NOT_RUN)
-    check = {each.__name__: each for each in (conformance, placements, healthy)}[asked.check]
+    check = {each.__name__: each for each in (conformance, placements, healthy, packed)}[
+        asked.check
+    ]
     sys.exit(not check(asked.backend, asked.dtype, asked.device))

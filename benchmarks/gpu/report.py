@@ -24,6 +24,7 @@ CHECKS = {
     "conformance": "Conformance",
     "placements": "Whole models in every placement",
     "healthy": "False alarms in healthy runs",
+    "packed": "Packed weights and caches",
 }
 SECTIONS = {"doctor": "This machine", **CHECKS, "kernels": "Kernels", "tokens": "Whole tokens"}
 
@@ -73,11 +74,15 @@ def parts_for(device: str) -> list[Part]:
     parts = [Part("doctor", "", ["llmlab", "doctor"])]
     for check in CHECKS:
         backends = ("auto",) * (check != "conformance") + BACKENDS
+        if rehearsal:
+            backends = ("cupy", "sdpa")
+        if check == "packed":
+            backends = ("eager",) if rehearsal else ("auto", "eager")
         parts += [
             Part(
                 check, f"{backend}, {dtype}", ["benchmarks.gpu.checks", check, backend, dtype, *on]
             )
-            for backend in (("cupy", "sdpa") if rehearsal else backends)
+            for backend in backends
             for dtype in (DTYPES[:1] if rehearsal else DTYPES)
         ]
     timed = ("kernels", "tokens")

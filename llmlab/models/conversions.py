@@ -10,7 +10,7 @@ from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.model import Model, engine_of, internals_of
 from llmlab.models.program.settings import mixtures_of
 from llmlab.placement.devices import Device, parse_device
-from llmlab.placement.llama_cpp import llama_cpp_flags
+from llmlab.placement.llama_cpp import cache_flags, llama_cpp_flags
 from llmlab.placement.memory import HOST
 from llmlab.placement.parts import EXPERTS
 from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
@@ -116,9 +116,15 @@ def to_llama_cpp(placed: Model | Plan, *, exact: bool = True) -> list[str]:
 
     llama.cpp always puts the first blocks on the CPU. With `exact=False` any placement converts, to
     flags that give each device as many layers as it has here. Experts that are apart from their
-    block add `--n-cpu-moe` or `--override-tensor`.
+    block add `--n-cpu-moe` or `--override-tensor`, and a model's `cast_cache` adds `-ctk` and
+    `-ctv`. With `exact=False`, a cache that llama.cpp cannot have is left out.
     """
-    return llama_cpp_flags(_checked(placed).placement, exact=flag("exact", exact))
+    flags = llama_cpp_flags(_checked(placed).placement, exact=flag("exact", exact))
+    if isinstance(placed, Model):
+        units = engine_of(placed).program.units.values()
+        caches = {(u.cache_format, shape.d_head) for u in units if (shape := u.outline.cache)}
+        flags += cache_flags(caches, exact=exact)
+    return flags
 
 
 def _only(devices: set[Device], what: str) -> Device:

@@ -29,6 +29,7 @@ from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.run import Generation, Run, Token
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.generation.suggested import Suggested
+from llmlab.models.planning.needs import outgrows_a_plan
 from llmlab.models.planning.plan import place
 from llmlab.models.program.choices import choose_kernels, idle_words
 from llmlab.models.program.hooks import Hook, HookFn
@@ -36,11 +37,13 @@ from llmlab.models.program.settings import Settings
 from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
-from llmlab.models.weights.packing import check_choice
+from llmlab.models.weights.packing import after_edits, check_choice
 from llmlab.placement.parts import experts_runs
 from llmlab.placement.placement import Placement, experts_of, preferring, simulated_of
+from llmlab.placement.plan import Plan
 from llmlab.placement.simulated import simulated_home
 from llmlab.placement.units import Selector, Unit, select, selector_for, spans
+from llmlab.sizes import format_size
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -152,7 +155,7 @@ class Model:
 
     @property
     def settings(self) -> Settings:
-        """Placement, dtypes and kernel choices, as one immutable value."""
+        """Placement, dtypes, formats and kernel choices, as one immutable value."""
         return self._engine.settings
 
     @property
@@ -166,7 +169,7 @@ class Model:
         return kernel_table(self._engine.program)
 
     def apply(self, settings: Settings) -> None:
-        """Set placement, dtypes and kernels at once. If that fails, nothing has changed."""
+        """Set placement, dtypes, formats and kernels at once. If it fails, nothing has changed."""
         if not isinstance(settings, Settings):
             raise LlmlabError(
                 f"apply takes Settings, not {settings!r:.80}. Get them from model.settings or "
@@ -185,9 +188,21 @@ class Model:
         after `{"*.experts": None}`.
         """
         engine = self._engine
-        return engine.change(
-            lambda now: place(now, spec, engine.spec, engine.store.params, engine.held())
-        )
+
+        def placed(now: Settings) -> Settings:
+            params = {
+                unit: {role: after_edits(p, engine.store.overlay) for role, p in own.items()}
+                for unit, own in engine.store.params.items()
+            }
+            if isinstance(spec, Plan) and outgrows_a_plan(engine.spec, params, now, spec.dtype):
+                raise LlmlabError(
+                    "This plan was made for the checkpoint's formats, and what quantize or "
+                    "cast_cache has set takes more room. Undo that first, or pass plan.placement "
+                    "to place it regardless."
+                )
+            return place(now, spec, engine.spec, params, engine.held())
+
+        return engine.change(placed)
 
     def cast(self, dtype: str | torch.dtype, blocks: Selector = "*") -> None:
         """Set the dtype of units' weights, cache and activations: `model.cast("float32", "6-")`.
@@ -246,7 +261,9 @@ class Model:
 
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
-        return f"<{self.name}: {spec.family}, {spec.n_blocks} blocks, {dtypes}, {self.placement}>"
+        packed = "".join(f", {name} {words}" for name, words in _formats(self._engine).items())
+        blocks = f"{spec.family}, {spec.n_blocks} blocks, {dtypes}{packed}"
+        return "\n".join([f"<{self.name}: {blocks}, {self.placement}>", *self._notes])
 
     def _repr_html_(self) -> str:
         spec, engine = self._engine.spec, self._engine
@@ -255,13 +272,39 @@ class Model:
         shape = ", ".join([f"{spec.n_blocks} blocks", f"width {spec.d_model:,}", *_parts(spec)])
         rows = running(engine.program)
         words = {name: spans(row) for name, row in rows.items()}
+        held = format_size(sum(engine.weight_bytes(engine.program.units.values()).values()))
+        words |= _formats(engine, by_unit=True) | {"weights take": held}
         for selector, device in experts_runs(experts_of(self.placement)):
             words["device"] += f"; {device.label} for {selector}"
         return (
             markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")
             + markup.device_strip(list(rows["device"].values()))
-            + markup.table([], list(words.items()))
+            + markup.table([], [*words.items(), *(("note", note) for note in self._notes)])
         )
+
+
+def _formats(engine: Engine, *, by_unit: bool = False) -> dict[str, str]:
+    """Words for the formats of packed weights and of caches, if there are any."""
+    units = engine.program.units
+    weights = {
+        name: {p.format.name for p in engine.store.held(unit).values() if p.format}
+        for name, unit in units.items()
+    }
+    caches = {
+        name: {unit.cache_format} if unit.cache_format and unit.outline.cache else set()
+        for name, unit in units.items()
+    }
+    found = {}
+    for what, row in (("weights in", weights), ("KV cache in", caches)):
+        where = {
+            format: selector_for(unit for unit in row if format in row[unit])
+            for format in sorted(set().union(*row.values()))
+        }
+        if where and by_unit:
+            found[what] = "; ".join(f"{format} for {units}" for format, units in where.items())
+        elif where:
+            found[what] = "/".join(where)
+    return found
 
 
 def _parts(spec: Spec) -> list[str]:

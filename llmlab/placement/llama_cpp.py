@@ -2,10 +2,18 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Collection
 
 from llmlab.errors import LlmlabError
 from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
 
+_CACHE_TYPES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "q8_0": "q8_0",
+    "q4_0": "q4_0",
+}
 _CPU = -1  # in place of a GPU's number
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_exps"  # what follows `blk.N` in their tensors' names
 
@@ -30,6 +38,28 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     split = ",".join(str(counts[gpu]) for gpu in range(max(gpus) + 1))
     flags = ["-ngl", str(counts.total()), *(["-ts", split] if split else [])]
     return flags + _expert_flags(placement)
+
+
+def cache_flags(caches: Collection[tuple[str | None, int]], *, exact: bool) -> list[str]:
+    """`caches` has each KV cache's setting, with the size of its heads."""
+    names = {name for name, _ in caches}
+    if not any(names):
+        return []
+    name = str(next(iter(names)))
+    if len(names) > 1:
+        problem = "has one format for the caches of all blocks"
+    elif name not in _CACHE_TYPES:
+        problem = f"has no {name} cache"
+    elif name.startswith("q") and any(d_head % 32 for _, d_head in caches):
+        problem = f"has a {name} cache only for heads whose size is a multiple of 32"
+    else:
+        return ["-ctk", _CACHE_TYPES[name], "-ctv", _CACHE_TYPES[name]]
+    if exact:
+        raise LlmlabError(
+            f"llama.cpp {problem}. Change it with cast_cache, or pass exact=False for flags that "
+            "leave the cache out."
+        )
+    return []
 
 
 def llama_cpp_command(placement: Placement, context: int, batch: int) -> str:

@@ -11,7 +11,7 @@ from llmlab.sizes import format_size, size_unit
 
 _PARTS = {
     "weights": ("weights", colours.BLUE),
-    "cache": ("KV cache", colours.ORANGE),
+    "cache": ("KV cache or recurrent state", colours.ORANGE),
     "working": ("working memory", colours.SKY),
 }
 

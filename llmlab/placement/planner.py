@@ -150,7 +150,7 @@ def excess(used: Usage, budget: int, run: str = "") -> str:
     if used.weights > budget:
         cause = "The weights alone are too large"
     elif used.weights + used.cache > budget:
-        cause = "The KV cache and working memory are the cause"
+        cause = "The cache and working memory are the cause"
     else:
         cause = "Working memory is the cause"
     return (

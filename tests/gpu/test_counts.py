@@ -109,7 +109,7 @@ def test_packed_weights_and_caches_add_no_wait(cards, weights, cache):
     assert tracing(cards, model)[1].waits == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_auto_takes_tritons_linear_for_packed_units_alone(cards_with_kernels, tmp_path):
     cards, model = cards_with_kernels, blocks_of(tmp_path, "llama", 2)
     dense = generating(cards, model)[1]

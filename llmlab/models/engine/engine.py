@@ -209,11 +209,7 @@ class Engine:
             self._forget_weights()
             # A hook's change takes effect at the next pass, and the caches follow then.
             states = {} if self._passes else dict(self._states)
-            try:
-                migrate(self.residency, old, new, states)
-                self._program = new
-            finally:  # an interrupt can come between those two lines
-                self.residency.settled = self.residency.settled and self._program is new
+            migrate(self.residency, old, new, states, self._adopt)
             self.store.spool.keep_only(
                 {p for unit in new.units.values() for p in self.store.held(unit).values()}
             )
@@ -247,6 +243,9 @@ class Engine:
         self._forget_weights()
         self.store.unmap()
         self.residency.drop(self.residency.altered())
+
+    def _adopt(self, program: Program) -> None:
+        self._program = program
 
     def _moving(self, old: Program, new: Program) -> tuple[list[Unit], int]:
         """The units and parts whose device differs, and their bytes."""

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from torch import Tensor
@@ -16,7 +16,14 @@ from llmlab.placement.memory import HOST, Memory, is_out_of_memory
 from llmlab.placement.units import Unit
 
 
-def migrate(residency: Residency, old: Program, new: Program, states: Mapping[State, Unit]) -> None:
+def migrate(
+    residency: Residency,
+    old: Program,
+    new: Program,
+    states: Mapping[State, Unit],
+    adopt: Callable[[Program], None],
+) -> None:
+    """`adopt` makes a program the model's, at a moment when a rounded cache can still be undone."""
     keys = residency.keys(new)
     moving = [
         (state, unit.device.compute, format)
@@ -42,7 +49,9 @@ def migrate(residency: Residency, old: Program, new: Program, states: Mapping[St
         residency.settle(keys)
         for state, memory, format in moving:
             state.move(memory, format)
+        adopt(new)
     except BaseException as error:
+        adopt(old)
         residency.settled = False
         traceback.clear_frames(error.__traceback__)  # they hold half-moved tensors
         for state, _, tensors in parked:

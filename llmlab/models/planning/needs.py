@@ -9,6 +9,7 @@ import torch
 
 from llmlab.dtypes import DTYPES
 from llmlab.kernels.contract.op import WIDE, Extent
+from llmlab.kernels.formats.packed import TILE
 from llmlab.kernels.ops.attention import inner_dtype
 from llmlab.models.architecture.layout import TABLES
 from llmlab.models.architecture.outline import CacheShape, Node, Outline, outline_of
@@ -51,6 +52,7 @@ def unit_needs(
         stream = 2 * batch * context * spec.width_into(unit) * dtype.itemsize
         outline = outline_of(spec, unit)
         inside = _working(outline, dtype, context, batch, fused)
+        tile = max((_unpacking(p, batch * context, r) for r, p in params[unit].items()), default=0)
         cached = cache_format(settings.caches[unit], dtype)
         if outline.cache and cached != dtype:
             inside += batch * context * _rounding(outline.cache, dtype)
@@ -58,17 +60,28 @@ def unit_needs(
             Need(
                 weights=sum(sizes.values()),
                 cache=state_bytes(spec, unit, batch, context, cached),
-                working=tables + stream + inside,
+                working=tables + stream + inside + tile,
                 streamed=sum(fetched.values()),
                 largest=max((n + _widening(p, dtype) for p, n in fetched.items()), default=0),
                 tied=sizes.get(embedding, 0) if shares else 0,
                 experts=by_op.total(),
-                experts_working=_experts_working(outline, dtype, context, batch),
+                experts_working=_experts_working(outline, dtype, context, batch)
+                + tile * bool(routed),
                 experts_fetched=max(by_op.values(), default=0),
                 experts_read=max(map(_one_expert, routed.values()), default=0),
             )
         )
     return needs
+
+
+def outgrows_a_plan(spec: Spec, params: Params, settings: Settings, dtype: str) -> bool:
+    """Whether formats make some unit larger than in a plan, which has the checkpoint's own."""
+    now = settings.with_dtype(dtype)
+    planned = now.with_format(None).with_cache(None)
+    if now == planned:
+        return False
+    needs = (unit_needs(spec, params, each, 1, 1, fused=True) for each in (now, planned))
+    return any(a.weights > b.weights or a.cache > b.cache for a, b in zip(*needs, strict=True))
 
 
 def _widening(param: Param, dtype: torch.dtype) -> int:
@@ -79,6 +92,14 @@ def _widening(param: Param, dtype: torch.dtype) -> int:
         if param.widened and not whole and not param.format
         else 0
     )
+
+
+def _unpacking(param: Param, tokens: int, role: str) -> int:
+    """The steps of widening one tile of a packed matrix, or a table's rows for so many tokens."""
+    if param.format is None:
+        return 0
+    rows, width = param.shape[-2:]
+    return 5 * WIDE * width * (tokens if role in TABLES else min(rows, max(1, TILE // width)))
 
 
 def _rounding(cache: CacheShape, dtype: torch.dtype) -> int:

@@ -23,12 +23,16 @@ def held(
     for role, param in params.items():
         asked = asked_for(role, param, rules) if role in open_to else None
         format = PACKABLE[asked] if asked and fits(param, asked) else None
-        is_edited = any(name in edited for name in param.names) if edited else False
-        if is_edited:  # its values are no longer those of the stored codes
-            param = replace(param, stored_format=None)
+        param = after_edits(param, edited)
         format = format or param.kept_format
         found[role] = param if format is None else replace(param, format=format)
     return found
+
+
+def after_edits(param: Param, edited: Collection[str]) -> Param:
+    """The values of a tensor that has been set are no longer those of the stored codes."""
+    is_edited = bool(edited) and any(name in edited for name in param.names)
+    return replace(param, stored_format=None) if is_edited else param
 
 
 def stored_formats(params: Params) -> dict[Unit, set[str]]:

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import llmlab
+from llmlab.models.model import engine_of
+from llmlab.models.planning.needs import unit_needs
 from tests.support import EVERY_FEATURE, random_ids, tiny
 
 
@@ -34,3 +36,19 @@ def test_the_bound_holds_and_is_not_far_above(layout, dtype):
         llmlab.trace(model, ids)
     plan = llmlab.plan(model.path, memory={"cpu": "1GiB"}, dtype=dtype, context=200)
     assert peak.most <= plan.usage.working["cpu"] <= 3 * peak.most
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize(
+    ("weights", "cache"), [("q5_1", "q8_0"), ("mxfp4", "q4_0"), ("nvfp4", "fp8"), ("fp8", None)]
+)
+def test_the_bound_holds_with_packed_weights_and_caches(weights, cache, tokens):
+    model = tiny(dtype="float16", kernels="eager")
+    model.quantize(weights, "embed,head")
+    model.quantize(weights, tensors="*attn*")
+    model.cast_cache(cache)
+    engine = engine_of(model)
+    with Peak() as peak:
+        model(random_ids(1, tokens))
+    needs = unit_needs(engine.spec, engine.store.params, model.settings, tokens, 1, fused=False)
+    assert peak.most <= max(need.working for need in needs)

@@ -258,7 +258,7 @@ def test_a_quantised_file_stays_packed_under_other_settings(tmp_path):
 def test_auto_places_by_the_packed_size(wide, monkeypatch):
     size = held(wide)
     monkeypatch.setattr(planning, "usual_context", lambda spec: 4)
-    monkeypatch.setattr(planning, "machine_budgets", lambda held: {HOST: size // 2})
+    monkeypatch.setattr(planning, "machine_budgets", lambda held: {HOST: size * 3 // 4})
     with pytest.warns(UserWarning, match="stay on disk"):
         wide.place("auto")
     wide.quantize("q4_0")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, UnsupportedError
+from llmlab.errors import UnsupportedError
 from llmlab.kernels import positions
 from llmlab.kernels.contract.call import mismatch
 from llmlab.kernels.contract.plain import not_plain, resolved
@@ -17,7 +17,6 @@ from llmlab.kernels.contract.recurrence import as_site
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.ops.attention import INNER_RESULTS
 from llmlab.kernels.ops.softmax import pattern_of
-from llmlab.kernels.ops.top_k import well_formed
 from llmlab.kernels.ops.zero_padding import zero_padding
 from llmlab.kernels.positions import Alibi, Rotary
 from llmlab.models.architecture.machine import At, Index
@@ -34,7 +33,7 @@ from llmlab.models.forward.calling import (
 from llmlab.models.forward.crossing import Crossing
 from llmlab.models.forward.state import KVCache, RecurrentState, State
 from llmlab.models.program.events import Batch, Call, Observer, with_dropped_keys
-from llmlab.models.program.hooks import HookFn, run_hooks
+from llmlab.models.program.hooks import HookFn, check_choice, no_expert, run_hooks
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.weights.experts import numbers_in
 from llmlab.models.weights.feed import WeightFeed
@@ -106,13 +105,12 @@ class UnitPass:
             return self.emit(site, site.shaped(out), kernel.backend, args, options)
         # Later kernels index the weights by these numbers, so a bad one must not reach them.
         n_experts = self.program.site_holding("router logits").width
-        if not kernel.ours and (problem := _no_expert(out, n_experts)):
+        if not kernel.ours and (problem := no_expert(out, n_experts)):
             raise kernel_error(kernel, site.name, args, f"returned {problem}")
         out = self.emit(site, out, kernel.backend, args, options)
         if site.name not in self.whole.hooks:
             return out
-        if problem := _no_expert(out, n_experts):
-            raise LlmlabError(f"A hook on {site.name} left {problem}. Give experts' numbers.")
+        check_choice(out, site, self.whole.program)
         return self.memory.take(out)  # the hook may have kept its tensor, to write to it later
 
     def carry(self, at: At, state: At, op: str, *args: Tensor | None, **_: Any) -> Tensor:
@@ -271,14 +269,6 @@ class UnitPass:
             tables[self.memory, key] = make()
         table: T = tables[self.memory, key]
         return table
-
-
-def _no_expert(chosen: Tensor, n_experts: int) -> str:
-    """Words for the first value that is not an expert's number, if there is one."""
-    wrong = chosen[~well_formed(chosen, n_experts)]
-    return (
-        f"the value {wrong[0]:g}, where the experts are 0 to {n_experts - 1}" if len(wrong) else ""
-    )
 
 
 class _Tap:

@@ -110,9 +110,11 @@ class KVCache(State):
         A pass with no `past` starts the cache afresh.
         """
         assert past in (0, self.length)
-        self.move(memory, format)
         name, window = _name(format), self._shape.window
         buffer, self._end = self.tensors.get(name), past + count
+        if buffer is None or memory is not self.memory or buffer.dtype is not format:  # seldom
+            self.move(memory, format)
+            buffer = self.tensors.get(name)
         # A prompt attends to its own tensors, so only what its last token sees need be stored.
         oldest = max(0, (past + 1 if past else count) - window) if window else 0
         if buffer is None or self._end - self._first > buffer.shape[3]:

@@ -109,9 +109,6 @@ class WeightFeed:
         self._report(unit, time.perf_counter() - start, 0.0)
         return weight
 
-    def has_packed(self, unit: UnitProgram) -> bool:
-        return any(param.format for param in self._store.held(unit).values())
-
     def stays_put(self, unit: UnitProgram) -> bool:
         """Whether the unit's weights are in host memory, at the same addresses in every pass."""
         routed = (param for param in self._store.held(unit).values() if param.routed)

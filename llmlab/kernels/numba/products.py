@@ -17,6 +17,7 @@ from llmlab.kernels.numba.vectors import LANES, Like, fma, get, inline, kernel, 
 
 _TILE_ROWS = 6  # of x; against four rows of the weight, their sums fill 24 registers
 _HAS_32_REGISTERS = LANES == 16
+_AHEAD = 2048  # bytes, in each row of the weight
 
 
 @inline
@@ -74,6 +75,42 @@ def _tile(like: Like, four: Any, xs: Any, row: int, width: int, ahead: int) -> A
 
 
 @inline
+def _against_one(like: Like, four: Any, x: int, width: int) -> Any:
+    whole, size, zero = width - width % LANES, v.size_of(like), v.splat(0.0)
+    sums = (zero, zero, zero, zero)
+    for i in range(0, whole, LANES):
+        if i * size % 64 == 0:
+            for row in four:
+                v.prefetch(row + i * size + _AHEAD)
+        sums = _accumulate(sums, _load_four(like, four, i, LANES), load(like, x, i, LANES))
+    if whole < width:
+        weights = _load_four(like, four, whole, width - whole)
+        sums = _accumulate(sums, weights, load(like, x, whole, width - whole))
+    return sums
+
+
+@inline
+def _one_row(like: Like, op: Any, weight: int, bias: int, x: int, out: int, groups: Any) -> None:
+    """Decoding, which waits for memory. The four rows come from the four quarters of this thread's
+    part of the weight, since a core reads four long streams faster than it reads one.
+    """
+    step, last, apart = op[w.B + 3], op[w.INT0] - 1, len(groups)
+    for first in range(4 * groups.start, 4 * groups.start + apart):
+        four = (
+            weight + first * step,
+            weight + min(first + apart, last) * step,
+            weight + min(first + 2 * apart, last) * step,
+            weight + min(first + 3 * apart, last) * step,
+        )
+        sums = _against_one(like, four, x, op[w.WIDTH])
+        totals = (v.total(sums[0]), v.total(sums[1]), v.total(sums[2]), v.total(sums[3]))
+        for quarter in range(4):
+            feature, total = first + quarter * apart, totals[quarter]
+            if feature <= last:
+                put(like, out, feature, total + get(like, bias, feature) if bias else total)
+
+
+@inline
 def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) -> None:
     """Four rows of the weight at a time, against six, two or one of x.
 
@@ -81,7 +118,10 @@ def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) 
     """
     rows, width, features, step = len(xs), op[w.WIDTH], op[w.INT0], op[w.B + 3]
     weight, bias = op[w.B] + matrix * op[w.B + 2], op[w.C] + matrix * op[w.C + 3]
-    whole, size, zero = width - width % LANES, v.size_of(like), v.splat(0.0)
+    if rows == 1:
+        _one_row(like, op, weight, bias, xs[0], outs[0], groups)
+        return
+    whole, zero = width - width % LANES, v.splat(0.0)
     zeros = (zero, zero, zero, zero)
     tiled = rows - rows % _TILE_ROWS if _HAS_32_REGISTERS else 0
     for group in groups:
@@ -116,15 +156,7 @@ def _product(like: Like, op: Any, matrix: int, xs: Any, outs: Any, groups: Any) 
             _finish(like, with_x, bias, outs[row], feature, features)
             _finish(like, with_y, bias, outs[row + 1], feature, features)
         if rows % 2:
-            x, sums, ahead = xs[rows - 1], zeros, start + 4 * step
-            for i in range(0, whole, LANES):
-                # The next four rows, in memory order.
-                for line in range(0, 4 * LANES * size, 64):
-                    v.prefetch(ahead + 4 * i * size + line)
-                sums = _accumulate(sums, _load_four(like, four, i, LANES), load(like, x, i, LANES))
-            if whole < width:
-                weights = _load_four(like, four, whole, width - whole)
-                sums = _accumulate(sums, weights, load(like, x, whole, width - whole))
+            sums = _against_one(like, four, xs[rows - 1], width)
             _finish(like, sums, bias, outs[rows - 1], feature, features)
 
 

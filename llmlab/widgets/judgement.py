@@ -92,7 +92,11 @@ def outcome(trace: TraceRecord, check: Check | None) -> str:
     so_far = " so far" * bool(trace.planned)
     if check is None or not check.done or check.differs:
         return f"finite{so_far}, not checked"
-    return f"checked{so_far}" if check.kl <= NOTABLE_KL else "far from float32"
+    if check.kl <= NOTABLE_KL:
+        return f"checked{so_far}"
+    return (
+        "no fault, high cost" if check.formats and math.isfinite(check.kl) else "far from float32"
+    )
 
 
 def still_of_run(bench: Bench) -> str:
@@ -124,6 +128,10 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
 
     tokens = f"{check.n_tokens:,} token{'s' * (check.n_tokens > 1)}"
     kl = f"KL {check.kl:.2g} from float32 with eager"
+    sound = f"Every op is finite and within rounding on this run's {tokens}. {kl}."
+    if check.kl > NOTABLE_KL and check.formats:  # the check's notes name them
+        sentence = f"{sound} Repair looks for formats and a precision that are closer."
+        return Judgement("doubt", "No fault, high cost", sentence, _notes_of(check))
     if check.kl > NOTABLE_KL:
         sentence = (
             f"{kl} over {tokens}, although no op is at fault for its inputs. Repair looks for a "
@@ -134,13 +142,13 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
     return Judgement(
         "good",
         "Checked so far" if trace.planned else "Checked",
-        f"Every op is finite and within rounding on this run's {tokens}. {kl}.",
+        sound,
         [edited] * bool(trace.origin.checkpoint.get("edited")) + _notes_of(check),
     )
 
 
 def _notes_of(check: Check) -> list[str]:
-    """On choices of experts that rounding flipped, and on experts that no token tested."""
+    """On the formats whose cost the KL has, on flipped choices of experts, and on untested ones."""
     return [f"{note.removesuffix('.')}." for note in check.notes]
 
 

@@ -9,8 +9,9 @@ from llmlab.models.program.choices import choose_kernels
 from llmlab.models.program.program import kernel_refusal, unrunnable
 from llmlab.models.program.settings import Settings
 from llmlab.placement.units import Unit, describe_unit, selector_for
+from llmlab.widgets.format_rows import FORMAT_CHOICES, with_choice
 
-DTYPE = "dtype"  # the one row that is not an op
+DTYPE = "dtype"  # every row but this and those of formats is an op
 Place = tuple[str, Unit]  # an op in a unit
 
 
@@ -27,6 +28,8 @@ class Choices:
     def choose(self, row: str, units: list[Unit], name: str) -> Settings:
         if row == DTYPE:
             changed = self._settings.with_dtype(name, selector_for(units))
+        elif row in FORMAT_CHOICES:
+            changed = with_choice(self._settings, row, units, name)
         else:
             changed = choose_kernels(self._settings, self._spec, name, row, selector_for(units))
             for unit in units:  # also where the op does not run yet, as a copy with no boundary

@@ -8,8 +8,9 @@ from llmlab.models.program.settings import Settings
 from llmlab.placement.devices import Device
 from llmlab.placement.parts import experts_runs
 from llmlab.placement.placement import experts_of, simulated_of
-from llmlab.placement.units import selector_for
+from llmlab.placement.units import Unit, selector_for
 from llmlab.sizes import format_size
+from llmlab.widgets.format_rows import chosen_formats
 from llmlab.widgets.live.bench import Bench
 from llmlab.widgets.live.request import LABELS
 
@@ -27,7 +28,9 @@ def with_labels(message: str, labels: Mapping[str, str]) -> str:
 
 def change_words(bench: Bench, before: Settings, after: Settings) -> str:
     """`6-11 → disk; attention in 5-11 → sdpa`. Ops that the model does not have are left out."""
+    rows: list[tuple[str, Mapping[Unit, str], Mapping[Unit, str]]]
     rows = [("", before.placement, after.placement), ("", before.dtypes, after.dtypes)]
+    rows += [(row, chosen_formats(before)[row], new) for row, new in chosen_formats(after).items()]
     rows += [
         (op, before.kernels[op], choices)
         for op, choices in after.kernels.items()
@@ -40,7 +43,9 @@ def change_words(bench: Bench, before: Settings, after: Settings) -> str:
                 where = "all units" if len(units) == len(new) else selector_for(units)
                 ops.setdefault((where, value), []).append(op)
     chosen = [
-        f"{', '.join(names)} in {where} → {value}" if any(names) else f"{where} → {value}"
+        f"{', '.join(name or 'dtype' for name in names)} in {where} → {value}"
+        if any(names)
+        else f"{where} → {value}"
         for (where, value), names in ops.items()
     ]
     was, now = experts_of(before.placement), experts_of(after.placement)

@@ -134,7 +134,7 @@ def test_drag_the_split_and_keep_in_step_with_code(nb):
 
     nb.cell("llmlab.widgets.KernelGrid(model)")
     page.locator(".ll-grid").focus()
-    for key in ("ArrowDown", "ArrowDown", "Home", "ArrowRight", "Shift+ArrowRight"):
+    for key in (*["ArrowDown"] * 4, "Home", "ArrowRight", "Shift+ArrowRight"):
         page.keyboard.press(key)
     expect(page.locator(".ll-choices")).to_contain_text("linear in 0-1")
     nb.cell(

@@ -47,7 +47,8 @@ def test_every_site_of_every_unit_opens_and_the_run_is_checked(layout, make):
             assert lab._map._block["site"] == name
             assert wire_size(lab._map._block) < 1e5
     rows = [row["name"] for row in lab._kernels._shown["rows"]]
-    assert rows == ["dtype", *model.kernels.columns[:-1]]
+    cache = ["KV cache"] * ("attention" in rows)
+    assert rows == ["dtype", "weights", *cache, *model.kernels.columns[:-1]]
     act(lab._verdict, "check", on=True)
     assert verdict_of(lab)["label"] == "Checked"
     assert [view._shown["notice"] for view in lab._views] == [""] * 6

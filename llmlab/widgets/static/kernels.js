@@ -57,7 +57,7 @@ function draw(page) {
       page.root.querySelector(".ll-grid").focus({ preventScroll: true });
     };
     const bands = stretches(cells).map(({ value, first, last }) => {
-      const { text, how, note, fill } = state.kinds[value];
+      const { text, how, note, detail, fill } = state.kinds[value];
       const room = ((last + 1 - first) * width) / n / LETTER;
       const where =
         first === last ? state.units[first] : `${state.units[first]} to ${state.units[last]}`;
@@ -66,7 +66,7 @@ function draw(page) {
         {
           class: [`ll-${how}`, room < 6 && "ll-tight"],
           style: span(first, last, n) + (fill ? `; background-color: ${fill}` : ""),
-          title: text && `${name} in ${where}: ${text}${note && ` (${note})`}`,
+          title: text && `${name} in ${where}: ${text}${note && ` (${note})`}${detail && `\n${detail}`}`,
         },
         room > 3 ? shorten(text, how, room) : room > 1.2 && fill && [...text][0],
         note && room > text.length + note.length + 2 && h("span.ll-faint", {}, ` ${note}`),
@@ -117,6 +117,7 @@ function draw(page) {
         }),
       ),
     h("div.ll-offer", { "aria-live": "polite" }, offer(page, picked)),
+    state.warning && h("p.ll-problem.ll-warning.ll-small", { role: "status" }, state.warning),
   ];
 }
 
@@ -160,8 +161,7 @@ function offer(page, picked) {
       `${picked.row} in ${units[first]}${last > first ? ` to ${units[last]}` : ""}`,
     );
   }
-  if (!known.choices.length)
-    return h("p.ll-faint", {}, `There is no ${picked.row} op in this selection.`);
+  if (!known.choices.length) return h("p.ll-faint", {}, known.absent);
   const target = `${picked.row} ${known.blocks}`;
   const assumed = page.assumed[target];
   const chip = ({ name, current, refusal }) =>

@@ -110,7 +110,7 @@ class KernelGrid(ModelView):
             notes.append(f"A choice here also sets {place_words(others)} to auto.")
         return {
             "selection": [row, first, last],
-            "blocks": selector_for(units),
+            "blocks": "all units" if len(units) == len(program.units) else selector_for(units),
             "choices": [
                 {
                     "name": name,

@@ -56,7 +56,9 @@ def test_matrices_that_a_format_does_not_fit_are_named(model, make):
 
 def test_a_checkpoints_own_format_is_shown_and_one_that_fits_nothing_is_refused(tmp_path, make):
     quantised(tmp_path, "fp8 block", hidden_size=72, intermediate_size=144)
-    grid = make("KernelGrid", model := load(tmp_path))
+    with pytest.warns(UserWarning, match="quantised activations"):
+        model = load(tmp_path)
+    grid = make("KernelGrid", model)
     assert cells(grid, "weights") == ["not packed", "fp8", "fp8", "not packed"]
     assert cells(grid, "weights", "note")[1] == "checkpoint"
     offered, before = refusals(grid, "weights", 3, 3), model.settings

@@ -25,6 +25,11 @@ assert ids == run.token_ids and len(ids) > 4
 assert {model.placement[f"{block}.experts"] for block in range(24)} == {"disk"}
 assert set(model.placement.values()) == {"cpu"}
 """
+CHECK_THE_FORMATS = """
+assert weight_bytes() == result.bytes <= size
+assert mixed.kl < 0.7 * uniform.kl and cached.kl > mixed.kl
+assert fragile.index[0] == "model.embed_tokens.weight"
+"""
 # A last cell to add, the words that the outputs must contain, and the number of pictures.
 EXPECTED = {
     "01-find-the-nan.ipynb": (
@@ -87,6 +92,11 @@ EXPECTED = {
             *("The same tokens as before: True", "Checked: Every op is finite and within rounding"),
         ],
         3,
+    ),
+    "09-quantise.ipynb": (
+        CHECK_THE_FORMATS,
+        ["float32: 538 MB", "q5_0: 93 MB", "model.quantize(", "--token-embedding-type"],
+        1,
     ),
 }
 NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))

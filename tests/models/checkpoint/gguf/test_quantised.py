@@ -102,18 +102,23 @@ def test_a_bad_block_scale_is_reported_by_tensor(draft, path, name, row, site, s
 def test_compare_shows_which_block_a_quantisation_costs(original, draft, path):
     model = load(draft.quantise("Q4_0", "blk.2.").write(path), kernels="eager")
     result = llmlab.compare(model, PROMPT, reference=original)
-    assert (result.first.site, result.first.cause) == ("blocks.2.attn.q", "weights")
-    assert set(result.table[result.table.wrong].block) == {2}
+    assert result.first is None
+    assert not result.table.wrong.any()
     assert result.kl > 1e-4
     assert result.blame.index[0] == 2
     assert result.blame.kl[2] < 1e-9
     assert llmlab.compare(model, PROMPT).first is None  # the file is its own default reference
 
 
-def test_an_exact_lookup_is_allowed_no_error(original, draft, path):
-    model = load(draft.quantise("Q8_0").write(path), kernels="eager")
+def test_a_lookup_is_allowed_its_formats_error_and_no_more(original, draft, path):
+    raw, _ = draft.quantise("Q8_0").tensors["token_embd.weight"]
+    model = load(draft.write(path), kernels="eager")
+    assert llmlab.compare(model, PROMPT, reference=original).first is None
+    raw[ord("t")] = raw[ord("u")]
+    model = load(draft.write(path), kernels="eager")
     first = llmlab.compare(model, PROMPT, reference=original).first
-    assert "where rounding explains none; its weight token_embd.weight differs" in str(first)
+    assert (first.site, first.cause) == ("embed", "weights")
+    assert "token_embd.weight" in str(first)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -110,16 +110,35 @@ def _loading(
         call = f"llmlab.load({literal(checkpoint['name'])}"
         call += f", revision={literal(r)}" if (r := checkpoint.get("revision")) else ""
     call += f', dtype="{dtype}"' + (', kernels="eager"' if base == "eager" else "")
-    # From disk, no weight is read before it has its dtype, so none can overfill a device.
-    lines.append(f"""model = {call}, placement={'"disk"' if others else placement})""")
+    # From disk, no weight is read before it has its dtype and format, so no device overfills.
+    late = bool(others) or any(settings.formats.values())
+    lines.append(f"""model = {call}, placement={'"disk"' if late else placement})""")
     for name, units in _grouped(settings.dtypes, dtype).items():
         lines.append(f'model.cast("{name}", blocks="{units}")')
-    lines += [f"model.place({placement})"] if others else []
+    lines += _formats(settings)
+    lines += [f"model.place({placement})"] if late else []
     for op, by_unit in choices.items():
         for name, units in _grouped(by_unit, base).items():
             blocks = "" if len(set(by_unit.values())) == 1 else f', blocks="{units}"'
             lines.append(f'model.use_kernels({literal(name)}, op="{op}"{blocks})')
     return lines
+
+
+def _formats(settings: Settings) -> list[str]:
+    """Through `Settings`, since `quantize` refuses a rule in units where it packs nothing."""
+    steps: dict[tuple[int, str, str | None], list[Unit]] = {}
+    for unit, rules in settings.formats.items():
+        for order, (glob, format) in enumerate(rules):
+            steps.setdefault((order, glob, format), []).append(unit)
+    calls = [
+        f'with_format({literal(format)}, "{selector_for(units)}"'
+        + (")" if glob == "*" else f", tensors={literal(glob)})")
+        for (_, glob, format), units in sorted(steps.items(), key=lambda step: step[0][0])
+    ]
+    caches = _grouped({unit: name or "" for unit, name in settings.caches.items()}, "")
+    calls += [f'with_cache("{name}", "{units}")' for name, units in caches.items()]
+    lines = [f"settings = settings.{call}" for call in calls]
+    return ["settings = model.settings", *lines, "model.apply(settings)"] if calls else []
 
 
 def _grouped(values: Mapping[Unit, str], usual: str) -> dict[str, str]:

@@ -100,13 +100,14 @@ def test_the_waits_of_experts_apart_from_their_block(cards):
 @pytest.mark.parametrize(
     ("weights", "cache"), [("q8_0", "q4_0"), ("q5_1", "fp8"), ("nvfp4", "q8_0"), ("fp8", "float16")]
 )
-def test_packed_weights_and_caches_add_no_wait(cards, weights, cache):
+def test_the_waits_of_packed_weights_and_caches(cards, weights, cache):
     model = tiny(placement="cuda:0", kernels="eager")
     model.quantize(weights, "0", tensors="*attn*")
     model.quantize(weights, "embed,head")
     model.cast_cache(cache, "0")
     assert generating(cards, model)[1].waits == 1
-    assert tracing(cards, model)[1].waits == 2
+    # fp8 saturates and stays finite, so a trace stops to read that block's keys and values.
+    assert tracing(cards, model)[1].waits == (9 if cache == "fp8" else 2)
 
 
 @pytest.mark.full

@@ -41,7 +41,11 @@ class Blocks(Format):
         tiles = matrix.split(max(1, TILE // matrix.shape[1]))
         with np.errstate(all="ignore"):
             raw = [_gguf().quantize(tile.numpy(), _kind(self.name)) for tile in tiles]
-        return {"blocks": torch.from_numpy(np.concatenate(raw))}
+        blocks = torch.from_numpy(np.concatenate(raw))
+        if self.name == "mxfp4":  # the package would make a NaN finite; these bytes are infinite
+            spoiled = ~matrix.isfinite().reshape(-1, self.block).all(1)
+            blocks.view(len(spoiled), -1)[spoiled] = 255
+        return {"blocks": blocks}
 
 
 def block_names() -> list[str]:

@@ -7,16 +7,13 @@ original, on other topics and on llmlab's manual. It needs llama-cpp-python.
 """
 
 import argparse
-import os
-import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import gguf
-import llama_cpp
 import torch
-from cpu.peers import _gguf
+from cpu import peers
 
 import llmlab
 
@@ -30,15 +27,6 @@ def pieces(model: llmlab.Model, texts: list[str], tokens: int) -> list[list[int]
     starts = dict.fromkeys(tuple(model.tokenizer.encode(text[:4000])[:PIECE]) for text in texts)
     whole, count = [list(ids) for ids in starts if len(ids) == PIECE], max(1, tokens // PIECE)
     return whole[:: max(1, len(whole) // count)][:count]
-
-
-def q4_k_m(folder: Path, target: Path) -> int:
-    """Writes the file, and gives the bytes of its tensors."""
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
-    if llama_cpp.llama_model_quantize(os.fsencode(_gguf(folder)), os.fsencode(target), params):
-        raise SystemExit("llama.cpp could not quantise the model.")
-    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(target).tensors)
 
 
 def main() -> None:
@@ -65,17 +53,17 @@ def main() -> None:
             words = f"{PIECE * len(prompts):,} tokens of {text}"
             print(f"{name}: {size:,} bytes, KL {found.kl:.4f}, top 1 {found.top1:.1%} on {words}")
 
-    with tempfile.TemporaryDirectory() as folder:
-        size = q4_k_m(model.path, path := Path(folder, "q4_k_m.gguf"))
-        start = time.perf_counter()
-        result = llmlab.shrink(model, seen, size=size)
-        seconds, threads = time.perf_counter() - start, torch.get_num_threads()
-        print(result)
-        print(f"Estimated KL {result.table.estimated_kl.sum():.4f}, and measured {result.kl:.4f}")
-        print(f"Found in {seconds:.0f} s on {threads} threads, from {PIECE * len(seen):,} tokens")
-        model.apply(result.settings)
-        judge("shrink", result.bytes, model)
-        judge("Q4_K_M", size, llmlab.load(path, dtype="float32", placement="cpu"))
+    path = peers.gguf(model.path, "Q4_K_M")
+    size = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+    start = time.perf_counter()
+    result = llmlab.shrink(model, seen, size=size)
+    seconds, threads = time.perf_counter() - start, torch.get_num_threads()
+    print(result)
+    print(f"Estimated KL {result.table.estimated_kl.sum():.4f}, and measured {result.kl:.4f}")
+    print(f"Found in {seconds:.0f} s on {threads} threads, from {PIECE * len(seen):,} tokens")
+    model.apply(result.settings)
+    judge("shrink", result.bytes, model)
+    judge("Q4_K_M", size, llmlab.load(path, dtype="float32", placement="cpu"))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from llmlab.errors import LlmlabError, whole_number
+from llmlab.kernels.contract.plain import not_plain
 from llmlab.models.files import as_path
 from llmlab.models.generation.prompts import read_prompt
 from llmlab.models.model import Model, engine_of
@@ -34,6 +35,10 @@ def read_corpus(model: Model, prompts: object, context: object, new_tokens: int)
             pieces = _pieces(model, path, max(2, min(length, room)))
             named = [(f"Piece {index} of {path}", piece) for index, piece in enumerate(pieces)]
     elif isinstance(prompts, list | tuple | Tensor | np.ndarray) and getattr(prompts, "ndim", 1):
+        if isinstance(prompts, Tensor) and (what := not_plain(prompts)):
+            raise LlmlabError(
+                f"prompts is {what}. Give an ordinary tensor of token ids, or a list."
+            )
         rows = prompts if isinstance(prompts, list | tuple) else prompts.tolist()
         named = [(f"Prompt {index}", prompt) for index, prompt in enumerate(rows)]
     else:

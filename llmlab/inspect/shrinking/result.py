@@ -50,7 +50,8 @@ class Shrunk:
     def table(self) -> "pd.DataFrame":
         """A row for each matrix: `unit`, `format`, `bytes`, and two estimates of its share of KL.
 
-        `estimated_kl` is for its format, and `estimated_kl_q4_0` shows how fragile it is.
+        `estimated_kl` is for its format, and `estimated_kl_q4_0` shows how fragile it is. They
+        leave out what is lost when rounding sends a token to other experts, which `kl` includes.
         """
         import pandas as pd
 

@@ -47,7 +47,8 @@ class Sensitivity:
 
     def kl(self, name: str) -> dict[str | None, float]:
         """The mean over tokens, for each format of a matrix. It is infinite if that overflows."""
-        return {None: 0.0} | {f: total / self._tokens / 2 for f, total in self._sums[name].items()}
+        sums = [(None, 0.0), *self._sums[name].items()]
+        return {format: total / self._tokens / 2 for format, total in sums}
 
     def add(self, prompts: dict[int, Batch], tick: Tick) -> None:
         """`prompts` are by their number in the corpus."""

@@ -116,9 +116,9 @@ def _check_size(bundles: Sequence[Bundle], others: int, room: int) -> None:
 
 
 def _formats(bundles: Sequence[Bundle], room: int) -> Sequence[str]:
-    """MXFP4 is slow to round, and saves little for its error. It is tried only if it is needed."""
-    without = sum(min(size for f, size in b.sizes.items() if f != "mxfp4") for b in bundles)
-    return FORMATS if room < without else [format for format in FORMATS if format != "mxfp4"]
+    """MXFP4 is slow to round, and saves little for its error. It is tried only in tight sizes."""
+    tight = room < sum(bundle.sizes.get("q5_0", bundle.sizes[None]) for bundle in bundles)
+    return FORMATS if tight else [format for format in FORMATS if format != "mxfp4"]
 
 
 def _choose(bundles: Sequence[Bundle], sensitivity: Sensitivity, room: int) -> Choice:

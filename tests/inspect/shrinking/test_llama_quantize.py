@@ -60,12 +60,19 @@ def run_quantiser(command, source, target):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", ["llama", "phi3", "gpt2", "granitemoe", "deepseek_v3"])
-def test_llama_cpp_makes_the_same_model(layout, tmp_path):
+@pytest.mark.parametrize(
+    ("layout", "spare"),
+    [
+        ("llama", 3_000),
+        *((x, 40_000) for x in ("llama", "phi3", "gpt2", "granitemoe", "deepseek_v3")),
+    ],
+)
+def test_llama_cpp_makes_the_same_model(layout, spare, tmp_path):
     source, target = tiny_file(tmp_path, layout), tmp_path / "out.gguf"
     model = load(source.parent, kernels="eager")
-    result = llmlab.shrink(model, SEEN, size=least(model) + 40_000)
+    result = llmlab.shrink(model, SEEN, size=least(model) + spare)
     assert result.table.format.nunique() > 2
+    assert spare > 3_000 or "mxfp4" in set(result.table.format)
     printed = repr(result).partition("\n\n")[2].replace("# ", "").replace("\\\n", "")
     assert shlex.split(printed) == result.llama_quantize
     run_quantiser(result.llama_quantize, source, target)

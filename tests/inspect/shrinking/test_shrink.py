@@ -11,6 +11,7 @@ from llmlab.inspect.shrinking.matrices import FORMATS
 from llmlab.inspect.shrinking.sensitivity import Sensitivity
 from llmlab.models.model import engine_of
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
+from tests.models.checkpoint.quantised.writing import quantised
 from tests.support import ALL_LAYOUTS, DOWN, UP, edit_weight, load, random_ids, tiny
 
 SEEN, UNSEEN = (random_ids(2, 32, seed=seed).tolist() for seed in (0, 1))
@@ -73,6 +74,20 @@ def test_a_fragile_tensor_keeps_more_bits_and_no_uniform_format_does_as_well(mod
     assert "set through model.weights" in repr(result)
 
 
+def test_a_mixture_does_better_than_in_one_format(tmp_path):
+    model = load(checkpoint(tmp_path, "granitemoe"), kernels="eager")
+    model.quantize("q5_0")
+    uniform = llmlab.scan(model, UNSEEN).kl
+    model.apply(llmlab.shrink(model, SEEN, size=held(model)).settings)
+    assert llmlab.scan(model, UNSEEN).kl < 0.5 * uniform
+
+
+@pytest.mark.parametrize("odd", [torch.Tensor.to_sparse, lambda ids: ids.to("meta")])
+def test_prompts_without_plain_values_are_refused(model, odd):
+    with pytest.raises(llmlab.LlmlabError, match="Give an ordinary tensor"):
+        llmlab.shrink(model, odd(random_ids(2, 4)), size="1GB")
+
+
 def test_the_estimate_for_one_tensor_is_near_its_measured_kl(model):
     prompts = random_ids(6, 48).tolist()
     table = llmlab.shrink(model, prompts, size="1GB").table
@@ -114,12 +129,25 @@ def test_a_quantised_checkpoint_is_only_made_smaller(tmp_path):
     path = convert(checkpoint(tmp_path)).quantise("Q5_0").write(tmp_path / "a.gguf")
     model = load(path, kernels="eager")
     result = llmlab.shrink(model, SEEN, size=held(model) - 10_000)
-    assert {"q5_0"} < set(result.table.format) <= {"q5_0", "q4_1", "q4_0"}
+    assert {"q5_0"} < set(result.table.format) <= {"q5_0", "q4_1", "q4_0", "mxfp4"}
     assert "already quantised" in repr(result)
     assert "--allow-requantize" in result.llama_quantize
     model.apply(result.settings)
     assert held(model) == result.bytes
     assert result.kl == pytest.approx(llmlab.scan(model, SEEN).kl, rel=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*asks for quantised activations")
+@pytest.mark.parametrize("stored", ["fp8 block", "gptq"])
+def test_a_stored_format_that_llama_cpp_lacks_can_stay(stored, tmp_path):
+    quantised(tmp_path, stored)
+    model = load(tmp_path, kernels="eager", dtype="float32")
+    result = llmlab.shrink(model, SEEN[:1], size=held(model) - 10_000)
+    model.apply(result.settings)
+    assert held(model) == result.bytes
+    assert "llama-quantize cannot do the same" in repr(result)
+    with pytest.raises(llmlab.LlmlabError, match=r"stays in (fp8|int4), which it cannot make"):
+        _ = result.llama_quantize
 
 
 def test_prompts_in_several_groups_give_nearly_the_same(model, monkeypatch):

@@ -40,7 +40,11 @@ DAMAGE = {
 
 def setting(seed, folder):
     """Live formats: a healthy run, and then a kernel that is wrong by twice the threshold."""
-    rng, format, dtype = random.Random(seed), [*PACKABLE][seed % len(PACKABLE)], DTYPES[seed % 3]
+    rng, format, dtype = (
+        random.Random(seed),
+        [*PACKABLE][seed % len(PACKABLE)],
+        DTYPES[seed // 9 % 3],
+    )
     options = {"dtype": dtype, "placement": rng.choice(["cpu", "disk"])}
     model = live(folder, format, layout := LAYOUTS[seed % len(LAYOUTS)], **options)
     model.cast_cache(cache := rng.choice(CACHES))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import llmlab
 from llmlab.inspect import archive
@@ -11,7 +12,7 @@ from llmlab.inspect.judging.saved_calls import Case
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.formats.examples import FORMATS, like
 from llmlab.kernels.formats.packed import Packed
-from tests.inspect.quantised_models import as_gguf, live, original
+from tests.inspect.quantised_models import as_gguf, as_safetensors, live, original
 from tests.support import load
 
 PROMPT = "Hello there"
@@ -54,6 +55,19 @@ def test_verify_takes_a_quantised_checkpoint_as_what_is_right(tmp_path):
     dump |= {site: run[site] for site in ("blocks.0.resid_post", "blocks.1.resid_post", "logits")}
     assert llmlab.verify(dump, path).passed
     assert llmlab.verify(dump, model).passed
+
+
+@pytest.mark.filterwarnings("ignore:.*also asks for quantised activations")
+def test_verify_finds_an_engine_that_drops_the_scales_of_an_fp8_checkpoint(tmp_path):
+    folder = as_safetensors(original(tmp_path / "original"), "fp8 tensor")
+    engine, stored = load(folder, dtype="float32"), load_file(folder / "model.safetensors")
+    for name in (f"model.layers.0.mlp.{each}_proj.weight" for each in ("gate", "up")):
+        engine.weights[name] = stored[name].float()
+    sites = ["blocks.0.ln2", "blocks.0.mlp.pre", "blocks.0.resid_post", "logits"]
+    run = llmlab.trace(engine, PROMPT, keep=sites)
+    dump = {"token_ids": torch.tensor(list(PROMPT.encode())), **{s: run[s] for s in sites}}
+    fault = llmlab.verify(dump, folder).first
+    assert (fault.site, fault.explanation.kind) == ("blocks.0.mlp.pre", "scale_factor")
 
 
 def spy():

@@ -25,12 +25,16 @@ class _Slack(NamedTuple):
     tensor: float
     row: float
     scale: float  # the part that is in proportion to the weight
+    ruined: float = _RUINED  # as a share of the row itself
 
 
 _NEAREST = _Slack(1.5, 2, 0.1)  # each value takes the nearest code
 # A quantiser with an importance matrix gives up accuracy in the columns that matter little. On
 # SmolLM2 and Pythia that came to 1.8, 4.4 and 0.5 at 5 or 6 bits, and to less at fewer.
 _TUNED_FINE, _TUNED, _TUNED_COARSE = _Slack(3, 8, 0.8), _Slack(2.2, 5, 0.6), _Slack(1.7, 3, 0.5)
+# GPTQ moves a row's other values to make up for each one that it rounds. On SmolLM2 at four bits,
+# that came to 2.2 for a tensor, and one row that met a massive activation was off by 100%.
+_COMPENSATED = _Slack(3, 12, 0.8, ruined=1.3)
 
 
 class _Format(NamedTuple):
@@ -131,9 +135,14 @@ def weight_error(
         return whole, limit
     row = (error / expected).nan_to_num(0.0).argmax()
     in_row, usual = _shares(error[row], expected[row], size[row], 1)
-    row_limit = min(known.slack.row * few * usual, max(_RUINED, _TUNED_COARSE.row * usual))
+    row_limit = min(
+        known.slack.row * few * usual, max(known.slack.ruined, _TUNED_COARSE.row * usual)
+    )
     if in_row > row_limit:
         return in_row, row_limit
+    is_lost = (size + 2 * along + error < 1e-4 * size) & (expected < 0.1 * size)  # all zeros
+    if is_lost.any():
+        return 1.0, min(row_limit, _RUINED)
     if total := float(size.sum()):
         # Rounding errors point every way, and those of a wrong scale along the weight. The rest of
         # the error bounds how far rounding shrinks a weight, by design and by chance.
@@ -148,9 +157,9 @@ def weight_error(
 
 
 def _format(format: str | Format) -> _Format:
-    if isinstance(format, Integers):  # GPTQ and AWQ tune the codes, as an importance matrix does
+    if isinstance(format, Integers):
         error = _USUAL_PEAK / math.sqrt(3) / (2**format.bits - 1)
-        slack = _TUNED if format.bits > 2 else _TUNED_COARSE
+        slack = _COMPENSATED if format.bits > 2 else _TUNED
         return _Format(error, 2.0 ** (format.bits - 26), slack, block=format.group)
     if isinstance(format, Fp8 | Nvfp4):  # a float32 scale keeps them clear of their floors
         known = _FORMATS["F8_E4M3" if isinstance(format, Fp8) else "NVFP4"]

@@ -171,13 +171,15 @@ def _scale_words(
     store: WeightStore, param: Param, tensor: str, place: tuple[int, ...], stored: float
 ) -> str:
     """A clause on the scales of a bad value in a quantised checkpoint."""
-    if isinstance(param.stored_format, Blocks) and not math.isfinite(stored):  # codes always are
-        return f", because the scale of its {param.stored_format.name} block is out of range"
     store.verify()
-    scales = store.scales_of(tensor, place)
+    if not (scales := store.scales_of(tensor, place)):
+        if not isinstance(param.stored_format, Blocks) or math.isfinite(stored):
+            return ""
+        # GGUF keeps a scale among its codes, which are always finite.
+        return f", because the scale of its {param.stored_format.name} block is out of range"
     if math.isfinite(stored):
-        named = listed([f"{scale}, which is {spell(scale.value)}" for scale in scales] or [""])
-        return f"; it is scaled by {named}" if scales else ""
+        named = listed([f"{scale}, which is {spell(scale.value)}" for scale in scales])
+        return f"; it is scaled by {named}"
     bad = [scale for scale in scales if not scale.sound] or scales * math.isinf(stored)
     return f", because its scale {bad[0]} is {spell(bad[0].value)}" if bad else ""
 

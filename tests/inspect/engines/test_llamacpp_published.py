@@ -16,7 +16,7 @@ import llmlab
 from llmlab import LlamaCpp
 from llmlab.inspect.engines.formats import weight_error
 from tests.inspect.engines.gguf_files import quantise, runnable
-from tests.support import GRANITE, PYTHIA, SMOLLM
+from tests.support import GRANITE, PYTHIA, SMOLLM, load
 
 pytestmark = pytest.mark.full
 
@@ -42,6 +42,12 @@ def file(tmp_path_factory):
         return path
 
     return made
+
+
+def test_compare_finds_no_fault_in_a_sound_file_against_its_original(file):
+    result = llmlab.compare(load(file(SMOLLM, "Q4_K_M")), TEXT, reference=SMOLLM)
+    assert (result.first, result.onset) == (None, None)
+    assert cost(result, "q4_k") == pytest.approx(result.kl, rel=0.01)
 
 
 def cost(result, word):

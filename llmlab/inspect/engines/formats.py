@@ -25,7 +25,7 @@ class _Slack(NamedTuple):
     tensor: float
     row: float
     scale: float  # the part that is in proportion to the weight
-    ruined: float = _RUINED  # as a share of the row itself
+    compensated: bool = False  # a row may be far off, as long as it still has its own values
 
 
 _NEAREST = _Slack(1.5, 2, 0.1)  # each value takes the nearest code
@@ -33,8 +33,8 @@ _NEAREST = _Slack(1.5, 2, 0.1)  # each value takes the nearest code
 # SmolLM2 and Pythia that came to 1.8, 4.4 and 0.5 at 5 or 6 bits, and to less at fewer.
 _TUNED_FINE, _TUNED, _TUNED_COARSE = _Slack(3, 8, 0.8), _Slack(2.2, 5, 0.6), _Slack(1.7, 3, 0.5)
 # GPTQ moves a row's other values to make up for each one that it rounds. On SmolLM2 at four bits,
-# that came to 2.2 for a tensor, and one row that met a massive activation was off by 100%.
-_COMPENSATED = _Slack(3, 12, 0.8, ruined=1.3)
+# that came to 2.2 for a tensor, and rows that met a massive activation were off by up to 160%.
+_COMPENSATED = _Slack(3, 50, 0.8, compensated=True)
 
 
 class _Format(NamedTuple):
@@ -135,14 +135,15 @@ def weight_error(
         return whole, limit
     row = (error / expected).nan_to_num(0.0).argmax()
     in_row, usual = _shares(error[row], expected[row], size[row], 1)
-    row_limit = min(
-        known.slack.row * few * usual, max(known.slack.ruined, _TUNED_COARSE.row * usual)
-    )
+    row_limit = known.slack.row * few * usual
+    if not known.slack.compensated:
+        row_limit = min(row_limit, max(_RUINED, _TUNED_COARSE.row * usual))
     if in_row > row_limit:
         return in_row, row_limit
-    is_lost = (size + 2 * along + error < 1e-4 * size) & (expected < 0.1 * size)  # all zeros
-    if is_lost.any():
-        return 1.0, min(row_limit, _RUINED)
+    # The share of each row's own values that is missing, or extra. Added noise leaves it near 0.
+    missing = (along / size).abs().where(expected < 0.1 * size, 0.0).max()
+    if known.slack.compensated and missing > _RUINED:
+        return float(missing), _RUINED
     if total := float(size.sum()):
         # Rounding errors point every way, and those of a wrong scale along the weight. The rest of
         # the error bounds how far rounding shrinks a weight, by design and by chance.

@@ -24,6 +24,7 @@ from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.load import load
 from llmlab.models.model import Model, engine_of, internals_of
 from llmlab.models.planning.plan import place
+from llmlab.models.program.packed_only import usual_ops
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import default_settings
 from llmlab.models.tiny import layout_name, tiny
@@ -178,7 +179,7 @@ def _chosen(kernels: Kernels) -> set[KernelName]:
         (each, backend)
         for op, backend in _choices(kernels)
         if backend != registry.AUTO
-        for each in ([op] if op else registry.ops_of(backend))
+        for each in ([op] if op else usual_ops(backend))
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from llmlab import LlmlabError
 from llmlab.inspect.engines import formats
 from llmlab.inspect.engines.formats import typical_error, weight_error
+from llmlab.kernels.formats.scaled import Integers
 
 DTYPES = ["float32", "float16", "bfloat16"]
 WRITABLE = ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "MXFP4"]
@@ -145,3 +146,13 @@ def test_bitsandbytes(format, monkeypatch):
     assert error == pytest.approx(typical_error(format), rel=0.05)
     assert passes(packed(uneven()), uneven(), format)
     assert not passes(packed(uneven()).roll(1, 0), uneven(), format)
+
+
+def test_a_row_of_integers_may_be_noisy_but_not_lost():
+    """GPTQ leaves a few rows far from what they were."""
+    weight, noise = torch.randn(2, 256, 512, generator=torch.Generator().manual_seed(0))
+    for row, is_sound in ((weight[7] + 1.6 * noise[7], True), (noise[7], False), (0, False)):
+        theirs = weight + 0.1 * noise
+        theirs[7] = row
+        error, limit = weight_error(theirs, weight, Integers(4, 128))
+        assert (error <= limit) == is_sound

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.kernels.registry import AUTO
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.program.quantising import Rules
 from llmlab.models.program.settings import Settings
 from llmlab.placement.placement import device_labels
 from llmlab.placement.units import Unit
@@ -40,14 +41,28 @@ def running(program: Program) -> dict[str, dict[Unit, str]]:
 def by_unit(
     settings: Settings, backends: Mapping[tuple[str, Unit], str]
 ) -> dict[str, dict[Unit, str]]:
-    """Rows of devices, of dtypes, and of each op's backends. Those are empty where it has none."""
+    """Rows of devices, of dtypes, of the formats that are set, and of each op's backends.
+
+    A cell is empty where the unit has none.
+    """
+    formats = {
+        "weights": {unit: _rules_name(rules) for unit, rules in settings.formats.items()},
+        "KV cache": {unit: name or "" for unit, name in settings.caches.items()},
+    }
     ops = {
         op: {unit: backends.get((op, unit), "") for unit in settings.dtypes} for op in KERNEL_OPS
     }
     return {
         "device": device_labels(settings.placement),
         "dtype": dict(settings.dtypes),
-    } | {op: row for op, row in ops.items() if any(row.values())}
+    } | {op: row for op, row in (formats | ops).items() if any(row.values())}
+
+
+def _rules_name(rules: Rules) -> str:
+    if [glob for glob, _ in rules] == ["*"]:
+        return str(rules[0][1])
+    names = dict.fromkeys(name for _, name in rules if name)
+    return f"{' and '.join(names)} by tensor" if rules else ""
 
 
 def waiting(settings: Settings, unit: UnitProgram, op: str) -> str:

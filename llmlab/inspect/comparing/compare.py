@@ -131,7 +131,7 @@ def compare(
         record,
         notes=tuple(notes),
         costs=spent,
-        costs_excuse=False,
+        costs_excuse=not spent,
         flips=routing.flips,
         choices=routing.choices,
         lead=lead or checkpoints.unseen_damage() * (record.first is None),

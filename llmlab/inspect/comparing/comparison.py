@@ -55,7 +55,8 @@ class Comparison(Checked):
     @property
     def passed(self) -> bool:
         """Ops were judged, none is wrong, all is finite, and the predictions are near the
-        reference's: the KL is at most 0.05. `verify` adds three times the sum of `costs` to that.
+        reference's: the KL is at most 0.05. So is each of `compare`'s `costs`, where experts were
+        flipped. `verify` allows three times the sum of its `costs` more.
         """
         return self._record.passed
 

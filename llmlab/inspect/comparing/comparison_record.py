@@ -181,7 +181,16 @@ class ComparisonRecord:
     def failed(self) -> bool:
         """Something is wrong. With too little to go on, a run has neither failed nor passed."""
         found = self.first is not None or self.onset is not None or bool(self.lead)
-        return found or self.kl > self._most_kl
+        return found or self.kl > self._most_kl or self._flips_cost_much
+
+    @property
+    def _flips_cost_much(self) -> bool:
+        """A format's cost includes the experts that it flips, which `kl` leaves out."""
+        return (
+            bool(self.flips)
+            and not self.costs_excuse
+            and any(kl > NOTABLE_KL for kl in self.costs.values())
+        )
 
     @property
     def colour(self) -> str:
@@ -202,6 +211,11 @@ class ComparisonRecord:
             verdict = str(failure)
         elif finite and self.kl > NOTABLE_KL:
             return self._far_words(figures)
+        elif finite and self._flips_cost_much:
+            return (
+                "With the experts that they flip, the formats take the predictions far from the "
+                f"reference's: {self._cost_words()}. No op is to blame. With no flips, {figures}"
+            )
         elif not self.judged:
             verdict = self._unjudged_words()
         else:

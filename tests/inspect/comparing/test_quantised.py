@@ -49,7 +49,6 @@ def test_the_cost_is_the_kl_of_the_format_alone(tmp_path):
     result = llmlab.compare(model, PROMPT)
     assert result.flips
     assert result.first is None
-    assert "experts that each flips" in str(result)
     assert result.costs["weights in q4_1"] == pytest.approx(alone, rel=1e-3)
 
 
@@ -63,6 +62,15 @@ def test_a_large_cost_withholds_the_all_clear(tmp_path):
     assert not result.passed
     assert "It arises from the formats" in str(result)
     assert llmlab.compare(model, PROMPT, reference=model.settings).passed
+
+
+def test_so_do_the_experts_that_a_format_flips():
+    model = tiny("deepseek_v3", kernels="eager")
+    model.quantize("fp8")
+    result = llmlab.compare(model, ["hello", "hi"], max_new_tokens=3)
+    assert result.kl < 0.05 < result.costs["weights in fp8"]
+    assert (result.first, result.passed) == (None, False)
+    assert "With the experts that they flip" in str(result)
 
 
 def test_a_quantised_reference_is_no_fault_either(tmp_path):

@@ -34,7 +34,9 @@ def read_corpus(model: Model, prompts: object, context: object, new_tokens: int)
             room = spec.context - max(new_tokens - 1, 0) if spec.context else length
             pieces = _pieces(model, path, max(2, min(length, room)))
             named = [(f"Piece {index} of {path}", piece) for index, piece in enumerate(pieces)]
-    elif isinstance(prompts, list | tuple | Tensor | np.ndarray) and getattr(prompts, "ndim", 1):
+    elif (
+        isinstance(prompts, list | tuple | Tensor | np.ndarray) and getattr(prompts, "ndim", 1) > 0
+    ):
         if isinstance(prompts, Tensor) and (what := not_plain(prompts)):
             raise LlmlabError(
                 f"prompts is {what}. Give an ordinary tensor of token ids, or a list."

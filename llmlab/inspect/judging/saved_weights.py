@@ -34,7 +34,9 @@ def described(format: Format) -> dict[str, Any]:
 
 def repacked(description: Mapping[str, Any], data: Tensor, widened: Tensor) -> Packed:
     """Raises a `ValueError` unless the bytes hold exactly these values."""
-    given = {k: parse_dtype(v) if k.endswith("dtype") else v for k, v in description.items()}
+    given: dict[str, Any] = {
+        k: parse_dtype(v) if k.endswith("dtype") else v for k, v in description.items()
+    }
     if any(type(value) is int and value < 1 for value in given.values()):
         raise ValueError(f"its weight cannot have the format {description!r:.80}")
     format, shape = _KINDS[given.pop("kind")](**given), tuple(widened.shape)

@@ -77,7 +77,7 @@ def scan(
     ):
         settings = model.settings
         for group in _groups(entries, length, _MOST_LOGITS // engine.spec.vocab_size):
-            runs = []
+            runs: list[_Run] = []
             for entry in group:
                 failed = sum(row.onset is not None for row in rows)
                 tick(f"{failed:,} not finite so far" if failed else "")

@@ -133,8 +133,8 @@ def _try(
 ) -> Outcome:
     spec, store = engine_of(base).spec, copy.copy(engine_of(base).store)
     try:
-        quantised = {"formats": base.settings.formats, "caches": base.settings.caches}
-        settings = replace(default_settings(spec.n_blocks, dtype), **quantised)
+        settings = default_settings(spec.n_blocks, dtype)
+        settings = replace(settings, formats=base.settings.formats, caches=base.settings.caches)
         for op, backend in _choices(kernels):
             settings = settings.with_kernels(backend, op=op)
         settings = place(settings, placement, spec, store.params, Counter())

@@ -93,7 +93,7 @@ class Packed:
     def nearest(format: Format, weight: Tensor) -> "Packed":
         """`weight`, which is on the CPU, rounded to the format."""
         if weight.ndim == 2:
-            return Packed.of(format, tuple(weight.shape), format.pack(weight.float()))
+            return Packed.of(format, tuple(weight.shape), format.pack(weight.float().contiguous()))
         data = torch.stack([Packed.nearest(format, matrix).data for matrix in weight])
         return Packed(format, tuple(weight.shape), data)
 

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from llmlab.kernels import sdpa
-from llmlab.kernels.formats.packed import Packed, Weight
+from llmlab.kernels.formats.packed import TILE, Packed, Weight
 from llmlab.kernels.heap import empty
 from llmlab.kernels.numba import encoders, instructions, machine
 from llmlab.kernels.numba.instructions import BadArgumentError
 from llmlab.kernels.ops import OPS
-from llmlab.kernels.ops.linear import TILE
 from llmlab.kernels.registry import ANY_FORMAT, built_in
 
 _MOST_QUERIES = 16

@@ -21,6 +21,7 @@ from llmlab.kernels.numba.instructions import (
     result,
 )
 from llmlab.kernels.numba.packed import layout
+from llmlab.kernels.numba.packed.words import FLOATS, INTEGERS, WIDEN
 
 _WIDE = torch.float32
 _KINDS = {"silu": w.SILU, "gelu": w.GELU, "gelu_tanh": w.GELU_TANH, "relu": w.RELU}
@@ -100,7 +101,7 @@ def _with_layout(
     int8: bool,
 ) -> Instruction:
     rounds = int8 and isinstance(weight.format, Blocks)
-    job = layout.INTEGERS if rounds else layout.FLOATS
+    job = INTEGERS if rounds else FLOATS
     words = layout.layout(weight.format, weight.shape[-2], weight.shape[-1], job)
     return Instruction(code, shape, (*operands, (words, 0, 0, 0)), (*ints, int(rounds)))
 
@@ -120,7 +121,7 @@ def widen_rows(weight: Packed, first: int, out: Tensor) -> Instruction:
     operands = (
         (out, 0, 0, width),
         _weight(weight, weight.dtype, (features, width)),
-        (layout.layout(weight.format, features, width, layout.WIDEN), 0, 0, 0),
+        (layout.layout(weight.format, features, width, WIDEN), 0, 0, 0),
     )
     return Instruction(w.WIDEN_PACKED, (1, 1, count, width), operands, (1, first))
 

@@ -104,9 +104,9 @@ def _workload(model: object, op: str) -> Workload:
 
 
 def _built_in(op: str, device: torch.device, dtype: torch.dtype, *, packed: bool) -> list[Kernel]:
-    ours = registry.OURS if device.type == "cuda" else _CPU_BACKENDS
+    ours = [*(registry.OURS if device.type == "cuda" else _CPU_BACKENDS)]
     if packed and registry.is_ours(registry.INT8):  # on other weights it is `numba`
-        ours = (*ours, registry.INT8)
+        ours.append(registry.INT8)
     found = (registry.find(op, backend) for backend in registry.backends(op) if backend in ours)
     return [kernel for kernel in found if not kernel.refusal(device, dtype, ())]
 

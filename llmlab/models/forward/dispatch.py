@@ -188,10 +188,12 @@ class UnitPass:
         keys = self.memory.claim(rounded(k, setting))
         return keys, keys if v is k else self.memory.claim(rounded(v, setting))
 
-    def weight(self, role: str, *shape: int) -> Tensor | None:
+    # A weight may be `Packed`, which the decoder only hands on to a product.
+
+    def weight(self, role: str, *shape: int) -> Any:
         return self.whole.feed.get(self.program, role)
 
-    def experts(self, role: str, chosen: Tensor, *shape: int) -> Tensor | None:
+    def experts(self, role: str, chosen: Tensor, *shape: int) -> Any:
         def numbers() -> list[int]:
             self._numbers = self._numbers or numbers_in(chosen)
             return self._numbers

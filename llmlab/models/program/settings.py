@@ -227,7 +227,7 @@ class Settings:
 
     def __repr__(self) -> str:
         chosen = {op: c for op, c in self.kernels.items() if set(c.values()) != {registry.AUTO}}
-        rows = {"formats": self.formats, "caches": self.caches}
+        rows: dict[str, UnitMap[Any]] = {"formats": self.formats, "caches": self.caches}
         more = "".join(f", {name}={row}" for name, row in rows.items() if any(row.values()))
         return f"Settings(placement={self.placement}, dtypes={self.dtypes}, kernels={chosen}{more})"
 

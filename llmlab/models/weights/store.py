@@ -153,9 +153,9 @@ class WeightStore:
 
     def _packed(self, param: Param, matrix: int | None) -> Tensor:
         """The bytes of a matrix, or of one of a stack: as they are stored, or else rounded."""
-        assert param.format is not None
         if matrix is not None and param.scattered:
             param, matrix = param.of_expert(matrix), None
+        assert param.format is not None
         if param.format == param.kept_format:
             return param.cut(self._files[param.name].packed(param.name, matrix)).data
         plain = replace(param, format=None)

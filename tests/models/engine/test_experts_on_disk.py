@@ -5,7 +5,6 @@ import subprocess
 import sys
 import textwrap
 
-import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import llmlab
 from llmlab import SimulatedDevice
+from llmlab.kernels.formats.blocks import Blocks
 from llmlab.models.architecture import families
 from llmlab.models.architecture.config import Config
 from llmlab.models.architecture.layout import parameters
@@ -164,15 +164,13 @@ def test_a_stack_that_cannot_be_viewed_is_read_an_expert_at_a_time(layout, tmp_p
 
 
 def test_only_the_chosen_experts_of_a_quantised_file_are_widened(tmp_path, monkeypatch):
-    draft = convert(checkpoint(tmp_path, "granitemoe")).quantise("Q8_0")
+    draft = convert(checkpoint(tmp_path, "granitemoe")).quantise("Q8_0", "_exps")
     model, chosen = load(draft.write(tmp_path / "model.gguf"), kernels="eager"), []
     with model.hook("*.moe.chosen", lambda x, site: chosen.append(x.clone())):
         expected = model([5, 6])
     model.place({"*.experts": "disk"})
-    widened, dequantize = [], gguf.dequantize
-    monkeypatch.setattr(
-        gguf, "dequantize", lambda *a: widened.append(dequantize(*a)) or widened[-1]
-    )
+    widened, widen = [], Blocks.widen
+    monkeypatch.setattr(Blocks, "widen", lambda *a: widened.append(widen(*a)) or widened[-1])
     assert torch.equal(model([5, 6]), expected)
     assert sum(values.nbytes for values in widened) == chosen_bytes(model, chosen)
 

@@ -7,7 +7,7 @@ format be described by ordinary Python that runs while the code is being written
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partialmethod, reduce
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -25,6 +25,14 @@ VBMI = AVX512 and "+avx512vbmi" in FEATURES  # any byte can go anywhere in one i
 
 def _kind(element: Any, lanes: int | None) -> Any:
     return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def _operator(for_integers: str, for_floats: str) -> Callable[["Value", Any], "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        build = getattr(self.b, for_floats if self.element == F32 else for_integers)
+        return self.new(build(self.raw, self.alike(other).raw))
+
+    return method
 
 
 class Value:
@@ -55,20 +63,16 @@ class Value:
         every = self.lanes and not isinstance(other, Iterable)
         return self.constant(self.element, [other] * self.lanes if every else other)
 
-    def _binary(self, for_integers: str, for_floats: str, other: Any) -> "Value":
-        build = getattr(self.b, for_floats if self.element == F32 else for_integers)
-        return self.new(build(self.raw, self.alike(other).raw))
-
-    __add__ = partialmethod(_binary, "add", "fadd")
-    __sub__ = partialmethod(_binary, "sub", "fsub")
-    __mul__ = partialmethod(_binary, "mul", "fmul")
-    __truediv__ = partialmethod(_binary, "", "fdiv")
-    __floordiv__ = partialmethod(_binary, "udiv", "")
-    __and__ = partialmethod(_binary, "and_", "")
-    __or__ = partialmethod(_binary, "or_", "")
-    __xor__ = partialmethod(_binary, "xor", "")
-    __lshift__ = partialmethod(_binary, "shl", "")
-    __rshift__ = partialmethod(_binary, "lshr", "")
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __floordiv__ = _operator("udiv", "")
+    __and__ = _operator("and_", "")
+    __or__ = _operator("or_", "")
+    __xor__ = _operator("xor", "")
+    __lshift__ = _operator("shl", "")
+    __rshift__ = _operator("lshr", "")
 
     def test(self, how: str, other: Any) -> "Value":
         compare = self.b.fcmp_ordered if self.element == F32 else self.b.icmp_signed
@@ -135,7 +139,7 @@ class Value:
             moved = words.call(name, words.raw.type, words, words, count)
         else:
             moved = words >> [max(n, 0) for n in by] << [max(-n, 0) for n in by]
-        return moved.view(I8) & (2**bits - 1 << to)
+        return moved.view(I8) & ((1 << bits) - 1 << to)
 
     # Memory
 

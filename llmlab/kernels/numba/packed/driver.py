@@ -10,7 +10,7 @@ from numba import carray
 
 from llmlab.kernels.numba import instructions as w
 from llmlab.kernels.numba import vectors as v
-from llmlab.kernels.numba.packed import layout as k
+from llmlab.kernels.numba.packed import words as k
 from llmlab.kernels.numba.products import rows_by_matrix
 from llmlab.kernels.numba.rowwise import F32, share
 from llmlab.kernels.numba.vectors import LANES, Like, inline, kernel, load, store

@@ -9,21 +9,6 @@ from llmlab.kernels.formats.blocks import Blocks
 from llmlab.kernels.formats.packed import Format, offsets
 from llmlab.kernels.formats.scaled import Fp8, Integers, Nvfp4, Table
 
-# A layout's 64-bit words: the address of the format's kernel, the tokens that it takes at once, the
-# bytes of a prepared row of x, the matrix's width, and the address of `_halves()`. Then each part
-# has its offset in the matrix's bytes and the bytes in one of its rows.
-KERNEL, SEVERAL, ROOM, COLUMNS, HALVES, PARTS = range(6)
-
-# The words of one call of a kernel. It multiplies the rows FIRST to END of MATRIX by TOKENS
-# prepared rows at SOURCE, and writes float32 `[tokens, PANEL]` at TARGET. With no tokens, it
-# prepares the float32 row at SOURCE. One that widens writes those rows of the matrix at TARGET.
-# A prefetch that would reach the address STOP goes on at NEXT, where the thread will read next.
-TOKENS, MATRIX, FIRST, END, SOURCE, TARGET, STOP, NEXT, FRAME = range(9)
-PANEL = 64
-AHEAD = 12 * 1024  # bytes; waiting for memory is most of a product, and less left it idle
-
-FLOATS, INTEGERS, WIDEN = "floats", "integers", "widen"  # what a kernel does
-
 _BLOCKS = {
     *("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "mxfp4", "iq4_nl"),
     *("q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "iq4_xs"),

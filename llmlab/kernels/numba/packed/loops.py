@@ -13,7 +13,7 @@ from numba import extending, types
 
 from llmlab.kernels.formats.packed import Format
 from llmlab.kernels.numba.packed import floats, integers
-from llmlab.kernels.numba.packed import layout as w
+from llmlab.kernels.numba.packed import words as w
 from llmlab.kernels.numba.packed.code import AVX512, F32, I8, I32, I64, Sum, Value, totals
 from llmlab.kernels.numba.packed.floats import Row
 from llmlab.kernels.numba.vectors import LANES
@@ -41,7 +41,7 @@ def compiled(format: Format, job: str) -> Any:
     return compile_cached(kernel, name, types.int32(types.int64, types.int64))
 
 
-@extending.intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+@extending.intrinsic(prefer_literal=True)
 def _written(_: Any, name: Any, layout: Any, frame: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _WRITERS[name.literal_value](Value(builder, args[1]), Value(builder, args[2]))

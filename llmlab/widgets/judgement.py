@@ -93,7 +93,7 @@ def outcome(trace: TraceRecord, check: Check | None) -> str:
     if check is None or not check.done or check.differs:
         return f"finite{so_far}, not checked"
     if check.kl <= NOTABLE_KL:
-        return f"checked{so_far}"
+        return "no fault, cost unknown" if check.formats and check.flips else f"checked{so_far}"
     return (
         "no fault, high cost" if check.formats and math.isfinite(check.kl) else "far from float32"
     )
@@ -138,6 +138,9 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
             "precision that is closer."
         )
         return Judgement("doubt", "Far from float32", sentence, _notes_of(check))
+    if check.formats and check.flips:  # a coarse format's flips can cost more than its rounding
+        sentence = f"{sound} The formats may cost more: llmlab.scan counts flipped experts too."
+        return Judgement("doubt", "No fault, cost unknown", sentence, _notes_of(check))
     edited = "Weights set through model.weights are the reference's too, so they are not checked."
     return Judgement(
         "good",

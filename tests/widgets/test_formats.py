@@ -145,6 +145,6 @@ def test_no_all_clear_while_the_kl_leaves_out_what_a_format_flips(make):
     model = tiny("granitemoe")
     model.quantize("q5_0", tensors="*.self_attn.*")
     found = llmlab.compare(model, "Once upon a time")
-    assert found.kl < 0.05 and found.free_kl > found.kl
+    assert found.kl < min(0.05, found.free_kl)
     shown = verdict_of(make("Lab", model, "Once upon a time"))
     assert (shown["label"], shown["mood"]) == ("No fault, cost unknown", "doubt")

@@ -36,6 +36,7 @@ bench: | $(BIN)/pip
 	$(BIN)/python benchmarks/cpu/speed.py
 	$(BIN)/python benchmarks/cpu/mixtures.py
 	$(BIN)/python benchmarks/cpu/quantised.py
+	$(BIN)/python benchmarks/shrink.py
 
 # These two need Chromium on the PATH.
 bench-widgets: .venv/.installed-dev

@@ -1,14 +1,11 @@
 """A mixture of experts and a hybrid on the CPU, beside their peers in the same run."""
 
-import argparse
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
 import peers
-import transformers
-from speed import HEADING, NEW, ROUNDS, installed, load, long_prompt, per_token, row, with_llmlab
+from speed import NEW, installed, load, long_prompt, per_token, row, run_parts, with_llmlab
 from timing import medians
 
 import llmlab
@@ -77,13 +74,4 @@ def scaling(rounds: int) -> None:
 PARTS = {part.__name__: part for part in (decode, trace, hybrid, scaling)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs for each median")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")  # the peers' own notices
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(HEADING)
-    for name in arguments.only:
-        PARTS[name](arguments.rounds)
+    run_parts(PARTS, __doc__)

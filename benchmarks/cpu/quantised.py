@@ -1,25 +1,21 @@
 """Packed weights and float16 beside llama.cpp, and what hooks and a trace's table cost."""
 
-import argparse
-import warnings
 from functools import partial
 from pathlib import Path
 
 import peers
 import torch
-import transformers
 from mixtures import GRANITE
 from speed import (
-    HEADING,
     NEW,
     PROMPT,
-    ROUNDS,
     SMOLLM,
     installed,
     load,
     long_prompt,
     per_token,
     row,
+    run_parts,
     with_llmlab,
 )
 from timing import medians
@@ -115,13 +111,4 @@ def stats(rounds: int) -> None:
 PARTS = {part.__name__: part for part in (memory, smollm, granite, float16, prompt, hooks, stats)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs for each median")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")  # the peers' own notices
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(HEADING)
-    for name in arguments.only:
-        PARTS[name](arguments.rounds)
+    run_parts(PARTS, __doc__)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -178,15 +178,30 @@ def scaling() -> None:
         row("its peak memory", peaks[key], base, peaks[base], 10, "MiB")
 
 
+def start() -> None:
+    warnings.simplefilter("ignore")  # the peers' own notices
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(HEADING)
+
+
+def run_parts(parts: dict[str, Callable[[int], None]], description: str | None) -> None:
+    """The command line of a benchmark whose parts take their number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs for each median")
+    arguments = parser.parse_args()
+    start()
+    for name in arguments.only:
+        parts[name](arguments.rounds)
+
+
 PARTS = {part.__name__: part for part in (decode, prompt, trace, keep, swap, importing, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     chosen = parser.parse_args().only
-    warnings.simplefilter("ignore")  # the peers' own notices
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(HEADING)
+    start()
     for name in chosen:
         PARTS[name]()

@@ -22,6 +22,7 @@ QUANTISED = "SmolLM2-135M-Instruct-Q4_K_M.gguf"
 NEED = {
     '"embed,0-15": "cuda:0"': "a GPU",
     QUANTISED: "a file made by llama.cpp",
+    "openai/gpt-oss-20b": "a repository that the tests do not download",
     "import mlx_lm": "MLX",
     "import vllm": "vLLM",
 }

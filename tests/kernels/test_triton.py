@@ -29,6 +29,7 @@ pytestmark = [
 interpreted = pytest.mark.skipif(
     not runtime.interpreting(), reason="there is a GPU, so the gpu tests run these kernels on it"
 )
+NO_SINKS = ("not supported", "triton lacks the option sinks")
 
 
 @pytest.mark.full
@@ -48,7 +49,8 @@ def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
 )
 def test_conformance(op):
     report = kernels.check("triton", op)
-    assert {result.outcome for result in report.results} == {"passed"}, report
+    expected = {("passed", "")} | ({NO_SINKS} if op == "attention" else set())
+    assert {(result.outcome, result.detail) for result in report.results} == expected, report
 
 
 @interpreted
@@ -94,7 +96,8 @@ def test_linear_is_chosen_only_by_its_own_name(model):
 @pytest.mark.usefixtures("long_cases")
 def test_the_long_cases():
     report = kernels.check("triton")
-    assert {result.outcome for result in report.results} == {"passed"}, report
+    found = {(result.outcome, result.detail) for result in report.results}
+    assert found - {NO_SINKS} == {("passed", "")}, report
 
 
 @interpreted

@@ -166,5 +166,6 @@ def test_the_launch_is_on_the_tensors_device_and_torchs_stream(monkeypatch):
     assert launches == [(3, (0, 73), 3, (5,), (64,), (1,))]
 
 
-def test_it_has_every_op_but_the_matrix_products():
-    assert set(registry.ops_of("cupy")) == set(kernels.ops.KERNEL_OPS) - {"linear", "attention"}
+def test_it_has_every_op_of_a_dense_model_but_the_matrix_products():
+    dense = {"rms_norm", "layer_norm", "rope", "softmax", "activation", "add", "copy"}
+    assert set(registry.ops_of("cupy")) == dense

@@ -10,6 +10,9 @@ import torch
 
 from llmlab.dtypes import is_auto
 from llmlab.errors import LlmlabError
+from llmlab.kernels.formats.blocks import Blocks
+from llmlab.kernels.numba.packed.layout import is_native
+from llmlab.models.architecture.layout import TABLES
 from llmlab.models.architecture.param import Params
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
@@ -61,10 +64,29 @@ def load(
         settings = place(settings, placement, spec, params, Counter())
     elif isinstance(placement, Plan):
         _check_planned_formats(files.name, files.parameters(), params, config.dtype(dtype))
+    _warn_of_slow_formats(files.name, params)
     tokenizer, eos_ids = files.vocabulary()
     details = files.modules(), files.weights_file, files.generation_config()
     engine = Engine(spec, WeightStore(tensors, params), settings)
     return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details, notes=files.notes)
+
+
+def _warn_of_slow_formats(name: str, params: Params) -> None:
+    slow = {
+        format.name
+        for own in params.values()
+        for role, param in own.items()
+        if isinstance(format := param.kept_format, Blocks)
+        and role not in TABLES
+        and not is_native(format, param.shape[-1])
+    }
+    if slow:
+        warnings.warn(
+            f"{name} has weights in {', '.join(sorted(slow))}, which are widened again for every "
+            'token, so decoding is slow. model.quantize("q8_0") is fast, at the cost of more '
+            "memory and one more rounding.",
+            stacklevel=3,
+        )
 
 
 def _check_planned_formats(name: str, planned: Params, found: Params, dtype: torch.dtype) -> None:

@@ -261,7 +261,7 @@ class Model:
 
     def __repr__(self) -> str:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
-        packed = "".join(f", {name} {words}" for name, words in _formats(self._engine).items())
+        packed = "".join(f", {name} {words}" for name, words in formats_of(self._engine).items())
         blocks = f"{spec.family}, {spec.n_blocks} blocks, {dtypes}{packed}"
         return "\n".join([f"<{self.name}: {blocks}, {self.placement}>", *self._notes])
 
@@ -273,7 +273,7 @@ class Model:
         rows = running(engine.program)
         words = {name: spans(row) for name, row in rows.items()}
         held = format_size(sum(engine.weight_bytes(engine.program.units.values()).values()))
-        words |= _formats(engine, by_unit=True) | {"weights take": held}
+        words |= formats_of(engine, by_unit=True) | {"weights take": held}
         for selector, device in experts_runs(experts_of(self.placement)):
             words["device"] += f"; {device.label} for {selector}"
         return (
@@ -283,7 +283,7 @@ class Model:
         )
 
 
-def _formats(engine: Engine, *, by_unit: bool = False) -> dict[str, str]:
+def formats_of(engine: Engine, *, by_unit: bool = False) -> dict[str, str]:
     """Words for the formats of packed weights and of caches, if there are any."""
     units = engine.program.units
     weights = {

@@ -132,7 +132,8 @@ def blame_weight(
         words += " (set through model.weights)"
     try:
         stored = float(store.read(tensor)[place])
-        if param.format not in (None, param.kept_format) and math.isfinite(stored):
+        packed_live = param.format not in (None, param.kept_format)
+        if packed_live and spell(stored) != spell(value):
             fresh = param.weight(store.load(param, HOST, dtype), torch.float32)
             if not math.isfinite(rounded := float(_at(fresh, index))):
                 return _of_packing(words, param, index, store)
@@ -151,7 +152,7 @@ def blame_weight(
 
 
 def _of_packing(words: str, param: Param, index: tuple[int, ...], store: WeightStore) -> Finding:
-    """For a finite value that `quantize` spoilt: the largest of those that share its scale."""
+    """For a value that `quantize` spoilt: the largest of those that share its scale."""
     assert param.format is not None
     matrix = store.load(replace(param, format=None), HOST, torch.float32)[index[:-2]]
     sizes, (row, column) = matrix.abs().nan_to_num(math.inf), index[-2:]

@@ -34,6 +34,9 @@ def by_prompt(scan: ScanRecord, title: str, subtitle: str) -> Figure:
         heights, size = [shown.get(i, high / 1.8) for i in prompts], 4 if marker == "o" else 8
         if prompts:
             keys += axes.plot(prompts, heights, marker, color=colour, ms=size, label=label)
+    if others:  # they have no KL, so they get a band of their own
+        axes.axhspan(high / 2.6, high, color=colours.GREY, alpha=0.15, lw=0)
+        axes.text(0.003, 0.985, "no KL", color=colours.GREY, va="top", transform=axes.transAxes)
     if math.isfinite(mean := scan.whole.kl):
         keys.append(axes.axhline(max(mean, _FLOOR), color=colours.INK, lw=1, label="all tokens"))
     if scan.max_kl is not None:

@@ -24,7 +24,7 @@ from llmlab.inspect.tracing.tracing import check_model, sampling_of, trace
 from llmlab.inspect.wording import distinct
 from llmlab.models.engine.chunking import in_chunks
 from llmlab.models.forward.state import new_states
-from llmlab.models.model import Model, engine_of
+from llmlab.models.model import Model, engine_of, formats_of
 from llmlab.models.program.events import Batch
 from llmlab.models.program.hooks import hooks_by_site
 from llmlab.models.program.settings import Settings
@@ -85,8 +85,10 @@ def scan(
             wanted = _reference_logits(other, [run.batches for run in runs])
             rows += map(_row, group, runs, wanted)
     shared = other.source.store.overlay is engine.store.overlay
+    dtypes = distinct(settings.dtypes.values())
+    formats = [f"{what} {names}" for what, names in formats_of(engine).items()]
     record = ScanRecord(
-        title=f"{model.name}, {distinct(settings.dtypes.values())}, against {other.name}",
+        title=", ".join([model.name, dtypes, *formats, f"against {other.name}"]),
         rows=rows,
         prompts=[entry.prompt for entry in entries],
         max_kl=None if max_kl is None else float(max_kl),

@@ -152,3 +152,9 @@ def test_an_input_too_large_for_int8(tmp_path):
     with model.hook("blocks.1.mlp.post", plant((0, 2, 5), 1e7)):
         onset = llmlab.trace(model, PROMPT).onset
     assert (onset.site, onset.cause, onset.value) == ("blocks.1.mlp_out", "overflow", 1e7)
+
+
+def test_an_infinite_weight_that_packing_turns_to_nan_is_named_as_infinite(tmp_path):
+    model = live(tmp_path, "q8_0")
+    edit_weight(model, DOWN, (7, 32), math.inf)
+    assert f"{DOWN}[7, 32], which is +inf" in str(llmlab.trace(model, PROMPT).onset)

@@ -43,7 +43,10 @@ def test_blocks_of_256_are_read_as_the_package_reads_them(tmp_path, path, kind):
     width = 2 * gguf.GGML_QUANT_SIZES[Kind[kind]][1]
     raw = np.random.default_rng(0).integers(0, 48, (96, width), np.uint8)
     draft.tensors["blk.0.ffn_down.weight"] = (raw, Kind[kind])
-    model = load(draft.write(path), kernels="eager")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = load(draft.write(path), kernels="eager")
+    slow = [each for each in caught if f"in {kind.lower()}, which are widened" in str(each.message)]
+    assert len(slow) == (kind == "IQ2_XXS")
     stored = next(t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.ffn_down.weight")
     expected = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
     assert torch.equal(model.weights[stored.name], expected)

@@ -45,7 +45,8 @@ def file(tmp_path_factory):
 
 
 def test_compare_finds_no_fault_in_a_sound_file_against_its_original(file):
-    result = llmlab.compare(load(file(SMOLLM, "Q4_K_M")), TEXT, reference=SMOLLM)
+    ids = load(SMOLLM, placement="disk").tokenizer.encode(TEXT)  # the file has no vocabulary
+    result = llmlab.compare(load(file(SMOLLM, "Q4_K_M")), ids, reference=SMOLLM)
     assert (result.first, result.onset) == (None, None)
     assert cost(result, "q4_k") == pytest.approx(result.kl, rel=0.01)
 

@@ -155,8 +155,7 @@ def test_the_public_check_fails_tiles_that_are_never_rescaled():
 def test_a_correct_tiled_kernel_passes(tile, rounds):
     kernels.register("attention", "flash")(flash(tile, rounds=rounds))
     report = kernels.check("flash", device="cpu")
-    found = {(result.outcome, result.detail) for result in report.results}
-    assert found == {("passed", ""), ("not supported", "flash lacks the option sinks")}, report
+    assert {result.outcome for result in report.results} == {"passed"}, report
 
 
 @pytest.mark.parametrize(

@@ -96,8 +96,7 @@ def test_linear_is_chosen_only_by_its_own_name(model):
 @pytest.mark.usefixtures("long_cases")
 def test_the_long_cases():
     report = kernels.check("triton")
-    found = {(result.outcome, result.detail) for result in report.results}
-    assert found - {NO_SINKS} == {("passed", "")}, report
+    assert {result.outcome for result in report.results} == {"passed"}, report
 
 
 @interpreted

@@ -13,6 +13,8 @@ def test_quantise_by_mouse_cast_the_cache_by_keyboard_and_undo(nb):
         'import llmlab\nmodel = llmlab.tiny("llama", placement="cpu")\n'
         'before = model.settings\nlab = llmlab.Lab(model, "Hello")\nlab'
     )
+    # Until the check ends, the views above the grid still change their height.
+    expect(page.locator(".ll-verdict")).to_contain_text("Every op is finite and within rounding")
     nb.drag('[data-row="weights"]', 2.5 / 6, 3.5 / 6)
     nb.button("q4_0").click()
     band = page.locator('[data-row="weights"] .ll-mixed')

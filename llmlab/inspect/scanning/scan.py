@@ -75,15 +75,15 @@ def scan(
         reporting_no_memory("scan", "Use shorter prompts, or a smaller context."),
         engine.locked(),
     ):
-        settings = model.settings
+        settings, failed = model.settings, 0
         for group in _groups(entries, length, _MOST_LOGITS // engine.spec.vocab_size):
             runs: list[_Run] = []
             for entry in group:
-                failed = sum(row.onset is not None for row in rows)
                 tick(f"{failed:,} not finite so far" if failed else "")
                 runs.append(_run(model, entry, options, len(rows) + len(runs)))
             wanted = _reference_logits(other, [run.batches for run in runs])
             rows += map(_row, group, runs, wanted)
+            failed += sum(run.onset is not None for run in runs)
     shared = other.source.store.overlay is engine.store.overlay
     dtypes = distinct(settings.dtypes.values())
     formats = [f"{what} {names}" for what, names in formats_of(engine).items()]

@@ -9,7 +9,7 @@ import llmlab
 from llmlab import OutOfMemoryError, SimulatedDevice
 from llmlab.models.model import engine_of
 from llmlab.placement.placement import experts_of
-from tests.models.engine.test_moves import UNITS, streamed_logits
+from tests.models.engine.test_moves import UNITS, assert_moves_change_no_bit, streamed_logits
 from tests.support import DTYPES, MIXED_LAYOUTS, random_ids, tiny, use
 
 
@@ -21,7 +21,7 @@ def expert_bytes(model, block):
 @pytest.mark.parametrize("backend", ["eager", "auto"])
 @pytest.mark.parametrize("layout", MIXED_LAYOUTS)
 def test_moves_never_change_the_numbers(layout, backend):
-    def play(moving):
+    def play(devices):
         model = tiny(layout, kernels=backend)
         casts, moves = random.Random(layout + backend), random.Random(backend + layout)
         parts = [f"{block}.experts" for block in experts_of(model.placement)]
@@ -29,20 +29,14 @@ def test_moves_never_change_the_numbers(layout, backend):
         def step(_):
             if casts.random() < 0.4:
                 model.cast(casts.choice(DTYPES), casts.choice([0, 1, "2-", "1-,head", "embed"]))
-            if moving:
+            if devices:
                 model.place({unit: moves.choice(devices) for unit in moves.sample(UNITS, 3)})
                 model.place({part: moves.choice([*devices, None]) for part in parts})
 
         step(None)
         return streamed_logits(model, step)
 
-    a, b = SimulatedDevice("a", "1GiB"), SimulatedDevice("b", "1GiB")
-    devices = [a, b, "cpu", "disk", ("cpu", a), ("disk", b)]
-    (ids, logits), (expected_ids, expected) = play(True), play(False)
-    assert ids == expected_ids
-    assert torch.equal(logits, expected)
-    assert a.peak > 0 < b.peak
-    assert a.used == b.used == 0
+    assert_moves_change_no_bit(play)
 
 
 def test_experts_rest_and_compute_on_their_own_device():

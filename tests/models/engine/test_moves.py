@@ -25,6 +25,17 @@ def block_bytes(model):
     return sum(weight.nbytes for name, weight in model.weights.items() if ".0." in name)
 
 
+def assert_moves_change_no_bit(play):
+    """`play` generates while it moves units among the devices that it is given, if any."""
+    a, b = SimulatedDevice("a", "1GiB"), SimulatedDevice("b", "1GiB")
+    devices = [a, b, "cpu", "disk", ("cpu", a), ("disk", b)]
+    (ids, logits), (expected_ids, expected) = play(devices), play([])
+    assert ids == expected_ids
+    assert torch.equal(logits, expected)
+    assert a.peak > 0 < b.peak
+    assert a.used == b.used == 0
+
+
 def streamed_logits(model, between_tokens):
     logits = []
     with model.hook("logits", lambda x, site: logits.append(x.float().clone())):
@@ -36,7 +47,7 @@ def streamed_logits(model, between_tokens):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_moves_never_change_the_numbers(layout, seed):
-    def play(moving):
+    def play(devices):
         model = tiny(layout)
         changes, moves = random.Random(f"{layout}{seed}"), random.Random(seed)
 
@@ -47,19 +58,13 @@ def test_moves_never_change_the_numbers(layout, seed):
             if changes.random() < 0.4:
                 backend = changes.choice(["eager", fused_backend(layout), "auto"])
                 model.use_kernels(backend, blocks=unit)
-            if moving:
+            if devices:
                 model.place({u: moves.choice(devices) for u in moves.sample(UNITS, 3)})
 
         step(None)
         return streamed_logits(model, step)
 
-    a, b = SimulatedDevice("a", "1GiB"), SimulatedDevice("b", "1GiB")
-    devices = [a, b, "cpu", "disk", ("cpu", a), ("disk", b)]
-    (ids, logits), (expected_ids, expected) = play(True), play(False)
-    assert ids == expected_ids
-    assert torch.equal(logits, expected)
-    assert a.peak > 0 < b.peak
-    assert a.used == b.used == 0
+    assert_moves_change_no_bit(play)
 
 
 def test_the_cache_moves_with_its_block_and_goes_with_the_stream(model):

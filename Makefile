@@ -15,7 +15,7 @@ COMMA := ,
 PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: lab test test-full quick bench bench-widgets screenshot api test-gpu gpu-report lint format
+.PHONY: lab test test-full test-ray quick bench bench-widgets screenshot api test-gpu gpu-report lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
@@ -25,7 +25,13 @@ test: lint
 
 # The heavy tests that `make test` leaves out. The first run compiles llama.cpp, for some minutes.
 test-full: .venv/.installed-llamacpp
-	$(PYTEST) -m full
+	$(PYTEST) -m "full and not ray"
+	$(MAKE) test-ray
+
+# Ray runs in a network namespace with no route out, so the checkpoint is downloaded first.
+test-ray: .venv/.installed-dev
+	$(BIN)/python -c 'import llmlab; from tests.support import SMOLLM; llmlab.load(SMOLLM, placement="disk")'
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.remote.isolated $(BIN)/python -m pytest -m ray tests/remote
 
 quick: lint
 	$(PYTEST) -m "not slow and not full"

@@ -1,0 +1,30 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from tests.remote.cluster import Cluster, obstacle
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "isolation" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.full)
+            item.add_marker(pytest.mark.ray)
+
+
+@pytest.fixture(scope="session")
+def isolation():
+    """Ray may be started here. A test that uses this, or `cluster`, is marked `full` and `ray`."""
+    if reason := obstacle() or (find_spec("ray") is None and "Ray is not installed"):
+        if os.environ.get("LLMLAB_REQUIRE_RAY"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def cluster(isolation):
+    """The nodes "head", "a" and "b", connected. A test that crashes a node adds its own first."""
+    with Cluster("a", "b") as running:
+        yield running

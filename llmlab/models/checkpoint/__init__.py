@@ -9,4 +9,6 @@ In the order of a load:
 - `quantised/` reads the other quantised checkpoints, and what their configs say of them.
 - `unsupported` refuses quantisations and adapters that llmlab does not read.
 - `matching` checks the tensors' names and shapes against the model's parameters.
+- `copies` opens the same checkpoint on another machine, and proves that it is the same. `summary`
+  is what it compares before any weights are read.
 """

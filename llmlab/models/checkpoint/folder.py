@@ -17,6 +17,7 @@ class Folder:
         self.name = name  # as the user gave it, for messages
         self.folder = folder
         self.unreachable = False  # the hub did not answer, so only earlier downloads are listed
+        self.commit: str | None = None  # set if it was named by a hub id
 
     def listing(self) -> set[str]:
         """The names of its files."""

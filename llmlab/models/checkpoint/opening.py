@@ -57,6 +57,14 @@ def open_source(
     return _open_file(name, path, gguf)
 
 
+def open_commit(name: str, commit: str) -> Source:
+    """A checkpoint on the hub, even if the working directory has a path of the same name."""
+    on_hub = _HUB_ID.fullmatch(name)
+    if on_hub is None:
+        raise CheckpointError(f'{name!r:.80} is not a hub id. Give one such as "owner/model".')
+    return _open_on_hub(name, on_hub[1], on_hub[2].rstrip("/"), commit, False, GgufSource)
+
+
 def _open_file(name: str, path: Path, gguf: Gguf) -> Source:
     if path.name == CONFIG:
         return Source(name, path.parent)

@@ -28,8 +28,8 @@ class Source(Folder):
     """A checkpoint as transformers saves it: `config.json`, weights and tokenizer in one folder.
 
     A format that holds its own config and tokenizer, as GGUF does, is a subclass. It overrides
-    `config`, `tensors`, `vocabulary` and `generation_config`, and also `describe` if it renames
-    the tensors.
+    `config`, `options`, `bare_tensors`, `tensors`, `vocabulary` and `generation_config`, and also
+    `describe` if it renames the tensors.
     """
 
     mismatch_advice = f"Check that {CONFIG} belongs to these weights."
@@ -60,6 +60,11 @@ class Source(Folder):
         self._quantisation = read_quantisation(self, config)
         return config
 
+    def options(self) -> Mapping[str, object]:
+        """All that its configs say, by key, for comparing two copies."""
+        config, stated = self.config(), self._quantisation
+        return {**config.values, "the quantiser's options": stated.text if stated else None}
+
     def describe(self) -> tuple[Spec, Layout]:
         """The model's features, and the names under which `tensors` has its parameters."""
         return families.describe(self.config())
@@ -84,12 +89,16 @@ class Source(Folder):
         path = self.find("generation_config.json")
         return read_json(path) if path else {}
 
-    def tensors(self) -> Mapping[str, TensorFile]:
-        """The file that holds each tensor, by name. This is where weights are downloaded."""
+    def bare_tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
+        """`tensors`, without its warnings, and without downloading a tokenizer."""
         config, stated = self.config(), self._quantisation
         files = open_files(self, config, self.weights_file, quantised=stated is not None)
-        if stated:
-            files = presented(files, stated)
+        return presented(files, stated) if stated else files
+
+    def tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
+        """The file that holds each tensor, by name. This is where weights are downloaded."""
+        files = self.bare_tensors(on_demand)
+        if stated := self._quantisation:
             self._warn_of_quantisation(stated, files)
         if self.weights_file is None and unsupported.ADAPTER_CONFIG in self.listing():
             warnings.warn(

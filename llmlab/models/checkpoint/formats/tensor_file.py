@@ -1,5 +1,6 @@
 """The base of every weights format: tensors by name, and a check that the file is unchanged."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -45,8 +46,20 @@ class Scale:
         return f"{self.name}{list(self.index) or ''}"
 
 
+@dataclass(frozen=True)
+class Stamp:
+    """Two processes that get equal stamps see the very same file, as on a shared file system."""
+
+    size: int
+    inode: int | None = None  # this and the times are None for a file that is not downloaded
+    modified_ns: int | None = None
+    changed_ns: int | None = None  # the file system sets this at every write, and no tool copies it
+
+
 class TensorFile(ABC):
     """A format implements `_index` and `_read`, and overrides `view` if it can be mapped."""
+
+    _hashed: tuple[Stamp, str] | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,6 +69,30 @@ class TensorFile(ABC):
             refuse_placeholder(path, file.read(100))
             file.seek(0)
             self.entries = self._index(file, status.st_size)
+
+    @property
+    def shards(self) -> tuple["TensorFile", ...]:
+        """The files that hold its bytes. `fetch`, `stamp` and `sha256` are for those."""
+        return (self,)
+
+    def fetch(self) -> None:  # noqa: B027  (most files are on disk before they are opened)
+        """Download the file now, if it would be downloaded at its first read."""
+
+    def stamp(self) -> Stamp:
+        self.verify()
+        with self._open() as file:  # opening makes NFS ask its server for the times
+            status = os.fstat(file.fileno())
+        return Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+    def sha256(self) -> str:
+        """Of all the file's bytes. They are read again only if its stamp has changed."""
+        stamp = self.stamp()
+        if self._hashed is None or self._hashed[0] != stamp:
+            with self._open() as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            self.verify()
+            self._hashed = stamp, digest
+        return self._hashed[1]
 
     def verify(self) -> None:
         """Raise unless this is still the file that was opened."""

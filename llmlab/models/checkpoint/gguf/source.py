@@ -41,6 +41,7 @@ class GgufSource(Source):
     def __init__(self, name: str, folder: Folder, file: str, *, outline: bool = False) -> None:
         parts = open_parts(folder, file, outline=outline)
         super().__init__(name, folder.folder, parts[0].path)
+        self.commit = folder.commit
         self._path = path = str(parts[0].path)
         self._metadata = Config(parts[0].metadata, path)
         self._tensors = {tensor: part for part in parts for tensor in part.entries}
@@ -65,6 +66,9 @@ class GgufSource(Source):
     def config(self) -> Config:
         return self._from_metadata
 
+    def options(self) -> Mapping[str, object]:
+        return self._metadata.values
+
     def describe(self) -> tuple[Spec, Layout]:
         return self._spec, self._layout
 
@@ -77,7 +81,10 @@ class GgufSource(Source):
     def modules(self) -> dict[Unit, list[str]]:
         return module_paths(self._spec, self._original)
 
-    def tensors(self) -> Mapping[str, TensorFile]:
+    def bare_tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
+        return self._tensors
+
+    def tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
         if self._unread:
             warnings.warn(
                 f"{self._path} has options that llmlab does not apply, so its numbers may not be "

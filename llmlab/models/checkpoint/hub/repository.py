@@ -36,17 +36,17 @@ class Repository:
             self.failure = explain(error, name, self._revision)
             if self._offline_copy is None or isinstance(error, errors.RevisionNotFoundError):
                 raise CheckpointError(self.failure) from error
-            self.folder, self._commit = self._offline_copy, self._offline_copy.name
-            if self._commit != revision and not isinstance(error, errors.OfflineModeIsEnabled):
+            self.folder, self.commit = self._offline_copy, self._offline_copy.name
+            if self.commit != revision and not isinstance(error, errors.OfflineModeIsEnabled):
                 warnings.warn(
-                    f"Using the downloaded copy of {name}, commit {self._commit[:7]}. "
+                    f"Using the downloaded copy of {name}, commit {self.commit[:7]}. "
                     f"{self.failure}",
                     stacklevel=5,
                 )
         else:
             cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-            self._commit = str(info.sha)
-            self.folder = cache / "snapshots" / self._commit
+            self.commit = str(info.sha)
+            self.folder = cache / "snapshots" / self.commit
             self._remote = {file.rfilename for file in info.siblings or ()}
 
     def listing(self) -> set[str]:
@@ -61,7 +61,7 @@ class Repository:
         path = self.folder / file
         if file in self._remote:
             try:  # given a commit, it makes no request for a file that is in the cache
-                hf_hub_download(self.name, file, revision=self._commit, **download_options())
+                hf_hub_download(self.name, file, revision=self.commit, **download_options())
             except Exception as error:
                 reason = explain(error, self.name, self._revision)
                 raise CheckpointError(f"Downloading {file} failed. {reason}") from error
@@ -82,7 +82,7 @@ class Repository:
             suppress(Exception),  # the download that follows will retry, or report the failure
             get_session().stream(
                 "GET",
-                hf_hub_url(self.name, file, revision=self._commit),
+                hf_hub_url(self.name, file, revision=self.commit),
                 headers=build_hf_headers() | {"Range": f"bytes=0-{n_bytes - 1}"},
                 timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             ) as response,
@@ -97,11 +97,11 @@ class Repository:
         a failed download would hide an older, complete copy. Call this once the weights are here.
         """
         known = self._offline_copy.name if self._offline_copy else None
-        if self._commit not in (self._revision, known):
+        if self.commit not in (self._revision, known):
             ref = self.folder.parents[1] / "refs" / self._revision
             with suppress(OSError):  # a shared cache may be read-only
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(self._commit)
+                ref.write_text(self.commit)
         self._offline_copy = self.folder
 
     def lacks(self, name: str, what: str, advice: str) -> CheckpointError:

@@ -35,11 +35,12 @@ class HubSource(Source):
         super().__init__(name, folder, folder / weights if weights else None)
         self._repository, self._prefix = repository, posixpath.join(inside, "")
         self.unreachable = repository.failure is not None
+        self.commit = repository.commit
 
-    def tensors(self) -> Mapping[str, TensorFile]:
+    def tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
         for file in _TEXT_FILES:  # before the weights, so a copy with weights works offline
             self.find(file)
-        files = super().tensors()
+        files = super().tensors(on_demand)
         self._repository.use_offline()
         return files
 

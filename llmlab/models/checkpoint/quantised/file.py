@@ -35,6 +35,10 @@ class QuantisedFile(TensorFile):
         self.path, self._shards, self.entries = shards[0].path, shards, {}
         self._weights: dict[str, Weight] = {}
 
+    @property
+    def shards(self) -> tuple[TensorFile, ...]:
+        return self._shards
+
     def add(self, weight: Weight) -> None:
         self._weights[weight.name] = weight
         self.entries[weight.name] = Entry(weight.shape, torch.float32, weight.format.name)

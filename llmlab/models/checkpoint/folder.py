@@ -1,10 +1,11 @@
 """The files of a checkpoint, by name, whatever their format."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from llmlab.errors import CheckpointError
+from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.files import refuse_broken_link
 
 CONFIG = "config.json"
@@ -53,6 +54,10 @@ class Folder:
     def peek(self, file: str, n_bytes: int) -> bytes:
         """The start of a file that is not downloaded yet. Empty for a local file."""
         return b""
+
+    def open_remote(self, files: Iterable[str]) -> Mapping[str, TensorFile]:
+        """Those of these weights files whose download can wait for their first read, by name."""
+        return {}
 
     def lacks(self, what: str, advice: str) -> CheckpointError:
         """The error for something that is missing from the folder."""

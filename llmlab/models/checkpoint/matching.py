@@ -104,7 +104,7 @@ def _is_padding(files: Mapping[str, TensorFile], name: str) -> bool:
     weight = name.removesuffix("bias") + "weight"
     if not name.endswith(".bias") or weight not in files or not files[weight].format_of(weight):
         return False
-    return files[name].entries[name].dtype is not None and not files[name].read(name).any()
+    return files[name].entries[name].dtype is not None and not files[name].peek(name).any()
 
 
 def _fit(files: Mapping[str, TensorFile], params: Params) -> float:
@@ -150,7 +150,7 @@ def _same(files: Mapping[str, TensorFile], embed: Param, head: Param) -> bool:
     if files[a] is files[b] and isinstance(first, Span) and first == second:
         return True  # torch.save writes a shared tensor once
     try:  # in pieces, since a model on disk may have no room for two embeddings
-        pieces = (files[n].view(n).split(max(1, _CHUNK // first.shape[1])) for n in (a, b))
+        pieces = (files[n].pieces(n, max(1, _CHUNK // first.shape[1])) for n in (a, b))
         return all(
             torch.equal(*(piece.contiguous().view(-1).view(torch.uint8) for piece in pair))
             for pair in zip(*pieces, strict=True)

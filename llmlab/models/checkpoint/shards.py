@@ -30,11 +30,13 @@ def open_files(
     *,
     runnable: bool = True,
     quantised: bool = False,
+    on_demand: bool = False,
 ) -> dict[str, TensorFile]:
     """The file that holds each tensor, by name. `named` is the file that the user gave, if any.
 
     With `runnable`, adapters and unknown quantisations are refused. So is any quantisation,
-    unless the configs say that the checkpoint is `quantised`.
+    unless the configs say that the checkpoint is `quantised`. For `on_demand`, see
+    `Source.tensors`.
     """
 
     def check(stored_as: Mapping[str, str], name: str) -> None:
@@ -54,16 +56,18 @@ def open_files(
             )
 
     files: dict[str, TensorFile] = {}
+    remote = folder.open_remote(shards) if on_demand else {}
     for shard in shards:
-        check(folder.preview(shard), folder.name)
-        path = folder.require(shard)
-        file = READERS[path.suffix.lower()](path)
+        if (file := remote.get(shard)) is None:
+            check(folder.preview(shard), folder.name)
+            path = folder.require(shard)
+            file = READERS[path.suffix.lower()](path)
         check({n: e.stored_as for n, e in file.entries.items()}, folder.name)
         for name in file.entries:
             if files.setdefault(name, file) is not file:
                 raise CheckpointError(
-                    f"{name} is in both {files[name].path} and {path}. They may be from different "
-                    "saves: download or save the checkpoint again, into an empty folder."
+                    f"{name} is in both {files[name].path} and {file.path}. They may be from "
+                    "different saves: download or save the checkpoint again, into an empty folder."
                 )
     return files
 

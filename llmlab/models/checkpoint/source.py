@@ -92,11 +92,17 @@ class Source(Folder):
     def bare_tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
         """`tensors`, without its warnings, and without downloading a tokenizer."""
         config, stated = self.config(), self._quantisation
-        files = open_files(self, config, self.weights_file, quantised=stated is not None)
+        files = open_files(
+            self, config, self.weights_file, quantised=stated is not None, on_demand=on_demand
+        )
         return presented(files, stated) if stated else files
 
     def tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
-        """The file that holds each tensor, by name. This is where weights are downloaded."""
+        """The file that holds each tensor, by name. This is where weights are downloaded.
+
+        With `on_demand`, a safetensors file on the hub is opened from its header, and downloaded
+        when one of its tensors is first read. Other formats are still downloaded whole.
+        """
         files = self.bare_tensors(on_demand)
         if stated := self._quantisation:
             self._warn_of_quantisation(stated, files)

@@ -24,7 +24,7 @@ class Index:
 
 def brief_options(options: Mapping[str, object]) -> dict[str, str]:
     """Each value as a short text. The keys of a section, such as `text_config`, are dotted."""
-    brief = {}
+    brief: dict[str, str] = {}
     for key, value in options.items():
         if isinstance(value, dict) and 0 < len(value) <= _MOST_KEYS:
             brief |= {f"{key}.{inner}": _brief(each) for inner, each in value.items()}

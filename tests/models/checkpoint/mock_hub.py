@@ -26,6 +26,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.requests, self.downloads = [], []
+        self.ranges = []  # the file, start and end of each range that was sent
+        self.lfs = self.serves_ranges = True
         self.outage = lambda path: None  # a status, a body, "hang up" or "cut off"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -80,8 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
         if file not in files:
             return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
         headers["ETag"] = f'"{hashlib.sha1(files[file]).hexdigest()}"'
-        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.answer(206, headers, files[file][int(part[1]) : int(part[2]) + 1])
+        if hub.lfs and file.endswith((".safetensors", ".bin", ".gguf")):
+            headers["X-Linked-Etag"] = f'"{hashlib.sha256(files[file]).hexdigest()}"'
+        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if part and hub.serves_ranges:
+            start, end = int(part[1]), min(int(part[2]) + 1, len(files[file]))
+            hub.ranges.append((file, start, end))
+            return self.answer(206, headers, files[file][start:end])
         if self.command == "GET":
             hub.downloads.append(file)
         return self.answer(200, headers, files[file])

@@ -46,6 +46,10 @@ class MappedFile(TensorFile):
         """`view` of a tensor whose entry has no dtype, such as the codes of a quantised weight."""
         return self._view(replace(self.entries[name], dtype=dtype), None)
 
+    def peek_as(self, name: str, dtype: torch.dtype) -> Tensor:
+        """`view_as` of a small tensor. Like `peek`, it does not download the file."""
+        return self.view_as(name, dtype)
+
     def _view(self, span: Span, rows: Tensor | None) -> Tensor:
         assert span.dtype is not None
         offset, window = self._window(span)

@@ -15,9 +15,7 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 
 class SafetensorsFile(MappedFile):
     def _index(self, file: BinaryIO, size: int) -> dict[str, Span]:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length <= min(size - 8, _LARGEST_HEADER):
-            raise self._damaged("is truncated or not a safetensors file")
+        length = self._header_length(file.read(8), size)
         header = parse_json(file.read(length), f"The header of {self.path}")
         header.pop("__metadata__", None)
         spans = {name: self._span(name, info, 8 + length, size) for name, info in header.items()}
@@ -29,6 +27,13 @@ class SafetensorsFile(MappedFile):
         if position != size:
             raise self._damaged(f"is damaged: it has {size:,} bytes, and should have {position:,}")
         return spans
+
+    def _header_length(self, start: bytes, size: int) -> int:
+        """From the file's first eight bytes, which it does not count."""
+        length = int.from_bytes(start, "little")
+        if not 0 < length <= min(size - 8, _LARGEST_HEADER):
+            raise self._damaged("is truncated or not a safetensors file")
+        return length
 
     def _span(self, name: str, info: object, data_start: int, size: int) -> Span:
         match info:

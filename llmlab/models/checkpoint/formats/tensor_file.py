@@ -65,7 +65,7 @@ class TensorFile(ABC):
         self.path = path
         with self._open() as file:
             status = os.fstat(file.fileno())
-            self._identity = _identity(status)
+            self._identity = identity(status)
             refuse_placeholder(path, file.read(100))
             file.seek(0)
             self.entries = self._index(file, status.st_size)
@@ -89,7 +89,7 @@ class TensorFile(ABC):
         stamp = self.stamp()
         if self._hashed is None or self._hashed[0] != stamp:
             with self._open() as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             self.verify()
             self._hashed = stamp, digest
         return self._hashed[1]
@@ -97,7 +97,7 @@ class TensorFile(ABC):
     def verify(self) -> None:
         """Raise unless this is still the file that was opened."""
         try:
-            same = _identity(self.path.stat()) == self._identity
+            same = identity(self.path.stat()) == self._identity
         except OSError:
             same = False
         if not same:
@@ -121,6 +121,14 @@ class TensorFile(ABC):
         """
         tensor = self.read(name)
         return tensor if rows is None else tensor[rows]
+
+    def peek(self, name: str) -> Tensor:
+        """`read` of a small tensor, which does not download a file that is still on the hub."""
+        return self.read(name)
+
+    def pieces(self, name: str, n_rows: int) -> Iterator[Tensor]:
+        """`view` of a matrix, `n_rows` at a time. Like `peek`, it does not download the file."""
+        yield from self.view(name).split(n_rows)
 
     def format_of(self, name: str) -> Format | None:
         """Of a quantised tensor that `packed` can give. `read` and `view` give it widened."""
@@ -163,5 +171,6 @@ class TensorFile(ABC):
         return CheckpointError(f"{self.path} {problem}. {advice}.")
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
+def identity(status: os.stat_result) -> tuple[int, int, int]:
+    """What `TensorFile.verify` compares."""
     return status.st_size, status.st_mtime_ns, status.st_ino

@@ -54,6 +54,10 @@ class Repository:
         here = (path for path in self.folder.rglob("*") if path.is_file())
         return self._remote | {path.relative_to(self.folder).as_posix() for path in here}
 
+    def is_remote(self, file: str) -> bool:
+        """Whether the file is on the hub, and not in the cache."""
+        return file in self._remote and not (self.folder / file).is_file()
+
     def fetch(self, file: str) -> Path | None:
         """The local copy of a file, or `None` if there is no such file."""
         from huggingface_hub import hf_hub_download
@@ -76,7 +80,7 @@ class Repository:
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        if file not in self._remote or (self.folder / file).is_file():
+        if not self.is_remote(file):
             return b""
         with (
             suppress(Exception),  # the download that follows will retry, or report the failure

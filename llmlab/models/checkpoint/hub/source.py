@@ -1,13 +1,15 @@
 """A checkpoint on the Hugging Face hub."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from llmlab.errors import CheckpointError
 from llmlab.models.checkpoint.formats.safetensors_file import stored_types
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
+from llmlab.models.checkpoint.hub.remote_file import RemoteFile, concurrently
 from llmlab.models.checkpoint.hub.repository import Repository
+from llmlab.models.checkpoint.hub.shard import OnDemandShard
 from llmlab.models.checkpoint.source import Source
 
 _PREVIEW = 2**20  # bytes; enough for the header of some 8,000 tensors
@@ -41,7 +43,9 @@ class HubSource(Source):
         for file in _TEXT_FILES:  # before the weights, so a copy with weights works offline
             self.find(file)
         files = super().tensors(on_demand)
-        self._repository.use_offline()
+        shards = {shard for file in set(files.values()) for shard in file.shards}
+        if not any(isinstance(shard, OnDemandShard) for shard in shards):
+            self._repository.use_offline()  # a partial copy must not hide an older, complete one
         return files
 
     def listing(self) -> set[str]:
@@ -61,6 +65,16 @@ class HubSource(Source):
 
     def peek(self, file: str, n_bytes: int) -> bytes:
         return self._repository.peek(self._prefix + file, n_bytes)
+
+    def open_remote(self, files: Iterable[str]) -> Mapping[str, TensorFile]:
+        repository, prefix = self._repository, self._prefix
+        names = [
+            file
+            for file in files
+            if file.lower().endswith(".safetensors") and repository.is_remote(prefix + file)
+        ]
+        shards = concurrently(lambda n: OnDemandShard(RemoteFile(repository, prefix + n)), names)
+        return dict(zip(names, shards, strict=True))
 
     def lacks(self, what: str, advice: str) -> CheckpointError:
         return self._repository.lacks(self.name, what, advice)

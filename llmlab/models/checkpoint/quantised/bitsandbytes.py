@@ -50,7 +50,7 @@ class FourBitWeight(Weight):
             self.scale_tensors = (self._outer, self._outer_table)
 
     def _state(self, name: str) -> dict[str, object]:
-        text = self._take(name, [torch.uint8]).view().flatten()[:_LARGEST_STATE]
+        text = self._take(name, [torch.uint8]).peek().flatten()[:_LARGEST_STATE]
         try:
             state = json.loads(bytes(text.tolist()))
         except (ValueError, RecursionError):
@@ -94,7 +94,7 @@ class EightBitWeight(Weight):
         self._scales = self._take(self.name.removesuffix("weight") + "SCB", REALS, (rows, 1))
         self.scale_tensors = (self._scales,)
         order = f"{self.name}_format"
-        if order in self._files and self._take(order, [torch.uint8], ()).view().any():
+        if order in self._files and self._take(order, [torch.uint8], ()).peek().any():
             raise Unreadable(f"{order} says that the codes are in one GPU's order, and not by row")
 
     def _parts(self, matrix: int | None) -> Parts:

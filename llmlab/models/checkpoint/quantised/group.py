@@ -46,6 +46,10 @@ class Stored:
         whole = self.file.view_as(self.name, self.dtype).reshape(self.shape)
         return (whole if matrix is None else whole[matrix]).contiguous()
 
+    def peek(self) -> Tensor:
+        """All of a small one that says how to read the weight. It downloads no shard."""
+        return self.file.peek_as(self.name, self.dtype).reshape(self.shape).contiguous()
+
     def values(self, matrix: int | None = None) -> Tensor:
         """Of scales, in float32."""
         return _as_scales(self.view(matrix))
@@ -88,7 +92,10 @@ class Weight(ABC):
 
     @abstractmethod
     def _take_all(self, marker: str) -> None:
-        """Check the tensors, and set `shape`, `format` and `scale_tensors`."""
+        """Check the tensors, and set `shape`, `format` and `scale_tensors`.
+
+        It reads values only with `Stored.peek`, so that opening a checkpoint downloads no shard.
+        """
 
     @abstractmethod
     def _parts(self, matrix: int | None) -> Parts:

@@ -46,7 +46,7 @@ class _IntegerWeight(Weight):
             return
         columns, size = self.shape[1], self.format.group
         stored = self._take(name, (torch.int32, torch.int64), (columns,))
-        groups, n_groups = stored.view(), count(columns, size)
+        groups, n_groups = stored.peek(), count(columns, size)
         if (outside := (groups < 0) | (groups >= n_groups)).any():
             at = int(outside.nonzero()[0])
             raise Unreadable(f"{name}[{at}] is {int(groups[at])}, and there are {n_groups} groups")
@@ -113,7 +113,7 @@ class CompressedWeight(_IntegerWeight):
         stated, self._in_words = self._stated_format(Integers), marker != self.name
         if self._in_words:
             sizes = self._take(f"{self.name}_shape", (torch.int64, torch.int32), (2,))
-            rows, columns = sizes.view().tolist()
+            rows, columns = sizes.peek().tolist()
             words = rows, count(columns * stated.bits, 32)
             self._codes = self._take(marker, [torch.int32], words)
         else:

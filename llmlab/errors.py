@@ -20,6 +20,24 @@ class OutOfMemoryError(LlmlabError):
     """Something does not fit on a device."""
 
 
+class NodeError(LlmlabError):
+    """A node of a Ray cluster has died, hangs, ran out of memory or cannot be found.
+
+    `node` is its name. Under `llmlab.trace`, `trace` holds the passes before the failure, if there
+    were any; otherwise it is `None`. The error for memory is an `OutOfMemoryError` too.
+    """
+
+    trace: Any = None
+
+    def __init__(self, message: str, node: str = "") -> None:
+        super().__init__(message)
+        self.node = node
+
+
+class NodeOutOfMemoryError(NodeError, OutOfMemoryError):
+    """Callers catch it as either of its bases."""
+
+
 class UnsupportedError(LlmlabError):
     """A device or a chosen kernel cannot run what the settings ask.
 

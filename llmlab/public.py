@@ -8,6 +8,7 @@ from llmlab.errors import (
     CheckpointError,
     KernelError,
     LlmlabError,
+    NodeError,
     NonFiniteError,
     OutOfMemoryError,
     UnsupportedError,
@@ -50,6 +51,7 @@ from llmlab.models.program.settings import Settings
 from llmlab.models.tiny import tiny
 from llmlab.placement.placement import Placement
 from llmlab.placement.plan import Plan
+from llmlab.placement.remote import ray_devices
 from llmlab.placement.simulated import SimulatedDevice
 
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ __all__ = [
     "LlamaCpp",
     "LlmlabError",
     "Model",
+    "NodeError",
     "NonFiniteError",
     "Onset",
     "OutOfMemoryError",
@@ -96,6 +99,7 @@ __all__ = [
     "load",
     "load_trace",
     "plan",
+    "ray_devices",
     "repair",
     "replay",
     "scan",

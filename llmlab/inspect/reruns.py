@@ -12,14 +12,18 @@ from llmlab.kernels.registry import Known
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.generation.run import Run, Step
-from llmlab.models.program.events import Batch, Call
+from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit, describe_unit
 from llmlab.progress import progress_line
 
-Reached = Callable[[Call, Batch], None]
+Reached = Callable[[Unit, Batch], None]
+
+
+def unheeded(unit: Unit, batch: Batch) -> None:
+    """A deputy's `Reached`: the progress line is in the notebook."""
 
 
 def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[Step]:
@@ -29,15 +33,10 @@ def passes_of(run: Run, forward: Callable[[Batch], Tensor]) -> Iterator[Step]:
 
 @contextmanager
 def unit_progress(label: str, spec: Spec, run: Run) -> Iterator[Reached]:
-    """A progress line that counts units. An observer passes every call to what it gives."""
+    """A progress line that counts units. An observer tells what it gives of each."""
     total = (spec.n_blocks + 2) * max(run.max_new_tokens, 1)
     with progress_line(label, " units", total=total) as tick:
-
-        def reached(call: Call, batch: Batch) -> None:
-            if call.site is next(iter(call.unit.sites.values())):
-                tick(f"step {batch.step}, {describe_unit(call.site.unit)}")
-
-        yield reached
+        yield lambda unit, batch: tick(f"step {batch.step}, {describe_unit(unit)}")
 
 
 def is_finite(values: Sequence[Tensor], batches: Sequence[Batch]) -> bool:

@@ -4,7 +4,7 @@ import inspect
 import platform
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from llmlab.kernels.direct import for_direct_calls
 from llmlab.kernels.formats import check_name
 from llmlab.kernels.formats.packed import Format, Packed
 from llmlab.kernels.ops import KERNEL_OPS, OPS, check_op
+from llmlab.nodes.code import Code
 
 F = TypeVar("F", bound=Callable[..., Any])
 Unavailable = Callable[[torch.device, torch.dtype], str | None]  # gives the reason, if any
@@ -85,6 +86,18 @@ class Kernel:
         native = self.backend != "sdpa"
         return for_direct_calls(self.fn, OPS[self.op], self.backend, self.options, native=native)
 
+    @cached_property
+    def code(self) -> Code:
+        """A user's `fn`, for a Ray node."""
+        return Code(self.fn, f"The {self.op} kernel {self.backend!r}")
+
+    def _portable_(self) -> tuple[Any, ...]:
+        """A node has our kernels already, compiled for its own hardware."""
+        if self.ours and self in (FIXED.get(self.op), _kernels.get((self.op, self.backend))):
+            return _own, (self.op, self.backend)
+        op, backend, fn, *limits = (getattr(self, each.name) for each in fields(self))
+        return Kernel, (op, backend, fn if self.ours else self.code, *limits)
+
     def refusal(
         self, device: torch.device, dtype: torch.dtype, needs: Collection[str]
     ) -> str | None:
@@ -110,6 +123,10 @@ FIXED = {
     for name, op in OPS.items()
     if not op.swappable
 }
+
+
+def _own(op: str, backend: str) -> Kernel:
+    return FIXED.get(op) or find(op, backend)
 
 
 def revision() -> int:

@@ -13,7 +13,13 @@ from llmlab.placement.devices import Device, parse_device
 from llmlab.placement.llama_cpp import cache_flags, llama_cpp_flags
 from llmlab.placement.memory import HOST
 from llmlab.placement.parts import EXPERTS
-from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
+from llmlab.placement.placement import (
+    Placement,
+    devices_of,
+    expert_devices,
+    gpu_numbers,
+    refuse_nodes,
+)
 from llmlab.placement.plan import Plan, details_of
 from llmlab.placement.units import describe_unit
 
@@ -28,6 +34,7 @@ def to_device_map(placed: Model | Plan) -> dict[str, int | str]:
     Experts must be with their block.
     """
     placement = _checked(placed).placement
+    refuse_nodes(placement, "A device_map")
     modules = (internals_of(placed) if isinstance(placed, Model) else details_of(placed)).modules
     for block, device in expert_devices(placement).items():
         if device != devices_of(placement)[block]:

@@ -13,7 +13,8 @@ from llmlab.errors import LlmlabError
 from llmlab.kernels.formats.blocks import Blocks
 from llmlab.kernels.numba.packed.layout import is_native
 from llmlab.models.architecture.layout import TABLES
-from llmlab.models.architecture.param import Params
+from llmlab.models.architecture.param import Params, stored_shapes
+from llmlab.models.checkpoint import copies
 from llmlab.models.checkpoint.matching import match
 from llmlab.models.checkpoint.opening import open_source
 from llmlab.models.engine.engine import Engine
@@ -22,7 +23,10 @@ from llmlab.models.planning.plan import place
 from llmlab.models.program.choices import choose_kernels
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import default_settings, mixtures_of
+from llmlab.models.weights.sharing import Checkpoint
 from llmlab.models.weights.store import WeightStore
+from llmlab.nodes.cluster import Tenancy
+from llmlab.placement.placement import devices_of, nodes_of
 from llmlab.placement.plan import Plan
 
 
@@ -42,6 +46,23 @@ def load(
     `model.place` takes; units that it does not name go on the CPU. `kernels` is a backend, or a
     mapping of op to backend.
     """
+    return _load(source, dtype, placement, kernels, revision, lazily=False)
+
+
+def load_reference(source: str | os.PathLike[str], beside: Model) -> Model:
+    """It holds no weights. If `beside` is on Ray nodes, files are downloaded only where needed."""
+    return _load(source, "float32", "disk", "auto", None, lazily=bool(nodes_of(beside.placement)))
+
+
+def _load(
+    source: str | os.PathLike[str],
+    dtype: str | torch.dtype,
+    placement: object,
+    kernels: str | Mapping[str, str],
+    revision: str | None,
+    *,
+    lazily: bool,
+) -> Model:
     files = open_source(source, revision)
     config = files.config()
     spec, layout = files.describe()
@@ -53,13 +74,19 @@ def load(
     settings = default_settings(spec.n_blocks, config.dtype(dtype), mixtures_of(spec))
     for op, backend in [(None, kernels)] if isinstance(kernels, str) else kernels.items():
         settings = choose_kernels(settings, spec, backend, op, "*")
-    automatic = is_auto(placement)
+    automatic, tenancy = is_auto(placement), Tenancy()  # until the engine has its own
     if not automatic:  # refuse bad settings before any weights are downloaded
         settings = place(settings, placement, spec, files.parameters(), Counter())
+        tenancy.include(nodes_of(settings.placement))
         Program(spec, settings)
 
-    tensors = files.tensors()
+    tensors = files.tensors(on_demand=lazily or bool(tenancy.names))
     params = match(tensors, spec, layout, files.name, files.mismatch_advice)
+    if tenancy.names:  # each node downloads its own
+        own = {
+            u: params[u] for u, device in devices_of(settings.placement).items() if not device.node
+        }
+        copies.fetch(tensors, stored_shapes(own))
     if automatic:
         settings = place(settings, placement, spec, params, Counter())
     elif isinstance(placement, Plan):
@@ -67,7 +94,7 @@ def load(
     _warn_of_slow_formats(files.name, params)
     tokenizer, eos_ids = files.vocabulary()
     details = files.modules(), files.weights_file, files.generation_config()
-    engine = Engine(spec, WeightStore(tensors, params), settings)
+    engine = Engine(spec, WeightStore(Checkpoint(tensors, params, files)), settings)
     return Model(files.name, files.folder, engine, tokenizer, eos_ids, *details, notes=files.notes)
 
 

@@ -28,6 +28,7 @@ from llmlab.models.engine.weight_map import Weights
 from llmlab.models.generation.prompts import PromptLike
 from llmlab.models.generation.run import Generation, Run, Token
 from llmlab.models.generation.sampling import Sampling
+from llmlab.models.generation.stream import Stream
 from llmlab.models.generation.suggested import Suggested
 from llmlab.models.planning.needs import outgrows_a_plan
 from llmlab.models.planning.plan import place
@@ -38,6 +39,7 @@ from llmlab.models.program.tables import kernel_table, running
 from llmlab.models.program.workloads import workload_of
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights.packing import after_edits, check_choice
+from llmlab.nodes.cluster import version_notes
 from llmlab.placement.parts import experts_runs
 from llmlab.placement.placement import Placement, experts_of, preferring, simulated_of
 from llmlab.placement.plan import Plan
@@ -129,11 +131,13 @@ class Model:
     ) -> Iterator[Token]:
         """`generate`, a token at a time. Settings may change between two; the cache is kept.
 
+        After a `NodeError`, place that node's blocks elsewhere and iterate on.
+
         for token in model.stream("Once upon"):
             print(token.text, end="")
         """
         sampling = Sampling(temperature, top_k, top_p, seed, stop_at_eos, repetition_penalty)
-        return start_run(self, prompt, max_new_tokens, sampling).tokens()
+        return Stream(start_run(self, prompt, max_new_tokens, sampling))
 
     def hook(self, sites: str | Sequence[str], fn: HookFn) -> AbstractContextManager[None]:
         """Call `fn(tensor, site)` at each matching site. It may return a replacement.
@@ -254,6 +258,13 @@ class Model:
         if words := idle_words(self._engine.program, spec, backend, op, blocks):
             warnings.warn(words, stacklevel=2)
 
+    def close(self) -> None:
+        """Free the weights, and end the actors on Ray nodes that no other model uses.
+
+        The model cannot run after this. It also happens once nothing refers to the model.
+        """
+        self._engine.close()
+
     def _workload_(self, op: str) -> Workload:
         """The protocol through which `llmlab.kernels.bench` learns this model's shapes."""
         engine = self._engine
@@ -263,7 +274,7 @@ class Model:
         spec, dtypes = self._engine.spec, ", ".join(dict.fromkeys(self.settings.dtypes.values()))
         packed = "".join(f", {name} {words}" for name, words in formats_of(self._engine).items())
         blocks = f"{spec.family}, {spec.n_blocks} blocks, {dtypes}{packed}"
-        return "\n".join([f"<{self.name}: {blocks}, {self.placement}>", *self._notes])
+        return "\n".join([f"<{self.name}: {blocks}, {self.placement}>", *self._all_notes()])
 
     def _repr_html_(self) -> str:
         spec, engine = self._engine.spec, self._engine
@@ -279,8 +290,11 @@ class Model:
         return (
             markup.verdict(self.name, colours.GREY, f"{spec.family}: {shape}, {size}")
             + markup.device_strip(list(rows["device"].values()))
-            + markup.table([], [*words.items(), *(("note", note) for note in self._notes)])
+            + markup.table([], [*words.items(), *(("note", note) for note in self._all_notes())])
         )
+
+    def _all_notes(self) -> list[str]:
+        return [*self._notes, *version_notes(self._engine.last_program.nodes)]
 
 
 def formats_of(engine: Engine, *, by_unit: bool = False) -> dict[str, str]:
@@ -336,6 +350,7 @@ def engine_of(model: Model) -> Engine:
 
 def start_run(model: Model, prompt: PromptLike, max_new_tokens: int, sampling: Sampling) -> Run:
     inner = internals_of(model)
+    inner.engine.require_open()
     run = Run(inner.engine, model.tokenizer, inner.eos_ids, prompt, max_new_tokens, sampling)
     if run.max_new_tokens:
         inner.suggested.warn_of_unapplied(model.name, run.sampling)

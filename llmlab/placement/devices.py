@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from llmlab.errors import LlmlabError, unknown
-from llmlab.placement.memory import HOST, Memory, memory_name
+from llmlab.nodes import cluster, here
+from llmlab.placement.memory import HOST, Memory, RemoteMemory, memory_name
 from llmlab.placement.simulated import SimulatedDevice
 
 _ADVICE = (
-    'A device is "cpu", "disk", "cuda:N", "mps", "cpu->cuda:N", "disk->cuda:N" or an '
-    "llmlab.SimulatedDevice."
+    'A device is "cpu", "disk", "cuda:N", "mps", "cpu->cuda:N", "disk->cuda:N", '
+    '"ray:NODE/cpu", "ray:NODE/cuda:N" or an llmlab.SimulatedDevice.'
 )
+_REMOTE = re.compile(rf"ray:({cluster.NAME})/(?:(cpu)|cuda(?::([0-9]{{1,2}}))?)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,27 @@ class Device:
 
     @property
     def name(self) -> str:
-        return self._spell(self.compute.name)
+        return self._spell(self.compute.full_name)
 
     @property
     def label(self) -> str:
         """The name to show, which says so if the device is simulated."""
         return self._spell(self.compute.label)
+
+    @property
+    def node(self) -> str:
+        """The Ray node that has it, or "" for the notebook's machine."""
+        return self.compute.node
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it belongs to this process, be that the notebook or a node's."""
+        return self.compute.node == here.name
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether it computes on the CPU of its machine, and is not simulated."""
+        return self.compute.torch_device.type == "cpu" and not self.simulated
 
     @property
     def simulated(self) -> bool:
@@ -69,6 +86,10 @@ def parse_device(device: object, simulated: Iterable[SimulatedDevice] = ()) -> D
         home, compute = (parse_device(part, known.values()) for part in device)
         if home not in (CPU, DISK) or compute.streamed:
             raise LlmlabError(f"Weights can be streamed only from the CPU or disk. {_ADVICE}")
+        if compute.node:
+            raise LlmlabError(
+                f"Weights cannot be streamed to {compute.name}: a node holds its own. {_ADVICE}"
+            )
         if compute.compute.name == "mps":
             raise LlmlabError(
                 'mps shares the CPU\'s memory and takes no stream. Use "mps" or "disk".'
@@ -86,6 +107,10 @@ def parse_device(device: object, simulated: Iterable[SimulatedDevice] = ()) -> D
         return DISK
     if match := re.fullmatch(r"cuda(?:\s*:\s*([0-9]{1,2}))?|(cpu|mps)(?::0)?", name.lower()):
         memory = Memory(match[2] or f"cuda:{int(match[1] or 0)}")
+        return Device(memory, memory)
+    if match := _REMOTE.fullmatch(name):
+        own = "cpu" if match[2] else f"cuda:{int(match[3] or 0)}"
+        memory = RemoteMemory(f"ray:{match[1]}/{own}", node=match[1])
         return Device(memory, memory)
     raise unknown("device", name, ["cpu", "disk", "cuda:0", "mps", *known], _ADVICE)
 

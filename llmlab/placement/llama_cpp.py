@@ -5,7 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 
 from llmlab.errors import LlmlabError
-from llmlab.placement.placement import Placement, devices_of, expert_devices, gpu_numbers
+from llmlab.placement.placement import (
+    Placement,
+    devices_of,
+    expert_devices,
+    gpu_numbers,
+    refuse_nodes,
+)
 
 _CACHE_TYPES = {
     "float32": "f32",
@@ -22,6 +28,7 @@ def llama_cpp_flags(placement: Placement, *, exact: bool) -> list[str]:
     """llama.cpp counts the head as one more layer, and offloads the last `-ngl` layers. It deals
     them to the GPUs in order, in the proportions of `-ts`. The embedding stays on the CPU.
     """
+    refuse_nodes(placement, "llama.cpp")
     numbers = gpu_numbers(placement)
     layers = list(devices_of(placement).values())[1:]
     for device in (*layers, *expert_devices(placement).values()):

@@ -4,9 +4,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from llmlab import gpus
 from llmlab.errors import LlmlabError, OutOfMemoryError
+from llmlab.nodes import cluster, here
 
 _NO_MEMORY = (
     "out of memory",  # CUDA's runtime and driver, and MPS
@@ -29,11 +31,21 @@ class Memory:
     """The memory of one real device."""
 
     name: str
+    # Set on a Ray node, for its own memories. They still equal the plain ones, such as `HOST`.
+    node: str = field(default="", kw_only=True, compare=False, repr=False)
+
+    @property
+    def full_name(self) -> str:
+        """The name that the notebook knows it by."""
+        return f"ray:{self.node}/{self.name}" if self.node else self.name
 
     @property
     def label(self) -> str:
         """The name to show."""
-        return self.name
+        return self.full_name
+
+    def _portable_(self) -> tuple[Any, ...]:
+        return memory_on, (self.node, self.name.rpartition("/")[2])
 
     @cached_property
     def torch_device(self) -> torch.device:
@@ -41,7 +53,7 @@ class Memory:
 
     def check_present(self) -> None:
         if self.torch_device.type != "cpu" and (why := gpus.problem(self.name)):
-            raise LlmlabError(f'{self.name} is not available: {why}. Use "cpu" or "disk".')
+            raise LlmlabError(f'{self.label} is not available: {why}. Use "cpu" or "disk".')
 
     def refusal(self, op: str | None, dtype: torch.dtype | None) -> str | None:
         """Why this device cannot run `op` in `dtype`, if it cannot. Either may be left open."""
@@ -112,6 +124,41 @@ class Memory:
 
 
 HOST = Memory("cpu")
+
+
+@dataclass(frozen=True)
+class RemoteMemory(Memory):
+    """That of a device on another machine. Tensors that are meant for it wait in RAM."""
+
+    @property
+    def full_name(self) -> str:
+        return self.name
+
+    @cached_property
+    def torch_device(self) -> torch.device:
+        """As its own node calls it."""
+        return torch.device(self.name.rpartition("/")[2])
+
+    def check_present(self) -> None:
+        cluster.link_to(self.node).ask(self, Memory.check_present, self)
+
+    def available(self) -> int:
+        return cluster.link_to(self.node).call(Memory.available, self)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return HOST.empty(shape, dtype)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return HOST.send(tensor)
+
+
+def memory_on(node: str, name: str) -> Memory:
+    """A node's memory as this process sees it. With no `node`, it is this machine's own."""
+    if node in ("", here.name):
+        return Memory(name, node=node)
+    return RemoteMemory(f"ray:{node}/{name}", node=node)
+
+
 Moment = float | torch.cuda.Event
 
 
@@ -169,8 +216,9 @@ def reporting_no_memory(task: str, advice: str) -> Iterator[None]:
 
 
 def host_available(root: Path = Path("/")) -> int:
-    """Free RAM, or the room left under a container's or a process's limit if that is less."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root), *_rlimit_room()]))
+    """Free RAM, or the room under a container's, a process's or Ray's limit if that is less."""
+    limited = [*_cgroup_room(root), *_rlimit_room(), *here.declared_room()]
+    return max(0, min([psutil.virtual_memory().available, *limited]))
 
 
 def _rlimit_room() -> list[int]:

@@ -94,6 +94,20 @@ def all_devices(placement: Placement) -> list[Device]:
     return [*placement._devices.values(), *filter(None, placement._experts.values())]
 
 
+def nodes_of(placement: Placement) -> list[str]:
+    """The Ray nodes that it uses."""
+    return list(dict.fromkeys(device.node for device in all_devices(placement) if device.node))
+
+
+def refuse_nodes(placement: Placement, tool: str) -> None:
+    """For another tool's form of a placement."""
+    if remote := next((device for device in all_devices(placement) if device.node), None):
+        raise LlmlabError(
+            f"{tool} has no way to name {remote.name}, which is on another machine. Give a "
+            "placement on this machine's devices."
+        )
+
+
 def device_runs(placement: Placement) -> list[tuple[str, Device]]:
     """The selectors and devices that make this placement: those of units, and then of parts."""
     return [*runs(placement._devices), *experts_runs(placement._experts)]

@@ -160,6 +160,11 @@ def excess(used: Usage, budget: int, run: str = "") -> str:
     )
 
 
+def spills(budgets: Budgets) -> bool:
+    """Whether experts may leave their block for the CPU, which must be on the same machine."""
+    return HOST in budgets and not any(memory and memory.node for memory in budgets)
+
+
 def _to_spill(
     needs: Sequence[Need],
     budgets: Budgets,
@@ -172,7 +177,7 @@ def _to_spill(
     The first blocks' go first, as with llama.cpp's `--n-cpu-moe`.
     """
     mixtures = [index for index, need in enumerate(needs) if need.experts]
-    if HOST not in budgets or not mixtures:
+    if not spills(budgets) or not mixtures:
         return []
     cpu_first = next(memory for memory in budgets if memory is not None) == HOST
     if cpu_first and not apart and len(_fill(needs, budgets, barred)) == len(needs):

@@ -4,7 +4,8 @@ import re
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,6 +76,9 @@ class SimulatedDevice(Memory):
     def __repr__(self) -> str:
         lacks = f", lacks={list(self.lacks)}" if self.lacks else ""
         return f"SimulatedDevice({self.name!r}, {self.memory:_}{lacks})"
+
+    def _portable_(self) -> tuple[Any, ...]:
+        return partial(SimulatedDevice, lacks=self.lacks), (self.name, self.memory)
 
     @property
     def used(self) -> int:

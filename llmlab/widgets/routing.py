@@ -36,7 +36,7 @@ class RunningLoad:
             self._clear()
         new = Load.of((step.routes, step.counted) for step in steps[len(self._steps) :])
         for block, counts, tokens in zip(new.blocks, new.counts, new.tokens, strict=True):
-            row = self._blocks.index(block)  # a kernel's error leaves the later blocks out
+            row = self._blocks.index(block)  # an error leaves the later blocks out
             self._load.counts[row, : len(counts)] += counts
             self._load.tokens[row] += tokens
         self._load = self._load._replace(left_out=self._load.left_out or new.left_out)

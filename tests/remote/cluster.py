@@ -66,7 +66,7 @@ def _exposure():
     return None
 
 
-def _python_path():
+def python_path():
     """Lets a worker import the same `llmlab` and `tests` as this process."""
     roots = [str(Path(llmlab.__file__).parents[1]), str(Path(__file__).parents[2])]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -123,7 +123,7 @@ class Cluster:
         """
         if name in self._nodes:
             raise ValueError(f"A node called {name!r} is already running.")
-        env = {"PYTHONPATH": _python_path(), **(env or {})}
+        env = {"PYTHONPATH": python_path(), **(env or {})}
         self._nodes[name] = self._cluster.add_node(node_name=name, env_vars=env, **_NODE | options)
         return self.node_id(name)
 

@@ -3,6 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from llmlab.nodes.cluster import Tenancy
 from tests.remote.cluster import Cluster, obstacle
 
 
@@ -28,3 +29,12 @@ def cluster(isolation):
     """The nodes "head", "a" and "b", connected. A test that crashes a node adds its own first."""
     with Cluster("a", "b") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def nodes(cluster):
+    """The cluster, with llmlab's actors on "a" and "b" kept alive, as they are slow to start."""
+    tenancy = Tenancy()
+    tenancy.include(["a", "b"])
+    yield cluster
+    tenancy.end()

@@ -179,5 +179,5 @@ class _AnyGguf(Source):
         super().__init__(name, folder.folder)
         self._parts = open_parts(folder, file, outline=outline)
 
-    def tensors(self) -> Mapping[str, TensorFile]:
+    def tensors(self, on_demand: bool = False) -> Mapping[str, TensorFile]:
         return {name: part for part in self._parts for name in part.entries}

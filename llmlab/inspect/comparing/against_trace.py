@@ -1,6 +1,8 @@
 """A trace as the reference. It cannot be run again, so it gives only the total error."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +14,23 @@ from llmlab.inspect.comparing.routing import counted
 from llmlab.inspect.judging.errors import Errors, other_experts, total_only
 from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.inspect.records import stats
-from llmlab.inspect.records.record import batches_of
+from llmlab.inspect.records.record import StepRecord, batches_of
+from llmlab.inspect.records.routing import Route
+from llmlab.inspect.reruns import Reached, unheeded
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.placement.memory import HOST
+from llmlab.placement.units import Unit
+
+
+class _Excerpt(NamedTuple):
+    """Of a `StepRecord`."""
+
+    kept: Mapping[str, Tensor]
+    routes: Mapping[int, Route]
 
 
 class TraceReference:
@@ -27,11 +39,21 @@ class TraceReference:
     def __init__(self, trace: TraceRecord) -> None:
         self.name, self._steps = f"a trace of {trace.name}", trace.steps
         self.n_steps = len(trace.steps)
+        self._values: Mapping[int, StepRecord | _Excerpt] = dict(enumerate(trace.steps))
         if not self._steps[0].kept:
             raise LlmlabError(
                 "This trace kept no values, so there is nothing to compare with. Trace again with "
                 'keep=["*.resid_post", "logits"].'
             )
+
+    def excerpt(self, program: Program, units: Sequence[Unit], step: int) -> "TraceReference":
+        """Only these units' values in one step, for their Ray node."""
+        whole, part = self._values[step], copy.copy(self)
+        names = (site.name for unit in units for site in program.units[unit].sites.values())
+        kept = {name: whole.kept[name] for name in names if name in whole.kept}
+        routes = {block: route for block, route in whole.routes.items() if block in units}
+        part._steps, part._values = [], {step: _Excerpt(kept, routes)}
+        return part
 
     def batches(self, first: Batch, max_new_tokens: int, spec: Spec) -> list[Batch]:
         if first.ids.shape != self._steps[0].ids.shape or (first.ids != self._steps[0].ids).any():
@@ -43,14 +65,14 @@ class TraceReference:
 
     def value(self, site: Site, batch: Batch) -> Tensor | None:
         """A trace has only a step's own tokens, so those that it ran again are unknown: NaN."""
-        value = self._steps[batch.step].kept.get(site.name)
+        value = self._values[batch.step].kept.get(site.name)
         if value is None or not batch.repeated or site.axes == "state":
             return value
         return functional.pad(value, (0, 0, batch.repeated, 0), value=torch.nan)
 
     def experts(self, block: int, batch: Batch) -> Tensor | None:
         """A block's choices. A trace has them whether or not it kept their site."""
-        route = self._steps[batch.step].routes.get(block)
+        route = self._values[batch.step].routes.get(block)
         if route is None:
             return None
         chosen = torch.as_tensor(route.experts).float()
@@ -72,9 +94,9 @@ class TraceReference:
 
 
 class TotalErrors(Observer):
-    """Measures each site that the trace kept. `reached` is told of every call."""
+    """Measures each site that the trace kept. `reached` is told of every unit."""
 
-    def __init__(self, reference: TraceReference, reached: Callable[[Call, Batch], None]) -> None:
+    def __init__(self, reference: TraceReference, reached: Reached) -> None:
         self.steps: list[dict[str, SiteErrors]] = []
         self._reference, self._reached = reference, reached
         self._chosen: Tensor | None = None  # by the latest block that has experts
@@ -89,11 +111,25 @@ class TotalErrors(Observer):
         ]
 
     def begin(self, program: Program, batch: Batch) -> None:
-        self._batch = batch
+        self._program, self._batch = program, batch
         self.steps.append({})
 
+    def deputy(self, units: Sequence[Unit]) -> "TotalErrors":
+        for unit in units:
+            self._reached(unit, self._batch)
+        excerpt = self._reference.excerpt(self._program, units, self._batch.step)
+        return TotalErrors(excerpt, unheeded)
+
+    def report(self) -> tuple[dict[str, SiteErrors], int, int]:
+        return self.steps[-1], self._choices, self._others
+
+    def absorb(self, report: tuple[dict[str, SiteErrors], int, int]) -> None:
+        self.steps[-1] |= report[0]
+        self._choices, self._others = self._choices + report[1], self._others + report[2]
+
     def computed(self, call: Call, hooked: bool) -> None:
-        self._reached(call, self._batch)
+        if call.opens_unit:
+            self._reached(call.site.unit, self._batch)
         if not hooked:
             self.replaced(call, call.output)
 

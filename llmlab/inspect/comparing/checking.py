@@ -1,5 +1,6 @@
 """Judges a run whose tokens are known, a unit at a time, so that other work can go in between."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,14 +24,13 @@ from llmlab.inspect.tracing.keeping import site_bytes
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.wording import listed
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.engine.private import Snapshot, reference_settings
-from llmlab.models.forward.state import new_states, state_bytes
+from llmlab.models.engine.private import Held, Snapshot, reference_settings
+from llmlab.models.forward.state import State, new_states, state_bytes
 from llmlab.models.model import Model, engine_of, token_text_of
 from llmlab.models.program.events import Batch
-from llmlab.models.program.program import Program
+from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings
-from llmlab.models.weights.residency import Key
-from llmlab.placement.memory import HOST
+from llmlab.placement.memory import HOST, memory_on
 from llmlab.placement.units import Unit
 from llmlab.sizes import format_size
 
@@ -76,7 +76,7 @@ class Checking:
     def of(model: Model, trace: TraceRecord, pause: Callable[[], None]) -> "Checking":
         """Each of the trace's steps runs on the tokens and under the settings that it had."""
         if not trace.complete:
-            raise LlmlabError("A kernel's error cut this run short, so it cannot be run again.")
+            raise LlmlabError("An error cut this run short, so it cannot be run again.")
         steps = trace.steps
         batches = batches_of(steps, engine_of(model).spec)
         _require_room(model, batches)
@@ -113,7 +113,7 @@ class Checking:
         """One unit's outputs, on the CPU."""
         program, order = window.program, list(window.program.units)
         before = program.units[order[max(order.index(unit) - 1, 0)]].device.compute
-        held: dict[Key, Tensor] | None = {} if window.batches[1:] else None
+        held = Held() if window.batches[1:] else None
         outputs = []
         for index, batch in enumerate(window.batches):
             self._pause()
@@ -121,8 +121,8 @@ class Checking:
             x = before.take(inputs[index]) if inputs else None
             x = self._source.run(program, [unit], batch, x, self._states, self._log, held)
             outputs.append(HOST.take(x))
-        if unit in self._states:
-            self._states[unit].move(HOST)
+        if unit in self._states and not program.units[unit].device.on_cpu:
+            self._source.at(program, unit, _park, self._states[unit])
         return outputs
 
     def _match(self, batches: Sequence[Batch], site: str, total: Tensor) -> None:
@@ -160,6 +160,10 @@ class Checking:
         self._depth, self._values = 0, []
 
 
+def _park(source: Snapshot, unit: UnitProgram, state: State) -> None:
+    state.move(HOST)
+
+
 def _windows(passes: Sequence[tuple[Batch, Settings]], spec: Spec) -> list[Window]:
     """The prompt has a window of its own, so that its faults are shown first."""
     groups: list[tuple[Program, list[Batch]]] = []
@@ -193,7 +197,8 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
     spec, program = engine.spec, Program(engine.spec, reference_settings(engine.spec.n_blocks))
     rows, length = batches[-1].ids.shape[0], batches[-1].past + batches[-1].ids.shape[1]
     widest = max(_MOST_MERGED, *(batch.ids.shape[1] for batch in batches))
-    needs = []
+    needs: dict[str, list[int]] = defaultdict(list)  # by node
+    caches: Counter[str] = Counter()
     for name, unit in program.units.items():
         values = sum(
             site_bytes(site, program, rows, length) * min(widest, length) // length
@@ -202,11 +207,15 @@ def _require_room(model: Model, batches: Sequence[Batch]) -> None:
             for site in unit.sites.values()
         )
         weights = sum(p.numel for p in engine.store.params[name].values()) * (name != "embed")
-        needs.append(4 * weights + 3 * values)  # the reference's values, the model's, and copies
-    caches = 3 * sum(state_bytes(spec, unit, rows, length, torch.float32) for unit in program.units)
-    need, available = max(needs) + caches * (len(batches) > 1), HOST.available()
-    if need > available:
-        raise OutOfMemoryError(
-            f"The check would take about {format_size(need)} of RAM, and {format_size(available)} "
-            "is free. Use fewer tokens, or place more of the model on the disk."
-        )
+        node = engine.program.units[name].device.node
+        needs[node].append(4 * weights + 3 * values)  # the reference's values, the model's, copies
+        caches[node] += 3 * state_bytes(spec, name, rows, length, torch.float32)
+    for node, by_unit in needs.items():
+        need = max(by_unit) + caches[node] * (len(batches) > 1)
+        if need > (available := memory_on(node, "cpu").available()):
+            where = f" on the Ray node {node!r}" * bool(node)
+            raise OutOfMemoryError(
+                f"The check would take about {format_size(need)} of RAM{where}, and "
+                f"{format_size(available)} is free. Use fewer tokens, or place more of the model "
+                "on the disk."
+            )

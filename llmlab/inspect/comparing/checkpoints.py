@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from llmlab.models.architecture.sites import Site
 from llmlab.models.checkpoint.formats.tensor_file import TensorFile
 from llmlab.models.program.program import UnitProgram
 from llmlab.models.weights.store import WeightStore
+from llmlab.nodes.travel import Contents, Twinned
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -23,7 +25,17 @@ _HALVES: dict[object, str] = {torch.float16: "float16", torch.bfloat16: "bfloat1
 _FOLDED = "Q5_0"  # allowed to a float tensor that has taken on scales which had to be fitted
 
 
-class Checkpoints:
+class Findings(NamedTuple):
+    """What a Ray node has found in the weights that it has looked at."""
+
+    differ: bool
+    folded: bool
+    damage: dict[str, str]
+    limits: dict[str, float]
+    unsound: list[tuple[Unit, str, int | None]]
+
+
+class Checkpoints(Twinned):
     """It compares the values that are stored, before `quantize`, and each tensor only once."""
 
     def __init__(self, ours: WeightStore, theirs: WeightStore) -> None:
@@ -35,6 +47,24 @@ class Checkpoints:
         self._quantised = not self.shared and any(map(stored_formats, self._stores))
         self._sound: dict[tuple[Unit, str, int | None], bool] = {}
         self._folding = Folding(self._values)
+
+    def twin_contents(self) -> Contents:
+        return {"stores": self._stores}
+
+    def become_twin(self, contents: Contents) -> None:
+        Checkpoints.__init__(self, *contents["stores"])
+
+    def findings(self) -> Findings:
+        unsound = [key for key, sound in self._sound.items() if not sound]
+        return Findings(self.differ, self._folding.found, self.damage, self.limits, unsound)
+
+    def absorb(self, found: Findings) -> None:
+        self.differ |= found.differ
+        self._folding.found |= found.folded
+        self.damage |= found.damage
+        self._sound |= dict.fromkeys(found.unsound, False)
+        for name, limit in found.limits.items():
+            self.limits[name] = max(limit, self.limits.get(name, 0.0))
 
     @property
     def all_sound(self) -> bool:

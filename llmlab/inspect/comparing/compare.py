@@ -40,6 +40,8 @@ from llmlab.models.model import Model, engine_of, start_run, token_text_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
+from llmlab.nodes.cluster import version_notes
+from llmlab.placement.units import Unit
 from llmlab.progress import progress_line
 
 _UNLIKE = ("weights", "config")
@@ -102,7 +104,7 @@ def compare(
         n_blocks=engine.spec.n_blocks,
     )
     if isinstance(other, TraceReference):
-        return as_comparison(replace(record, notes=tuple(found.notes)))
+        return as_comparison(replace(record, notes=(*found.notes, *version_notes(program.nodes))))
 
     wanted, routing, notes, arises = found.wanted, examiner.routing, list[str](), ""
     checkpoints, spent = examiner.checkpoints, dict[str, float]()
@@ -119,7 +121,7 @@ def compare(
             notes.append(note.rstrip("."))
         notes += scope.unseen_config(program, source.spec, other.source.spec)
         notes += scope.unused_experts(routing)
-        notes += scope.blind_spots(found.steps)
+        notes += scope.blind_spots(found.steps) + scope.shared_machines(program, other)
         if recorder.tracker.onsets:
             notes += scope.not_judged(found.steps, batches)
         if NOTABLE_KL < record.kl < math.inf:
@@ -129,7 +131,7 @@ def compare(
     again = Repeats(source, settings, other, batches, registry.known_now(), found.changed)
     record = replace(
         record,
-        notes=tuple(notes),
+        notes=(*notes, *version_notes(program.nodes)),
         costs=spent,
         costs_excuse=not spent,
         flips=routing.flips,
@@ -226,6 +228,23 @@ class _Both(Observer):
     def replaced(self, call: Call, value: Tensor) -> None:
         for observer in self._observers:
             observer.replaced(call, value)
+
+    def deputy(self, units: Sequence[Unit]) -> "_Both":
+        return _Both(*(observer.deputy(units) for observer in self._observers))
+
+    def report(self) -> list[Any]:
+        return [observer.report() for observer in self._observers]
+
+    def absorb(self, report: list[Any]) -> None:
+        for observer, own in zip(self._observers, report, strict=True):
+            observer.absorb(own)
+
+    def baton(self) -> list[Any]:
+        return [observer.baton() for observer in self._observers]
+
+    def resume(self, baton: list[Any]) -> None:
+        for observer, own in zip(self._observers, baton, strict=True):
+            observer.resume(own)
 
 
 def _positions(

@@ -69,7 +69,7 @@ def costs(
         return {}
     settings, theirs, found = program.settings, other.settings, {}
     ours = copy.copy(source)
-    ours.hooks = other.source.hooks
+    ours.hooks, ours.beside = other.source.hooks, other.source.beside
     passes = _fewest_passes(batches, other)
     with progress_line("costs", " units") as tick:
 

@@ -1,5 +1,6 @@
 """Judges the ops of a logged run against a reference, a unit and a window of passes at a time."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -10,23 +11,27 @@ from torch import Tensor
 from llmlab.inspect.comparing import causes
 from llmlab.inspect.comparing.calls import Logged, Side, UnitCalls
 from llmlab.inspect.comparing.causes import Reason
-from llmlab.inspect.comparing.checkpoints import Checkpoints
+from llmlab.inspect.comparing.checkpoints import Checkpoints, Findings
 from llmlab.inspect.comparing.finding import Finding
 from llmlab.inspect.comparing.log import UnitLog
 from llmlab.inspect.comparing.quantised import allowing_formats, model_side, usual_error
 from llmlab.inspect.comparing.recurrence import errors_of, spread_backwards
-from llmlab.inspect.comparing.references import LiveReference
+from llmlab.inspect.comparing.references import LiveReference, Outputs
 from llmlab.inspect.comparing.routing import Choices, Routing, choice_site
 from llmlab.inspect.comparing.window import Window
 from llmlab.inspect.comparing.window_errors import WindowErrors
 from llmlab.inspect.judging.errors import Errors, judge, relative_error
-from llmlab.inspect.judging.fault import Fault, unit_of
+from llmlab.inspect.judging.fault import Fault, SiteErrors, unit_of
 from llmlab.inspect.judging.probing import run_again
+from llmlab.inspect.tracing.dispatches import texts_of
 from llmlab.kernels.ops import OPS
+from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.sites import Site
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.nodes import here
+from llmlab.nodes.link import Link
 from llmlab.placement.units import Unit
 
 # The rounding rules allow for values that are too small for the dtype. Losing them is a fault only
@@ -44,6 +49,17 @@ class _Suspect(NamedTuple):
     errors: Errors
     reason: Reason | None = None  # if it is known already
     underflow: bool = False  # it is wrong only with no allowance for that
+
+
+class _Examined(NamedTuple):
+    """What comes back from a unit that was judged on a Ray node."""
+
+    faults: list[Fault]
+    errors: tuple[dict[str, SiteErrors], dict[str, list[range]]]
+    routing: Routing
+    weights: Findings
+    onward: tuple[Tensor | None, Tensor, Tensor]  # `output`, `_drift` and `_after_fault`
+    reference: Outputs
 
 
 class Examiner:
@@ -72,9 +88,9 @@ class Examiner:
         self._after_fault = torch.zeros((1, 1), dtype=torch.bool, device="cpu")
         self._written_earlier = {
             param
-            for unit in program.units.values()
-            for site in _with_users_kernels(unit)
-            for param in causes.written_over(self._model(unit), site)
+            for name, unit in program.units.items()
+            if _with_users_kernels(unit)
+            for param in source.at(program, name, _written_over)
         }
 
     def use(self, source: Snapshot) -> None:
@@ -94,6 +110,39 @@ class Examiner:
         return self._errors
 
     def examine(self, unit: Unit, log: UnitLog) -> None:
+        """On the machine that ran the unit, which has its log and its weights."""
+        if not (node := self._window.program.units[unit].device.node):
+            self._examine(unit, log)
+            return
+        self._pause()
+        link = self.source.link_to(node)
+        found = link.call(Examiner._examine_on_node, self._deputy(link, unit), unit, log)
+        self.faults[:] = found.faults
+        self._errors.absorb(*found.errors)
+        self.routing.absorb(found.routing)
+        self.checkpoints.absorb(found.weights)
+        self.output, self._drift, self._after_fault = found.onward
+        self._reference.outputs = found.reference
+
+    def _deputy(self, link: Link, unit: Unit) -> "Examiner":
+        deputy, window = copy.copy(self), self._window
+        deputy._reference = self._reference.deputy(link, unit)
+        deputy.source = self.source.sent(link, window.program, [unit])
+        deputy.routing, deputy._pause = Routing(), here.beat
+        deputy._errors = self._errors.share_of(window.program.units[unit])
+        deputy._token_text = texts_of(window.batches, self._token_text)
+        return deputy
+
+    def _examine_on_node(self, unit: Unit, log: UnitLog) -> _Examined:
+        self._examine(unit, log)
+        return _Examined(
+            *(self.faults, (self._errors.sites, self._errors.passes), self.routing),
+            weights=self.checkpoints.findings(),
+            onward=(self.output, self._drift, self._after_fault),
+            reference=self._reference.outputs,
+        )
+
+    def _examine(self, unit: Unit, log: UnitLog) -> None:
         calls = UnitCalls(self._window, self._window.program.units[unit], log, self.output)
         names = {name for entries in log.passes for name in entries}
         choice = choice_site(calls.unit)
@@ -205,6 +254,7 @@ class Examiner:
         token = int(wrong[0]) if len(wrong) else 0
         return self._window.pass_of(self._window.tokens(suspect.passes).start + token)
 
+    @here.clock(runs=False)  # an explanation may try many misreadings
     def _report(self, calls: UnitCalls, suspect: _Suspect, theirs: Side) -> None:
         window, index = self._window, self._first_pass(suspect)
         is_first = not self.faults or window.batches[index].step < self.faults[0].step
@@ -239,6 +289,13 @@ def _may_spread(unit: UnitProgram, logged: Logged, errors: Errors) -> bool:
     one_pass = logged.passes.stop - logged.passes.start == 1
     lost = errors.own[:, :-1].isinf().any() and not logged.before_hooks.isfinite().all()
     return one_pass and bool(lost) and unit.kernel(logged.call.op).backend != "eager"
+
+
+def _written_over(source: Snapshot, unit: UnitProgram) -> list[Param]:
+    model = model_side(source, unit)
+    return [
+        param for site in _with_users_kernels(unit) for param in causes.written_over(model, site)
+    ]
 
 
 def _with_users_kernels(unit: UnitProgram) -> list[Site]:

@@ -4,7 +4,7 @@ The model runs once, just as `generate` would run it, so hooks and kernels with 
 they do there.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from llmlab.inspect.comparing.log import Log
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.window import Window, follows_on
 from llmlab.inspect.judging.fault import SiteErrors
+from llmlab.inspect.onsets.tracker import Baton
+from llmlab.inspect.tracing.dispatches import Dispatch
 from llmlab.inspect.tracing.keeping import site_dtype
 from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.models.architecture.sites import Site
@@ -28,7 +30,66 @@ _MOST_BYTES = 2**28  # of logged values that wait to be judged
 _MOST_PASSES = 256
 
 
-class LiveJudging(Summariser):
+class _Logging(Summariser):
+    """Tells a recorder and a log of one pass. On a Ray node, it is `LiveJudging`'s deputy."""
+
+    def __init__(self, recorder: Recorder, log: Log, unit_by_unit: bool = False) -> None:
+        self._recorder, self._log, self.unit_by_unit = recorder, log, unit_by_unit
+        self._finished: list[Unit] = []
+
+    def begin(self, program: Program, batch: Batch) -> None:
+        self._units = program.units
+        self._recorder.begin(program, batch)
+        self._log.begin(program, batch)
+
+    def computed(self, call: Call, hooked: bool) -> None:
+        self._recorder.computed(call, hooked)
+        self._log.computed(call, hooked)
+        if not hooked:
+            self._logged(call.site)
+
+    def replaced(self, call: Call, value: Tensor) -> None:
+        self._recorder.replaced(call, value)
+        self._log.replaced(call, value)
+        self._logged(call.site)
+
+    def summarised(self, summary: Summary) -> bool:
+        if finite := self._recorder.summarised(summary):
+            self._log.summarised(summary)
+            for site in summary.sites if self.unit_by_unit else ():
+                self._logged(site)
+        return finite
+
+    def end(self) -> None:
+        self._recorder.end()
+
+    def deputy(self, units: Sequence[Unit]) -> "_Logging":
+        return _Logging(self._recorder.deputy(units), self._log.deputy(units), self.unit_by_unit)
+
+    def report(self) -> tuple[Dispatch, list[Unit]]:
+        return self._recorder.report(), self._finished
+
+    def absorb(self, report: tuple[Dispatch, list[Unit]]) -> None:
+        self._recorder.absorb(report[0])
+        for unit in report[1]:
+            self._finish(unit)
+
+    def baton(self) -> Baton:
+        return self._recorder.baton()
+
+    def resume(self, baton: Baton) -> None:
+        self._recorder.resume(baton)
+
+    def _logged(self, site: Site) -> None:
+        if self.unit_by_unit and site is self._units[site.unit].last_site:
+            self._finish(site.unit)
+
+    def _finish(self, unit: Unit) -> None:
+        """In a pass that goes `unit_by_unit`: all of this one has been logged."""
+        self._finished.append(unit)
+
+
+class LiveJudging(_Logging):
     """`steps` gets each pass's errors, and `judged` is given its logits and the reference's.
 
     The recorder is told everything too. It finds the onsets.
@@ -44,16 +105,15 @@ class LiveJudging(Summariser):
         tick: Tick,
         judged: Callable[[Batch, Tensor, Tensor], None],
     ) -> None:
+        super().__init__(recorder, Log(limit))
         self.steps: list[Mapping[str, SiteErrors]] = []
         self.changed = False  # whether the model's settings or weights changed during the run
         self._engine, self._judged = engine, judged
-        self._examiner, self._reference, self._recorder = examiner, reference, recorder
-        self._log, self._tick = Log(limit), tick
+        self._examiner, self._reference, self._tick = examiner, reference, tick
         self._room = min(_MOST_BYTES, HOST.available() // 8)
         self._program: Program | None = None
         self._waiting: list[Batch] = []
         self._bytes = 0
-        self._at_once = False  # a pass too large to log whole is judged a unit at a time
 
     def begin(self, program: Program, batch: Batch) -> None:
         if self._engine.store.overlay is not self._examiner.source.store.overlay:
@@ -75,32 +135,10 @@ class LiveJudging(Summariser):
             self.flush()
         self._waiting.append(batch)
         self._bytes += size
-        self._at_once = size > self._room
-        if self._at_once:
+        self.unit_by_unit = size > self._room  # too large to log whole
+        if self.unit_by_unit:
             self._start()
-        self._recorder.begin(program, batch)
-        self._log.begin(program, batch)
-
-    def computed(self, call: Call, hooked: bool) -> None:
-        self._recorder.computed(call, hooked)
-        self._log.computed(call, hooked)
-        if not hooked:
-            self._logged(call.site)
-
-    def replaced(self, call: Call, value: Tensor) -> None:
-        self._recorder.replaced(call, value)
-        self._log.replaced(call, value)
-        self._logged(call.site)
-
-    def summarised(self, summary: Summary) -> bool:
-        if finite := self._recorder.summarised(summary):
-            self._log.summarised(summary)
-            for site in summary.sites if self._at_once else ():
-                self._logged(site)
-        return finite
-
-    def end(self) -> None:
-        self._recorder.end()
+        super().begin(program, batch)
 
     def flush(self) -> None:
         """Judge every pass that waits."""
@@ -108,9 +146,8 @@ class LiveJudging(Summariser):
             for unit in self._start().program.units:
                 self._examine(unit)
 
-    def _logged(self, site: Site) -> None:
-        if self._at_once and site is self._window.program.units[site.unit].last_site:
-            self._examine(site.unit)
+    def _finish(self, unit: Unit) -> None:
+        self._examine(unit)
 
     def _start(self) -> Window:
         assert self._program is not None

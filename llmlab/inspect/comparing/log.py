@@ -25,6 +25,7 @@ from llmlab.models.forward.cache_formats import rounded
 from llmlab.models.forward.state import KVCache
 from llmlab.models.program.events import Batch, Call, Observer, Summary
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.nodes.travel import Roaming, recall
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -54,10 +55,18 @@ class Change(NamedTuple):
 
 
 @dataclass
-class UnitLog:
+class UnitLog(Roaming):
     passes: list[dict[str, Entry]] = field(default_factory=list)  # by the site's full name
     changes: list[Change] = field(default_factory=list)
     cached: tuple[Tensor, Tensor] | None = None  # the keys and values of every token so far
+
+
+@dataclass
+class _Remembered(Roaming):
+    """Our own copy of what a unit's state should be."""
+
+    cache: KVCache | None = None  # without a window
+    left: dict[str, Tensor] = field(default_factory=dict)  # each recurrent state, by site
 
 
 class Log(Observer):
@@ -66,13 +75,19 @@ class Log(Observer):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._units: dict[Unit, UnitLog] = defaultdict(UnitLog)
-        self._caches: dict[Unit, KVCache] = {}  # our own, without a window
-        self._left: dict[str, Tensor] = {}  # each recurrent state after the latest pass, by site
+        self._states: dict[Unit, _Remembered] = defaultdict(_Remembered)
         self._given: Tensor | None = None  # the state that the latest recurrent op read
 
     def take(self, unit: Unit) -> UnitLog:
         """What has been logged for a unit since the last time."""
         return self._units.pop(unit)
+
+    def deputy(self, units: Sequence[Unit]) -> "Log":
+        """What it logs stays on its node, where it is judged."""
+        deputy = Log(self._limit)
+        deputy._units |= {unit: self._units[unit] for unit in units}
+        deputy._states |= {unit: self._states[unit] for unit in units}
+        return deputy
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._program, self._batch = program, batch
@@ -115,11 +130,13 @@ class Log(Observer):
             entry = Entry(value.clone(), backend, given=self._state_given(site, ()))
             self._entries[site.name] = entry
             if site.axes == "state":
-                self._left[site.name] = entry.value
+                self._state.left[site.name] = entry.value
 
     def _enter(self, unit: UnitProgram) -> None:
         if unit is not self._unit:
             self._unit, self._log = unit, self._units[unit.unit]
+            self._state = self._states[unit.unit]
+            recall(self._state)
             self._entries: dict[str, Entry] = {}
             self._live: dict[str, Tensor] = {}  # the pass's own tensors, not our copies
             self._altered: dict[str, Tensor] = {}
@@ -130,7 +147,7 @@ class Log(Observer):
     def _settle(self, site: Site, value: Tensor) -> None:
         assert self._unit is not None
         if site.axes == "state":
-            self._left[site.name] = self._entries[site.name].value
+            self._state.left[site.name] = self._entries[site.name].value
         elif site is self._unit.last_site:
             self._live, self._unit = {}, None
         elif site.axes != "scores":  # those are the attention kernel's own, to reuse as it likes
@@ -181,10 +198,10 @@ class Log(Observer):
         shape = unit.outline.cache
         assert shape is not None
         if self._limit:
-            if site.unit not in self._caches:
-                self._caches[site.unit] = KVCache(shape._replace(window=None), self._limit)
-            k, v = self._caches[site.unit].extend(k, v, HOST, batch.past, unit.cache_format)
-            self._caches[site.unit].commit()
+            cache = self._state.cache or KVCache(shape._replace(window=None), self._limit)
+            k, v = cache.extend(k, v, HOST, batch.past, unit.cache_format)
+            cache.commit()
+            self._state.cache = cache
         elif unit.cache_format:
             k, v = rounded(k, unit.cache_format), rounded(v, unit.cache_format)
         self._log.cached = k, v
@@ -213,7 +230,7 @@ class Log(Observer):
         state = sites[sites.index(site) + 1]
         shape = (len(batch.ids), *self._unit.outline.carried[state.local])
         if batch.past:
-            self._given = self._left[state.name].reshape(shape)
+            self._given = self._state.left[state.name].reshape(shape)
         else:
             self._given = torch.zeros(shape, dtype=torch.float32, device="cpu")
         if args and not same_bits((got := args[op.places("carried")[0]]).cpu(), self._given):

@@ -1,10 +1,12 @@
 """The run that a model is compared with. It is made a unit at a time, once the tokens are known."""
 
+import copy
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +26,9 @@ from llmlab.models.architecture.sites import Site
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.chunking import in_chunks
 from llmlab.models.engine.engine import Engine
-from llmlab.models.engine.private import Snapshot, reference_settings
+from llmlab.models.engine.private import Held, Snapshot, reference_settings
 from llmlab.models.forward.state import State, new_states
-from llmlab.models.load import load
+from llmlab.models.load import load_reference
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.hooks import hooks_by_site
@@ -34,10 +36,18 @@ from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
 from llmlab.models.tokenizer import Tokenizer
 from llmlab.models.weights.residency import Key
+from llmlab.nodes.link import Link
 from llmlab.placement.memory import HOST
-from llmlab.placement.units import Unit
+from llmlab.placement.units import Unit, describe_unit
 
 _MOST_PADDING = 128  # rows that a GGUF converter may have cut from a vocabulary
+
+
+class Outputs(NamedTuple):
+    """Of the latest unit."""
+
+    by_pass: list[Tensor | None]
+    logits: Tensor | None = None  # of the whole window, if that unit was the head
 
 
 class LiveReference:
@@ -54,12 +64,31 @@ class LiveReference:
     def reset(self, limit: int) -> None:
         """Forget the run so far. `limit` is the most tokens of the next, or 0 for a single pass."""
         self._states: dict[Unit, State] = new_states(self.source.spec, limit)
-        self._inputs: list[Tensor | None] = []
-        self.logits: Tensor | None = None  # of the latest window, once its head has run
+        self._passes: Sequence[Batch] = []
+        self.outputs = Outputs([])
+
+    @property
+    def logits(self) -> Tensor | None:
+        return self.outputs.logits
 
     def start(self, window: Window) -> None:
         self._passes = self._passes_of(window)
-        self._inputs, self.logits = [None] * len(self._passes), None
+        self.outputs = Outputs([None] * len(self._passes))
+        self.source.stay_beside(window.program)
+
+    def deputy(self, link: Link, unit: Unit) -> "LiveReference":
+        """Enough of it for the node on which the model has this unit."""
+        if self.source.node_of(bound := self.program.units[unit]) != link.name:
+            raise LlmlabError(
+                f"The model has {describe_unit(unit)} on the Ray node {link.name!r}, where it is "
+                f"judged, and the reference has it on {bound.device.label}. Place the reference's "
+                'on that node too, or on "cpu" or "disk", which then means that node\'s CPU.'
+            )
+        deputy = copy.copy(self)
+        deputy.source, deputy.tokenizer = self.source.sent(link, self.program, [unit]), None
+        deputy._states = {unit: self._states[unit]} if unit in self._states else {}
+        del deputy.settings  # `program` has them, and they are slow to send
+        return deputy
 
     @contextmanager
     def running(
@@ -70,19 +99,19 @@ class LiveReference:
         It goes on with the trusted choices of `routing`, but gives the choices that were its own.
         """
         source = Steered(self.source, routing)
-        held: dict[Key, Tensor] = {}
+        held, streams = Held(), self.outputs.by_pass
         keeper, bound = _Keeper(names), self.program.units[unit]
         whole = {*names, *hooks_by_site(self.source.hooks, self.program, strict=False)}
-        given = [x.cpu() for x in self._inputs if x is not None]
+        given = [x.cpu() for x in streams if x is not None]
         for index, batch in enumerate(self._passes):
             # Score matrices that nobody looks at are never held whole.
             program = in_chunks(self.program, batch, whole, None) if self.plain else self.program
-            x = self._inputs[index]
-            self._inputs[index] = source.run(program, [unit], batch, x, self._states, keeper, held)
+            x = streams[index]
+            streams[index] = source.run(program, [unit], batch, x, self._states, keeper, held)
         values = {"transfer": torch.cat(given, 1)} if given else {}
         values |= {site.local: join(site, parts) for site, parts in keeper.parts.items()}
         if unit == "head":
-            self.logits, self._inputs = values[bound.last_site.local], []
+            self.outputs = Outputs([], values[bound.last_site.local])
         del keeper, given
         try:
             yield self.side(unit, held), values
@@ -143,6 +172,16 @@ class _Keeper(Observer):
         if call.site.holds != "choice":
             self._keep(call, value)
 
+    def deputy(self, units: Sequence[Unit]) -> "_Keeper":
+        return _Keeper(self._names)
+
+    def report(self) -> Mapping[Site, list[Tensor]]:
+        return self.parts
+
+    def absorb(self, report: Mapping[Site, list[Tensor]]) -> None:
+        for site, parts in report.items():
+            self.parts[site] += parts
+
     def _keep(self, call: Call, value: Tensor) -> None:
         if call.site.name in self._names:
             self.parts[call.site].append(HOST.take(value))
@@ -151,7 +190,8 @@ class _Keeper(Observer):
 def _is_plain(program: Program) -> bool:
     """Whether it computes as the default reference does."""
     return all(
-        (unit.device.compute, unit.experts_device.compute) == (HOST, HOST)
+        unit.device.on_cpu
+        and unit.experts_device.on_cpu
         and unit.dtype == torch.float32
         and unit.cache_format is None
         and all(binding.kernel.backend == "eager" for binding in unit.bindings.values())
@@ -177,7 +217,7 @@ def open_reference(model: Model, reference: object) -> LiveReference | TraceRefe
     if isinstance(reference, Trace):
         return TraceReference(trace_record(reference))
     if isinstance(reference, str | os.PathLike):
-        other, settings = load(reference, dtype="float32", placement="disk"), plain
+        other, settings = load_reference(reference, model), plain
     elif isinstance(reference, Model):
         other, settings = reference, reference.settings
     else:

@@ -1,7 +1,7 @@
 """The figures of a comparison that take further runs on its tokens: `blame` and `free_kl`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -13,11 +13,13 @@ from llmlab.inspect.comparing.lending import Borrowing
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.comparing.routing import Routing, Steered
 from llmlab.inspect.reruns import Trials
+from llmlab.kernels.formats.packed import Format
 from llmlab.kernels.registry import Known
 from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings
+from llmlab.models.weights.store import WeightStore
 from llmlab.placement.placement import devices_of, experts_of
 from llmlab.placement.units import Selector, Unit, UnitMap, describe_unit, select
 from llmlab.progress import progress_line
@@ -72,7 +74,7 @@ class Repeats:
             before = trials.kl(settings)
             for unit in select(blocks, source.spec.n_blocks):
                 ours, theirs = program.units[unit], other.program.units[unit]
-                for blamed, roles in self._differing(ours, theirs).items():
+                for blamed, roles in self._differing(program, unit).items():
                     tick(blamed.tensor)
                     borrowing = Borrowing(source, other.source, theirs, roles)
                     after[blamed] = trials.kl(settings, {unit: borrowing})
@@ -82,16 +84,16 @@ class Repeats:
                     after[blamed] = trials.kl(settings.with_cache(theirs.cache_format, unit))
         return before, after
 
-    def _differing(self, ours: UnitProgram, theirs: UnitProgram) -> dict[Blamed, list[str]]:
+    def _differing(self, program: Program, unit: Unit) -> dict[Blamed, list[str]]:
         """The unit's tensors whose format or values are not the reference's, with their roles."""
-        stores, found = (self.source.store, self.other.source.store), defaultdict(list)
-        checkpoints, others = Checkpoints(*stores), stores[1].held(theirs)
-        for role, param in stores[0].held(ours).items():
-            if role in others and (
-                param.format != others[role].format or checkpoints.differ_at(ours.unit, role)
-            ):
-                format = param.format.name if param.format else self.settings.dtypes[ours.unit]
-                found[Blamed(param.name, ours.unit, format)].append(role)
+        store, found = self.other.source.store, defaultdict(list)
+        if node := program.units[unit].device.node:
+            store.checkpoint.prove(self.source.link_to(node), [unit])
+        formats = {role: p.format for role, p in store.held(self.other.program.units[unit]).items()}
+        held = self.source.store.held(program.units[unit])
+        for role in self.source.at(program, unit, _roles_that_differ, store, formats):
+            format = each.name if (each := held[role].format) else self.settings.dtypes[unit]
+            found[Blamed(held[role].name, unit, format)].append(role)
         return found
 
     def free_kl(self) -> float:
@@ -110,3 +112,16 @@ class Repeats:
                 f"The model's settings or weights changed during this run, so {figure} cannot "
                 "repeat it. Compare again with the model as it is now."
             )
+
+
+def _roles_that_differ(
+    source: Snapshot, unit: UnitProgram, theirs: WeightStore, formats: Mapping[str, Format | None]
+) -> list[str]:
+    """`formats` are those in which the reference holds the unit's weights."""
+    checkpoints = Checkpoints(source.store, theirs)
+    return [
+        role
+        for role, param in source.store.held(unit).items()
+        if role in formats
+        and (param.format != formats[role] or checkpoints.differ_at(unit.unit, role))
+    ]

@@ -23,11 +23,11 @@ from llmlab.inspect.judging.fault import SiteErrors
 from llmlab.kernels import masks
 from llmlab.kernels.contract.rounding import Truth
 from llmlab.kernels.ops.attention import align_scores
-from llmlab.models.engine.private import Snapshot
+from llmlab.models.engine.private import Held, Snapshot
 from llmlab.models.forward.state import new_states
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
-from llmlab.models.weights.residency import Key
+from llmlab.nodes.link import Link
 from llmlab.placement.units import Unit
 
 
@@ -93,24 +93,47 @@ class Rerun:
 
     def _run(self, unit: Unit, step: int, row: int, token: int) -> dict[str, _Pair]:
         program, batches = self._program, self._batches[: step + 1]
-        window, pairs = Window(program, batches[-1:]), dict[str, _Pair]()
+        pairs: dict[str, _Pair] = {}
         inputs: Sequence[Tensor] = []
         for each, bound in program.units.items():
             # A site's parts may be in the unit before: a sum of embeddings is `blocks.0.resid_pre`.
             if not any(program.sites[site.shown_as].unit == unit for site in bound.sites.values()):
                 inputs = self._source.run_steps(program, each, batches, inputs)
                 continue
-            x = inputs[-1].to("cpu", copy=True) if inputs else None
-            inputs, log = self._logged(each, batches, inputs)
-            calls = UnitCalls(window, bound, log, x)
-            for site in calls.sites(only := slice(0, 1)):
-                logged = calls.logged(site, only)
-                for pair in self._pairs(calls, logged, row, token - batches[-1].past):
-                    if site.shown_as not in pairs or pair.excess > pairs[site.shown_as].excess:
-                        pairs[site.shown_as] = pair
+            asked = each, batches, inputs, row, token
+            if bound.device.node:
+                link = self._source.link_to(bound.device.node)
+                inputs, found = link.call(Rerun._run_unit, self._deputy(link, each, step), *asked)
+            else:
+                inputs, found = self._run_unit(*asked)
+            for name, pair in found:
+                if name not in pairs or pair.excess > pairs[name].excess:
+                    pairs[name] = pair
             if each == unit:
                 break
         return pairs
+
+    def _deputy(self, link: Link, unit: Unit, step: int) -> "Rerun":
+        reference, program = self._reference, self._program
+        if isinstance(reference, TraceReference):
+            reference = reference.excerpt(program, [unit], step)
+        else:
+            reference = reference.deputy(link, unit)
+        return Rerun(self._source.sent(link, program, [unit]), program, reference, (), ())
+
+    def _run_unit(
+        self, unit: Unit, batches: Sequence[Batch], inputs: Sequence[Tensor], row: int, token: int
+    ) -> tuple[list[Tensor], list[tuple[str, _Pair]]]:
+        """Its output in every pass, and its pairs in the last, each with the name of its site."""
+        x = inputs[-1].to("cpu", copy=True) if inputs else None
+        outputs, log = self._logged(unit, batches, inputs)
+        calls = UnitCalls(Window(self._program, batches[-1:]), self._program.units[unit], log, x)
+        only, at = slice(0, 1), (row, token - batches[-1].past)
+        return outputs, [
+            (site.shown_as, pair)
+            for site in calls.sites(only)
+            for pair in self._pairs(calls, calls.logged(site, only), *at)
+        ]
 
     def _logged(
         self, unit: Unit, batches: Sequence[Batch], inputs: Sequence[Tensor]
@@ -118,7 +141,7 @@ class Rerun:
         """A unit's output in every pass, and the log of the last."""
         limit = (batches[-1].past + batches[-1].ids.shape[1]) * (len(batches) > 1)
         log, states = Log(limit), new_states(self._source.spec, limit, [unit])
-        outputs, held = [], dict[Key, Tensor]()
+        outputs, held = [], Held()
         for step, batch in enumerate(batches):
             log.begin(self._program, batch)
             x = inputs[step] if inputs else None

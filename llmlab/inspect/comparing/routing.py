@@ -9,7 +9,7 @@ so that the KL shows the harm.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from llmlab.models.engine.private import Snapshot
 from llmlab.models.program.events import Batch
 from llmlab.models.program.hooks import Hook
 from llmlab.models.program.program import Program, UnitProgram
+from llmlab.nodes.link import Link
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -64,6 +65,20 @@ class Routing:
         self.unused[unit.unit].difference_update(used.unique().long().tolist())
         self.choices += len(used)
 
+    def absorb(self, later: "Routing") -> None:
+        """Take in a window of one unit that was judged on another machine."""
+        self.choices, self.flips = self.choices + later.choices, self.flips + later.flips
+        for unit, unused in later.unused.items():
+            self.n_experts += later.n_experts * (unit not in self.unused)
+            self.unused[unit] = self.unused.get(unit, unused) & unused
+            self._by_step[unit] |= later._by_step[unit]
+
+    def within(self, units: Sequence[Unit]) -> "Routing":
+        """Enough to impose the choices of these units."""
+        part = Routing()
+        part._by_step |= {unit: self._by_step[unit] for unit in units if unit in self._by_step}
+        return part
+
     def count_flips(self, window: Window, choices: Choices, theirs: Tensor) -> Tensor:
         """`theirs` are the reference's own choices. Gives the tokens at which the two runs part."""
         differ = other_experts(choices.chosen, theirs) > 0
@@ -86,9 +101,12 @@ class Steered(Snapshot):
         vars(self).update(vars(source))
         self._routing = routing
 
-    def run(
-        self, program: Program, units: Sequence[Unit], batch: Batch, *args: Any, **options: Any
-    ) -> Tensor:
+    def sent(self, link: Link, program: Program, units: Sequence[Unit]) -> Self:
+        own = super().sent(link, program, units)
+        own._routing = self._routing.within(units)
+        return own
+
+    def run_here(self, program: Program, units: Sequence[Unit], batch: Batch, *args: Any) -> Tensor:
         def impose(own: Tensor, site: str) -> Tensor:
             unit = program.units[program.sites[site].unit]
             chosen = self._routing.imposed_on(HOST.take(own), unit.unit, batch)
@@ -98,7 +116,7 @@ class Steered(Snapshot):
         if names := [site.name for unit in units if (site := choice_site(program.units[unit]))]:
             self.hooks = [*hooks, Hook(names, impose, program, [])]
         try:
-            return super().run(program, units, batch, *args, **options)
+            return super().run_here(program, units, batch, *args)
         finally:
             self.hooks = hooks
 

@@ -18,7 +18,7 @@ from llmlab.models.architecture.spec import Spec
 from llmlab.models.generation.prompts import Prompt, PromptLike, read_prompt
 from llmlab.models.program.events import Batch
 from llmlab.models.program.program import Program
-from llmlab.placement.units import describe_unit
+from llmlab.placement.units import describe_unit, selector_for
 
 _COARSE, _FEW_TOKENS = 0.25, 0.05  # a limit that could hide a gross fault, and a share of tokens
 _MOST_BLOCKS, _MOST_EXPERTS = 4, 8  # that a note names
@@ -149,3 +149,15 @@ def where_it_arises(
         growth[name], before = after - before, after
     worst = describe_unit(max(growth, key=growth.__getitem__))
     return f"The total error grows most in {worst}; .blame shows which unit matters"
+
+
+def shared_machines(program: Program, other: LiveReference) -> list[str]:
+    """A note, if the reference was said to be on the CPU and ran on a Ray node's."""
+    theirs = other.program.units
+    units = [n for n, u in program.units.items() if u.device.node and not theirs[n].device.node]
+    if not units:
+        return []
+    return [
+        f"For {selector_for(units)}, the reference ran on the CPU of the unit's own Ray node, with "
+        "that node's libraries"
+    ]

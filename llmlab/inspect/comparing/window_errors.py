@@ -19,7 +19,6 @@ class WindowErrors:
         self.sites: dict[str, SiteErrors] = {}  # for all the window's tokens
         self.passes: dict[str, list[range]] = {}  # in which each site was shown
         self._window = window
-        self._order = {name: index for index, name in enumerate(window.program.sites)}
 
     def add(self, unit: UnitProgram, logged: Logged, errors: Errors) -> None:
         site, tokens = (
@@ -52,8 +51,20 @@ class WindowErrors:
         for whole, part in zip(found, merged, strict=True):
             whole[:, tokens] = part
 
+    def share_of(self, unit: UnitProgram) -> "WindowErrors":
+        """What the unit's judge adds to, on another machine."""
+        share, names = WindowErrors(self._window), {site.shown_as for site in unit.sites.values()}
+        share.sites = {name: found for name, found in self.sites.items() if name in names}
+        return share
+
+    def absorb(self, sites: dict[str, SiteErrors], passes: dict[str, list[range]]) -> None:
+        own = self._window.program.sites
+        self.sites |= {name: found._replace(site=own[name]) for name, found in sites.items()}
+        self.passes |= passes
+
     def by_pass(self) -> list[Mapping[str, SiteErrors]]:
-        self.passes = dict(sorted(self.passes.items(), key=lambda item: self._order[item[0]]))
+        order = self._window.program.sites
+        self.passes = {name: self.passes[name] for name in order if name in self.passes}
         return [
             _OnePass(self, index, self._window.tokens(slice(index, index + 1)))
             for index in range(len(self._window.batches))

@@ -49,7 +49,8 @@ def headroom(
         reporting_no_memory("headroom", "Use fewer tokens."),
     ):
         meter = Meter(reached)
-        reference_run(Snapshot(engine, live=True), run, meter, meter.measure_scores, model.settings)
+        source = Snapshot(engine, live=True)
+        reference_run(source, engine.program, run, meter, Meter.measure_scores, model.settings)
     if meter.not_finite:
         raise LlmlabError(
             f"{meter.not_finite} is not finite even in float32, so there is no headroom to "

@@ -1,16 +1,20 @@
 """The observer behind `headroom`: the largest magnitude at each site, and in masked cells."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from llmlab.inspect.reruns import Reached
+from llmlab.inspect.reruns import Reached, unheeded
 from llmlab.kernels import masks
 from llmlab.kernels.ops.attention import grouped_product
 from llmlab.models.engine.chunking import Scores, query_chunks
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
+from llmlab.placement.units import Unit
+
+_Report = tuple[dict[str, float], dict[str, float], str | None]
 
 
 class Meter(Observer):
@@ -26,7 +30,8 @@ class Meter(Observer):
         self.program, self._batch = program, batch
 
     def computed(self, call: Call, hooked: bool) -> None:
-        self._reached(call, self._batch)
+        if call.opens_unit:
+            self._reached(call.site.unit, self._batch)
         self.replaced(call, call.output)
         if call.site.holds == "z":
             self._measure_masked(call)
@@ -39,6 +44,19 @@ class Meter(Observer):
             by_token = _largest(value, (1, 3) if value.ndim == 4 else (2,))
             tokens = slice(-1, None) if call.site.axes == "state" else slice(None)
             self._note(self.absmax, call.site.shown_as, by_token, tokens)
+
+    def deputy(self, units: Sequence[Unit]) -> "Meter":
+        for unit in units:
+            self._reached(unit, self._batch)
+        return Meter(unheeded)
+
+    def report(self) -> _Report:
+        return self.absmax, self.masked, self.not_finite
+
+    def absorb(self, report: _Report) -> None:
+        for table, found in zip((self.absmax, self.masked), report[:2], strict=True):
+            table |= {name: max(largest, table.get(name, 0.0)) for name, largest in found.items()}
+        self.not_finite = self.not_finite or report[2]
 
     def measure_scores(self, scores: Scores) -> None:
         site, value, queries, padding, window = scores

@@ -8,6 +8,7 @@ from llmlab.errors import LlmlabError
 from llmlab.inspect.judging.errors import Errors
 from llmlab.inspect.judging.saved_calls import Case
 from llmlab.models.architecture.sites import Site
+from llmlab.nodes.travel import Left, fetched
 from llmlab.placement.units import Unit
 
 FaultCause = Literal[
@@ -78,7 +79,7 @@ class Fault:
     expert: int | None = None
     _unit: Unit = field(compare=False)
     _sentence: str = field(compare=False)
-    _case: Case | None = field(compare=False)
+    _case: Case | Left[Case] | None = field(compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the op, its inputs and its true output as safetensors, for `llmlab.replay`."""
@@ -87,7 +88,7 @@ class Fault:
                 f"No kernel made the error at {self.site}, so there is no call to save. Its cause "
                 f"is {self.cause!r}: look there."
             )
-        self._case.save(path, self.site, self.backend, self._sentence)
+        fetched(self._case).save(path, self.site, self.backend, self._sentence)
 
     def __repr__(self) -> str:
         return self._sentence

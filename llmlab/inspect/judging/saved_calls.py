@@ -31,6 +31,7 @@ from llmlab.kernels.taps import KeepingTap
 from llmlab.models.forward.calling import call_kernel
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import choice_refusal
+from llmlab.nodes.travel import Staying
 from llmlab.passing import Checked
 from llmlab.placement.devices import parse_device
 from llmlab.placement.memory import HOST, Memory, reporting_no_memory
@@ -39,7 +40,7 @@ _LONGEST_STRIDE = 2**40
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(Staying):
     """A copy of what a kernel was given, which outlives the pass. Make it with `of` or `copy`."""
 
     call: OpCall  # its weights have only the experts that were chosen, in order
@@ -170,6 +171,10 @@ def replay(path: archive.PathLike, backend: str = "eager", *, device: object = "
         _check_call(call, expected, idle)
 
     memory = parse_device(device).compute
+    if memory.node:
+        raise LlmlabError(
+            f"replay runs on this machine, and {memory.label} is on another. Copy the file there."
+        )
     memory.check_present()
     needs = KERNEL_OPS[op].needs(options, call.dtype, args[0].shape[-1])
     kernels = registry.candidates(op, backend)

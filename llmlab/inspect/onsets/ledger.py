@@ -34,7 +34,8 @@ class Ledger:
     def __init__(self, token_text: Callable[[int], str]) -> None:
         self.onsets: list[Onset] = []
         self.chosen: Tensor | None = None  # the experts of the block that is running
-        self._token_text, self._spread = token_text, set[int]()
+        self.spread: set[int] = set()  # the onsets that `spread_back` has remarked on
+        self._token_text = token_text
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._sites, self._batch = program.sites, batch
@@ -105,8 +106,8 @@ class Ledger:
     def spread_back(self, index: int, call: Call, cells: Tensor) -> None:
         """Explain, once, why the onset shows at these cells of earlier tokens."""
         onset, token = self.onsets[index], self._batch.past + first_cell(cells).token
-        if token < (onset.token or 0) and index not in self._spread:
-            self._spread.add(index)
+        if token < (onset.token or 0) and index not in self.spread:
+            self.spread.add(index)
             remark = f"; the scan at {call.site.name} spreads it back to token {token}"
             self.onsets[index] = with_remark(onset, remark)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.judging.saved_calls import Case
+from llmlab.nodes.travel import Left, fetched
 
 Kind = Literal["nan", "+inf", "-inf", "changed"]
 Cause = Literal[
@@ -58,7 +59,7 @@ class Onset:
     phase: Phase = "forward"
     expert: int | None = None
     _sentence: str = field(compare=False)
-    _case: Case | None = field(default=None, compare=False)
+    _case: Case | Left[Case] | None = field(default=None, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the op, its inputs and its true output as safetensors, for `llmlab.replay`."""
@@ -67,7 +68,7 @@ class Onset:
                 f"The onset at {self.site} has no call to save. Only a kernel's call has one, in a "
                 "trace made in this process, at `trace.onset` and at the first few `trace.onsets`."
             )
-        self._case.save(path, self.site, self.backend, self._sentence)
+        fetched(self._case).save(path, self.site, self.backend, self._sentence)
 
     def __repr__(self) -> str:
         return self._sentence + (" (absorbed: it goes no further)" if self.absorbed else "")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from llmlab.inspect.onsets.causes import by_cause, explain, is_definition
 from llmlab.inspect.onsets.finding import Finding
 from llmlab.inspect.onsets.ledger import Ledger, Taint
 from llmlab.inspect.onsets.onset import (
+    Onset,
     first_cell,
 )
 from llmlab.inspect.onsets.scores import fatal_scores, feeds_cap, feeds_softmax
@@ -24,6 +26,16 @@ from llmlab.models.architecture.sites import Site
 from llmlab.models.program.events import Batch, Call
 from llmlab.models.program.program import Program
 from llmlab.models.weights.store import WeightStore
+
+
+class Baton(NamedTuple):
+    """All that a tracker knows between two units."""
+
+    onsets: list[Onset]
+    spread: set[int]
+    spoiled: bool
+    taints: tuple[dict[str, Taint], dict[str, Taint], dict[str, Taint]]
+    reported: tuple[set[str], set[str]]
 
 
 class Tracker:
@@ -62,6 +74,16 @@ class Tracker:
         self._ledger.begin(program, batch)
         if not batch.past:  # the caches start afresh
             self._cached, self._carried = {}, {}
+
+    def baton(self) -> Baton:
+        carried = {name: taint for name, taint in self._carried.items() if taint}
+        taints, reported = (self._taints, self._cached, carried), (self._bad_biases, self._clipped)
+        return Baton(self.onsets, self._ledger.spread, self.spoiled, taints, reported)
+
+    def resume(self, baton: Baton) -> None:
+        self.onsets[:], self._ledger.spread, self.spoiled = baton[:3]
+        self._taints, self._cached, self._carried = baton.taints
+        self._bad_biases, self._clipped = baton.reported
 
     def computed(self, call: Call, cells: Cells, finite: bool) -> None:
         """Judge what an op produced."""

@@ -20,6 +20,7 @@ from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import Batch, Call, Observer
 from llmlab.models.program.program import Program
 from llmlab.models.program.settings import Settings
+from llmlab.placement.units import Unit
 from llmlab.progress import Tick
 
 
@@ -78,5 +79,14 @@ class _Meter(Observer):
         # An infinity that the run absorbs counts as the whole range.
         largest = float(stats.cells_of(value, call, self._batch).values.nan_to_num().abs().max())
         used = largest / torch.finfo(value.dtype).max
-        if self.tightest is None or used > self.tightest.used:
-            self.tightest = Tightest(call.site.shown_as, dtype_name(value.dtype), used)
+        self.absorb(Tightest(call.site.shown_as, dtype_name(value.dtype), used))
+
+    def deputy(self, units: Sequence[Unit]) -> "_Meter":
+        return _Meter()
+
+    def report(self) -> Tightest | None:
+        return self.tightest
+
+    def absorb(self, report: Tightest | None) -> None:
+        if report and (self.tightest is None or report.used > self.tightest.used):
+            self.tightest = report

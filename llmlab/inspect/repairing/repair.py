@@ -74,7 +74,7 @@ def find_repair(model: Model, aim: Aim, tick: Tick) -> Repair:
     judged = start if aim.tokens is None else partial(start_run, model, aim.tokens, 0, Sampling())
     with judged() as run, engine.locked():
         check_room(engine.program.units.values(), len(run.prompt.rows), run.prompt.length)
-        batches, wanted = reference_run(Snapshot(engine, live=False), run)
+        batches, wanted = reference_run(Snapshot(engine, live=False), engine.program, run)
         if not is_finite(wanted, batches):
             return _failure(math.inf, _why_not_finite(model))
         trials = Trials(Snapshot(engine, live=True), batches, wanted)

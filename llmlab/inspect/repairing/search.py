@@ -1,12 +1,11 @@
 """The search behind `repair`. A candidate is a set of edits, each to one unit."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from llmlab.errors import KernelError, LlmlabError, OutOfMemoryError, UnsupportedError
+from llmlab.errors import KernelError, LlmlabError, NodeError, OutOfMemoryError, UnsupportedError
 from llmlab.inspect.judging.fault import Fault, unit_of
 from llmlab.inspect.records.repair import Change
 from llmlab.inspect.repairing.proof import Proof
@@ -212,10 +211,12 @@ class Search:
         with engine.locked():
             try:
                 program = Program(engine.spec, settings)
-                engine.residency.check_room(engine.residency.keys(program), Counter())
+                engine.check_room(program)
                 for hook in engine.hooks:
                     hook.selection.require(program)
             except LlmlabError as error:
+                if isinstance(error, NodeError) and not isinstance(error, OutOfMemoryError):
+                    raise  # it says nothing of these settings
                 self.obstacle = error.with_traceback(None)
                 return math.inf
             try:
@@ -229,4 +230,4 @@ class Search:
                 return math.inf
 
     def _bytes(self, program: Program) -> int:
-        return sum(key.nbytes for key in self._engine.residency.keys(program))
+        return sum(key.nbytes for key in self._engine.residency.keys_anywhere(program))

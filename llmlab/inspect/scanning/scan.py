@@ -23,12 +23,12 @@ from llmlab.inspect.tracing.trace import trace_record
 from llmlab.inspect.tracing.tracing import check_model, sampling_of, trace
 from llmlab.inspect.wording import distinct
 from llmlab.models.engine.chunking import in_chunks
+from llmlab.models.engine.private import Held
 from llmlab.models.forward.state import new_states
 from llmlab.models.model import Model, engine_of, formats_of
 from llmlab.models.program.events import Batch
 from llmlab.models.program.hooks import hooks_by_site
 from llmlab.models.program.settings import Settings
-from llmlab.models.weights.residency import Key
 from llmlab.placement.memory import reporting_no_memory
 from llmlab.progress import progress_line
 
@@ -76,6 +76,7 @@ def scan(
         engine.locked(),
     ):
         settings, failed = model.settings, 0
+        other.source.stay_beside(engine.program)
         for group in _groups(entries, length, _MOST_LOGITS // engine.spec.vocab_size):
             runs: list[_Run] = []
             for entry in group:
@@ -135,7 +136,7 @@ def _reference_logits(other: LiveReference, runs: Sequence[list[Batch]]) -> Iter
     passes = [other.passes_for(batches) for batches in runs]
     streams: list[list[Any]] = [[None] * len(batches) for batches in passes]
     for unit in program.units:
-        held: dict[Key, Tensor] = {}
+        held = Held()
         for batches, stream in zip(passes, streams, strict=True):
             limit = batches[-1].past + batches[-1].ids.shape[1] if batches[1:] else 0
             states = new_states(source.spec, limit, [unit])

@@ -8,10 +8,10 @@ from torch import Tensor
 from llmlab.inspect.comparing.references import LiveReference
 from llmlab.inspect.records.divergence import kl_by_token
 from llmlab.models.engine.chunking import in_chunks
+from llmlab.models.engine.private import Held
 from llmlab.models.forward.state import new_states
 from llmlab.models.program.events import Batch
 from llmlab.models.program.hooks import hooks_by_site
-from llmlab.models.weights.residency import Key
 from llmlab.placement.units import describe_unit
 from llmlab.progress import Tick
 
@@ -31,7 +31,7 @@ def _logits(side: LiveReference, batches: Sequence[Batch], tick: Tick) -> Iterat
     streams: dict[int, Tensor] = {}
     for unit in program.units:
         tick(f"measuring {describe_unit(unit)}")
-        held: dict[Key, Tensor] = {}
+        held = Held()
         for index, batch in enumerate(batches):
             own = in_chunks(program, batch, hooked, None) if side.plain else program
             states, x = new_states(source.spec, 0, [unit]), streams.pop(index, None)

@@ -89,7 +89,7 @@ def _experts(
     shown[slice(None) if row is None else trace.chosen_row(row)] = True
     load = Load.of((step.routes, step.counted & shown) for step in trace.steps)
     if not load.blocks:
-        why = "has no experts" if trace.complete else "ran no experts before the kernel's error"
+        why = "has no experts" if trace.complete else "ran no experts before the error"
         raise LlmlabError(f'{trace.name} {why}, so there is no plot "experts". Try "overview".')
     spots = [
         (each.block, each.expert, f"{_spot_words(spot_of(each, 0))}, expert {each.expert}")

@@ -9,9 +9,8 @@ Reading a result makes a GPU wait, so sites are taken in one of three ways:
 """
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,10 +18,11 @@ from torch import Tensor
 
 from llmlab.dtypes import dtype_name
 from llmlab.errors import KernelError
-from llmlab.inspect.onsets.tracker import Tracker
+from llmlab.inspect.onsets.tracker import Baton, Tracker
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.record import SiteRecord, StepRecord, Stretch, UnitTimes
 from llmlab.inspect.records.routing import is_routing
+from llmlab.inspect.tracing.dispatches import Dispatch, Largest, texts_of
 from llmlab.inspect.tracing.keeping import Arena, Packer, packers
 from llmlab.inspect.tracing.queueing import Readback
 from llmlab.models.architecture.sites import Site
@@ -52,9 +52,12 @@ class Recorder(Summariser):
         token_text: Callable[[int], str],
         keep: Selection | None,
         kept_bytes: int,
+        largest: Callable[[str], float] | None = None,
     ) -> None:
+        """A deputy has no earlier steps, so it is given the `largest` values of those."""
         self.steps: list[StepRecord] = []
-        self.tracker = Tracker(store, token_text, partial(_largest_before_now, self.steps))
+        self._store, self._token_text, self._largest = store, token_text, Largest(self.steps)
+        self.tracker = Tracker(store, token_text, largest or self._largest)
         self.sites: dict[str, Site] = {}  # of every step, though settings may change
         self._keep, self._arena = keep, Arena(kept_bytes)
         self._no_arena = Arena(0)  # for routing, which is small and of no known length
@@ -145,6 +148,28 @@ class Recorder(Summariser):
         if self._suspect is not None:
             suspect, self._suspect = self._suspect, None
             raise _unrepeatable(suspect.site, suspect.backend, self.program, self._batch)
+
+    def deputy(self, units: Sequence[Unit]) -> "Recorder":
+        texts = texts_of([self._batch], self._token_text)
+        return Recorder(
+            self._store, texts, self._keep, 0, self._largest.within(self.program, units)
+        )
+
+    def report(self) -> Dispatch:
+        self.flush()
+        return Dispatch.of(self._step)
+
+    def absorb(self, report: Dispatch) -> None:
+        report.add_to(self._step, self.program)
+        self._values.update(report.kept)
+        self._routed.update(report.routed)
+
+    def baton(self) -> Baton:
+        self.flush()
+        return self.tracker.baton()
+
+    def resume(self, baton: Baton) -> None:
+        self.tracker.resume(baton)
 
     def flush(self) -> None:
         """Take in every site so far."""
@@ -320,10 +345,5 @@ def _dtypes_under_numba(program: Program) -> set[torch.dtype]:
     return {
         unit.dtype
         for unit in program.units.values()
-        if any(binding.kernel.native for binding in unit.bindings.values())
+        if unit.device.is_here and any(binding.kernel.native for binding in unit.bindings.values())
     }
-
-
-def _largest_before_now(steps: list[StepRecord], site: str) -> float:
-    found = [step.sites[site].measurement[stats.ABSMAX].max() for step in steps[:-1]]
-    return float(max(found, default=0.0))

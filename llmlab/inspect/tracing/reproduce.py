@@ -10,8 +10,9 @@ from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.sites import Site
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.program.settings import Settings
+from llmlab.nodes.cluster import CONNECTING
 from llmlab.placement.memory import memory_name
-from llmlab.placement.placement import Placement, device_runs, simulated_of
+from llmlab.placement.placement import Placement, device_runs, nodes_of, simulated_of
 from llmlab.placement.units import Unit, selector_for
 
 
@@ -67,13 +68,14 @@ def literal(value: object) -> str:
 
 
 def placement_code(placement: Placement) -> tuple[list[str], str]:
-    """The lines that make its simulated devices, and the argument for `place`."""
+    """The lines that make its devices available, and the argument for `place`."""
     variables = {device: f"device{index}" for index, device in enumerate(simulated_of(placement))}
     lines = [
         f"{variable} = llmlab.SimulatedDevice({literal(device.name)}, {device.memory:_}"
         + (f", lacks={list(device.lacks)!r})" if device.lacks else ")")
         for device, variable in variables.items()
     ]
+    lines += [CONNECTING] * bool(nodes_of(placement))
     parts = {}
     for units, device in device_runs(placement):
         variable = next((v for d, v in variables.items() if d is device.compute), None)

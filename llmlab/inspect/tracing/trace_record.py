@@ -92,7 +92,7 @@ class TraceRecord:
 
     def verdict(self) -> str:
         if self.onset is None and not self.complete:
-            return "Cut short by a kernel's error, with no onset before it"
+            return "Cut short by an error, with no onset before it"
         if self.onset is None and self.planned:
             so_far = verdict_of(self.onsets) if self.onsets else "Finite so far"
             return f"{so_far}, after {len(self.steps):,} of {self.planned:,} tokens"

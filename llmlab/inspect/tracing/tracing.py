@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from llmlab.errors import KernelError, LlmlabError, unknown
+from llmlab.errors import KernelError, LlmlabError, NodeError, unknown
 from llmlab.inspect.archive import library_versions
 from llmlab.inspect.records.record import Origin, UnitBytes
 from llmlab.inspect.tracing import keeping
@@ -21,6 +21,9 @@ from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import Model, engine_of, internals_of, start_run, token_text_of
 from llmlab.models.program.events import Call
 from llmlab.models.program.hooks import Selection
+from llmlab.nodes.cluster import differing_versions
+from llmlab.placement.placement import nodes_of
+from llmlab.placement.units import Unit
 from llmlab.progress import progress_line
 
 # What the Lab and the command line run, unless they are told otherwise.
@@ -80,9 +83,13 @@ class _Interruptible(Recorder):
     between_units: Callable[[], None]
 
     def computed(self, call: Call, hooked: bool) -> None:
-        if call.site is next(iter(call.unit.sites.values())):
+        if call.opens_unit:
             self.between_units()
         super().computed(call, hooked)
+
+    def deputy(self, units: Sequence[Unit]) -> Recorder:
+        self.between_units()
+        return super().deputy(units)
 
 
 class Tracing:
@@ -108,7 +115,9 @@ class Tracing:
         self._recorder = _Interruptible(engine.store, self._text, self._selection, kept_bytes)
         self._recorder.between_units = between_units
         tracker = self._recorder.tracker
-        forward = partial(run.forward, observer=self._recorder, selection=self._selection)
+        forward = partial(
+            run.forward, observer=self._recorder, selection=self._selection, last_only=True
+        )
         self._passes = run.steps(forward, lambda *_: not tracker.spoiled)
 
     def advance(self) -> None:
@@ -117,10 +126,11 @@ class Tracing:
         n_steps, onsets = len(recorder.steps), list(recorder.tracker.onsets)
         try:
             next(self._passes)
-        except KernelError as error:
-            recorder.flush()
+        except (KernelError, NodeError) as error:
             self.ended = True
-            error.trace = self.result(complete=False)
+            if recorder.steps:
+                recorder.flush()
+                error.trace = self.result(complete=False)
             raise
         except BaseException:
             del recorder.steps[n_steps:]
@@ -171,4 +181,9 @@ def origin_of(model: Model, prompt: PromptLike, options: dict[str, Any]) -> Orig
     } | internals_of(model).made_from
     if engine_of(model).hooks:
         options = options | {"hooked": True}
-    return Origin(plain(prompt), checkpoint, library_versions(), options)
+    on_nodes = {
+        f"{name} on node {node}": version
+        for node, differing in differing_versions(nodes_of(model.placement)).items()
+        for name, version in differing.items()
+    }
+    return Origin(plain(prompt), checkpoint, library_versions() | on_nodes, options)

@@ -1,6 +1,7 @@
 """`llmlab.zoom`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from llmlab.errors import LlmlabError
 from llmlab.inspect.records import stats
-from llmlab.inspect.records.record import StepRecord, batches_of, changed_at
+from llmlab.inspect.records.record import batches_of, changed_at
 from llmlab.inspect.tracing.trace import Trace, trace_record
 from llmlab.inspect.tracing.trace_record import TraceRecord
 from llmlab.inspect.tracing.tracing import check_model
@@ -20,12 +21,12 @@ from llmlab.kernels import eager
 from llmlab.kernels.taps import KeepingTap
 from llmlab.models.architecture.outline import unit_sites
 from llmlab.models.architecture.sites import Site
-from llmlab.models.engine.private import Snapshot
+from llmlab.models.engine.private import Held, Snapshot
 from llmlab.models.forward.state import new_states
 from llmlab.models.model import Model, engine_of
 from llmlab.models.program.events import CHUNK, Batch, Call, Observer
 from llmlab.models.program.program import Program
-from llmlab.models.weights.residency import Key
+from llmlab.nodes.travel import Roaming, recall
 from llmlab.placement.memory import reporting_no_memory
 from llmlab.placement.units import Selector, Unit, select
 from llmlab.progress import Tick, progress_line
@@ -59,7 +60,7 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
     if int(max(step.ids.max() for step in steps)) >= engine.spec.vocab_size:
         raise LlmlabError(f"This trace is of {run.name}, and its tokens are not {model.name}'s.")
     if not run.complete:
-        raise LlmlabError("A kernel's error cut this trace short, so it cannot be run again.")
+        raise LlmlabError("An error cut this trace short, so it cannot be run again.")
     batches, n_tokens = batches_of(steps, engine.spec), sum(step.ids.shape[1] for step in steps)
 
     units = list(programs[0].units)
@@ -67,14 +68,19 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
     given = programs[0].units[units[-2]].last_site.name if units[2:] else ""
     shortcut = all(given in step.kept for step in steps) and not any(b.repeated for b in batches)
     states = new_states(engine.spec, n_tokens if steps[1:] else 0, units)
-    held: dict[Key, Tensor] = {}
-    source, listener = Snapshot(engine, live=True), _Listener(steps, row, n_tokens)
+    held = Held()
+    source, listener = Snapshot(engine, live=True), _Listener(_Found(), row, n_tokens)
     program = programs[0]
     for index, batch in enumerate(batches):
         tick("")
         if index in programs:
-            program, held = programs[index], {}
+            program, held = programs[index], Held()
         listener.begin(program, batch)
+        listener.traced = {
+            name: record.measurement
+            for name, record in steps[index].sites.items()
+            if record.site.unit == unit
+        }
         with engine.locked():
             x = None
             if shortcut:
@@ -84,25 +90,36 @@ def zoom_in(model: Model, run: TraceRecord, unit: Unit, row: int | None, tick: T
             keep = held if steps[1:] and not program.units[unit].device.streamed else None
             source.run(program, [unit], batch, x, states, listener, keep)
     order = [site.local for site in unit_sites(engine.spec, unit, None, transfer=True, fused=False)]
-    summaries = {name: listener.summaries[name] for name in order if name in listener.summaries}
-    chosen = np.concatenate(listener.chosen) if listener.chosen else None
-    return ZoomRecord(run, unit, row, summaries, listener.recomputed, listener.differs, chosen)
+    recall(found := listener.found)
+    summaries = {name: found.summaries[name] for name in order if name in found.summaries}
+    chosen = np.concatenate(found.chosen) if found.chosen else None
+    return ZoomRecord(run, unit, row, summaries, found.recomputed, found.differs, chosen)
+
+
+@dataclass
+class _Found(Roaming):
+    summaries: dict[str, SiteSummary] = field(default_factory=dict)
+    recomputed: bool = False
+    differs: str | None = None  # the first site at which the trace has other values
+    chosen: list[npt.NDArray[np.int64]] = field(default_factory=list)  # by pass, [tokens, k]
 
 
 class _Listener(Observer):
-    def __init__(self, steps: Sequence[StepRecord], row: int, n_tokens: int) -> None:
-        self.summaries: dict[str, SiteSummary] = {}
-        self.recomputed = False
-        self.differs: str | None = None  # the first site at which the trace has other values
-        self.chosen: list[npt.NDArray[np.int64]] = []  # for each pass, [tokens, k]
-        self._steps, self._row, self._n_tokens = steps, row, n_tokens
+    traced: Mapping[str, stats.Measurement]  # of the unit's sites in this step
+
+    def __init__(self, found: _Found, row: int, n_tokens: int) -> None:
+        self.found, self._row, self._n_tokens = found, row, n_tokens
+
+    def deputy(self, units: Sequence[Unit]) -> "_Listener":
+        return self  # the node gets a copy, and `found` stays there
 
     def begin(self, program: Program, batch: Batch) -> None:
         self._batch, self._first_token = batch, batch.past + batch.repeated
 
     def computed(self, call: Call, hooked: bool) -> None:
+        recall(self.found)
         if call.site.holds == "z" and "pattern" not in call.reported:
-            self.recomputed, site = True, call.unit.site_holding("pattern")
+            self.found.recomputed, site = True, call.unit.site_holding("pattern")
             for start, pattern in _patterns(call.with_all_keys(), self._batch, self._row):
                 self._summary(site).add(pattern, pattern != 0, self._first_token + start)
         if not hooked:
@@ -113,7 +130,7 @@ class _Listener(Observer):
         if site.part_of is not None:
             return
         if site.holds == "choice":
-            self.chosen.append(batch.fresh(value)[self._row].long().cpu().numpy())
+            self.found.chosen.append(batch.fresh(value)[self._row].long().cpu().numpy())
             return
         # A state is shown at the last token of its pass. The others leave out repeated tokens.
         is_state = site.axes == "state"
@@ -126,19 +143,18 @@ class _Listener(Observer):
             None if counted is None else counted[self._row, :, skipped:],
             first_token,
         )
-        if self.differs is None:
-            record = self._steps[batch.step].sites.get(site.name)
+        if self.found.differs is None:
+            then = self.traced.get(site.name)
             now = stats.measure(cells)[_COMPARED, :, skipped:]
             tokens = slice(-now.shape[-1], None)
-            if not record or not np.allclose(
-                now, record.measurement[_COMPARED, :, tokens], 1e-3, 0
-            ):
-                self.differs = site.name
+            if then is None or not np.allclose(now, then[_COMPARED, :, tokens], 1e-3, 0):
+                self.found.differs = site.name
 
     def _summary(self, site: Site) -> SiteSummary:
-        if site.local not in self.summaries:
-            self.summaries[site.local] = SiteSummary(site, self._n_tokens)
-        return self.summaries[site.local]
+        summaries = self.found.summaries
+        if site.local not in summaries:
+            summaries[site.local] = SiteSummary(site, self._n_tokens)
+        return summaries[site.local]
 
 
 def _patterns(call: Call, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:

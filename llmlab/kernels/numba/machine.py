@@ -11,6 +11,7 @@ import torch
 from llmlab.dtypes import DTYPES
 from llmlab.kernels.numba.instructions import BadArgumentError, Instruction
 from llmlab.kernels.requirements import import_problem
+from llmlab.nodes import here
 
 _SYMBOLS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "clock_gettime")
 NATIVE_ROWS = 24  # of x; up to this, a product is faster here than through the BLAS
@@ -43,6 +44,7 @@ def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @cache
+@here.clock(runs=False)
 def _worker() -> Any:
     from llmlab.kernels.numba.worker import compile_worker
 
@@ -50,6 +52,7 @@ def _worker() -> Any:
 
 
 @cache
+@here.clock(runs=False)
 def _routine(code: int, dtype: torch.dtype) -> int:
     """The address of the code that runs such an instruction."""
     if dtype not in DTYPES.values():

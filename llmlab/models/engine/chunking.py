@@ -51,7 +51,7 @@ def in_chunks(
     A block stays whole if its scores are few, or if one of their sites is `hooked`.
     """
     rows, tokens = batch.ids.shape
-    chunked = copy.copy(program)
+    chunked, changed = copy.copy(program), False
     chunked.units = dict(program.units)
     for name, unit in program.units.items():
         sites = [site for site in unit.sites.values() if site.axes == "scores"]
@@ -61,7 +61,8 @@ def in_chunks(
             fn, options = partial(_attention, unit, listener), whole.options - {"tap"}
             binding = Binding(replace(whole, fn=fn, options=options), ())
             chunked.units[name] = replace(unit, bindings={**unit.bindings, "attention": binding})
-    return chunked
+            changed = True
+    return chunked if changed else program
 
 
 def _attention(

@@ -1,35 +1,31 @@
 """A live model's state. Passes and changes take one lock, so a change lands between two passes."""
 
-import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
-from llmlab.errors import LlmlabError, OutOfMemoryError
+from llmlab.errors import LlmlabError
 from llmlab.kernels import registry
-from llmlab.kernels.modes import plain_torch
 from llmlab.models.architecture.spec import Spec
-from llmlab.models.engine.migration import migrate
-from llmlab.models.forward.dispatch import Pass
-from llmlab.models.forward.stage import run_stage
+from llmlab.models.engine.relay import Relay
+from llmlab.models.engine.remote_stages import RemoteStages
+from llmlab.models.engine.stage import Job, Stage
 from llmlab.models.forward.state import State, new_states
-from llmlab.models.program.events import Batch, Observer, RunAgain, Summariser
-from llmlab.models.program.hooks import Hook, Selection, hooks_by_site
+from llmlab.models.program.events import Batch, Observer
+from llmlab.models.program.hooks import Hook, Selection
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.program.settings import Settings, mixtures_of
-from llmlab.models.weights.feed import WeightFeed
 from llmlab.models.weights.packing import stored_formats
-from llmlab.models.weights.residency import Residency
 from llmlab.models.weights.store import WeightStore
-from llmlab.models.weights.uploader import Uploader
-from llmlab.placement.memory import Memory, is_out_of_memory
+from llmlab.nodes.travel import recall
+from llmlab.placement.memory import Memory
 from llmlab.placement.parts import experts_name, selector_with_parts
-from llmlab.placement.placement import with_mixtures
+from llmlab.placement.placement import nodes_of, with_mixtures
 from llmlab.placement.units import Unit
 from llmlab.sizes import format_size
 
@@ -57,54 +53,56 @@ class Engine:
         spec = replace(spec, stored_formats=stored_formats(store.params))
         self.spec, self.store = spec, store
         self.hooks: list[Hook] = []
-        self.residency = Residency(store)
+        self.stage = Stage(spec, store)
+        self.residency, self.locked = self.stage.residency, self.stage.locked
+        self.remote = RemoteStages(self.stage)
         self.listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self._lock = threading.RLock()
         self._states: weakref.WeakKeyDictionary[State, Unit] = weakref.WeakKeyDictionary()
-        self._program = _program_for(spec, settings)
-        self._tapes: dict[Unit, object] = {}  # they hold weights, so any change drops them
-        self._uploader: Uploader | None = None  # made by the first pass after any change
         self._passes = 0  # more than one when a hook runs the model
-        with self.locked():
-            keys = self.residency.keys(self._program)
-            self.residency.check_room(keys, Counter())
-            try:
-                self.residency.settle(keys)
-            except BaseException:
-                self.residency.tensors.clear()  # a notebook holds on to the traceback
-                raise
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._lock, plain_torch():
-            yield
+        try:
+            program = self._program_for(settings)
+            with self.locked(), self.remote.changing(None, program, store.overlay):
+                self.stage.adopt(program, {})
+        except BaseException:
+            self.remote.tenancy.end()  # a notebook holds on to the traceback
+            raise
 
     @property
     def settings(self) -> Settings:
-        return self._program.settings
+        return self.last_program.settings
 
     @property
     def program(self) -> Program:
-        if self._program.revision != registry.revision():
-            with self._lock:
-                self._program, self._tapes = Program(self.spec, self.settings), {}
-        return self._program
+        if self.last_program.revision != registry.revision() and not self.remote.tenancy.ended:
+            with self.locked():
+                self.stage.program = Program(self.spec, self.settings)
+                self.stage.forget_weights()
+        return self.last_program
 
     @property
     def last_program(self) -> Program:
         """The program as it was last built, even if a kernel has been registered again since."""
-        return self._program
+        assert self.stage.program is not None
+        return self.stage.program
+
+    def require_open(self) -> None:
+        self.remote.tenancy.require_open()
+
+    def close(self) -> None:
+        with self.locked():
+            self.remote.close()
+            self.stage.empty()
 
     def new_states(self, limit: int) -> dict[Unit, State]:
         """A run's caches. They follow their blocks for as long as the run keeps them."""
         states = new_states(self.spec, limit)
-        with self._lock:
+        with self.locked():
             self._states.update({state: block for block, state in states.items()})
         return states
 
     def cache_bytes(self) -> Counter[Unit]:
         total: Counter[Unit] = Counter()
-        with self._lock:
+        with self.locked():
             for state, block in list(self._states.items()):
                 total[block] += state.nbytes
         return total
@@ -128,9 +126,16 @@ class Engine:
     def held(self) -> Counter[Memory]:
         """The bytes of weights in each memory."""
         total: Counter[Memory] = Counter()
-        for key in self.residency.tensors:
+        program = self.last_program
+        elsewhere = self.residency.keys_anywhere(program) if program.nodes else []
+        for key in (*self.residency.tensors, *(key for key in elsewhere if key.memory.node)):
             total[key.memory] += key.nbytes
         return total
+
+    def check_room(self, program: Program) -> None:
+        """Raise unless the weights would fit under this program."""
+        self.stage.check_room(program)
+        self.remote.check_room(program)
 
     def forward(
         self,
@@ -146,57 +151,39 @@ class Engine:
         With `last_only`, the logits of all tokens but the last may be left out.
         """
         with self.locked():
+            self.require_open()
             program, hooks = self.program, list(self.hooks)
-            by_site = hooks_by_site(hooks, program, strict=True)
             selections = [hook.selection for hook in hooks] + ([selection] if selection else [])
             named = frozenset(name for each in selections for name in each.named)
-            if program.reads_disk:
-                self.store.verify()
-            if not self.residency.settled:  # after a failure that could not be fully undone
-                self.residency.settle(self.residency.keys(program))
-            if self._uploader is None:
-                self.residency.pin(program)
-                self._uploader = Uploader()
-            resident = dict(self.residency.tensors)
-            weights = program, self.store, resident, self._uploader
-            replays = observer is None or isinstance(observer, Summariser)
-            tapes = self._tapes if replays else None
+            job = Job(program, self.store.overlay, batch, hooks, named, last_only)
 
-            def attempt(repeatable: bool) -> Tensor:
+            def begin() -> None:
                 if observer is not None:
                     observer.begin(program, batch)
-                if repeatable and isinstance(observer, Summariser):
-                    observer.allow_repeat()
-                with closing(WeightFeed(*weights, observer)) as feed:
-                    watching = by_site, named, observer
-                    whole = Pass(self.spec, program, batch, feed, states, *watching, tapes)
-                    return run_stage(whole, list(program.units), last_only=last_only)
 
             self._passes += 1
             try:
-                with suppress(RunAgain):
-                    return attempt(repeatable=not by_site)
-                return attempt(repeatable=False)
-            except BaseException as error:
-                self.discard_altered_weights()
-                if not is_out_of_memory(error):
-                    raise
-                error.__traceback__ = None  # a notebook would keep it, and every activation in it
-                if isinstance(error, OutOfMemoryError):
-                    raise
-                raise OutOfMemoryError(
-                    f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
-                    f"let `llmlab.plan` leave room for it. PyTorch said: {error}"
-                ) from error
+                with self.stage.running(job) as run:
+                    if not program.nodes:
+                        for state in states.values() if self.remote.tenancy.names else ():
+                            recall(state)
+                        return run(list(program.units), None, states, observer, begin)
+                    begin()
+                    relay = Relay(
+                        *(program, batch, states, observer),
+                        run_here=lambda units, x: run(units, x, states, observer, None),
+                        prepare=partial(self.remote.prepare, job),
+                    )
+                    return relay.run({name: u.device.node for name, u in program.units.items()})
             finally:
                 self._passes -= 1
-                resident.clear()  # a traceback would hold on to the weights
 
     def change(self, update: Callable[[Settings], Settings]) -> Move:
         """Go to the settings that `update` makes of the current ones, all or nothing."""
         with self.locked():
-            start, old = time.perf_counter(), self._program
-            new = _program_for(self.spec, update(old.settings))
+            self.require_open()
+            start, old = time.perf_counter(), self.last_program
+            new = self._program_for(update(old.settings))
             for hook in self.hooks:
                 try:
                     hook.selection.require(new)
@@ -206,13 +193,14 @@ class Engine:
                         f"`with` block first. After the change: {error}"
                     ) from None
             moved, n_bytes = self._moving(old, new)
-            self._forget_weights()
             # A hook's change takes effect at the next pass, and the caches follow then.
             states = {} if self._passes else dict(self._states)
-            migrate(self.residency, old, new, states, self._adopt)
-            self.store.spool.keep_only(
-                {p for unit in new.units.values() for p in self.store.held(unit).values()}
-            )
+            self.remote.withdraw(states, new)
+            with self.remote.changing(old, new, self.store.overlay):
+                self.stage.adopt(
+                    new, {s: u for s, u in states.items() if new.units[u].device.is_here}
+                )
+            self.remote.deliver(states, new)
             move = Move(moved, n_bytes, time.perf_counter() - start)
         self._notify()
         return move
@@ -220,32 +208,20 @@ class Engine:
     def set_weight(self, name: str, tensor: Tensor | None) -> None:
         """Overlay a checkpoint tensor, or with `None` go back to the checkpoint's."""
         with self.locked():
-            if tensor is None:
-                self.store.verify()
-            self._forget_weights()
-            before = self.store.overlay
-            overlay = {other: t for other, t in before.items() if other != name}
-            stale = [key for key in self.residency.tensors if name in key.param.names]
-            try:
-                self.store.overlay = overlay if tensor is None else {**overlay, name: tensor}
-                self.residency.drop(stale)
-                keys = self.residency.keys(self._program)  # a packed tensor that is set is not kept
-                stale += [key for key in keys if name in key.param.names]
-                self.residency.settle(keys)
-            except BaseException:
-                self.store.overlay = before
-                self.residency.drop(stale)  # the next pass reads them again
-                raise
+            self.require_open()
+            program, overlay = self.last_program, self.store.overlay.edited(name, tensor)
+            with self.remote.changing(program, program, overlay):
+                self.stage.set_overlay(overlay)
         self._notify()
 
-    def discard_altered_weights(self) -> None:
-        """A kernel may have written to a weight. The next pass reads such a weight again."""
-        self._forget_weights()
-        self.store.unmap()
-        self.residency.drop(self.residency.altered())
-
-    def _adopt(self, program: Program) -> None:
-        self._program = program
+    def _program_for(self, settings: Settings) -> Program:
+        """Settings that were made elsewhere may not know which of the blocks have experts."""
+        if len(settings.dtypes) == self.spec.n_blocks + 2:  # or `Program` refuses them
+            placement = with_mixtures(settings.placement, mixtures_of(self.spec))
+            if placement is not settings.placement:
+                settings = replace(settings, placement=placement)
+            self.remote.tenancy.include(nodes_of(placement))
+        return Program(self.spec, settings)
 
     def _moving(self, old: Program, new: Program) -> tuple[list[Unit], int]:
         """The units and parts whose device differs, and their bytes."""
@@ -261,21 +237,8 @@ class Engine:
                     moved.append(experts_name(block))
         return moved, n_bytes
 
-    def _forget_weights(self) -> None:
-        """Drop what passes have prepared for the weights as they lie now."""
-        self._tapes, self._uploader = {}, None
-
     def _notify(self) -> None:
         self.listeners = [listener for listener in self.listeners if listener() is not None]
         for listener in self.listeners:
             if (method := listener()) is not None:
                 method()
-
-
-def _program_for(spec: Spec, settings: Settings) -> Program:
-    """Settings that were made elsewhere may not know which of this model's blocks have experts."""
-    if len(settings.dtypes) == spec.n_blocks + 2:  # or `Program` refuses them
-        placement = with_mixtures(settings.placement, mixtures_of(spec))
-        if placement is not settings.placement:
-            settings = replace(settings, placement=placement)
-    return Program(spec, settings)

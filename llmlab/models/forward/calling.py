@@ -12,6 +12,7 @@ from llmlab.kernels.contract.plain import not_plain, resolved
 from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
 from llmlab.kernels.registry import Kernel
+from llmlab.nodes import here
 from llmlab.placement.memory import Memory, Moment, is_out_of_memory
 
 # The tests hold these backends to the contract on every machine. Checking each call again would
@@ -140,6 +141,7 @@ def _call(
     stopwatch: Stopwatch | None,
 ) -> Tensor:
     passing = None
+    here.beat()
     if options:
         options = {name: value for name, value in options.items() if name in kernel.options}
     try:

@@ -37,6 +37,7 @@ from llmlab.models.program.hooks import HookFn, check_choice, no_expert, run_hoo
 from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.weights.experts import numbers_in
 from llmlab.models.weights.feed import WeightFeed
+from llmlab.nodes import here
 from llmlab.placement.memory import Memory
 from llmlab.placement.units import Unit
 
@@ -63,6 +64,7 @@ class Pass:
         return {self.program.sites[name].unit for name in self.hooks}
 
     def enter(self, unit: Unit) -> "UnitPass":
+        here.beat()
         self.feed.enter(self.program.units[unit])
         return UnitPass(self, self.program.units[unit])
 

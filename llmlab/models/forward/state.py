@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from llmlab.models.forward.cache_formats import (
     encoded,
     head_bytes,
 )
+from llmlab.nodes.travel import Roaming
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.units import Unit
 
@@ -26,7 +26,7 @@ _CONVERTED_SLOTS = 256  # at a time, so that a packed cache is never held whole 
 _SPARE_SHARE = 16  # a window's cache has 1/16 more slots, so that it is not copied at every token
 
 
-class State(Protocol):
+class State(Roaming):
     """The run owns it, and the engine moves it along with its block.
 
     A pass may write to it, but counts only once it is committed. So a pass that is interrupted, or
@@ -35,13 +35,21 @@ class State(Protocol):
 
     tensors: dict[str, Tensor]  # by name; there are none before the first pass
     memory: Memory  # that holds them
+    bytes_away = 0  # while a Ray node has the tensors, and this has none
 
     def commit(self) -> None:
         """The latest pass is final."""
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        return sum(tensor.nbytes for tensor in self.tensors.values()) or self.bytes_away
+
+    def pack_up(self) -> None:
+        self.move(HOST)
+        self.bytes_away = 0
+
+    def vacate(self) -> None:
+        self.bytes_away, self.tensors = self.nbytes, {}
 
     # Only a KV cache has a format. `None` leaves it as it is.
 

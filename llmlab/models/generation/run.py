@@ -1,7 +1,7 @@
 """The token loop that `generate`, `stream` and `trace` share."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmlab.errors import NonFiniteError, whole_number
+from llmlab.errors import NodeError, NonFiniteError, whole_number
 from llmlab.kernels.heap import empty
 from llmlab.models.engine.engine import Engine
 from llmlab.models.generation.history import History
@@ -21,6 +21,8 @@ from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.hooks import Selection
 from llmlab.models.program.settings import Settings, steps_changed
 from llmlab.models.tokenizer import TextStream, Tokenizer
+from llmlab.nodes.travel import is_lost
+from llmlab.progress import progress_line
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Run:
         total = self.prompt.length + self.max_new_tokens
         self.cache_limit = min(total, engine.spec.context or total) if self.max_new_tokens else 0
         self.states = engine.new_states(self.cache_limit) if self.cache_limit else {}
+        self._behind: list[Batch] = []  # the passes that made the states, without their padding
+        self._failed: Batch | None = None  # the pass that a node failed in, which is yet to run
 
     def __enter__(self) -> "Run":
         return self
@@ -102,10 +106,40 @@ class Run:
         return self.max_new_tokens == 0 or all(row.done for row in self._rows)
 
     def forward(
-        self, batch: Batch, observer: Observer | None = None, selection: Selection | None = None
+        self,
+        batch: Batch,
+        observer: Observer | None = None,
+        selection: Selection | None = None,
+        *,
+        last_only: bool = False,
     ) -> Tensor:
-        """A pass of the live model."""
-        return self._engine.forward(batch, self.states, observer, selection)
+        """A pass of the live model. If a node has taken states with it, they are made again."""
+        engine = self._engine
+        try:
+            if self._failed or (
+                engine.remote.tenancy.names and any(map(is_lost, self.states.values()))
+            ):
+                self._rebuild()
+            logits = engine.forward(batch, self.states, observer, selection, last_only=last_only)
+        except NodeError:
+            self._failed = batch
+            raise
+        self._failed = None
+        if not batch.past:
+            self._behind.clear()
+        self._behind.append(replace(batch, padding=None))
+        return logits
+
+    def _rebuild(self) -> None:
+        """Pass by pass, since one pass over all the tokens would round differently."""
+        self.states.clear()
+        self.states |= self._engine.new_states(self.cache_limit)
+        with progress_line("rebuilding the cache", " passes", total=len(self._behind)) as tick:
+            for batch in self._behind:
+                tick("")
+                padding = self._padding(batch.past + batch.ids.shape[1])
+                padded = replace(batch, padding=_if_any(padding))
+                self._engine.forward(padded, self.states, last_only=True)
 
     def steps(
         self,
@@ -119,7 +153,7 @@ class Run:
         """
 
         def step() -> Step:  # a function, so that the loop holds no logits while it waits
-            batch = self.next_batch()
+            batch = self._failed or self.next_batch()
             logits = forward(batch)
             goes_on = not self.finished and usable(batch, logits)
             tokens = self.sample(logits) if goes_on else []
@@ -139,11 +173,14 @@ class Run:
             past = self.prompt.length + self.step - 1
             ids = self._pads.new_tensor([row.token_ids[-1:] for row in self._rows])
         columns = torch.arange(past + ids.shape[1], device="cpu")
-        padding = columns < self._pads
+        padding = self._padding(len(columns))
         idle = padding[:, past:] | padding.new_tensor([[row.done] for row in self._rows])
         positions = (columns[past:] - self._pads).clamp(min=0)
         batch = Batch(self.step, past, ids, positions, _if_any(padding), _if_any(idle))
         return self.history.extend(batch)
+
+    def _padding(self, length: int) -> Tensor:
+        return torch.arange(length, device="cpu") < self._pads
 
     def sample(self, logits: Tensor) -> list[Token]:
         """Extend every unfinished row by one token."""
@@ -158,10 +195,10 @@ class Run:
                 tokens.append(self._extend(index, self.sampling.pick(last[index], row.generator)))
         return tokens
 
-    def tokens(self) -> Iterator[Token]:
+    def tokens(self) -> Generator[Token, None, None]:
         with self:
             if not self.finished:
-                forward = partial(self._engine.forward, states=self.states, last_only=True)
+                forward = partial(self.forward, last_only=True)
                 yield from chain.from_iterable(map(attrgetter("tokens"), self.steps(forward)))
 
     def generations(self) -> list[Generation]:

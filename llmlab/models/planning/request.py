@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmlab.models.planning.workload import Arrangement, Workload
+from llmlab.nodes.cluster import CONNECTING
 from llmlab.placement.memory import Memory, memory_name
 from llmlab.placement.placement import Placement, device_runs
 from llmlab.placement.plan import Plan
@@ -62,6 +63,7 @@ class PlanRequest:
         ]
         lines = [
             "import llmlab",
+            *[CONNECTING] * any(memory and memory.node for memory in self.budgets),
             "",
             "memory = {",
             *(f"    {_device(memory)}: {_size(size)}," for memory, size in self.budgets.items()),

@@ -96,7 +96,7 @@ class Workload:
             if (lack := self._lack(placement)) is None:
                 return Arrangement(placement, passed_over)
             index = list(placement).index(lack.unit)
-            if lack.experts and HOST in budgets:
+            if lack.experts and planner.spills(budgets):
                 apart.add(index)
             else:
                 barred.add((index, split.devices[index].compute))

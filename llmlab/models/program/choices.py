@@ -10,6 +10,7 @@ from llmlab.models.architecture.spec import Spec
 from llmlab.models.program.packed_only import usual_ops
 from llmlab.models.program.program import Program, kernel_refusal, ops_of_unit
 from llmlab.models.program.settings import Settings
+from llmlab.placement.placement import nodes_of
 from llmlab.placement.units import Selector, select, selector_for
 
 _SOMETIMES = {"copy", "softmax"}  # they run only at a boundary, and only in unfused attention
@@ -28,7 +29,7 @@ def choose_kernels(
             "would never run. model.kernels shows the ops of each unit."
         )
     if backend != registry.AUTO and _SOMETIMES.issuperset(ops):  # `Program` may not bind these
-        for each in ops:
+        for each in () if nodes_of(settings.placement) else ops:
             _check_machine(registry.find(each, backend))
     return chosen
 

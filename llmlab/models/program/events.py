@@ -54,6 +54,10 @@ class Call:
         return seconds_between(*self.span)
 
     @property
+    def opens_unit(self) -> bool:
+        return self.site is next(iter(self.unit.sites.values()))
+
+    @property
     def memory(self) -> Memory:
         """That holds its tensors. Experts may compute on another device than their block."""
         return self.unit.device_of(self.site).compute
@@ -94,7 +98,13 @@ class RunAgain(Exception):
 
 
 class Observer:
-    """Listens to passes. A subclass overrides what it cares about."""
+    """Listens to passes. A subclass overrides what it cares about.
+
+    Units on a Ray node are heard by a `deputy`. It is sent there, told to `begin` and to `resume`,
+    and after those units its `report` is given to the original's `absorb`.
+    """
+
+    unit_by_unit = False  # whether it must absorb each unit's report before the next unit runs
 
     def begin(self, program: Program, batch: Batch) -> None:
         """A pass starts."""
@@ -107,6 +117,22 @@ class Observer:
 
     def replaced(self, call: Call, value: Tensor) -> None:
         """The hooks are done, and the pass goes on with `value`."""
+
+    def deputy(self, units: Sequence[Unit]) -> "Observer":
+        """A new observer for some units of the pass that has begun. It must be small."""
+        raise NotImplementedError(f"{type(self).__name__} cannot listen on another machine.")
+
+    def report(self) -> Any:
+        """What a deputy has found."""
+
+    def absorb(self, report: Any) -> None:
+        """Reports come in the order of their units."""
+
+    def baton(self) -> Any:
+        """What whoever hears the next unit must know. It travels with the activations."""
+
+    def resume(self, baton: Any) -> None:
+        """Take over from whoever heard the unit before."""
 
 
 class Summariser(Observer):

@@ -1,7 +1,7 @@
 """Users' functions that read or replace the value at a site."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
@@ -12,13 +12,16 @@ from llmlab.kernels.contract.plain import not_plain, resolved
 from llmlab.kernels.ops.top_k import well_formed
 from llmlab.models.architecture.sites import Site, is_glob, match_sites, site_patterns
 from llmlab.models.program.program import Program
+from llmlab.nodes.code import Code
+from llmlab.nodes.travel import Contents, Twinned
 from llmlab.placement.memory import Memory
 from llmlab.placement.simulated import simulated_home
+from llmlab.placement.units import Unit
 
 HookFn = Callable[[Tensor, str], Tensor | None]
 
 
-class Selection:
+class Selection(Twinned):
     """The sites that some names and globs match, kept up to date as the settings change.
 
     Each name or glob must match a site when the selection is made.
@@ -28,8 +31,11 @@ class Selection:
         self._patterns = site_patterns(sites)
         names = [site.name for site in match_sites(self._patterns, program.sites.values())]
         # One attribute, so that no thread can see one program with the names of another.
-        self._latest = program, names
+        self._latest: tuple[Program | None, list[str]] = program, names
         self.named = frozenset(pattern for pattern in self._patterns if not is_glob(pattern))
+
+    def twin_contents(self) -> Contents:
+        return vars(self) | {"_latest": (None, [])}
 
     def resolve(self, program: Program) -> list[str]:
         """The sites that match now. Settings may have taken some away."""
@@ -51,7 +57,7 @@ class Selection:
         return names
 
 
-class Hook:
+class Hook(Twinned):
     """A context manager that keeps itself in the engine's list, `attached`, while it is open."""
 
     def __init__(self, sites: object, fn: HookFn, program: Program, attached: list["Hook"]) -> None:
@@ -61,6 +67,13 @@ class Hook:
         except TypeError:
             raise LlmlabError(f"A hook must be a function of (tensor, site), not {fn!r}.") from None
         self.selection, self.fn, self._attached = Selection(sites, program), fn, attached
+        self._code = Code(fn, f"The hook {getattr(fn, '__name__', fn)!r:.60}", is_hook=True)
+
+    def twin_contents(self) -> Contents:
+        return {"selection": self.selection, "fn": self._code}
+
+    def stamped_parts(self) -> Iterable[Twinned]:
+        return [self._code]
 
     def __enter__(self) -> None:
         self._attached.append(self)
@@ -79,6 +92,15 @@ def hooks_by_site(
         for name in names:
             by_site.setdefault(name, []).append(hook.fn)
     return by_site
+
+
+def hooks_within(hooks: Iterable[Hook], program: Program, units: Collection[Unit]) -> list[Hook]:
+    """Those that have a site in one of these units."""
+    return [
+        hook
+        for hook in hooks
+        if any(program.sites[name].unit in units for name in hook.selection.resolve(program))
+    ]
 
 
 def run_hooks(fns: Iterable[HookFn], value: Tensor, site: str, memory: Memory) -> Tensor:

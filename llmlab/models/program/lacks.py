@@ -60,6 +60,12 @@ def unit_lack(
     dtype, name = DTYPES[settings.dtypes[unit]], describe_unit(unit)
     devices, experts = devices_of(settings.placement), experts_device(settings.placement, unit)
     unrouted, routed = _ops_by_part(outline_of(spec, unit))
+    if routed and experts.node != devices[unit].node:
+        words = (
+            f"{name.capitalize()} is on {devices[unit].label}, and its experts on {experts.label}. "
+            f'They must be on one machine. Place {{"{unit}.experts": None}} too, and they follow.'
+        )
+        return Lack(unit, UnsupportedError(words, None, "its experts are on another machine"), True)
     # Whose device, whether it is asked for the experts' sake, which device, and for what.
     asked: list[tuple[Unit, bool, Device, str | None, torch.dtype | None, str]]
     asked = [(unit, False, devices[unit], None, dtype, f"Cannot put {name} there")]

@@ -3,7 +3,7 @@
 Building a `Program` is what validates settings. It touches no weights.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -24,8 +24,11 @@ from llmlab.models.program.lacks import devices_running, running_ops, unit_lack
 from llmlab.models.program.packed_only import gains_nothing
 from llmlab.models.program.quantising import Rules
 from llmlab.models.program.settings import Settings
+from llmlab.nodes import cluster, here
+from llmlab.nodes.code import Code
+from llmlab.nodes.travel import Twinned
 from llmlab.placement.devices import Device
-from llmlab.placement.placement import devices_of, experts_device
+from llmlab.placement.placement import devices_of, experts_device, nodes_of
 from llmlab.placement.units import Unit, describe_unit, selector_for
 
 
@@ -64,6 +67,12 @@ class UnitProgram:
         return self.experts_device if what.routed else self.device
 
     @cached_property
+    def users_code(self) -> list[Code]:
+        """`Program` reads it in the notebook, so that on a node it has the twins of these."""
+        bindings = *self.bindings.values(), *self.experts_bindings.values()
+        return [binding.kernel.code for binding in bindings if not binding.kernel.ours]
+
+    @cached_property
     def last_site(self) -> Site:
         return next(reversed(self.sites.values()))
 
@@ -91,7 +100,7 @@ class UnitProgram:
         return next(site for site in reversed(self.sites.values()) if site.holds == holds)
 
 
-class Program:
+class Program(Twinned):
     def __init__(self, spec: Spec, settings: Settings, known: registry.Known | None = None) -> None:
         """`known` are kernels to take in place of those that are registered now."""
         if len(settings.dtypes) != spec.n_blocks + 2:
@@ -109,6 +118,11 @@ class Program:
         self.reads_disk = any(
             None in (unit.device.home, unit.experts_device.home) for unit in self.units.values()
         )
+        self.nodes = nodes_of(settings.placement)
+        self._users_code = {code for unit in self.units.values() for code in unit.users_code}
+
+    def stamped_parts(self) -> Iterable[Twinned]:
+        return self._users_code
 
 
 def ops_of_unit(spec: Spec, unit: Unit) -> set[str]:
@@ -191,7 +205,11 @@ def _bind(
     for kernel in registry.candidates(op, choice, known):
         if choice == registry.AUTO and gains_nothing(kernel, spec, unit, settings.formats[unit]):
             continue
-        refusal = choice_refusal(kernel, choice, device.compute.torch_device, dtype, needed)
+        asked = kernel, choice, device.compute.torch_device, dtype, needed
+        if device.node and kernel.ours:  # only the node knows what it has installed
+            refusal = cluster.link_to(device.node).ask(asked, choice_refusal, *asked)
+        else:
+            refusal = choice_refusal(*asked)
         if refusal is None:
             return Binding(kernel, tuple(passed_over))
         passed_over.append(f"{kernel.backend} {refusal}")
@@ -214,6 +232,7 @@ def _cannot_run(
     )
 
 
+@here.clock(runs=False)  # a self-check compiles the kernel
 def choice_refusal(
     kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Collection[str]
 ) -> str | None:

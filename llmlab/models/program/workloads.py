@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+from llmlab.errors import LlmlabError
 from llmlab.kernels.timing.workloads import Usage, Workload
 from llmlab.models.architecture.param import Param
 from llmlab.models.architecture.spec import Spec
@@ -22,6 +23,12 @@ def workload_of(
         units = program.units.values()
         usages = [usage for unit in units for usage in _usages(unit, held(unit), op)]
     block = program.units[0]
+    if block.device.node:
+        raise LlmlabError(
+            f"bench times kernels on this machine, and the model's first block is on "
+            f'{block.device.label}. Load the model with placement="disk" for its shapes, or run '
+            "bench on that node."
+        )
     return Workload(name, tuple(usages), block.dtype, block.device.compute.torch_device)
 
 

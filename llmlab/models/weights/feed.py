@@ -1,9 +1,8 @@
 """Hands each unit its weights during one pass, wherever they rest."""
 
-import copy
 import mmap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
@@ -14,7 +13,7 @@ from llmlab.kernels.formats.packed import Weight, rows_of
 from llmlab.kernels.ops import KERNEL_OPS
 from llmlab.models.architecture.param import Param
 from llmlab.models.program.events import Observer
-from llmlab.models.program.program import Program, UnitProgram
+from llmlab.models.program.program import UnitProgram
 from llmlab.models.weights.experts import gathered
 from llmlab.models.weights.residency import Key
 from llmlab.models.weights.store import WeightStore
@@ -34,19 +33,15 @@ class WeightFeed:
 
     def __init__(
         self,
-        program: Program,
+        units: Iterable[UnitProgram],
         store: WeightStore,
         resident: Mapping[Key, Tensor],
         uploader: Uploader,
         observer: Observer | None,
     ) -> None:
-        self._store = copy.copy(store)  # a weight that a hook sets is for the next pass
+        self._store = store
         self._resident, self._uploader, self._observer = resident, uploader, observer
-        self._queue = [
-            unit
-            for unit in program.units.values()
-            if unit.device.streamed and unit.device.compute != HOST
-        ]
+        self._queue = [u for u in units if u.device.streamed and u.device.compute != HOST]
         self._next: Future[Upload] | None = None
         self._uploaded: dict[str, Tensor] = {}
         self._prefetch()

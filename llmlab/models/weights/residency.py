@@ -12,7 +12,7 @@ from torch import Tensor
 from llmlab.errors import OutOfMemoryError
 from llmlab.models.architecture.layout import TABLES
 from llmlab.models.architecture.param import Param
-from llmlab.models.program.program import Program
+from llmlab.models.program.program import Program, UnitProgram
 from llmlab.models.weights.store import WeightStore
 from llmlab.placement import pinned
 from llmlab.placement.memory import HOST, Memory, is_out_of_memory
@@ -52,13 +52,22 @@ class Residency:
         self._pinned: set[Key] = set()
 
     def keys(self, program: Program) -> list[Key]:
-        keys = (
+        """Those that this process is to hold."""
+        return list(
+            dict.fromkeys(self._keys(u for u in program.units.values() if u.device.is_here))
+        )
+
+    def keys_anywhere(self, program: Program) -> list[Key]:
+        """In the notebook: its own, and those of every node."""
+        return list(dict.fromkeys(self._keys(program.units.values())))
+
+    def _keys(self, units: Iterable[UnitProgram]) -> Iterable[Key]:
+        return (
             Key.of(param, home, unit.dtype)
-            for unit in program.units.values()
+            for unit in units
             for param in self.store.held(unit).values()
             if (home := unit.device_of(param).home) is not None
         )
-        return list(dict.fromkeys(keys))
 
     def check_room(self, wanted: Iterable[Key], extra: Counter[Memory]) -> None:
         """Refuse weights that cannot fit, before anything moves. `extra` is other net growth."""
@@ -101,7 +110,7 @@ class Residency:
             for unit in program.units.values()
             for role, param in self.store.held(unit).items()
             for device in [unit.device_of(param)]
-            if device.to_cuda and device.home == HOST and role not in TABLES
+            if device.is_here and device.to_cuda and device.home == HOST and role not in TABLES
         }
         for key in wanted ^ self._pinned:
             empty = pinned.empty if key in wanted else HOST.empty

@@ -1,21 +1,24 @@
 """Where weights come from: the checkpoint's files, under whatever the user has set."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmlab.kernels import heap
 from llmlab.kernels.formats.packed import Packed
-from llmlab.models.architecture.param import Param, Params, stored_shapes
+from llmlab.models.architecture.param import Param, Params
 from llmlab.models.checkpoint.formats.mapped_file import Span
 from llmlab.models.checkpoint.formats.tensor_file import Scale, TensorFile
 from llmlab.models.checkpoint.gguf.file import GgufFile
 from llmlab.models.program.program import UnitProgram
 from llmlab.models.weights import packing
-from llmlab.models.weights.spool import Spool
+from llmlab.models.weights.sharing import Checkpoint, Overlay
+from llmlab.nodes import here
 from llmlab.placement.memory import HOST, Memory
 
 _MOST_REMEMBERED = 4096  # units, each under some formats
@@ -24,14 +27,26 @@ _MOST_REMEMBERED = 4096  # units, each under some formats
 class WeightStore:
     """For a parameter with a `format`, the tensors that it gives are the packed bytes."""
 
-    def __init__(self, files: Mapping[str, TensorFile], params: Params) -> None:
-        self.params = params
-        self.shapes = stored_shapes(params)
-        self.overlay: dict[str, Tensor] = {}
-        self._files = {name: files[name] for name in self.shapes}
-        self._distinct_files = set(self._files.values())
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.overlay = checkpoint, Overlay()
+        self.params, self.shapes, self.spool = (
+            checkpoint.params,
+            checkpoint.shapes,
+            checkpoint.spool,
+        )
+        self._files, self._distinct_files = checkpoint.used, checkpoint.distinct
         self._held: dict[object, tuple[Mapping[str, Param], dict[str, Param]]] = {}
-        self.spool = Spool()
+
+    def with_overlay(self, overlay: Overlay) -> "WeightStore":
+        """A copy, which later edits of this store do not reach."""
+        store = copy.copy(self)
+        store.overlay = overlay
+        return store
+
+    def _portable_(self) -> tuple[Any, ...]:
+        usual = self.checkpoint.params
+        other = {unit: own for unit, own in self.params.items() if own is not usual[unit]}
+        return _on_node, (self.checkpoint, self.overlay, other)
 
     def held(self, unit: UnitProgram) -> Mapping[str, Param]:
         """A unit's parameters, in the formats that it holds them in."""
@@ -52,6 +67,7 @@ class WeightStore:
 
     def read(self, name: str) -> Tensor:
         """A copy of a tensor as it is stored."""
+        here.beat()
         return self.overlay[name].clone() if name in self.overlay else self._files[name].read(name)
 
     def scales_of(self, name: str, index: tuple[int, ...]) -> list[Scale]:
@@ -153,6 +169,7 @@ class WeightStore:
 
     def _packed(self, param: Param, matrix: int | None) -> Tensor:
         """The bytes of a matrix, or of one of a stack: as they are stored, or else rounded."""
+        here.beat()
         if matrix is not None and param.scattered:
             param, matrix = param.of_expert(matrix), None
         assert param.format is not None
@@ -184,6 +201,12 @@ class WeightStore:
             and entry.dtype is not None
             and not entry.start % entry.dtype.itemsize
         )
+
+
+def _on_node(checkpoint: Checkpoint, overlay: Overlay, other: Params) -> WeightStore:
+    store = WeightStore(checkpoint)
+    store.overlay, store.params = overlay, checkpoint.params | other
+    return store
 
 
 def _room(memory: Memory, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

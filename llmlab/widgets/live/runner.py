@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from llmlab.errors import KernelError
+from llmlab.errors import KernelError, NodeError
 from llmlab.inspect.records.baseline import OUTPUTS
 from llmlab.inspect.tracing.keeping import site_bytes
 from llmlab.inspect.tracing.trace import trace_record
@@ -110,7 +110,7 @@ class Runner:
             return
         except BaseException as error:
             self._release()  # which keeps the passes so far
-            if isinstance(error, KernelError) and error.trace is not None:
+            if isinstance(error, KernelError | NodeError) and error.trace is not None:
                 self._trace = trace_record(error.trace)
             elif first:
                 self._trace = None

@@ -13,6 +13,7 @@ from llmlab.placement.devices import CPU, DISK, Device, parse_device
 from llmlab.placement.memory import HOST, Memory
 from llmlab.placement.placement import (
     Placement,
+    all_devices,
     devices_of,
     expert_devices,
     experts_of,
@@ -21,6 +22,7 @@ from llmlab.placement.placement import (
 )
 from llmlab.placement.plan import Plan, details_of, machine_budgets
 from llmlab.placement.planner import Budgets, Usage
+from llmlab.placement.remote import last_free, listed_memories
 from llmlab.placement.simulated import SimulatedDevice
 from llmlab.widgets.live.runner import Runner
 from llmlab.widgets.live.typed import about_field, read_count, read_size
@@ -68,7 +70,8 @@ class Sizing(ABC):
     def devices(self) -> list[Device]:
         """All that a unit can be moved to."""
         memories = self.accelerators()
-        streamed = [Device(home, m) for m in memories if m.name != "mps" for home in (HOST, None)]
+        streaming = (m for m in memories if m.name != "mps" and not m.node)
+        streamed = [Device(home, m) for m in streaming for home in (HOST, None)]
         return [*(Device(m, m) for m in memories), CPU, DISK, *streamed]
 
     def overflow(self) -> str:
@@ -141,6 +144,7 @@ class LiveSizing(Sizing):
     def __init__(self, model: Model, runner: Runner) -> None:
         self._model, self._runner = model, runner
         self._simulated: dict[str, SimulatedDevice] = {}  # also those that hold nothing now
+        self._remote: dict[Memory, None] = {}  # likewise
         self._context: int | None = None
         self._known: tuple[object, Workload, Budgets] | None = None
 
@@ -171,7 +175,9 @@ class LiveSizing(Sizing):
 
     def accelerators(self) -> list[Memory]:
         self._simulated |= {device.name: device for device in simulated_of(self._model.placement)}
-        return [*map(Memory, gpus.usable()), *self._simulated.values()]
+        used = (device.compute for device in all_devices(self._model.placement) if device.node)
+        self._remote |= dict.fromkeys([*listed_memories(), *used])
+        return [*map(Memory, gpus.usable()), *self._simulated.values(), *self._remote]
 
     def owns(self, memory: Memory) -> bool:
         return isinstance(memory, SimulatedDevice)
@@ -225,7 +231,9 @@ class LiveSizing(Sizing):
             fused = all(unit.bindings["attention"].kernel.fused for unit in attending)
             params, settings = engine.store.params, program.settings
             with engine.locked():
-                free = machine_budgets(engine.held())
+                held = engine.held()
+                free = {**machine_budgets(held)}
+                free |= {m: (room := last_free(m)) and room + held[m] for m in self._remote}
             budgets: dict[Memory | None, int] = {
                 m: m.memory if isinstance(m, SimulatedDevice) else free[m]
                 for m in (*accelerators, HOST)

@@ -1,0 +1,147 @@
+"""Pickles what goes between the processes of a cluster, by the rules in `travel.py`."""
+
+import io
+import pickle
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from ray import cloudpickle
+from torch import Tensor
+
+from llmlab.nodes import here, travel
+from llmlab.nodes.link import Link
+from llmlab.nodes.travel import (
+    Contents,
+    Roaming,
+    Staying,
+    Twinned,
+    guest_stamps,
+    guests,
+    passport_of,
+)
+
+
+class DamagedError(Exception):
+    """A parcel is not as it was sent."""
+
+
+class Parcel(NamedTuple):
+    data: bytes
+    checksum: int
+
+    def open(self) -> Any:
+        if zlib.crc32(self.data) != self.checksum:
+            raise DamagedError
+        return pickle.loads(self.data)
+
+
+class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+
+    def pack(self, value: object) -> Parcel:
+        self.dump(value)
+        self.clear_memo()
+        data = self._file.getvalue()
+        return Parcel(data, zlib.crc32(data))
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Tensor):
+            # PyTorch would send a view's whole storage, and put it on the same GPU.
+            copy = torch.empty(thing.shape, dtype=thing.dtype, device="cpu").copy_(thing.detach())
+            return _tensor, (tuple(thing.shape), thing.dtype, _bytes_of(copy).tobytes())
+        if hasattr(type(thing), "_portable_"):
+            return thing._portable_()
+        return super().reducer_override(thing)
+
+
+class NodePacker(_Packer):
+    """For one parcel from a node."""
+
+    def __init__(self, actor: str) -> None:
+        super().__init__()
+        self._actor = actor
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Staying):
+            guests[-id(thing)] = thing  # the notebook's own keys are positive
+            return travel.left, (self._actor, here.name, -id(thing))
+        assert not isinstance(thing, Twinned), "only the notebook can send this"
+        return super().reducer_override(thing)
+
+
+class NotebookPacker(_Packer):
+    """For one parcel to a node. Call `delivered` once the node has opened it."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+        self._twinned: list[tuple[Twinned, object]] = []
+        self._roaming: list[Roaming] = []
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Twinned):
+            return self._twin(thing)
+        if isinstance(thing, Roaming):
+            return self._roam(thing)
+        return super().reducer_override(thing)
+
+    def delivered(self) -> None:
+        for thing, stamp in self._twinned:
+            passport_of(thing).stamps[self._link] = stamp
+        for each in self._roaming:
+            passport_of(each).away = self._link
+            each.vacate()
+
+    def _twin(self, thing: Twinned) -> tuple[Any, ...]:
+        passport, stamp, link = passport_of(thing), thing.stamp(), self._link
+        if link in passport.stamps and passport.stamps[link] == stamp:
+            return _guest, (type(thing), passport.key, *thing.stamped_parts())
+        passport.sent_to.add(link)
+        self._twinned.append((thing, stamp))
+        state = passport.key, stamp, thing.twin_contents()
+        return _guest, (type(thing), passport.key), state, None, None, _fill_twin
+
+    def _roam(self, thing: Roaming) -> tuple[Any, ...]:
+        if travel.whereabouts(thing) is self._link:
+            return _guest, (type(thing), passport_of(thing).key)
+        travel.recall(thing)
+        thing.pack_up()
+        passport = passport_of(thing)
+        passport.sent_to.add(self._link)
+        self._roaming.append(thing)
+        return _guest, (type(thing), passport.key), (vars(thing),), None, None, _fill_roaming
+
+
+def _guest(kind: Any, key: int, *_: Twinned) -> Any:
+    """The further arguments are there only to be unpickled, which brings them up to date."""
+    if key not in guests:
+        guests[key] = kind.__new__(kind)
+    return guests[key]
+
+
+def _fill_twin(twin: Twinned, state: tuple[int, object, Contents]) -> None:
+    """Contents come twice if the notebook never saw the first reply."""
+    key, stamp, contents = state
+    if key not in guest_stamps or guest_stamps[key] != stamp:
+        twin.become_twin(contents)
+        guest_stamps[key] = stamp
+
+
+def _fill_roaming(thing: Roaming, state: tuple[Contents]) -> None:
+    vars(thing).update(state[0])
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+    return tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+
+def _tensor(shape: tuple[int, ...], dtype: torch.dtype, data: bytes) -> Tensor:
+    """In PyTorch's own memory, since the BLAS's bits depend on alignment."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    _bytes_of(tensor)[:] = np.frombuffer(data, np.uint8)
+    return tensor

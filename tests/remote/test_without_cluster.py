@@ -1,0 +1,78 @@
+"""What holds with no cluster. None of this starts Ray, or imports it."""
+
+import subprocess
+import sys
+
+import pytest
+
+import llmlab
+from llmlab.nodes.patience import patience
+from llmlab.placement.devices import parse_device
+from tests.support import tiny
+
+
+def test_ray_is_never_imported_and_the_error_says_how_to_connect():
+    script = """
+import sys, llmlab
+model = llmlab.tiny("llama", placement="cpu", kernels="eager")
+llmlab.trace(model, "Hi")
+for call in (llmlab.ray_devices, lambda: model.place({"1": "ray:a/cpu"})):
+    try:
+        call()
+    except llmlab.LlmlabError as error:
+        print(error)
+print("ray" in sys.modules, set(model.placement.values()))
+"""
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert len(lines) == 3
+    assert all("never starts one" in line and "ray.init(address=" in line for line in lines[:2])
+    assert lines[2] == "False {'cpu'}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("ray:Big-1/cpu", "ray:Big-1/cpu"),
+        (" RAY:10.0.0.7/CUDA ", "ray:10.0.0.7/cuda:0"),
+        ("ray:fe80::1/cuda:03", "ray:fe80::1/cuda:3"),
+    ],
+)
+def test_a_nodes_device_has_one_spelling(typed, name):
+    assert parse_device(typed).name == name
+
+
+@pytest.mark.parametrize("typed", ["ray:a", "ray:/cpu", "ray:a/disk", "disk->ray:a/cuda:0"])
+def test_other_spellings_are_refused(typed):
+    with pytest.raises(llmlab.LlmlabError, match="ray:NODE/cuda:N"):
+        parse_device(typed)
+
+
+def test_a_plan_over_nodes_needs_no_cluster_and_keeps_experts_with_their_blocks():
+    model = tiny("granitemoe")
+    third = sum(model._engine.held().values()) // 3
+    memory = {"ray:a/cuda:0": third, "ray:b/cuda:0": third, "cpu": "1GiB"}
+    plan = llmlab.plan(model.path, memory=memory, context=8)
+    assert list(dict.fromkeys(plan.placement.values())) == list(memory)
+    assert not plan.placement.parts
+    settings = model.settings.with_placement(plan.placement)
+    assert llmlab.Settings.from_json(settings.to_json()) == settings
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf", ""])
+def test_a_bad_timeout_is_refused(text, monkeypatch):
+    monkeypatch.setenv("LLMLAB_RAY_TIMEOUT", text)
+    with pytest.raises(llmlab.LlmlabError, match="LLMLAB_RAY_TIMEOUT must be"):
+        patience()
+
+
+def test_a_closed_model_holds_no_weights_and_says_so():
+    device = llmlab.SimulatedDevice("t4", "1GiB")
+    model = tiny(placement=device)
+    stream = model.stream("Hello")
+    model.close()
+    model.close()
+    assert device.used == 0
+    for call in (lambda: model("Hi"), lambda: model.cast("float16"), lambda: next(stream)):
+        with pytest.raises(llmlab.LlmlabError, match="has been closed"):
+            call()
+    assert "llama" in repr(model)

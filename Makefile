@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # Two processes of one thread each. The tests of threading set their own number.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Ray runs in a network namespace with no route out, so the checkpoint is downloaded first.
+ISOLATED := $(BIN)/python -c 'import llmlab; from tests.support import SMOLLM; llmlab.load(SMOLLM, placement="disk")' \
+	&& OMP_NUM_THREADS=1 $(BIN)/python -m tests.remote.isolated $(BIN)/python
 # Rented GPU containers often have no other user, and Jupyter will not start as root unasked.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
@@ -15,7 +18,7 @@ COMMA := ,
 PROOFS := $(if $(filter Linux,$(shell uname -s)),$(COMMA)$(or $(CUPY),cuda)$(COMMA)triton$(COMMA)liger)
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: lab test test-full test-ray quick bench bench-widgets screenshot api test-gpu gpu-report lint format
+.PHONY: lab test test-full test-ray quick bench bench-nodes bench-widgets screenshot api test-gpu gpu-report lint format
 
 lab: .venv/.installed
 	$(BIN)/jupyter lab notebooks/01-find-the-nan.ipynb $(AS_ROOT) $(LAB_FLAGS)
@@ -28,10 +31,8 @@ test-full: .venv/.installed-llamacpp
 	$(PYTEST) -m "full and not ray"
 	$(MAKE) test-ray
 
-# Ray runs in a network namespace with no route out, so the checkpoint is downloaded first.
 test-ray: .venv/.installed-dev
-	$(BIN)/python -c 'import llmlab; from tests.support import SMOLLM; llmlab.load(SMOLLM, placement="disk")'
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.remote.isolated $(BIN)/python -m pytest -m ray tests/remote
+	$(ISOLATED) -m pytest -m ray tests/remote
 
 quick: lint
 	$(PYTEST) -m "not slow and not full"
@@ -43,6 +44,9 @@ bench: | $(BIN)/pip
 	$(BIN)/python benchmarks/cpu/mixtures.py
 	$(BIN)/python benchmarks/cpu/quantised.py
 	$(BIN)/python benchmarks/shrink.py
+
+bench-nodes: .venv/.installed-dev
+	$(ISOLATED) -m benchmarks.nodes
 
 # These two need Chromium on the PATH.
 bench-widgets: .venv/.installed-dev

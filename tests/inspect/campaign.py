@@ -210,9 +210,12 @@ def _spoil(trial, out, token, size, generator):
     return direction.any(-1).nonzero().flatten().tolist()
 
 
-def planted(seed, factor=None):
-    """One op of one block is wrong at one token, by `factor` times the dtype's threshold."""
-    trial, model, rng = _start(seed)
+def planted(seed, factor=None, device="cpu", apart="disk"):
+    """One op of one block is wrong at one token, by `factor` times the dtype's threshold.
+
+    For a faulty copy, that block is placed `apart`.
+    """
+    trial, model, rng = _start(seed, device)
     places, trial.step = _places(trial.layout), rng.randrange(2)
     ((trial.block, trial.op),) = rng.choices(places, [_rarity()[op] for _, op in places])
     trial.kind = rng.choice(_kinds(trial.op))
@@ -245,7 +248,7 @@ def planted(seed, factor=None):
     if trial.op == "softmax" or rng.random() < 0.5:
         model.use_kernels("eager", op="attention")
     if trial.op == "copy":
-        model.place({trial.block: "disk"})
+        model.place({trial.block: apart})
     model.use_kernels("faulty", op=trial.op, blocks=trial.block)
     options = {"max_new_tokens": 2 * trial.step, "stop_at_eos": False}
     first = trial.first = llmlab.compare(model, _prompt(seed), **options).first

@@ -61,6 +61,13 @@ def is_gone(process):
         return True
 
 
+def crash(cluster, node):
+    """An actor outlives its node's own processes by a moment."""
+    actor = actor_of(node)
+    cluster.crash(node)
+    eventually(lambda: is_gone(actor))
+
+
 def ids(tokens):
     return [token.token_id for token in tokens]
 
@@ -72,7 +79,7 @@ def test_a_stream_goes_on_after_its_node_has_died(cluster, add_node, family):
     options = {"max_new_tokens": 10, "temperature": 1.0, "seed": 3, "stop_at_eos": False}
     stream = model.stream(["Hello there", "Hi"], **options)
     tokens = list(itertools.islice(stream, 8))
-    cluster.crash(node)
+    crash(cluster, node)
     for _ in range(2):  # until the blocks are moved
         with pytest.raises(llmlab.NodeError, match=f"'{node}'") as caught:
             next(stream)
@@ -86,7 +93,7 @@ def test_blocks_are_moved_off_a_node_that_died_unnoticed(cluster, add_node):
     model = tiny(placement={"1-": device})
     stream = model.stream("Hello", max_new_tokens=8)
     tokens = ids(itertools.islice(stream, 4))
-    cluster.crash(node)
+    crash(cluster, node)
     model.place("cpu")
     assert tokens + ids(stream) == tiny().generate("Hello", max_new_tokens=8).token_ids
 
@@ -109,7 +116,7 @@ def test_a_trace_keeps_what_came_before_the_death_and_is_no_all_clear(add_node):
     run = caught.value.trace
     last = run.stats[run.stats.step == 2]
     assert list(last.site)[-1] == "blocks.1.resid_post"
-    assert run["blocks.3.resid_post"].shape[1] == 6
+    assert run["blocks.1.resid_post"].shape[1] == 7
     assert "Cut short" in str(run)
     assert run.plot().axes
     assert torch.equal(model("Hello"), tiny()("Hello"))  # the node is up, so a new actor loads

@@ -11,7 +11,7 @@ from llmlab.models.generation.sampling import Sampling
 from llmlab.models.model import start_run
 from llmlab.nodes.cluster import link_to
 from tests.remote.splits import ALL_AWAY, KINDS, SPLIT, A, B
-from tests.support import LONGROPE, UP, edit_weight, load_config, tiny, use
+from tests.support import BANANA, LONGROPE, SMOLLM, UP, edit_weight, load, load_config, tiny, use
 
 pytestmark = pytest.mark.usefixtures("nodes")
 PROMPTS = ["Hello there", "Hi"]
@@ -41,6 +41,11 @@ def test_the_same_bits_with_moves_in_mid_stream(family, kernels):
     moves = {step: lambda model, to=to: model.place(to) for step, to in MOVES.items()}
     model = tiny(family, placement=SPLIT, kernels=kernels)
     assert torch.equal(streamed(model, moves), streamed(tiny(family, kernels=kernels)))
+
+
+def test_a_published_model_from_the_hub_gives_the_same_bits():
+    away = llmlab.load(SMOLLM, placement={"embed,0-14": A, "15-": B})
+    assert torch.equal(streamed(away, prompt=BANANA), streamed(load(SMOLLM), prompt=BANANA))
 
 
 def test_casts_and_formats_in_mid_stream_round_as_they_do_at_home():

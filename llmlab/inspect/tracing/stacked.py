@@ -52,20 +52,20 @@ class Stacked:
                 x = torch.where(seen[:, :, tokens], x, 0)
             absmax = vector_norm(x, torch.inf, _CELLS, True, dtype=at_least_float32(x.dtype))
             # Scaled to at most 1 first, so that the squares cannot overflow. That also widens x.
-            squares = (x / absmax.clamp(min=_TINY)).square_().sum(_CELLS)
-            self.tensors += [each.float() for each in (absmax[:, :, 0, :, 0], squares, *results)]
+            norm = vector_norm(x / absmax.clamp(min=_TINY), 2, _CELLS)
+            self.tensors += [each.float() for each in (absmax[:, :, 0, :, 0], norm, *results)]
             self._pieces.append((members, tokens, heads, width if seen is None else None))
 
     def measurements(self, arrays: Iterator[stats.Measurement]) -> stats.Measurement:
         out = np.zeros(self._shape, np.float32)
         for members, tokens, heads, width in self._pieces:
-            absmax, squares = next(arrays), next(arrays)
-            bad = ~(np.isfinite(absmax) & np.isfinite(squares))
+            absmax, norm = next(arrays), next(arrays)
+            bad = ~(np.isfinite(absmax) & np.isfinite(norm))
             if width is None:  # past the mask, NaN or +inf in a masked cell is no longer harmless
                 bad |= ~(next(arrays) < np.inf) & self._masked[members, None, None]
             count = heads * (next(arrays) if width is None else np.float32(width))
             with np.errstate(invalid="ignore"):
-                rms = np.maximum(absmax, _TINY) * np.sqrt(squares / count)
+                rms = np.maximum(absmax, _TINY) * (norm / np.sqrt(count))
             rows = np.stack(np.broadcast_arrays(absmax, rms, count, bad), 1)
             out[members, : stats.NAN + 1, :, tokens] = rows
         return out

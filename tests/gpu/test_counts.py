@@ -47,8 +47,7 @@ def blocks_of(tmp_path, layout, n_blocks):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ops"),
-    # Gemma 3 is the one block over 20, with four more norms than Llama's.
-    [("llama", 18), ("gpt2", 15), ("gemma2", 20), ("gemma3_text", 22)],
+    [("llama", 17), ("gpt2", 14), ("gemma2", 19), ("gemma3_text", 21)],
 )
 def test_the_ops_that_generate_issues_for_a_block(cards_with_kernels, layout, ops, tmp_path):
     cards = cards_with_kernels

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +67,16 @@ class State(Roaming):
         self.memory = memory
 
 
+class _Room(NamedTuple):
+    """Where a pass's tokens go."""
+
+    buffer: Tensor
+    first: int  # the token in slot 0
+    start: int  # of the slots in use
+    end: int
+    kept: Tensor | None = None  # if the buffer is new: the tokens to copy to its first slots
+
+
 class KVCache(State):
     """One buffer, `[planes, batch, kv_heads, slots, d_head]`, that doubles when it is full.
 
@@ -74,6 +85,9 @@ class KVCache(State):
 
     The buffer is named "kv". In a packed format it has that format's name, so that the two can only
     change together, and its last axis is a head's bytes.
+
+    On CUDA the slots' axis is outermost in memory. One launch can then store a token's keys and
+    values, together with the tokens that move to a new buffer.
     """
 
     def __init__(self, shape: CacheShape, limit: int) -> None:
@@ -94,13 +108,14 @@ class KVCache(State):
         They come back in their own dtype, rounded as `setting` (that of `cast_cache`) has it.
         """
         format, d_head = cache_format(setting, k.dtype), k.shape[3]
-        buffer, start, end = self.reserve(len(k), k.shape[2], format, memory, past)
-        count = min(k.shape[2], end - start)  # a prompt may be longer than the window
+        room = self._room(len(k), k.shape[2], format, memory, past)
+        buffer, start, end = room.buffer, room.start, room.end
         planes = [k, v][: len(buffer)]
         if format != k.dtype:
             planes = [encoded(x, format) for x in planes]
-        for index, x in enumerate(planes):
-            cache_write(x[:, :, -count:], buffer[index, :, :, end - count : end])
+        _store(room, [x[:, :, start - end :] for x in planes])  # a prompt may outrun the window
+        self.tensors, self._first = {_name(format): buffer}, room.first
+        del room  # it may hold the old buffer
         # A prompt gets its own tensors, so that its bits do not depend on how many tokens follow.
         if past:
             planes = [buffer[index, :, :, start:end] for index in range(len(buffer))]
@@ -117,6 +132,13 @@ class KVCache(State):
 
         A pass with no `past` starts the cache afresh.
         """
+        room = self._room(rows, count, format, memory, past)
+        _store_kept(room)
+        self.tensors, self._first = {_name(format): room.buffer}, room.first
+        return room.buffer, room.start, room.end
+
+    def _room(self, rows: int, count: int, format: CacheFormat, memory: Memory, past: int) -> _Room:
+        """A new buffer is the caller's to adopt, once it holds the tokens that are kept."""
         assert past in (0, self.length)
         name, window = _name(format), self._shape.window
         buffer, self._end = self.tensors.get(name), past + count
@@ -125,15 +147,14 @@ class KVCache(State):
             buffer = self.tensors.get(name)
         # A prompt attends to its own tensors, so only what its last token sees need be stored.
         oldest = max(0, (past + 1 if past else count) - window) if window else 0
-        if buffer is None or self._end - self._first > buffer.shape[3]:
-            slots = min(self._most_slots, max(_FIRST_CAPACITY, 2 * self._end))
-            slots = max(slots, self._end - oldest)  # a check may take many tokens in one pass
-            old, buffer = buffer, self._empty(rows, slots, format, memory)
-            if old is not None and past > oldest:
-                kept = old[:, :, :, oldest - self._first : past - self._first]
-                buffer[:, :, :, : past - oldest] = kept
-            self.tensors, self._first = {name: buffer}, oldest
-        return buffer, oldest - self._first, self._end - self._first
+        first, kept = self._first, None
+        if buffer is not None and self._end - first <= buffer.shape[3]:
+            return _Room(buffer, first, oldest - first, self._end - first)
+        slots = min(self._most_slots, max(_FIRST_CAPACITY, 2 * self._end))
+        slots = max(slots, self._end - oldest)  # a check may take many tokens in one pass
+        if buffer is not None and past > oldest:
+            kept = buffer[:, :, :, oldest - first : past - first]
+        return _Room(self._empty(rows, slots, format, memory), oldest, 0, self._end - oldest, kept)
 
     def nbytes_as(self, format: CacheFormat) -> int:
         heads = sum(math.prod(buffer.shape[:-1]) for buffer in self.tensors.values())
@@ -151,7 +172,9 @@ class KVCache(State):
                 values = decoded(old[:, :, :, slots], _format(name, old), self._shape.d_head)
                 new[:, :, :, slots] = encoded(values, format)
             self.tensors, self.memory = {_name(format): new}, memory
-        super().move(memory)
+        elif memory != self.memory:
+            self.tensors = {name: _moved(x, memory) for name, x in self.tensors.items()}
+        self.memory = memory
 
     def _is_in(self, format: CacheFormat | None) -> bool:
         return format is None or all(_format(*each) == format for each in self.tensors.items())
@@ -160,7 +183,54 @@ class KVCache(State):
         kv_heads, d_head, _, planes = self._shape
         dtype = format if isinstance(format, torch.dtype) else torch.uint8
         width = head_bytes(format, d_head) // dtype.itemsize
+        if _is_cuda(memory):
+            return _by_head(memory.empty((slots, planes, rows, kv_heads, width), dtype))
         return memory.empty((planes, rows, kv_heads, slots, width), dtype)
+
+
+def _is_cuda(memory: Memory) -> bool:
+    return memory.torch_device.type == "cuda"
+
+
+def _by_token(buffer: Tensor) -> Tensor:
+    """A view with the slots' axis first. `_by_head` undoes it."""
+    return buffer.movedim(3, 0)
+
+
+def _by_head(buffer: Tensor) -> Tensor:
+    return buffer.movedim(0, 3)
+
+
+def _moved(buffer: Tensor, memory: Memory) -> Tensor:
+    """A copy in `memory`'s order. The host reorders it, so that a card never holds it twice."""
+    if _is_cuda(memory):
+        return _by_head(memory.take(_by_token(buffer).contiguous()))
+    return memory.take(_by_head(HOST.take(_by_token(buffer))) if buffer.is_cuda else buffer)
+
+
+def _store_kept(room: _Room) -> None:
+    if room.kept is not None:
+        room.buffer[:, :, :, : room.kept.shape[3]] = room.kept
+
+
+def _store(room: _Room, planes: list[Tensor]) -> None:
+    """Write the kept tokens, and a pass's keys and values in the last slots that are in use.
+
+    On CUDA, `cat` is one launch for tensors of one dtype with up to four axes, whatever their
+    strides, as long as none spans 2**31 elements.
+    """
+    buffer, (_, heads, count, width) = room.buffer, planes[0].shape
+    if buffer.is_cuda and room.kept is not None and count == 1:
+        pieces = [_by_token(room.kept).flatten(0, 2), *(x[:, :, 0] for x in planes)]
+        torch.cat(pieces, out=_by_token(buffer)[: room.end].view(-1, heads, width))
+        return
+    _store_kept(room)
+    slots = buffer[:, :, :, room.end - count : room.end]
+    if buffer.is_cuda:
+        torch.cat(planes, out=slots.view(-1, heads, count, width))
+    else:
+        for index, x in enumerate(planes):
+            cache_write(x, slots[index])
 
 
 def _name(format: CacheFormat) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -118,7 +119,8 @@ class Driver:
 
         out = func(*inner_args, **inner_kwargs)
         if not func.is_view and packet not in _NO_KERNEL:
-            self.launch(packet.__name__)
+            for _ in range(_launches_of_cat(inner_args[0], out) if packet is aten.cat else 1):
+                self.launch(packet.__name__)
         if target == CPU:
             return out
         given = {id(t.held): t for t in tensors if isinstance(t, OnCard)}
@@ -153,6 +155,21 @@ class Factories(TorchDispatchMode):
         if Driver.active is None:  # a thread has outlived its test
             return func(*args, **(kwargs or {}))
         return Driver.active.dispatch(func, args, kwargs or {})
+
+
+def _launches_of_cat(inputs, out):
+    """PyTorch copies each input on its own, unless its one kernel for them all applies."""
+    spans = (
+        sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
+        for t in (*inputs, out)
+    )
+    batched = (
+        out.ndim <= 4
+        and all(t.dtype == out.dtype for t in inputs)
+        and all(span < 2**31 - 1 for span in spans)
+        and any(suggest_memory_format(t) == torch.contiguous_format for t in inputs)
+    )
+    return -(-len(inputs) // 64) if batched else len(inputs)
 
 
 def _refuse_mixed(func, args, tensors):

@@ -95,15 +95,16 @@ def spoil_cache(monkeypatch):
     """Passes the buffer of the cache whose window is 6 through a function, before each pass."""
 
     def spoil(change):
-        reserve = KVCache.reserve
+        make_room = KVCache._room
 
         def spoiled(cache, *args):
-            buffer, start, end = reserve(cache, *args)
+            room = make_room(cache, *args)
             if cache._shape.window and cache.length:
-                change(buffer[:, :, :, start : end - 1])
-            return buffer, start, end
+                in_place = room.buffer[:, :, :, room.start : room.end - 1]
+                change(in_place if room.kept is None else room.kept)
+            return room
 
-        monkeypatch.setattr(KVCache, "reserve", spoiled)
+        monkeypatch.setattr(KVCache, "_room", spoiled)
 
     return spoil
 

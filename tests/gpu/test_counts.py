@@ -47,7 +47,7 @@ def blocks_of(tmp_path, layout, n_blocks):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "ops"),
-    [("llama", 17), ("gpt2", 14), ("gemma2", 19), ("gemma3_text", 21)],
+    [("llama", 16), ("gpt2", 13), ("gemma2", 18), ("gemma3_text", 20)],
 )
 def test_the_ops_that_generate_issues_for_a_block(cards_with_kernels, layout, ops, tmp_path):
     cards = cards_with_kernels

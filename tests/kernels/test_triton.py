@@ -1,9 +1,11 @@
 """Our Triton kernels and Liger's: in Triton's interpreter, and compiled for absent GPUs."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,14 @@ import torch
 from llmlab import kernels
 from llmlab.inspect.judging.errors import judge
 from llmlab.kernels import liger
+from llmlab.kernels.conformance.buffers import GuardedAllocations
 from llmlab.kernels.conformance.running import run_case
 from llmlab.kernels.contract.call import OpCall
 from llmlab.kernels.formats.examples import FORMATS, like
 from llmlab.kernels.formats.packed import Packed
 from llmlab.kernels.ops import OPS
-from llmlab.kernels.triton import packed, runtime
+from llmlab.kernels.triton import decoding, packed, runtime
+from tests.kernels.repeats import SMALL_SHAPES, unsteady
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import LAYOUTS
 
@@ -30,16 +34,92 @@ interpreted = pytest.mark.skipif(
     not runtime.interpreting(), reason="there is a GPU, so the gpu tests run these kernels on it"
 )
 NO_SINKS = ("not supported", "triton lacks the option sinks")
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227}
+
+
+def compiled_for(arch):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("triton_compile.py")
+    return json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("arch", "shared_kib"), [(75, 64), (80, 163), (86, 99), (90, 227)])
-def test_it_compiles_and_fits_in_shared_memory(arch, shared_kib):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("triton_compile.py")
-    compiled = json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
-    assert len(compiled) == 28
-    assert all(size > 0 and shared <= shared_kib * 1024 for size, shared in compiled)
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_it_compiles_and_fits_in_shared_memory_with_its_barriers(arch):
+    compiled = compiled_for(arch)
+    assert len(compiled) == 25
+    assert all(each["size"] > 0 and each["shared"] <= SHARED_KIB[arch] * 1024 for each in compiled)
+    orders = [each["order"] for each in compiled if each["name"] == "decode"]
+    assert len(orders) == 3
+    for order in orders:
+        assert_the_join_is_ordered(order)
+
+
+def assert_the_join_is_ordered(order):
+    """Stores, a barrier, one atomic for the whole GPU, a barrier, and loads that skip L1."""
+    [at] = [index for index, name in enumerate(order) if name.startswith(("atom", "red"))]
+    assert {"acq_rel", "gpu", "add"} <= set(order[at].split("."))
+    assert order[at - 1].startswith("bar")
+    assert order[at + 1].startswith("bar")
+    assert [name for name in order[:at] if not name.startswith("bar")][-1].startswith("st.")
+    loads = [name for name in order[at:] if name.startswith("ld.")]
+    assert loads
+    assert all("cg" in name.split(".") for name in loads)
+
+
+def split_keys():
+    """Three splits, and two sets of programs, since one takes only 16 of the heads."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(1, *n, 16, generator=generator) for n in ((18, 1), (1, 100), (1, 100))]
+
+
+@interpreted
+def test_the_order_in_which_splits_finish_changes_no_bit(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    attention, args, place = kernels.get("attention", "triton"), split_keys(), builder.set_grid_idx
+    expected = attention(*args)
+    assert builder.grid_dim == (1, 2, 3)
+    assert judge(OpCall("attention", tuple(args), {}, torch.float32), expected).excess.max() <= 1
+    for order in ((2, 1, 0), (0, 2, 1)):
+        monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z, o=order: place(x, y, o[z]))
+        with GuardedAllocations():  # so that a split that is read too early is NaN
+            assert torch.equal(attention(*args), expected)
+
+
+@interpreted
+def test_an_interrupted_decode_does_not_spoil_the_next(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    attention, args, place = kernels.get("attention", "triton"), split_keys(), builder.set_grid_idx
+    expected = attention(*args)
+
+    def interrupting(x, y, z):
+        if z == 1:
+            raise KeyboardInterrupt
+        place(x, y, z)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(builder, "set_grid_idx", interrupting)
+        with pytest.raises(KeyboardInterrupt):
+            attention(*args)
+    with GuardedAllocations():
+        assert torch.equal(attention(*args), expected)
+
+
+@interpreted
+@pytest.mark.full
+def test_the_check_for_races_notices_a_join_that_starts_early(monkeypatch):
+    assert unsteady("triton", "float16", "cpu", SMALL_SHAPES, 4) == []
+    counters, calls = decoding._counters, itertools.count()
+
+    def early_once(device):
+        return nullcontext(torch.full((4,), 2).int()) if next(calls) == 3 else counters(device)
+
+    monkeypatch.setattr(decoding, "_counters", early_once)
+    assert unsteady("triton", "float16", "cpu", SMALL_SHAPES[:1], 4) == [
+        "(1, 6, 2, 130, 24): 1 results differ from the first"
+    ]
 
 
 @interpreted

@@ -1,6 +1,7 @@
 """Compiles what the backend would launch, for a GPU that is not here. Run as a script."""
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -18,6 +19,17 @@ from llmlab.kernels.triton import (
     statistics,
     statistics_kernel,
 )
+
+
+def described(kernel):
+    """`order` has the PTX instructions that reach global memory or order it."""
+    instruction = r"\b(?:(?:ld|st|atom|red)\.global[\w.:]*|bar\.sync|barrier[\w.]*)"
+    return {
+        "name": kernel.name,
+        "size": len(kernel.asm["cubin"]),
+        "shared": kernel.metadata.shared,
+        "order": re.findall(instruction, kernel.asm["ptx"]),
+    }
 
 
 def main(arch):
@@ -39,7 +51,7 @@ def main(arch):
         def __getitem__(self, grid):
             return lambda *a, **k: compiled.append(self.function.warmup(*a, grid=grid, **k))
 
-    for name in ("softmax", "attention", "decode", "join_splits"):
+    for name in ("softmax", "attention", "decode"):
         setattr(kernels, name, CompileOnly(getattr(kernels, name)))
     statistics_kernel.measure = CompileOnly(statistics_kernel.measure)
     statistics.measure([(torch.zeros(1, 2, 3), None)])
@@ -62,7 +74,7 @@ def main(arch):
         x = torch.zeros(1, 64 if index in (0, 1, 5) else 1, 256, dtype=dtypes[index % 3])
         weight = like(FORMATS[name], torch.randn(48, 256, dtype=x.dtype))
         backend.linear(x, weight, x[0, 0, :48] if index % 2 else None)
-    print(json.dumps([[len(each.asm["cubin"]), each.metadata.shared] for each in compiled]))
+    print(json.dumps([described(each) for each in compiled]))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,9 @@
 One program for each head would leave most of a large GPU idle.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,8 @@ from llmlab.kernels.triton import runtime
 _HEADS = 16  # the fewest rows that `dot` takes
 _MOST_SPLITS = 32
 _FEWEST_KEYS = 32  # that are worth a program of their own
+
+_idle_counters: dict[tuple[torch.device, int, int], Tensor] = {}  # by device, stream and size
 
 
 def attend(
@@ -35,20 +40,34 @@ def attend(
     tiles = _tiles(dims * q.itemsize, q.itemsize, runtime.capability(q.device))
     if runtime.needs_huge_tiles(k.shape[2]):
         tiles["KEYS"] = runtime.HUGE_TILE
-    with runtime.launching_on(q.device):
+    with runtime.launching_on(q.device), _counters(q.device) as arrivals:
         kernels.decode[(*grid, splits)](
-            *(parts, q, k, v, padding, slopes),
+            *(out, parts, arrivals, q, k, v, padding, slopes),
             *((q.stride(0), q.stride(1), q.stride(3)), k.stride(), v.stride()),
             *(kv_heads, group, k.shape[2], scale, window, softcap),
             DIM=dim,
             DIMS=dims,
             HEADS=_HEADS,
+            SPLITS=_MOST_SPLITS,
             **tiles,
         )
-        kernels.join_splits[(batch * heads,)](
-            out, parts, splits, DIM=dim, DIMS=dims, SPLITS=_MOST_SPLITS
-        )
     return out
+
+
+@contextmanager
+def _counters(device: torch.device) -> Iterator[Tensor]:
+    """Zeros for a launch to count in. It leaves them zero, so the next needs no op to clear them.
+
+    Launches on two streams may overlap, so each stream has its own. An interrupted launch does not
+    give them back, because the interpreter may have stopped halfway.
+    """
+    size = runtime.multiprocessors(device)  # a grid that is any wider has only one split
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    counters = _idle_counters.pop((device, stream, size), None)
+    if counters is None:
+        counters = torch.zeros(size, dtype=torch.int32, device=device)
+    yield counters
+    _idle_counters[device, stream, size] = counters
 
 
 def _tiles(row_bytes: int, itemsize: int, capability: int) -> dict[str, int]:

@@ -172,7 +172,9 @@ def attention(
 
 @triton.jit(do_not_specialize=["n_kv_heads", "group", "n_keys", "window"])
 def decode(
+    out: "Pointer",  # [batch, heads, DIM], dense
     parts: "Pointer",  # [batch, heads, splits, DIM + 2]: the weighted sum, top score and total
+    arrivals: "Pointer",  # a zero for each set of programs that split their keys
     q: "Pointer",
     k: "Pointer",
     v: "Pointer",
@@ -191,8 +193,12 @@ def decode(
     DIMS: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,  # at least the grid's last size
 ) -> None:
-    """For one query. A program takes the heads of one KV head through some of the keys."""
+    """For one query. A program takes the heads of one KV head through some of the keys.
+
+    Of the programs that share those heads, the last to finish joins their results.
+    """
     row = (tl.program_id(0) // n_kv_heads).to(tl.int64)
     kv_head = (tl.program_id(0) % n_kv_heads).to(tl.int64)
     members = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
@@ -230,26 +236,55 @@ def decode(
         scores = tl.where(seen[None, :], scores, float("-inf"))
         top, total, mixed = _absorb(scores, v_tile, top, total, mixed)
 
-    parts += ((row * n_kv_heads * group + heads) * n_splits + split) * (DIM + 2)
-    tl.store(parts[:, None] + dims[None, :], mixed, inside)
-    tl.store(parts + DIM, top, members < group)
-    tl.store(parts + DIM + 1, total, members < group)
+    first_head = (row * n_kv_heads + kv_head) * group + tl.program_id(1) * HEADS
+    places = first_head + tl.arange(0, HEADS)
+    if n_splits == 1:
+        tl.store(out + places[:, None] * DIM + dims[None, :], mixed / total[:, None], inside)
+    else:
+        own = parts + (places * n_splits + split) * (DIM + 2)
+        tl.store(own[:, None] + dims[None, :], mixed, inside)
+        tl.store(own + DIM, top, members < group)
+        tl.store(own + DIM + 1, total, members < group)
+        counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if _is_last(counter, n_splits):
+            for member in range(tl.minimum(group - tl.program_id(1) * HEADS, HEADS)):
+                _join(out, parts, first_head + member, n_splits, DIM, DIMS, SPLITS)
 
 
-@triton.jit(do_not_specialize=["n_splits"])
-def join_splits(
-    out: "Pointer",  # [batch, heads, DIM], dense
-    parts: "Pointer",  # as `decode` wrote them
+@triton.jit
+def _is_last(counter: "Pointer", n_programs: "Count") -> tl.tensor:
+    """Counts this program in. The last one sees what all have stored, and zeroes the counter.
+
+    One thread does the atomic, so a barrier on each side extends its ordering to the other threads.
+    No program waits for another.
+    """
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == n_programs - 1
+    tl.debug_barrier()
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def _join(
+    out: "Pointer",
+    parts: "Pointer",
+    head: tl.tensor,
     n_splits: "Count",
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
-    SPLITS: tl.constexpr,  # at least n_splits
+    SPLITS: tl.constexpr,
 ) -> None:
-    head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    """Sums one head's splits in a fixed order, so the bits do not depend on which came last.
+
+    The loads skip the L1 cache, which does not follow other multiprocessors' stores.
+    """
+    splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
     parts += (head * n_splits + splits) * (DIM + 2)
-    tops = tl.load(parts + DIM, splits < n_splits, float("-inf"))
-    weights = tl.exp2(tops - _shift(tl.max(tops, 0)))
-    total = tl.sum(weights * tl.load(parts + DIM + 1, splits < n_splits, 0.0), 0)
     inside = (splits[:, None] < n_splits) & (dims[None, :] < DIM)
-    mixed = tl.sum(weights[:, None] * tl.load(parts[:, None] + dims[None, :], inside, 0.0), 0)
-    tl.store(out + head * DIM + dims, mixed / total, dims < DIM)
+    tops = tl.load(parts + DIM, splits < n_splits, float("-inf"), cache_modifier=".cg")
+    totals = tl.load(parts + DIM + 1, splits < n_splits, 0.0, cache_modifier=".cg")
+    mixed = tl.load(parts[:, None] + dims[None, :], inside, 0.0, cache_modifier=".cg")
+    weights = tl.exp2(tops - _shift(tl.max(tops, 0)))
+    joined = tl.sum(weights[:, None] * mixed, 0) / tl.sum(weights * totals, 0)
+    tl.store(out + head * DIM + dims, joined, dims < DIM)

@@ -19,7 +19,7 @@ from llmlab.inspect.tracing import queueing
 from llmlab.kernels.conformance import checking
 from llmlab.kernels.contract import plain
 from llmlab.kernels.cupy import driver as cupy_driver
-from llmlab.kernels.triton import runtime
+from llmlab.kernels.triton import decoding, runtime
 from llmlab.placement import memory
 from tests.gpu.cards.tensors import Driver, Factories, OnCard, unwrap
 from tests.kernels.cuda_host import HostLauncher
@@ -28,6 +28,8 @@ _CACHES = (checking.distrust, queueing.kernel_problem, memory._side_stream)
 
 
 class Stream:
+    cuda_stream = 0
+
     def __init__(self, device):
         self.device = device
 
@@ -137,6 +139,7 @@ def _run_our_kernels(patch, driver):
             yield
 
     patch.setattr(runtime, "launching_on", launching_on)
+    patch.setattr(decoding, "_idle_counters", {})
     patch.setattr(interpreter.GridExecutor, "__call__", launch_triton)
     patch.setattr(cupy_driver, "unavailable", lambda device, dtype: None)
     patch.setattr(
@@ -157,6 +160,7 @@ def two_cards(patch, *, kernels):
     )
     for name, value in {
         "_lazy_init": lambda: None,
+        "_sleep": lambda cycles: None,
         "is_available": lambda: True,
         "device_count": lambda: 2,
         "current_device": lambda: _current.device.index,

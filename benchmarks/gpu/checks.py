@@ -15,6 +15,7 @@ from llmlab.inspect.comparing.comparison import Comparison
 from llmlab.models.tiny import write_checkpoint
 from llmlab.models.tiny_configs import CONFIGS
 from tests.inspect import campaign
+from tests.kernels.repeats import SHAPES, SMALL_SHAPES, unsteady
 from tests.kernels.whole_model import TOLERANCES
 from tests.support import CAPPED_LAYOUTS, LAYOUTS, MIXED_LAYOUTS, random_ids, tiny
 
@@ -24,6 +25,17 @@ def conformance(backend: str, dtype: str, device: str) -> bool:
     cells = "; ".join(f"{op} {tally}" for op, tally in report.matrix[dtype].items())
     print(f"{cells}.", *(f"- {failure}" for failure in report.failures[:10]), sep="\n")
     return not report.failures
+
+
+def races(backend: str, dtype: str, device: str) -> bool:
+    shapes, repeats = (SMALL_SHAPES, 4) if device == "cpu" else (SHAPES, 5000)
+    found = unsteady(backend, dtype, device, shapes, repeats)
+    print(
+        f"{repeats} repeats of {len(shapes)} shapes, of which {len(found)} failed.",
+        *(f"- {line}" for line in found),
+        sep="\n",
+    )
+    return not found
 
 
 def placements(backend: str, dtype: str, device: str) -> bool:
@@ -122,7 +134,5 @@ if __name__ == "__main__":
     if why := refusal(asked.backend, asked.device):
         print(f"It {why}.")
         sys.exit(NOT_RUN)
-    check = {each.__name__: each for each in (conformance, placements, healthy, packed)}[
-        asked.check
-    ]
-    sys.exit(not check(asked.backend, asked.dtype, asked.device))
+    checks = {each.__name__: each for each in (conformance, races, placements, healthy, packed)}
+    sys.exit(not checks[asked.check](asked.backend, asked.dtype, asked.device))

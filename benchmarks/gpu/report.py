@@ -22,6 +22,7 @@ BACKENDS = ("cupy", "triton", "sdpa", "eager", "liger")
 DTYPES = ("float16", "bfloat16", "float32")
 CHECKS = {
     "conformance": "Conformance",
+    "races": "Races in decoding's attention",
     "placements": "Whole models in every placement",
     "healthy": "False alarms in healthy runs",
     "packed": "Packed weights and caches",
@@ -76,6 +77,8 @@ def parts_for(device: str) -> list[Part]:
         backends = ("auto",) * (check != "conformance") + BACKENDS
         if rehearsal:
             backends = ("cupy", "sdpa")
+        if check == "races":
+            backends = ("sdpa",) if rehearsal else ("triton",)
         if check == "packed":
             backends = ("eager",) if rehearsal else ("auto", "eager")
         parts += [

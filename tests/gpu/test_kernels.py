@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from llmlab import kernels
+from tests.kernels.repeats import SHAPES, unsteady
 from tests.kernels.whole_model import assert_model_matches_eager
 from tests.support import DTYPES, LAYOUTS, tiny
 
@@ -49,6 +50,11 @@ def test_a_kernel_that_loses_the_device_ends_the_check_with_a_report(tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_whole_models(layout, dtype, backend):
     assert_model_matches_eager(layout, backend, dtype, "cuda:0")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_decodings_splits_do_not_race(dtype):
+    assert unsteady("triton", dtype, "cuda:0", SHAPES, 5000) == []
 
 
 @pytest.mark.filterwarnings("error:The .* failed its check")

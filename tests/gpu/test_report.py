@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from benchmarks.gpu import report
+from tests.kernels.repeats import SMALL_SHAPES, unsteady
 
 
 @pytest.mark.full
@@ -22,6 +23,12 @@ def test_a_rehearsal(tmp_path):
     ]
     for words in ("A rehearsal", "**not run.** It runs only on", "0 false alarms", "| trace |"):
         assert words in text
+
+
+@pytest.mark.slow
+def test_the_check_for_races_runs_on_a_cards_streams(cards_with_kernels):
+    assert unsteady("triton", "float16", "cuda:1", SMALL_SHAPES[:1], 4) == []
+    assert cards_with_kernels.ops["decode"] == 2 + 4
 
 
 def test_a_crash_and_the_time_limit_lose_nothing(tmp_path, monkeypatch):

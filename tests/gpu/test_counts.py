@@ -1,16 +1,21 @@
 """What a pass asks of the device: how many ops, and how many waits."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
+from torch.utils._pytree import tree_leaves
 
 import llmlab
 from llmlab.inspect.tracing.tracing import Tracing
+from llmlab.models.forward.dispatch import Pass
 from llmlab.models.generation.sampling import Sampling
-from llmlab.models.model import start_run
+from llmlab.models.model import engine_of, start_run
 from llmlab.models.tiny_configs import CONFIGS
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
-from tests.support import load_config, tiny
+from tests.support import DENSE_LAYOUTS, load_config, tiny
+
+PADDED = ["a", "a long one"]  # the second is longer than the tiny models' windows
 
 
 class Cost(NamedTuple):
@@ -46,14 +51,76 @@ def blocks_of(tmp_path, layout, n_blocks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "ops"),
-    [("llama", 16), ("gpt2", 13), ("gemma2", 18), ("gemma3_text", 20)],
+    ("layout", "ops"), [("llama", 16), ("gpt2", 13), ("gemma2", 18), ("gemma3_text", 20)]
 )
 def test_the_ops_that_generate_issues_for_a_block(cards_with_kernels, layout, ops, tmp_path):
     cards = cards_with_kernels
     one, two = (generating(cards, blocks_of(tmp_path, layout, n))[1] for n in (1, 2))
     assert two.ops - one.ops == ops
     assert two.waits == 1  # for the logits
+
+
+def ops_by_block(cards, monkeypatch, model, prompt, n_passes):
+    """For each pass. Tables that all blocks share, such as the rotary ones, are left out."""
+    marks, enter, found = [], Pass.enter, []
+
+    def marking(whole, unit):
+        marks.append(cards.ops.total() - len(tree_leaves(whole.tables)))
+        return enter(whole, unit)
+
+    monkeypatch.setattr(Pass, "enter", marking)
+    run = start_run(model, prompt, n_passes, Sampling(stop_at_eos=False))
+    for _ in range(n_passes):
+        marks.clear()
+        run.sample(run.forward(run.next_batch()))
+        found.append([after - before for before, after in pairwise(marks[1:])])
+        assert len(found[-1]) == engine_of(model).spec.n_blocks
+    return found
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [*DENSE_LAYOUTS, "ministral3"])
+def test_no_dense_block_takes_more_than_20_ops(cards_with_kernels, layout, monkeypatch):
+    model = tiny(layout, placement="cuda:0", dtype="float16")
+    prompt, token = ops_by_block(cards_with_kernels, monkeypatch, model, PADDED, 2)
+    assert max(token) <= 20
+    assert prompt == [ops + 2 for ops in token]  # it zeroes the padding's keys and values
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("layout", "ops"),
+    [
+        ("qwen3_5", {2: 21}),
+        ("deepseek_v2", {0: 25}),
+        ("deepseek_v3", {0: 27}),
+        ("gemma4", {0: 41, 1: 45, 2: 35, 3: 29}),
+    ],
+)
+def test_blocks_with_more_than_ordinary_attention(cards_with_kernels, layout, ops, monkeypatch):
+    """Those that have attention and no experts, by block."""
+    model = tiny(layout, placement="cuda:0", dtype="float16")
+    _, token = ops_by_block(cards_with_kernels, monkeypatch, model, PADDED, 2)
+    assert {block: token[block] for block in ops} == ops
+
+
+@pytest.mark.full
+def test_nor_when_the_keys_are_split_and_a_window_moves(cards_with_kernels, monkeypatch, tmp_path):
+    from llmlab.kernels.triton.kernels import decode
+
+    config = CONFIGS["gemma3_text"] | {"sliding_window": 96, "num_hidden_layers": 3}
+    model = load_config(tmp_path, config, placement="cuda:0", dtype="float16")
+    splits, launcher = [], type(decode).__getitem__
+
+    def noting(kernel, grid):
+        splits.extend(grid[2:])
+        return launcher(kernel, grid)
+
+    monkeypatch.setattr(type(decode), "__getitem__", noting)
+    # A window of 96 has six spare slots, so its cache moves at the seventh token.
+    found = ops_by_block(cards_with_kernels, monkeypatch, model, "a" * 200, 9)
+    assert found == [[20] * 3] * 9
+    assert splits == [3, 3, 4] * 8
 
 
 @pytest.mark.slow

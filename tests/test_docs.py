@@ -25,6 +25,7 @@ NEED = {
     "openai/gpt-oss-20b": "a repository that the tests do not download",
     "import mlx_lm": "MLX",
     "import vllm": "vLLM",
+    '"ray:': "a Ray cluster; tests/remote runs those of machines.md",
 }
 
 

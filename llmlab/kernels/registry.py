@@ -1,4 +1,4 @@
-"""Which kernels exist, and which of them can run a given op. The only global state in llmlab."""
+"""Which kernels exist, and which of them can run a given op."""
 
 import inspect
 import platform

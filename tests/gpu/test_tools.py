@@ -10,7 +10,7 @@ from llmlab.kernels.timing import clock
 from tests.support import UP, assert_logits_match, edit_weight, overflow_qk, plant, tiny, use
 
 PROMPT = ["hi", "hello"]
-TRIED = set()
+TRIED = {"ray_devices"}  # tests/remote/test_cards.py runs it on a node with such cards
 
 
 def tries(*names):
@@ -63,6 +63,14 @@ def test_running_and_changing(layout, spread):
     with model.hook("blocks.2.mlp_out", plant((0, 1, 3), torch.inf)):
         onset = llmlab.trace(model, "hi").onset
     assert (onset.cause, onset.device, onset.dtype) == ("hook", spread["2"], "float16")
+
+
+@tries("close")
+def test_closing(model, spread):
+    model.place(spread)
+    model("hi")
+    model.close()
+    assert not model._engine.held()
 
 
 @tries("trace", "load_trace", "zoom", "replay")

@@ -10,6 +10,7 @@ import llmlab
 from llmlab.inspect.comparing import live
 from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.comparing.comparison import comparison_record
+from llmlab.inspect.tracing.recorder import Recorder
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.inspect.tracing.tracing import Tracing
 from llmlab.models.engine import chunking
@@ -61,13 +62,15 @@ def test_a_trace_of_the_fused_path_is_saved_drawn_and_reported(tmp_path):
     assert "ray.init" in (tmp_path / "report.html").read_text()
 
 
-def test_a_boundary_is_a_checked_transfer_with_bytes_and_time():
+def test_a_boundary_is_a_checked_transfer_with_bytes_and_time(monkeypatch):
     model = tiny(placement=SPLIT)
-    step = trace_record(llmlab.trace(model, "Hello")).steps[0]
-    for unit, site in ((1, "blocks.1"), (2, "blocks.2"), ("head", "head")):
-        record = step.sites[f"{site}.transfer"]
-        assert record.nbytes == 5 * 4 * record.site.width
-        assert step.times[unit].transfer > record.seconds
+    hops, crossed = [], Recorder.crossed
+    monkeypatch.setattr(Recorder, "crossed", lambda *a: hops.append(a[1]) or crossed(*a[:2], 100.0))
+    run = llmlab.trace(model, "Hello", keep="embed")
+    assert hops == [1, 2, "head"]
+    assert list(run.transfers.bytes) == [run["embed"].nbytes] * 3
+    assert list(run.transfers.seconds // 100) == [1, 1, 1]
+    assert run.costs.transfer.sum() == pytest.approx(run.transfers.seconds.sum())
     use(model, "copy", lambda source, out: out.copy_(source.flip(-1)), "2")
     onset = llmlab.trace(model, "Hello").onset
     assert (onset.site, onset.cause, onset.device) == ("blocks.2.transfer", "transfer", B)

@@ -56,7 +56,8 @@ class Comparison(Checked):
     def passed(self) -> bool:
         """Ops were judged, none is wrong, all is finite, and the predictions are near the
         reference's: the KL is at most 0.05. So is each of `compare`'s `costs`, where experts were
-        flipped. `verify` allows three times the sum of its `costs` more.
+        flipped. `verify` allows three times the sum of its `costs` more. A damaged weight or a
+        tokenizer that differs fails it too, though `first` is then `None`.
         """
         return self._record.passed
 

@@ -81,6 +81,7 @@ class Recorder(Summariser):
         self._batch, self._values = batch, ChainMap[str, Tensor]()
         self._routed = ChainMap[str, Tensor]()
         self._choices: dict[str, Call] = {}  # with copies in RAM of their selection biases
+        self._on_the_way: dict[str, float] = {}  # seconds between machines, by transfer
         self._may_repeat = False
         self._held: list[Call] = []
         self._released: list[list[_Released]] = []  # by unit
@@ -99,6 +100,14 @@ class Recorder(Summariser):
     def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
         self._step.times[unit].read += read_seconds
         self._step.times[unit].transfer += copy_seconds
+
+    def crossed(self, unit: Unit, seconds: float) -> None:
+        self._step.times[unit].transfer += seconds
+        if site := self.program.units[unit].sites.get("transfer"):
+            if record := self._step.sites.get(site.name):
+                self._step.sites[site.name] = record._replace(seconds=record.seconds + seconds)
+            else:
+                self._on_the_way[site.name] = seconds
 
     def computed(self, call: Call, hooked: bool) -> None:
         clips = call.site.cached and call.unit.cache_format == "fp8"  # and yet stays finite
@@ -300,6 +309,7 @@ class Recorder(Summariser):
         elif repeated := self._batch.repeated:  # a trace has each token once, as it was first run
             measurement = measurement[..., repeated:].copy()
         if site.part_of is None:
+            seconds += self._on_the_way.get(site.name, 0.0)
             record = SiteRecord(site, backend, dtype_name(dtype), seconds, nbytes, measurement)
             self._step.unread.append(record)
 

@@ -97,7 +97,7 @@ class Relay(NamedTuple):
         after = order[min(order.index(legs[-1].units[-1]) + 1, len(order) - 1)]
         for unit in [*(leg.units[0] for leg in legs), after] if self.observer else ():
             assert self.observer is not None
-            self.observer.fetched(unit, 0.0, seconds / (len(legs) + 1))
+            self.observer.crossed(unit, seconds / (len(legs) + 1))
 
     def _states_of(self, units: Iterable[Unit]) -> dict[Unit, State]:
         return {unit: self.states[unit] for unit in units if unit in self.states}

@@ -112,6 +112,9 @@ class Observer:
     def fetched(self, unit: Unit, read_seconds: float, copy_seconds: float) -> None:
         """Streamed weights were read from disk, and copied to the device that computes."""
 
+    def crossed(self, unit: Unit, seconds: float) -> None:
+        """The unit's input came from another machine. It may be told before the unit or after."""
+
     def computed(self, call: Call, hooked: bool) -> None:
         """A site has its value. If `hooked`, hooks run next, and then `replaced` is called."""
 

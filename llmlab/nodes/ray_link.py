@@ -1,5 +1,6 @@
 """A `Link` through Ray: its calls, how a hang is noticed, and what becomes of a node's errors."""
 
+import textwrap
 import time
 import uuid
 import warnings
@@ -21,6 +22,7 @@ from llmlab.nodes.patience import VARIABLE, patience
 
 _POLL = 0.5  # seconds between two looks at a node that is at work
 _LEAST_TO_START = 120  # seconds; a new actor has to import PyTorch
+_DIED = "has died, or llmlab's process on it has"
 _ADVICE = "Place its blocks elsewhere with model.place, and go on."
 
 
@@ -112,7 +114,7 @@ class RayLink(Link):
     def _died(self, error: RayError) -> NodeError:
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             return self._fail("ran out of memory, and Ray ended llmlab's process there")
-        return self._fail(f"has died, or llmlab's process on it has. Ray said: {_gist(error)}")
+        return self._fail(_DIED)
 
     def _result_of(self, reply: Reply) -> Any:
         for category, words in reply.warned:
@@ -146,7 +148,7 @@ class RayLink(Link):
 def _results(links: list[RayLink], packers: list[NotebookPacker], awaited: Any) -> Iterator[Done]:
     for index, (link, packer) in enumerate(zip(links, packers, strict=True)):
         if awaited is None:
-            raise link._fail("has died, or llmlab's process on it has")
+            raise link._fail(_DIED)
         # A reply belongs to the node that asked for it, so that one must stay alive too.
         reply = _wait(awaited, link, links[max(index - 1, 0)])
         if reply.opened:
@@ -211,4 +213,4 @@ def _connection() -> str | None:
 def _gist(error: RayError) -> str:
     """Ray's messages list the actor's particulars before they give the reason."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[-1][:300] if lines else type(error).__name__
+    return textwrap.shorten(lines[-1], 300) if lines else type(error).__name__

@@ -12,14 +12,13 @@ import psutil
 import ray
 import torch
 
-from llmlab.nodes import code, here, travel, versions
+from llmlab.nodes import code, here, imports, travel, versions
 from llmlab.nodes.parcels import NodePacker, Parcel
 
 
 class Order(NamedTuple):
     actor: str  # the name of the one that it is for
     call: Parcel  # a function and its arguments
-    dismissed: list[int]  # the keys of guests to drop first
 
 
 class Failure(NamedTuple):
@@ -55,8 +54,10 @@ class Worker:
     def dismiss(self, keys: list[int]) -> None:
         travel.dismiss(keys)
 
-    def run(self, orders: Sequence[Order], handed: Parcel | None) -> Reply:
-        """Carry out the first order, and pass the others on.
+    def run(
+        self, orders: Sequence[Order], handed: Parcel | None, dismissed: Sequence[int] = ()
+    ) -> Reply:
+        """Drop the `dismissed` guests, carry out the first order, and pass the others on.
 
         With `handed`, the function takes that as its first argument, and returns a pair: its
         result, and what to hand to the next function. The last one's goes to the notebook.
@@ -64,9 +65,10 @@ class Worker:
         order, *rest = orders
         opened, seconds, passed_on = False, 0.0, None
         outcome: Parcel | Failure
-        with here.clock(runs=True), warnings.catch_warnings(record=True) as caught:
+        with here.clock(), warnings.catch_warnings(record=True) as caught:
             try:
-                travel.dismiss(order.dismissed)
+                travel.dismiss(dismissed)
+                imports.forget_changed()
                 fn, args = order.call.open()
                 opened, given = True, () if handed is None else (handed.open(),)
                 start = time.perf_counter()
@@ -75,7 +77,7 @@ class Worker:
                 if rest:
                     result, passed_on = (result[0], None), self._pack(result[1])
                 outcome = self._pack(result)
-            except Exception as error:
+            except BaseException as error:  # a hook's `sys.exit` must not end the actor
                 outcome, passed_on = self._failure(error), None
             code.warn_of_changes()
         warned = [(_built_in(each.category), str(each.message)) for each in caught]
@@ -89,7 +91,7 @@ class Worker:
     def _pack(self, value: object) -> Parcel:
         return NodePacker(self._name).pack(value)
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: BaseException) -> Failure:
         def packed(each: BaseException | None) -> Parcel | None:
             try:
                 return self._pack(each)

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from llmlab.errors import LlmlabError, NodeError
@@ -30,29 +30,33 @@ def is_connected() -> bool:
 def nodes() -> list[Node]:
     """Those that are alive, by name. A node whose name is not its alone goes by its id's start."""
     if not is_connected():
-        raise LlmlabError(
-            "This notebook is not connected to a Ray cluster, and llmlab never starts one. Install "
+        raise NodeError(
+            "This process is not connected to a Ray cluster, and llmlab never starts one. Install "
             'Ray with pip install "llmlab[ray]", start it on each machine as docs/machines.md '
             f"shows, and then run: {CONNECTING}"
         )
     alive = [each for each in sys.modules["ray"].nodes() if each["Alive"]]
     uses = Counter(each["NodeName"] for each in alive)
-    known = {link.node.id: link.name for link in list(_links.values()) if not link.ended}
 
     def described(each: dict[str, Any]) -> Node:
         name, node_id, has = each["NodeName"], each["NodeID"], each["Resources"]
-        name = name if uses[name] == 1 and re.fullmatch(NAME, name) else node_id[:_SHORT_ID]
+        own = name if uses[name] == 1 and re.fullmatch(NAME, name) else node_id[:_SHORT_ID]
         cpus, gpus = (math.ceil(has.get(kind, 0)) for kind in ("CPU", "GPU"))
-        return Node(
-            known.get(node_id, name), node_id, cpus, gpus, int(has.get("memory", 0)) or None
-        )
+        return Node(own, node_id, cpus, gpus, int(has.get("memory", 0)) or None)
 
     return sorted(map(described, alive))
 
 
+def as_known(node: Node) -> Node:
+    """Under the name that models already use for it, if they do."""
+    links = (link for link in list(_links.values()) if link.node.id == node.id and not link.ended)
+    return next((link.node for link in links), node)
+
+
 def _find(name: str) -> Node:
     alive = nodes()
-    found = [node for node in alive if node.name == name]
+    known = _links[name].node.id if name in _links else None  # its name may be shared by now
+    found = [node for node in alive if node.id == known or node.name == name]
     found = found or [n for n in alive if len(name) >= _SHORT_ID and n.id.startswith(name)]
     if not found:
         raise NodeError(
@@ -128,13 +132,17 @@ class Tenancy:
         if self.ended:
             raise LlmlabError("This model has been closed. Load it again.")
 
-    def end(self) -> None:
+    def end(self, *, at_once: bool = False) -> None:
+        """An actor that keeps a result's values outlives that result, unless it ends `at_once`."""
         self.ended = True
-        _close_unused()
+        _close_unused(self.names if at_once else ())
 
 
-def _close_unused() -> None:
+def _close_unused(at_once: Collection[str] = ()) -> None:
     with _lock:
         used = {name for each in _tenancies if not each.ended for name in each.names}
         for name in _links.keys() - used:
-            _links.pop(name).close()
+            if name in at_once or not (lent := list(_links[name].lent)):
+                _links.pop(name).close()
+            else:
+                weakref.finalize(lent[0], chores.later, _close_unused).atexit = False

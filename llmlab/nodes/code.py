@@ -4,14 +4,13 @@ import hashlib
 import pickle
 import warnings
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from llmlab.errors import LlmlabError
-from llmlab.nodes import here
+from llmlab.nodes import here, imports
 from llmlab.nodes.travel import Contents, Twinned
 
-used_hooks: set["Code"] = set()  # on a node: since the latest `warn_of_changes`
+_used: set["Code"] = set()  # on a node: since the latest `warn_of_changes`
 
 
 class Code(Twinned):
@@ -20,8 +19,10 @@ class Code(Twinned):
     One that cannot be sent is an error only on a node that has to run it.
     """
 
-    def __init__(self, fn: Callable[..., Any], what: str, *, is_hook: bool = False) -> None:
-        self._original, self._what, self._watched = fn, what, is_hook
+    _loaded: tuple[int, Callable[..., Any]] | None = None  # with the generation of its imports
+
+    def __init__(self, fn: Callable[..., Any], what: str) -> None:
+        self._original, self._what, self._watched = fn, what, True
 
     def stamp(self) -> object:
         try:
@@ -39,10 +40,11 @@ class Code(Twinned):
 
     def load(self) -> Callable[..., Any]:
         """On a node."""
-        return self._fn
+        if self._loaded is None or self._loaded[0] != imports.generation:
+            self._loaded = imports.generation, self._unpickled()
+        return self._loaded[1]
 
-    @cached_property
-    def _fn(self) -> Callable[..., Any]:
+    def _unpickled(self) -> Callable[..., Any]:
         if self._problem:
             raise LlmlabError(
                 f"{self._what} cannot be sent there, since it uses something that cannot be "
@@ -50,42 +52,43 @@ class Code(Twinned):
                 "and not the model itself."
             )
         try:
-            with here.clock(runs=False):  # it may import large libraries
+            with here.patiently(), imports.noticing(self._what):  # it may import large libraries
                 fn: Callable[..., Any] = pickle.loads(self._pickled)
         except Exception as error:
             raise LlmlabError(
                 f"{self._what} cannot be loaded there ({type(error).__name__}: {error}). Install "
                 "the packages that it uses on that node."
             ) from None
-        self._as_loaded = _pickled(fn) if self._watched else b""
+        self._as_loaded = _pickled(fn)
         return fn
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        fn = self._fn
+        fn = self.load()
         if self._watched:
-            used_hooks.add(self)
+            _used.add(self)
         here.beat()
-        return fn(*args, **options)
+        with imports.noticing(self._what):
+            return fn(*args, **options)
 
     def warn_if_changed(self) -> None:
         """A hook that collects values in a list would otherwise leave the user's list empty."""
         try:
-            changed = _pickled(self._fn) != self._as_loaded
+            changed = _pickled(self.load()) != self._as_loaded
         except Exception:  # it has stored something that it did not come with
             changed = True
         if changed:
             self._watched = False
             warnings.warn(
                 f"{self._what} changed a variable that it brought along. It runs on a copy, so "
-                "neither the notebook nor another hook sees that. To get values back, use "
-                "llmlab.trace(model, prompt, keep=sites).",
+                "nothing else sees that, and setting the variable back in the notebook does not "
+                "reach it. To get values back, use llmlab.trace(model, prompt, keep=sites).",
                 stacklevel=1,
             )
 
 
 def warn_of_changes() -> None:
-    while used_hooks:
-        used_hooks.pop().warn_if_changed()
+    while _used:
+        _used.pop().warn_if_changed()
 
 
 def _pickled(fn: Callable[..., Any]) -> bytes:

@@ -4,7 +4,10 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
+
+LONG_WORK = 60  # it may take so many times as long as an op
 
 
 class Holder(Protocol):
@@ -16,7 +19,7 @@ declared_memory: int | None = None  # the bytes that the node offers to Ray
 holders: weakref.WeakSet[Holder] = weakref.WeakSet()  # whose weights count against that
 
 _last_beat = 0.0
-_clock_runs = False
+_rate = 0.0
 
 
 def declared_room() -> list[int]:
@@ -33,18 +36,22 @@ def beat() -> None:
 
 
 @contextmanager
-def clock(*, runs: bool) -> Iterator[None]:
-    """Stop it around work that may rightly take long in one piece, such as a download."""
-    global _clock_runs
-    before = _clock_runs
+def clock(rate: float = 1.0) -> Iterator[None]:
+    """Inside, the time since the latest beat counts at this rate. Outside any, it does not."""
+    global _rate
+    before = _rate
     beat()
-    _clock_runs = runs
+    _rate = rate
     try:
         yield
     finally:
         beat()
-        _clock_runs = before
+        _rate = before
+
+
+# For work that may rightly take long in one piece, such as a download or a compilation.
+patiently = partial(clock, 1 / LONG_WORK)
 
 
 def seconds_stalled() -> float:
-    return time.monotonic() - _last_beat if _clock_runs else 0.0
+    return (time.monotonic() - _last_beat) * _rate

@@ -34,6 +34,7 @@ class Link(ABC):
         self.node, self.name, self.actor_name = node, node.name, actor_name
         self.n_bytes = 0  # of all the parcels to and from the node
         self.differences: dict[str, str] = {}  # its versions, where they are not the notebook's
+        self.lent: weakref.WeakSet[Any] = weakref.WeakSet()  # what stands for things that it keeps
         self._answers: dict[Hashable, Any] = {}
         by_actor[actor_name] = self
 

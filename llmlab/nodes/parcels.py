@@ -10,6 +10,7 @@ import torch
 from ray import cloudpickle
 from torch import Tensor
 
+from llmlab.errors import LlmlabError
 from llmlab.nodes import here, travel
 from llmlab.nodes.link import Link
 from llmlab.nodes.travel import (
@@ -67,8 +68,7 @@ class NodePacker(_Packer):
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, Staying):
-            guests[-id(thing)] = thing  # the notebook's own keys are positive
-            return travel.left, (self._actor, here.name, -id(thing))
+            return travel.left, (self._actor, here.name, travel.keep(thing))
         assert not isinstance(thing, Twinned), "only the notebook can send this"
         return super().reducer_override(thing)
 
@@ -84,9 +84,11 @@ class NotebookPacker(_Packer):
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, Twinned):
-            return self._twin(thing)
+            return self._twin_of(thing)
         if isinstance(thing, Roaming):
             return self._roam(thing)
+        if isinstance(thing, Staying):
+            return travel.left, ("", "", travel.keep(thing))
         return super().reducer_override(thing)
 
     def delivered(self) -> None:
@@ -96,10 +98,11 @@ class NotebookPacker(_Packer):
             passport_of(each).away = self._link
             each.vacate()
 
-    def _twin(self, thing: Twinned) -> tuple[Any, ...]:
+    def _twin_of(self, thing: Twinned) -> tuple[Any, ...]:
         passport, stamp, link = passport_of(thing), thing.stamp(), self._link
         if link in passport.stamps and passport.stamps[link] == stamp:
-            return _guest, (type(thing), passport.key, *thing.stamped_parts())
+            return _twin, (passport.key, stamp, *thing.stamped_parts())
+        passport.stamps.pop(link, None)  # if no reply is read, the node may have either
         passport.sent_to.add(link)
         self._twinned.append((thing, stamp))
         state = passport.key, stamp, thing.twin_contents()
@@ -116,8 +119,14 @@ class NotebookPacker(_Packer):
         return _guest, (type(thing), passport.key), (vars(thing),), None, None, _fill_roaming
 
 
-def _guest(kind: Any, key: int, *_: Twinned) -> Any:
+def _twin(key: int, stamp: object, *_: Twinned) -> Any:
     """The further arguments are there only to be unpickled, which brings them up to date."""
+    if guest_stamps[key] != stamp:
+        raise LlmlabError("A hook or a kernel changed while another thread ran it. Run it again.")
+    return guests[key]
+
+
+def _guest(kind: Any, key: int) -> Any:
     if key not in guests:
         guests[key] = kind.__new__(kind)
     return guests[key]

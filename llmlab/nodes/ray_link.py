@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from llmlab.errors import LlmlabError, NodeError, NodeOutOfMemoryError, OutOfMemoryError
 from llmlab.nodes import chores, versions
 from llmlab.nodes.actor import Failure, Order, Reply, Worker
+from llmlab.nodes.here import LONG_WORK
 from llmlab.nodes.link import Done, Errand, Link, Node
 from llmlab.nodes.parcels import DamagedError, NotebookPacker, Parcel
 from llmlab.nodes.patience import VARIABLE, patience
@@ -76,15 +77,18 @@ class RayLink(Link):
         ]
         first = NotebookPacker(self).pack(*handed) if handed else None
         self.n_bytes += len(first.data) if first else 0
-        return _results(links, packers, self._actor.run.remote(orders, first))
+        return _results(links, packers, self._send(orders, first))
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
         if not self.ended:
-            self._actor.run.remote([self._order(NotebookPacker(self), fn, args)], None)
+            self._send([self._order(NotebookPacker(self), fn, args)], None)
 
     def forget(self, key: int) -> None:
         self._dismissed.append(key)
         chores.later(self._dismiss)
+
+    def _send(self, orders: list[Order], handed: Parcel | None) -> Any:
+        return self._actor.run.remote(orders, handed, self._take_dismissed())
 
     def _dismiss(self) -> None:
         if (keys := self._take_dismissed()) and not self.ended:
@@ -103,7 +107,7 @@ class RayLink(Link):
             raise NodeError(f"The Ray node {self.name!r} {self._end}. {_ADVICE}", self.name)
         parcel = packer.pack((fn, args))
         self.n_bytes += len(parcel.data)
-        return Order(self.actor_name, parcel, self._take_dismissed())
+        return Order(self.actor_name, parcel)
 
     def _fail(self, problem: str, advice: str = _ADVICE) -> NodeError:
         """End the link, and give the error to raise."""
@@ -138,7 +142,7 @@ class RayLink(Link):
         if isinstance(error, OutOfMemoryError | MemoryError):
             return NodeOutOfMemoryError(f"{where}: {error}", self.name)
         if isinstance(error, LlmlabError):
-            error.args = (f"{where}: {error.args[0]}", *error.args[1:])
+            error.args = (f"{where}: {error}", *error.args[1:])
         error.__cause__ = _opened(failure.cause)
         if error.__cause__ or not isinstance(error, LlmlabError):
             error.add_note(f"{where}:\n{failure.traceback.rstrip()}")
@@ -193,7 +197,11 @@ class _Pulse:
             except RayError as error:
                 raise link._died(error) from error
             if stalled > most:
-                raise link._fail(f"hangs: one op, hook or read has taken over {most:g} s", advice)
+                raise link._fail(
+                    f"hangs: one op, hook or read has taken over {most:g} s, or a download or "
+                    f"compilation {LONG_WORK} times that",
+                    advice,
+                )
         self._asked = link._actor.pulse.remote(), time.monotonic()
 
 

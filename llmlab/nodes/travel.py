@@ -4,7 +4,7 @@
 |---|---|---|
 | `Twinned` | A twin on each node, sent once and freed with the original | Programs, stages |
 | `Roaming` | Its contents in one process at a time | KV caches, logs of activations |
-| `Staying` | Its contents on the node that made it, behind a `Left` | Copies of failing calls |
+| `Staying` | Its contents in the process that made it, behind a `Left` | Copies of failing calls |
 
 A class may also define `_portable_`, which is its `__reduce__` between processes of a cluster.
 """
@@ -54,7 +54,7 @@ class Roaming:
 
 
 class Staying:
-    """It is too large to send to the notebook unasked, which gets a `Left` in its place."""
+    """It is too large to send unasked. Other processes get a `Left` in its place."""
 
 
 @dataclass
@@ -73,7 +73,7 @@ guests: dict[int, Any] = {}  # on a node: all that it keeps for the notebook, by
 guest_stamps: dict[int, object] = {}  # of those that are twins, once they are whole
 
 
-def passport_of(thing: Twinned | Roaming) -> Passport:
+def passport_of(thing: Twinned | Roaming | Staying) -> Passport:
     if id(thing) not in _passports:
         _passports[id(thing)] = Passport(next(_keys))
         weakref.finalize(thing, _expire, id(thing)).atexit = False
@@ -128,7 +128,7 @@ def _packed_contents(key: int) -> Contents:
 
 
 class Left(Generic[T]):
-    """Stands for something that a node keeps for as long as the notebook has this."""
+    """Stands for a `Staying` thing in another process, which keeps it for as long as this lives."""
 
     def __init__(self, actor: str, node: str, key: int) -> None:
         self._actor, self._node, self._key = actor, node, key
@@ -141,26 +141,51 @@ class Left(Generic[T]):
                 "since. Run the model again, and save them before you close it.",
                 self._node,
             )
-        kind, contents = link.call(_kind_and_contents, self._key)
-        thing: T = kind.__new__(kind)
-        vars(thing).update(contents)
-        return thing
+        return _made(*link.call(_kind_and_contents, self._key))  # type: ignore[no-any-return]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _portable_(self) -> tuple[Any, ...]:
         return left, (self._actor, self._node, self._key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A user's pickle or copy has the thing itself, if it can still be had."""
+        try:
+            thing = self.fetch()
+        except NodeError:
+            return self._portable_()
+        return _made, (type(thing), vars(thing))
 
-_left: weakref.WeakValueDictionary[tuple[str, int], Left[Any]] = weakref.WeakValueDictionary()
+
+_left: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()
 
 
-def left(actor: str, node: str, key: int) -> Left[Any]:
+def keep(thing: Staying) -> int:
+    """The key under which this process has it, for a `Left`. The notebook's actor is "".
+
+    A node keeps the thing until it is dismissed. In the notebook, that is up to its owner.
+    """
+    key = -passport_of(thing).key  # so that none is the key of something that the notebook sent
+    if here.name:
+        guests[key] = thing
+    else:
+        _left["", key] = thing
+    return key
+
+
+def left(actor: str, node: str, key: int) -> Any:
     """The notebook has one `Left` for a thing, however often it is told of it."""
     found = _left.get((actor, key))
     if found is None:
         found = _left[actor, key] = Left(actor, node, key)
         if not here.name and (link := by_actor.get(actor)):
+            link.lent.add(found)
             weakref.finalize(found, link.forget, key).atexit = False
     return found
+
+
+def _made(kind: Any, contents: Contents) -> Any:
+    thing = kind.__new__(kind)
+    vars(thing).update(contents)
+    return thing
 
 
 def fetched(thing: T | Left[T]) -> T:

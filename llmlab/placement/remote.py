@@ -22,7 +22,7 @@ def ray_devices() -> dict[str, int]:
     """
     tenancy, free = cluster.Tenancy(), dict[Memory, int]()
     try:
-        working = [node for node in cluster.nodes() if node.cpus or node.gpus]
+        working = [cluster.as_known(node) for node in cluster.nodes() if node.cpus or node.gpus]
         tenancy.include(node.name for node in working)
         for node in working:
             try:

@@ -1,3 +1,4 @@
+import itertools
 import os
 from importlib.util import find_spec
 
@@ -5,6 +6,8 @@ import pytest
 
 from llmlab.nodes.cluster import Tenancy
 from tests.remote.cluster import Cluster, obstacle
+
+_numbers = itertools.count()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -38,3 +41,19 @@ def nodes(cluster):
     tenancy.include(["a", "b"])
     yield cluster
     tenancy.end()
+
+
+@pytest.fixture
+def add_node(cluster):
+    """Gives the name and the device of a new node, which is removed afterwards."""
+    added = []
+
+    def add(**options):
+        added.append(name := f"spare{next(_numbers)}")
+        cluster.add(name, **options)
+        return name, f"ray:{name}/cpu"
+
+    yield add
+    for name in added:
+        if name in cluster.names:
+            cluster.remove(name)

@@ -6,7 +6,10 @@ from tests.inspect import campaign
 from tests.remote.splits import A, B
 from tests.support import ALL_LAYOUTS, DTYPES
 
-pytestmark = pytest.mark.usefixtures("nodes")
+pytestmark = [
+    pytest.mark.usefixtures("nodes"),
+    pytest.mark.filterwarnings("ignore:.*changed a variable"),  # a planted fault strikes only once
+]
 SEEDS = [len(DTYPES) * turn + turn % len(DTYPES) for turn in range(len(ALL_LAYOUTS))]
 
 

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -14,31 +15,14 @@ import pytest
 import torch
 
 import llmlab
-from llmlab.nodes import parcels, travel
+from llmlab.nodes import here, parcels, travel
 from llmlab.nodes.cluster import link_to, live_link
 from llmlab.placement.memory import host_available
 from tests.remote.cluster import python_path
 from tests.remote.splits import SPLIT, A, B
-from tests.support import UP, editing_config, editing_tensors, tiny
+from tests.support import UP, edit_weight, editing_config, editing_tensors, overflow_qk, tiny
 
 pytestmark = pytest.mark.usefixtures("nodes")
-_numbers = itertools.count()
-
-
-@pytest.fixture
-def add_node(cluster):
-    """Gives the name and the device of a new node, which is removed afterwards."""
-    added = []
-
-    def add(**options):
-        added.append(name := f"spare{next(_numbers)}")
-        cluster.add(name, **options)
-        return name, f"ray:{name}/cpu"
-
-    yield add
-    for name in added:
-        if name in cluster.names:
-            cluster.remove(name)
 
 
 def actor_of(node):
@@ -86,6 +70,28 @@ def test_a_stream_goes_on_after_its_node_has_died(cluster, add_node, family):
         assert caught.value.node == node
     model.place({"1-2": A})
     assert [*tokens, *stream] == list(tiny(family).stream(["Hello there", "Hi"], **options))
+
+
+def test_a_stream_is_rebuilt_under_the_hooks_edits_and_settings_that_each_pass_had(add_node):
+    node, device = add_node()
+
+    def run(model, fail):
+        stream = model.stream("Hello", max_new_tokens=12, temperature=1.0, seed=1)
+        with model.hook("blocks.0.resid_post", lambda x, site: x.flip(-1)):
+            tokens = [next(stream), next(stream)]
+        edit_weight(model, UP, 0, 3.0)
+        model.cast("bfloat16", "1")
+        tokens += [next(stream), next(stream)]
+        del model.weights[UP]
+        model.cast("float32")
+        fail(model)
+        return [*tokens, *stream]
+
+    def fail(model):
+        actor_of(node).kill()
+        model.place("cpu")
+
+    assert run(tiny(placement={"1-2": device}), fail) == run(tiny(), lambda model: None)
 
 
 def test_blocks_are_moved_off_a_node_that_died_unnoticed(cluster, add_node):
@@ -270,6 +276,35 @@ def test_closing_or_dropping_the_last_model_on_a_node_ends_its_actor(add_node):
     assert live_link(node) is None
 
 
+def test_an_onsets_call_outlives_a_dropped_model_and_goes_into_a_pickle(add_node, tmp_path):
+    node, device = add_node()
+    model = tiny(placement=device, dtype="float16", kernels="eager")
+    overflow_qk(model.weights)
+    onset, actor = llmlab.trace(model, "Hello there").onset, actor_of(node)
+    del model
+    gc.collect()
+    llmlab.ray_devices()  # it ends the actors that nothing needs
+    pickled = pickle.dumps(onset)
+    del onset
+    assert eventually(lambda: is_gone(actor))
+    pickle.loads(pickled).save(tmp_path / "call.safetensors")
+    assert not llmlab.replay(tmp_path / "call.safetensors", "eager").passed
+
+
+def test_long_work_that_never_ends_is_a_hang_too(add_node, monkeypatch):
+    node, _ = add_node()
+    link = link_to(node)
+    link.call(setattr, here, "patiently", lambda: here.clock(1 / 2))
+    monkeypatch.setenv("LLMLAB_RAY_TIMEOUT", "2")
+
+    def download():
+        with here.patiently():
+            time.sleep(1000)
+
+    with pytest.raises(llmlab.NodeError, match="or a download or compilation"):
+        link.call(download)
+
+
 def test_a_node_lets_go_of_all_that_the_notebook_has_let_go_of(add_node):
     node, device = add_node(memory=2**30)
     keeper = tiny(placement={"0": device})
@@ -290,6 +325,29 @@ def test_a_node_lets_go_of_all_that_the_notebook_has_let_go_of(add_node):
     del model
     assert kept() == before
     keeper.close()
+
+
+_RECONNECTING = """
+import sys, ray, llmlab
+ray.init(address=sys.argv[1])
+model = llmlab.load(sys.argv[2], placement={"1": "ray:a/cpu"})
+stream = model.stream("Hello", max_new_tokens=4)
+tokens = [next(stream)]
+ray.shutdown()
+try:
+    next(stream)
+except llmlab.NodeError as error:
+    print("never starts one" in str(error), ray.is_initialized())
+ray.init(address=sys.argv[1])
+print([token.token_id for token in (*tokens, *stream)])
+"""
+
+
+def test_a_stream_goes_on_once_the_notebook_has_connected_again(cluster):
+    home = tiny()
+    command = [sys.executable, "-c", _RECONNECTING, cluster.address, str(home.path)]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert lines == ["True False", str(home.generate("Hello", max_new_tokens=4).token_ids)]
 
 
 _NOTEBOOK = """

@@ -180,6 +180,95 @@ def test_a_kernel_from_a_module_that_the_node_lacks_travels_and_so_do_its_edits(
         del sys.modules["my_own_kernels"]
 
 
+def test_a_kernel_that_changed_while_it_was_elsewhere_is_sent_again():
+    model, factor = tiny(placement=SPLIT), [2]
+    use(model, "add", lambda a, b: a + b * factor[0], "1")
+    wrong = model("Hello")
+    factor[0] = 1
+    model.place({"1": "cpu"})  # the node is told without a reply
+    factor[0] = 2
+    model.place({"1": A})
+    assert torch.equal(model("Hello"), wrong)
+    assert llmlab.compare(model, "Hello").first.block == 1
+
+
+def test_a_kernel_that_keeps_count_says_that_its_count_stays_on_the_node():
+    model, calls = tiny(placement=SPLIT), []
+    use(model, "add", lambda a, b: calls.append(1) or a + b, "1")
+    with pytest.warns(UserWarning, match="The add kernel 'bad' changed a variable"):
+        model("Hello")
+
+
+def test_a_module_that_a_kernel_imports_on_the_node_is_named_and_follows_its_file(tmp_path):
+    def add(a, b):
+        import sys
+
+        sys.path.insert(0, str(tmp_path))
+        try:
+            import imported_late
+        finally:
+            sys.path.pop(0)
+        return a + b * imported_late.FACTOR
+
+    model = tiny(placement=SPLIT)
+    use(model, "add", add, "1")
+    for factor, passed in (("1", True), ("2.0", False)):
+        (tmp_path / "imported_late.py").write_text(f"FACTOR = {factor}")
+        with pytest.warns(UserWarning, match="imported imported_late from that node's own disk"):
+            assert llmlab.compare(model, "Hello").passed is passed
+
+
+TRITON_KERNEL = """
+import functools, torch, triton, triton.language as tl
+
+@functools.cache
+def block(n):
+    return triton.next_power_of_2(n)
+
+@triton.jit
+def total(a, b):
+    return a + b
+
+@triton.jit
+def add_cells(a, b, out, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, total(tl.load(a + at, at < n), tl.load(b + at, at < n)), at < n)
+
+def add(a, b):
+    out = torch.empty_like(a)
+    add_cells[(1,)](a.contiguous(), b.contiguous(), out, a.numel(), BLOCK=block(a.numel()))
+    return out
+"""
+
+
+def test_a_triton_kernel_travels_as_its_source(tmp_path, monkeypatch):
+    """It runs in Triton's interpreter."""
+    (tmp_path / "my_triton.py").write_text(TRITON_KERNEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    import my_triton
+
+    try:
+        model = tiny(placement=SPLIT, kernels="eager")
+        logits = model("Hi")
+        use(model, "add", my_triton.add, "1")
+        assert torch.equal(model("Hi"), logits)
+    finally:
+        del sys.modules["my_triton"]
+
+
+def test_a_hook_that_exits_does_not_end_the_actor():
+    model, link = tiny(placement=SPLIT), link_to("a")
+    with model.hook("blocks.1.ln1", lambda x, _: sys.exit(3)), pytest.raises(SystemExit):
+        model("Hello")
+    assert not link.ended
+
+
+def test_a_node_also_answers_to_the_start_of_its_id(nodes):
+    model = tiny(placement={"1": f"ray:{nodes.node_id('a')[:8]}/cpu", "2": A})
+    assert torch.equal(model("Hello"), tiny()("Hello"))
+    model.close()
+
+
 def test_a_kernel_that_cannot_travel_is_refused_when_it_is_chosen():
     model, lock = tiny(placement=SPLIT), threading.Lock()
     settings, logits = model.settings, model("Hello")

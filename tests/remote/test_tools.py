@@ -70,7 +70,7 @@ def test_a_boundary_is_a_checked_transfer_with_bytes_and_time(monkeypatch):
     assert hops == [1, 2, "head"]
     assert list(run.transfers.bytes) == [run["embed"].nbytes] * 3
     assert list(run.transfers.seconds // 100) == [1, 1, 1]
-    assert run.costs.transfer.sum() == pytest.approx(run.transfers.seconds.sum())
+    assert run.costs.transfer_seconds.sum() == pytest.approx(run.transfers.seconds.sum())
     use(model, "copy", lambda source, out: out.copy_(source.flip(-1)), "2")
     onset = llmlab.trace(model, "Hello").onset
     assert (onset.site, onset.cause, onset.device) == ("blocks.2.transfer", "transfer", B)
@@ -100,6 +100,13 @@ def test_a_nan_is_one_onset_however_many_nodes_it_crosses(site):
             found.append(llmlab.trace(model, "Hello", max_new_tokens=2).onsets)
     assert [onset.site for onset in found[0]] == [site]
     assert as_at_home(found[0]) == str(found[1])
+
+
+def test_a_call_that_the_notebook_holds_stays_there():
+    model = tiny(placement=SPLIT, dtype="float16", kernels="eager")
+    overflow_qk(model.weights, block=0)
+    onset = llmlab.trace(model, "Hello there").onset
+    assert (onset.device, type(onset._case).__name__) == ("cpu", "Case")
 
 
 def test_a_kernel_that_raises_on_a_node_leaves_the_trace_so_far():

@@ -1,5 +1,6 @@
-"""What holds with no cluster. None of this starts Ray, or imports it."""
+"""What holds with no cluster. None of this starts Ray."""
 
+import os
 import subprocess
 import sys
 
@@ -63,6 +64,26 @@ def test_a_bad_timeout_is_refused(text, monkeypatch):
     monkeypatch.setenv("LLMLAB_RAY_TIMEOUT", text)
     with pytest.raises(llmlab.LlmlabError, match="LLMLAB_RAY_TIMEOUT must be"):
         patience()
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
+def test_a_compiled_triton_kernel_is_pickled_as_its_source(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import triton\n\n@triton.jit(noinline=True)\ndef double(x):\n    return x * 2\n"
+    )
+    script = """
+import os, pickle, sys, mine
+from llmlab.nodes.code_pickling import pickled_code
+data, source = pickled_code(mine.double), mine.double.src
+os.remove(sys.modules.pop("mine").__file__)
+copy = pickle.loads(data)
+print(type(copy).__name__, copy.src == source, copy.noinline)
+"""
+    environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", script]
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert output == "JITFunction True True\n"
 
 
 def test_a_closed_model_holds_no_weights_and_says_so():

@@ -254,7 +254,7 @@ class Examiner:
         token = int(wrong[0]) if len(wrong) else 0
         return self._window.pass_of(self._window.tokens(suspect.passes).start + token)
 
-    @here.clock(runs=False)  # an explanation may try many misreadings
+    @here.patiently()  # an explanation may try many misreadings
     def _report(self, calls: UnitCalls, suspect: _Suspect, theirs: Side) -> None:
         window, index = self._window, self._first_pass(suspect)
         is_first = not self.faults or window.batches[index].step < self.faults[0].step

@@ -81,7 +81,11 @@ class Tracker:
         return Baton(self.onsets, self._ledger.spread, self.spoiled, taints, reported)
 
     def resume(self, baton: Baton) -> None:
-        self.onsets[:], self._ledger.spread, self.spoiled = baton[:3]
+        self.onsets[:], self._ledger.spread, self.spoiled = (
+            baton.onsets,
+            baton.spread,
+            baton.spoiled,
+        )
         self._taints, self._cached, self._carried = baton.taints
         self._bad_biases, self._clipped = baton.reported
 

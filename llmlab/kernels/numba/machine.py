@@ -44,7 +44,7 @@ def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @cache
-@here.clock(runs=False)
+@here.patiently()
 def _worker() -> Any:
     from llmlab.kernels.numba.worker import compile_worker
 
@@ -52,7 +52,7 @@ def _worker() -> Any:
 
 
 @cache
-@here.clock(runs=False)
+@here.patiently()
 def _routine(code: int, dtype: torch.dtype) -> int:
     """The address of the code that runs such an instruction."""
     if dtype not in DTYPES.values():

@@ -21,6 +21,7 @@ from llmlab.models.checkpoint.formats.tensor_file import Stamp, TensorFile
 from llmlab.models.checkpoint.matching import match, some
 from llmlab.models.checkpoint.opening import open_commit, open_source
 from llmlab.models.checkpoint.source import Source
+from llmlab.nodes import here
 
 _ADVICE = "Copy or download the checkpoint again, so that every machine has the same files."
 
@@ -75,6 +76,7 @@ def unproved(
     wanted, digests = _holding(files, names), {}
     for file, shard in _by_name(files).items():
         if shard in wanted or file in theirs:
+            here.beat()
             shard.fetch()
             stamp = shard.stamp()
             if not stamp.inode or stamp != theirs.get(file):  # some file systems number no files

@@ -85,6 +85,11 @@ class Engine:
         assert self.stage.program is not None
         return self.stage.program
 
+    @property
+    def used_nodes(self) -> bool:
+        """Whether any unit is, or has been, on a Ray node."""
+        return bool(self.remote.tenancy.names)
+
     def require_open(self) -> None:
         self.remote.tenancy.require_open()
 
@@ -165,7 +170,7 @@ class Engine:
             try:
                 with self.stage.running(job) as run:
                     if not program.nodes:
-                        for state in states.values() if self.remote.tenancy.names else ():
+                        for state in states.values() if self.used_nodes else ():
                             recall(state)
                         return run(list(program.units), None, states, observer, begin)
                     begin()

@@ -58,6 +58,7 @@ class Snapshot:
     """
 
     def __init__(self, engine: Engine, *, live: bool) -> None:
+        engine.require_open()
         self.spec, self.store = engine.spec, copy.copy(engine.store)
         self.hooks = list(engine.hooks) if live else []
         self._on_disk = engine.program.reads_disk
@@ -134,14 +135,14 @@ class Snapshot:
         def prepare(leg: Leg) -> tuple[Link, Remote]:
             link = self.link_to(leg.node)
             own = self.sent(link, program, leg.units)
-            return link, partial(own._run_leg, program, batch, held)
+            return link, partial(own._run_on_node, program, batch, held)
 
         if here.name:
             return run_here(units, arrived(x, program, units[0]))
         places = {unit: self.node_of(program.units[unit]) for unit in units}
         return Relay(program, batch, states, observer, run_here, prepare).run(places, x)
 
-    def _run_leg(
+    def _run_on_node(
         self,
         program: Program,
         batch: Batch,

@@ -71,7 +71,7 @@ class RemoteStages:
 
     def close(self) -> None:
         """An actor that another model uses lives on, without this one's weights."""
-        self.tenancy.end()
+        self.tenancy.end(at_once=True)
         for link in self._open_links(self.tenancy.names):
             link.post(Stage.empty, self._stage)
 

@@ -4,12 +4,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from llmlab.errors import NodeError, OutOfMemoryError
+from llmlab.errors import OutOfMemoryError
 from llmlab.kernels.modes import plain_torch
 from llmlab.models.architecture.spec import Spec
 from llmlab.models.engine.migration import migrate
@@ -89,9 +88,7 @@ class Stage(Twinned):
         """Move the weights and these states to where `program` has them, or change nothing."""
         self.forget_weights()
         if self.program is not None:
-            migrate(
-                self.residency, self.program, program, states, partial(setattr, self, "program")
-            )
+            migrate(self.residency, self.program, program, states, self._take)
         else:
             self.check_room(program)
             try:
@@ -102,6 +99,9 @@ class Stage(Twinned):
             self.program = program
         held = (self.store.held(unit).values() for unit in program.units.values())
         self.store.spool.keep_only({param for own in held for param in own})
+
+    def _take(self, program: Program) -> None:
+        self.program = program
 
     def set_overlay(self, overlay: Overlay) -> None:
         """Read again the weights in which it differs from the present one, or change nothing."""
@@ -201,25 +201,24 @@ class Stage(Twinned):
                     whole = Pass(self.spec, program, batch, feed, states, *watching)
                     return run_stage(whole, units, x, last_only=job.last_only)
 
-            with suppress(RunAgain):
-                return attempt(repeatable=start is not None and not by_site)
-            return attempt(repeatable=False)
+            try:
+                with suppress(RunAgain):
+                    return attempt(repeatable=start is not None and not by_site)
+                return attempt(repeatable=False)
+            except BaseException as error:
+                self.discard_altered_weights()
+                if not is_out_of_memory(error):
+                    raise
+                error.__traceback__ = None  # a notebook would keep it, and every activation in it
+                if isinstance(error, OutOfMemoryError):
+                    raise
+                raise OutOfMemoryError(
+                    f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
+                    f"let `llmlab.plan` leave room for it. PyTorch said: {error}"
+                ) from error
 
         try:
             yield run
-        except NodeError:
-            raise
-        except BaseException as error:
-            self.discard_altered_weights()
-            if not is_out_of_memory(error):
-                raise
-            error.__traceback__ = None  # a notebook would keep it, and every activation in it
-            if isinstance(error, OutOfMemoryError):
-                raise
-            raise OutOfMemoryError(
-                f"A device ran out of memory at step {batch.step}. Use a shorter prompt, or "
-                f"let `llmlab.plan` leave room for it. PyTorch said: {error}"
-            ) from error
         finally:
             resident.clear()  # a traceback would hold on to the weights
 

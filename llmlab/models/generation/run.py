@@ -1,7 +1,7 @@
 """The token loop that `generate`, `stream` and `trace` share."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -15,6 +15,7 @@ from llmlab.errors import NodeError, NonFiniteError, whole_number
 from llmlab.kernels.heap import empty
 from llmlab.models.engine.engine import Engine
 from llmlab.models.generation.history import History
+from llmlab.models.generation.passes_made import Made, make_again
 from llmlab.models.generation.prompts import PromptLike, plain, read_prompt
 from llmlab.models.generation.sampling import Sampling
 from llmlab.models.program.events import Batch, Observer
@@ -22,7 +23,6 @@ from llmlab.models.program.hooks import Selection
 from llmlab.models.program.settings import Settings, steps_changed
 from llmlab.models.tokenizer import TextStream, Tokenizer
 from llmlab.nodes.travel import is_lost
-from llmlab.progress import progress_line
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Run:
         total = self.prompt.length + self.max_new_tokens
         self.cache_limit = min(total, engine.spec.context or total) if self.max_new_tokens else 0
         self.states = engine.new_states(self.cache_limit) if self.cache_limit else {}
-        self._behind: list[Batch] = []  # the passes that made the states, without their padding
+        self._made: list[Made] = []
         self._failed: Batch | None = None  # the pass that a node failed in, which is yet to run
 
     def __enter__(self) -> "Run":
@@ -115,31 +115,26 @@ class Run:
     ) -> Tensor:
         """A pass of the live model. If a node has taken states with it, they are made again."""
         engine = self._engine
+        if self._failed or (engine.used_nodes and any(map(is_lost, self.states.values()))):
+            self._failed = batch
+            self.states.clear()
+            self.states |= engine.new_states(self.cache_limit)
+            make_again(engine, self._made, self.states, lambda n: _if_any(self._padding(n)))
+        made, self._failed = Made.now(engine, batch), None
         try:
-            if self._failed or (
-                engine.remote.tenancy.names and any(map(is_lost, self.states.values()))
-            ):
-                self._rebuild()
             logits = engine.forward(batch, self.states, observer, selection, last_only=last_only)
         except NodeError:
             self._failed = batch
             raise
-        self._failed = None
         if not batch.past:
-            self._behind.clear()
-        self._behind.append(replace(batch, padding=None))
+            self._made.clear()
+        self._made.append(made)
         return logits
 
-    def _rebuild(self) -> None:
-        """Pass by pass, since one pass over all the tokens would round differently."""
-        self.states.clear()
-        self.states |= self._engine.new_states(self.cache_limit)
-        with progress_line("rebuilding the cache", " passes", total=len(self._behind)) as tick:
-            for batch in self._behind:
-                tick("")
-                padding = self._padding(batch.past + batch.ids.shape[1])
-                padded = replace(batch, padding=_if_any(padding))
-                self._engine.forward(padded, self.states, last_only=True)
+    @property
+    def can_go_on(self) -> bool:
+        """After an error: whether it came of a node's failure, so that the pass can be retried."""
+        return self._failed is not None
 
     def steps(
         self,

@@ -67,7 +67,7 @@ class Hook(Twinned):
         except TypeError:
             raise LlmlabError(f"A hook must be a function of (tensor, site), not {fn!r}.") from None
         self.selection, self.fn, self._attached = Selection(sites, program), fn, attached
-        self._code = Code(fn, f"The hook {getattr(fn, '__name__', fn)!r:.60}", is_hook=True)
+        self._code = Code(fn, f"The hook {getattr(fn, '__name__', fn)!r:.60}")
 
     def twin_contents(self) -> Contents:
         return {"selection": self.selection, "fn": self._code}

@@ -232,7 +232,7 @@ def _cannot_run(
     )
 
 
-@here.clock(runs=False)  # a self-check compiles the kernel
+@here.patiently()  # a self-check compiles the kernel
 def choice_refusal(
     kernel: Kernel, choice: str, device: torch.device, dtype: torch.dtype, needed: Collection[str]
 ) -> str | None:

@@ -39,7 +39,7 @@ class Checkpoint(Twinned):
         return {"address": self._address}
 
     def become_twin(self, contents: Contents) -> None:
-        with here.clock(runs=False):
+        with here.patiently():
             Checkpoint.__init__(self, *copies.open_copy(contents["address"]), None)
 
     def is_open_on(self, link: Link) -> bool:
@@ -60,7 +60,7 @@ class Checkpoint(Twinned):
             raise CheckpointError(f"On the Ray node {link.name!r}: {error}") from None
         proved.update(units)
 
-    @here.clock(runs=False)
+    @here.patiently()
     def _unproved(self, names: list[str], stamps: Mapping[str, Stamp]) -> dict[str, str]:
         return copies.unproved(self.files, names, stamps)
 

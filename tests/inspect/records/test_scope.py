@@ -2,8 +2,9 @@ import pytest
 
 import llmlab
 from llmlab.inspect.records.scope import edited_weights_note
+from tests.models.checkpoint.conftest import hub  # noqa: F401
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
-from tests.models.checkpoint.test_hub import NAME, hub  # noqa: F401
+from tests.models.checkpoint.test_hub import NAME
 from tests.support import DOWN, UP, load
 
 

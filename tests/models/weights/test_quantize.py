@@ -11,7 +11,7 @@ import llmlab
 from llmlab import LlmlabError
 from llmlab.kernels.formats import PACKABLE
 from llmlab.kernels.formats.packed import Packed
-from llmlab.models.engine.engine import Engine
+from llmlab.models.engine.stage import Stage
 from llmlab.models.model import engine_of
 from llmlab.models.planning import plan as planning
 from llmlab.models.weights.store import WeightStore
@@ -189,7 +189,7 @@ def test_going_back_to_more_bits_than_fit_is_refused(wide):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "calls"), [(WeightStore, "load", 9), (Engine, "_adopt", 1)]
+    ("owner", "method", "calls"), [(WeightStore, "load", 9), (Stage, "_take", 1)]
 )
 def test_an_interrupted_change_leaves_weights_and_cache(wide, monkeypatch, owner, method, calls):
     options = {"max_new_tokens": 4, "stop_at_eos": False}

@@ -13,7 +13,7 @@ from llmlab import CheckpointError
 from llmlab.models.checkpoint.gguf import parts
 from llmlab.models.checkpoint.gguf.file import GgufFile
 from tests.models.checkpoint.gguf.converting import checkpoint, convert
-from tests.models.checkpoint.test_hub import NAME, hub  # noqa: F401
+from tests.models.checkpoint.test_hub import NAME
 from tests.support import load
 
 
@@ -147,7 +147,7 @@ def test_a_file_that_is_replaced_under_disk_is_noticed(draft, path):
         model("Hello")
 
 
-def test_the_hub_gives_only_what_is_needed(hub, tmp_path, monkeypatch):  # noqa: F811
+def test_the_hub_gives_only_what_is_needed(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "_PEEKS", (100, 20_000))
     draft = convert(checkpoint(tmp_path, "llama3"))
     files = split(draft, tmp_path / "repository")

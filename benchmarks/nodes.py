@@ -21,6 +21,7 @@ PROMPT, NEW_TOKENS = "This is a description of what a banana is:", 64
 A, B = "ray:a/cpu", "ray:b/cpu"
 SPLITS = {
     "one process": "cpu",
+    "half of the blocks on a node": {"15-": B},
     "blocks on two nodes": {"0-14": A, "15-": B},
     "all units on two nodes": {"embed,0-14": A, "15-,head": B},
 }
@@ -38,7 +39,7 @@ def seconds_a_token(model: llmlab.Model) -> float:
 
 def decoding(dtype: str) -> None:
     models = {name: llmlab.load(MODEL, dtype=dtype, placement=to) for name, to in SPLITS.items()}
-    rounds = [{name: seconds_a_token(model) for name, model in models.items()} for _ in range(8)]
+    rounds = [{name: seconds_a_token(model) for name, model in models.items()} for _ in range(12)]
     seconds = {name: statistics.median(each[name] for each in rounds[1:]) for name in models}
     base = seconds["one process"]
     cells = [f"{1e3 * each:.1f} ms ({each / base:.2f})" for each in seconds.values()]
@@ -88,7 +89,7 @@ def main() -> None:
         (actors := Tenancy()).include("ab")
         print("| The notebook's peak memory grows by | bfloat16 | float32 |\n|---|---|---|")
         memory()
-        print(f"\n| A token | {' | '.join(SPLITS)} |\n|---|---|---|---|")
+        print(f"\n| A token | {' | '.join(SPLITS)} |\n|{'---|' * (1 + len(SPLITS))}")
         for dtype in ("float32", "bfloat16"):
             decoding(dtype)
         print("\n| Kernels | generate | trace | trace's time / generate's |\n|---|---|---|---|")

@@ -1,9 +1,12 @@
-"""The Ray actor on a node. It calls what the notebook asks for, one function at a time."""
+"""The Ray actor on a node. It calls what the notebook asks for, one function at a time.
 
+Its methods take one argument of plain bytes, which Ray handles far faster than anything else.
+"""
+
+import pickle
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,12 +16,21 @@ import ray
 import torch
 
 from llmlab.nodes import code, here, imports, travel, versions
-from llmlab.nodes.parcels import NodePacker, Parcel
+from llmlab.nodes.mailbox import Mailbox
+from llmlab.nodes.parcels import NodePacker, Parcel, opened
 
 
 class Order(NamedTuple):
-    actor: str  # the name of the one that it is for
+    """If something is `handed`, the function takes that first, and returns a pair.
+
+    That is its result and what it hands on, which goes `onward`, or else to the notebook too.
+    """
+
     call: Parcel  # a function and its arguments
+    dismissed: list[int]  # the keys of guests to drop first
+    handed: Parcel | int | None  # a number is that of the letter in which it will come
+    onward: str | None = None  # the next actor's name
+    number: int = 0  # of the letter to that actor
 
 
 class Failure(NamedTuple):
@@ -31,16 +43,18 @@ class Failure(NamedTuple):
 
 
 class Reply(NamedTuple):
-    opened: bool  # whether the order's guests have arrived
+    opened: bool  # whether the call's guests have arrived
     outcome: Parcel | Failure
     warned: list[tuple[type[Warning], str]]
     seconds: float  # in the function
-    handed_bytes: int = 0  # that went on to the next node
-    onward: Any = None  # a reference to that node's reply
+    handed_bytes: int  # that went on to the next node
 
 
-@ray.remote(num_cpus=0, max_concurrency=1, concurrency_groups={"side": 1})
+@ray.remote(num_cpus=0, max_concurrency=1, concurrency_groups={"side": 1}, enable_task_events=False)
 class Worker:
+    def __init__(self) -> None:
+        self._mailbox = Mailbox()
+
     def greet(self, actor: str, node: str, cpus: int, memory: int | None) -> dict[str, str]:
         """It sets the threads, since `__init__` would run on another thread than the work."""
         self._name, here.name, here.declared_memory = actor, node, memory
@@ -48,45 +62,54 @@ class Worker:
         return versions.own()
 
     @ray.method(concurrency_group="side")  # type: ignore[untyped-decorator]
-    def pulse(self) -> float:
-        return here.seconds_stalled()
+    def pulse(self) -> float | None:
+        """The seconds without progress, or `None` while it waits for its neighbour."""
+        return None if self._mailbox.waiting else here.seconds_stalled()
+
+    @ray.method(concurrency_group="side")  # type: ignore[untyped-decorator]
+    def deliver(self, mail: bytes) -> None:
+        """It takes a letter's number and the letter, pickled."""
+        self._mailbox.put(*pickle.loads(mail))
 
     def dismiss(self, keys: list[int]) -> None:
         travel.dismiss(keys)
 
-    def run(
-        self, orders: Sequence[Order], handed: Parcel | None, dismissed: Sequence[int] = ()
-    ) -> Reply:
-        """Drop the `dismissed` guests, carry out the first order, and pass the others on.
-
-        With `handed`, the function takes that as its first argument, and returns a pair: its
-        result, and what to hand to the next function. The last one's goes to the notebook.
-        """
-        order, *rest = orders
-        opened, seconds, passed_on = False, 0.0, None
+    def run(self, order: bytes) -> bytes:
+        """It takes a pickled `Order`, and gives a pickled `Reply`."""
+        call, dismissed, handed, onward, number = pickle.loads(order)
+        arrived, seconds, letter = False, 0.0, None
         outcome: Parcel | Failure
         with here.clock(), warnings.catch_warnings(record=True) as caught:
             try:
-                travel.dismiss(dismissed)
-                imports.forget_changed()
-                fn, args = order.call.open()
-                opened, given = True, () if handed is None else (handed.open(),)
-                start = time.perf_counter()
-                result = fn(*given, *args)
-                seconds = time.perf_counter() - start
-                if rest:
-                    result, passed_on = (result[0], None), self._pack(result[1])
+                try:
+                    travel.dismiss(dismissed)
+                    imports.forget_changed()
+                    fn, args = opened(call)
+                    arrived = True
+                    given = self._received(handed)
+                    start = time.perf_counter()
+                    result = fn(*given, *args)
+                    seconds = time.perf_counter() - start
+                    if onward:
+                        result, letter = (result[0], None), self._pack(result[1])
+                finally:
+                    if onward:
+                        with suppress(ValueError):  # it has gone, which the notebook will report
+                            _actor(onward).deliver.remote(pickle.dumps((number, letter)))
                 outcome = self._pack(result)
             except BaseException as error:  # a hook's `sys.exit` must not end the actor
-                outcome, passed_on = self._failure(error), None
+                outcome = self._failure(error)
             code.warn_of_changes()
         warned = [(_built_in(each.category), str(each.message)) for each in caught]
-        if passed_on is None:
-            return Reply(opened, outcome, warned, seconds)
-        onward = None
-        with suppress(ValueError):  # the next actor has gone, which the notebook will report
-            onward = _actor(rest[0].actor).run.remote(rest, passed_on)
-        return Reply(opened, outcome, warned, seconds, len(passed_on.data), onward)
+        return pickle.dumps(Reply(arrived, outcome, warned, seconds, len(letter or b"")))
+
+    def _received(self, handed: Parcel | int | None) -> tuple[object, ...]:
+        if isinstance(handed, int):
+            handed = self._mailbox.take(handed)
+            here.beat()
+            if handed is None:
+                raise RuntimeError("Called off, since an earlier node failed.")
+        return () if handed is None else (opened(handed),)
 
     def _pack(self, value: object) -> Parcel:
         return NodePacker(self._name).pack(value)

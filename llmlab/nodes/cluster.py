@@ -125,7 +125,8 @@ class Tenancy:
             open_link(name)
 
     def link(self, name: str) -> Link:
-        self.include([name])
+        if self.ended or name not in self.names:
+            self.include([name])
         return link_to(name)
 
     def require_open(self) -> None:

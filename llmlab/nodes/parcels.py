@@ -1,11 +1,12 @@
 """Pickles what goes between the processes of a cluster, by the rules in `travel.py`."""
 
+import ctypes
 import io
 import pickle
 import zlib
-from typing import Any, NamedTuple
+from types import FunctionType, MappingProxyType
+from typing import Any
 
-import numpy as np
 import torch
 from ray import cloudpickle
 from torch import Tensor
@@ -23,22 +24,23 @@ from llmlab.nodes.travel import (
     passport_of,
 )
 
+Parcel = bytes  # a pickle, and then its CRC-32
+
 
 class DamagedError(Exception):
     """A parcel is not as it was sent."""
 
 
-class Parcel(NamedTuple):
-    data: bytes
-    checksum: int
-
-    def open(self) -> Any:
-        if zlib.crc32(self.data) != self.checksum:
-            raise DamagedError
-        return pickle.loads(self.data)
+def opened(parcel: Parcel) -> Any:
+    data = memoryview(parcel)[:-4]
+    if zlib.crc32(data) != int.from_bytes(parcel[-4:]):
+        raise DamagedError
+    return pickle.loads(data)
 
 
 class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
+    dispatch_table = MappingProxyType(dict(cloudpickle.CloudPickler.dispatch_table))  # for speed
+
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
@@ -46,14 +48,14 @@ class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
     def pack(self, value: object) -> Parcel:
         self.dump(value)
         self.clear_memo()
-        data = self._file.getvalue()
-        return Parcel(data, zlib.crc32(data))
+        self._file.write(zlib.crc32(self._file.getbuffer()).to_bytes(4))
+        return self._file.getvalue()
 
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, type | FunctionType) and _goes_by_name(thing):
+            return NotImplemented  # cloudpickle takes far longer to find that out
         if isinstance(thing, Tensor):
-            # PyTorch would send a view's whole storage, and put it on the same GPU.
-            copy = torch.empty(thing.shape, dtype=thing.dtype, device="cpu").copy_(thing.detach())
-            return _tensor, (tuple(thing.shape), thing.dtype, _bytes_of(copy).tobytes())
+            return _tensor, (tuple(thing.shape), thing.dtype, _bytes_of(thing))
         if hasattr(type(thing), "_portable_"):
             return thing._portable_()
         return super().reducer_override(thing)
@@ -110,7 +112,7 @@ class NotebookPacker(_Packer):
 
     def _roam(self, thing: Roaming) -> tuple[Any, ...]:
         if travel.whereabouts(thing) is self._link:
-            return _guest, (type(thing), passport_of(thing).key)
+            return _roamer, (passport_of(thing).key,)
         travel.recall(thing)
         thing.pack_up()
         passport = passport_of(thing)
@@ -123,6 +125,10 @@ def _twin(key: int, stamp: object, *_: Twinned) -> Any:
     """The further arguments are there only to be unpickled, which brings them up to date."""
     if guest_stamps[key] != stamp:
         raise LlmlabError("A hook or a kernel changed while another thread ran it. Run it again.")
+    return guests[key]
+
+
+def _roamer(key: int) -> Any:
     return guests[key]
 
 
@@ -144,13 +150,21 @@ def _fill_roaming(thing: Roaming, state: tuple[Contents]) -> None:
     vars(thing).update(state[0])
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
-    return tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+def _goes_by_name(code: type | FunctionType) -> bool:
+    return (code.__module__ or "").startswith("llmlab.") and "<" not in code.__qualname__
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    """PyTorch's own pickle has a view's whole storage, and puts it back on the same GPU."""
+    in_order = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    if type(tensor) is not Tensor or not in_order:
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def _tensor(shape: tuple[int, ...], dtype: torch.dtype, data: bytes) -> Tensor:
     """In PyTorch's own memory, since the BLAS's bits depend on alignment."""
     with torch.inference_mode(False):
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    _bytes_of(tensor)[:] = np.frombuffer(data, np.uint8)
+    ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
     return tensor

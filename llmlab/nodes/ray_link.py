@@ -1,6 +1,9 @@
 """A `Link` through Ray: its calls, how a hang is noticed, and what becomes of a node's errors."""
 
+import itertools
+import pickle
 import textwrap
+import threading
 import time
 import uuid
 import warnings
@@ -10,7 +13,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 import ray
-from ray.exceptions import OwnerDiedError, RayError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from llmlab.errors import LlmlabError, NodeError, NodeOutOfMemoryError, OutOfMemoryError
@@ -18,13 +21,17 @@ from llmlab.nodes import chores, versions
 from llmlab.nodes.actor import Failure, Order, Reply, Worker
 from llmlab.nodes.here import LONG_WORK
 from llmlab.nodes.link import Done, Errand, Link, Node
-from llmlab.nodes.parcels import DamagedError, NotebookPacker, Parcel
+from llmlab.nodes.parcels import DamagedError, NotebookPacker, Parcel, opened
 from llmlab.nodes.patience import VARIABLE, patience
 
 _POLL = 0.5  # seconds between two looks at a node that is at work
 _LEAST_TO_START = 120  # seconds; a new actor has to import PyTorch
 _DIED = "has died, or llmlab's process on it has"
 _ADVICE = "Place its blocks elsewhere with model.place, and go on."
+
+# Every actor must get the calls of two relays in the same order, or each could wait for the other.
+_sending = threading.Lock()
+_numbers = itertools.count(1)
 
 
 class RayLink(Link):
@@ -71,24 +78,26 @@ class RayLink(Link):
     def start(self, errands: Sequence[Errand], *handed: object) -> Iterator[Done]:
         links = [cast(RayLink, link) for link, _, _ in errands]
         packers = [NotebookPacker(link) for link in links]
-        orders = [
-            link._order(packer, fn, args)
+        calls = [
+            link._packed(packer, (fn, args))
             for link, packer, (_, fn, args) in zip(links, packers, errands, strict=True)
         ]
-        first = NotebookPacker(self).pack(*handed) if handed else None
-        self.n_bytes += len(first.data) if first else 0
-        return _results(links, packers, self._send(orders, first))
+        first = self._packed(NotebookPacker(self), *handed) if handed else None
+        results = _results(links, packers, calls, first)
+        next(results)
+        return cast(Iterator[Done], results)
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
         if not self.ended:
-            self._send([self._order(NotebookPacker(self), fn, args)], None)
+            self._send(self._packed(NotebookPacker(self), (fn, args)), None)
 
     def forget(self, key: int) -> None:
         self._dismissed.append(key)
         chores.later(self._dismiss)
 
-    def _send(self, orders: list[Order], handed: Parcel | None) -> Any:
-        return self._actor.run.remote(orders, handed, self._take_dismissed())
+    def _send(self, call: Parcel, handed: Parcel | int | None, *onward: Any) -> Any:
+        order = Order(call, self._take_dismissed(), handed, *onward)
+        return self._actor.run.remote(pickle.dumps(order))
 
     def _dismiss(self) -> None:
         if (keys := self._take_dismissed()) and not self.ended:
@@ -102,12 +111,12 @@ class RayLink(Link):
                 keys.append(self._dismissed.popleft())
         return keys
 
-    def _order(self, packer: NotebookPacker, fn: object, args: tuple[Any, ...]) -> Order:
+    def _packed(self, packer: NotebookPacker, value: object) -> Parcel:
         if self.ended:
             raise NodeError(f"The Ray node {self.name!r} {self._end}. {_ADVICE}", self.name)
-        parcel = packer.pack((fn, args))
-        self.n_bytes += len(parcel.data)
-        return Order(self.actor_name, parcel)
+        parcel = packer.pack(value)
+        self.n_bytes += len(parcel)
+        return parcel
 
     def _fail(self, problem: str, advice: str = _ADVICE) -> NodeError:
         """End the link, and give the error to raise."""
@@ -127,8 +136,8 @@ class RayLink(Link):
         try:
             if isinstance(reply.outcome, Failure):
                 raise self._error_of(reply.outcome)
-            self.n_bytes += len(reply.outcome.data)
-            return reply.outcome.open()
+            self.n_bytes += len(reply.outcome)
+            return opened(reply.outcome)
         except DamagedError:
             raise self._fail(
                 "exchanged data that changed on the way, as its checksum shows",
@@ -138,38 +147,52 @@ class RayLink(Link):
     def _error_of(self, failure: Failure) -> BaseException:
         """The node's own exception, so that callers can treat it as they would one of here."""
         where = f"On the Ray node {self.name!r}"
-        error = _opened(failure.error) or LlmlabError(failure.words)
+        error = _exception_in(failure.error) or LlmlabError(failure.words)
         if isinstance(error, OutOfMemoryError | MemoryError):
             return NodeOutOfMemoryError(f"{where}: {error}", self.name)
         if isinstance(error, LlmlabError):
             error.args = (f"{where}: {error}", *error.args[1:])
-        error.__cause__ = _opened(failure.cause)
+        error.__cause__ = _exception_in(failure.cause)
         if error.__cause__ or not isinstance(error, LlmlabError):
             error.add_note(f"{where}:\n{failure.traceback.rstrip()}")
         return error
 
 
-def _results(links: list[RayLink], packers: list[NotebookPacker], awaited: Any) -> Iterator[Done]:
-    for index, (link, packer) in enumerate(zip(links, packers, strict=True)):
-        if awaited is None:
-            raise link._fail(_DIED)
-        # A reply belongs to the node that asked for it, so that one must stay alive too.
-        reply = _wait(awaited, link, links[max(index - 1, 0)])
-        if reply.opened:
-            packer.delivered()
-        awaited = reply.onward
-        yield Done(link._result_of(reply), reply.seconds)
+def _results(
+    links: list[RayLink], packers: list[NotebookPacker], calls: list[Parcel], first: Parcel | None
+) -> Iterator[Done | None]:
+    """It gives `None` once every node has its call. All but the first then wait for a letter."""
+    numbers, replies, n_done = list[int](), [], 0
+    try:
+        with _sending:
+            numbers = [next(_numbers) for _ in range(len(links) + 1)]
+            onward = [*(link.actor_name for link in links[1:]), None]
+            for index, (link, call) in enumerate(zip(links, calls, strict=True)):
+                handed = numbers[index] if index else first
+                replies.append(link._send(call, handed, onward[index], numbers[index + 1]))
+        yield None
+        for index, (link, packer) in enumerate(zip(links, packers, strict=True)):
+            reply = _wait(replies[index], link, links[index - 1] if index else None)
+            if reply.opened:
+                packer.delivered()
+            n_done += 1
+            yield Done(link._result_of(reply), reply.seconds)
+    finally:
+        for link, number in list(zip(links, numbers, strict=False))[max(n_done, 1) :]:
+            if not link.ended:
+                link._actor.deliver.remote(pickle.dumps((number, None)))
 
 
-def _wait(awaited: Any, link: RayLink, owner: RayLink) -> Reply:
-    pulses = [_Pulse(each) for each in dict.fromkeys([link, owner])]
+def _wait(awaited: Any, link: RayLink, sender: RayLink | None) -> Reply:
+    """`sender` has finished, and mailed its output."""
+    pulses = [_Pulse(link, sender), *([_Pulse(sender, None)] if sender else [])]
     while True:
         try:
-            reply: Reply = ray.get(awaited, timeout=_POLL)
+            reply: Reply = pickle.loads(ray.get(awaited, timeout=_POLL))
         except ray.exceptions.GetTimeoutError:
             pass
         except RayError as error:
-            raise (owner if isinstance(error, OwnerDiedError) else link)._died(error) from error
+            raise link._died(error) from error
         else:
             return reply
         for pulse in pulses:
@@ -179,8 +202,9 @@ def _wait(awaited: Any, link: RayLink, owner: RayLink) -> Reply:
 class _Pulse:
     """Tells a node that is slow from one that hangs."""
 
-    def __init__(self, link: RayLink) -> None:
-        self._link, self._patience = link, patience()
+    def __init__(self, link: RayLink, sender: RayLink | None) -> None:
+        self._link, self._sender, self._patience = link, sender, patience()
+        self._began = time.monotonic()
         self._asked: tuple[Any, float] | None = None  # the question that is out, and since when
 
     def check(self) -> None:
@@ -196,7 +220,11 @@ class _Pulse:
                 stalled = ray.get(answer)
             except RayError as error:
                 raise link._died(error) from error
-            if stalled > most:
+            if stalled is None:  # it waits for a letter, which may be for another thread's call
+                if self._sender and time.monotonic() - self._began > most:
+                    problem = f"has waited {most:g} s for the output of {self._sender.name!r}"
+                    raise link._fail(problem, f"Check that nodes can reach each other. {advice}")
+            elif stalled > most:
                 raise link._fail(
                     f"hangs: one op, hook or read has taken over {most:g} s, or a download or "
                     f"compilation {LONG_WORK} times that",
@@ -205,9 +233,9 @@ class _Pulse:
         self._asked = link._actor.pulse.remote(), time.monotonic()
 
 
-def _opened(parcel: Parcel | None) -> BaseException | None:
+def _exception_in(parcel: Parcel | None) -> BaseException | None:
     try:
-        error: BaseException | None = parcel.open() if parcel else None
+        error: BaseException | None = opened(parcel) if parcel else None
     except Exception:  # such as an exception whose `__init__` takes other arguments
         return None
     return error

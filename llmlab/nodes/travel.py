@@ -106,10 +106,9 @@ def whereabouts(thing: object) -> Link | None:
     return passport.away if passport else None
 
 
-def is_lost(thing: object) -> bool:
+def any_lost(things: Iterable[object]) -> bool:
     """Whether a roaming object's contents went with a node."""
-    link = whereabouts(thing)
-    return link is not None and link.ended
+    return any(link and link.ended for link in set(map(whereabouts, things)))
 
 
 def recall(thing: object) -> None:

@@ -248,9 +248,9 @@ def test_data_that_changes_on_its_way_is_an_error(add_node, monkeypatch):
     def flipping(self, value):
         parcel = pack(self, value)
         if isinstance(value[0], torch.Tensor):
-            data = bytearray(parcel.data)
+            data = bytearray(parcel)
             data[len(data) // 2] ^= 1
-            return parcel._replace(data=bytes(data))
+            return bytes(data)
         return parcel
 
     monkeypatch.setattr(parcels.NotebookPacker, "pack", flipping)

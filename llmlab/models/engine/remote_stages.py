@@ -13,7 +13,7 @@ from llmlab.models.program.program import Program
 from llmlab.models.weights.sharing import Overlay
 from llmlab.nodes import cluster
 from llmlab.nodes.link import Link, gather
-from llmlab.nodes.travel import is_lost, recall, whereabouts
+from llmlab.nodes.travel import any_lost, recall, whereabouts
 from llmlab.placement.memory import HOST
 from llmlab.placement.units import Unit
 
@@ -65,7 +65,7 @@ class RemoteStages:
         """After a change. What fails here is tried again, and reported, by the next pass."""
         for state, unit in states.items():
             link = cluster.live_link(new.units[unit].device.node)
-            if link is not None and state.nbytes and not is_lost(state):
+            if link is not None and state.nbytes and not any_lost([state]):
                 with suppress(NodeError, OutOfMemoryError):
                     state.bytes_away = link.call(Stage.take_state, self._stage, state, unit)
 

@@ -129,6 +129,8 @@ class Stage(Twinned):
 
     def follow(self, program: Program, overlay: Overlay) -> None:
         """On a node: catch up with the notebook. It does nothing if it has already."""
+        if program is self.program and overlay is self.store.overlay:
+            return
         with self.locked():
             if overlay is not self.store.overlay:
                 self.set_overlay(overlay)

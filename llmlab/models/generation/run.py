@@ -22,7 +22,7 @@ from llmlab.models.program.events import Batch, Observer
 from llmlab.models.program.hooks import Selection
 from llmlab.models.program.settings import Settings, steps_changed
 from llmlab.models.tokenizer import TextStream, Tokenizer
-from llmlab.nodes.travel import is_lost
+from llmlab.nodes.travel import any_lost
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Run:
     ) -> Tensor:
         """A pass of the live model. If a node has taken states with it, they are made again."""
         engine = self._engine
-        if self._failed or (engine.used_nodes and any(map(is_lost, self.states.values()))):
+        if self._failed or (engine.used_nodes and any_lost(self.states.values())):
             self._failed = batch
             self.states.clear()
             self.states |= engine.new_states(self.cache_limit)

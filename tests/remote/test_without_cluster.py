@@ -1,5 +1,6 @@
 """What holds with no cluster. None of this starts Ray."""
 
+import json
 import os
 import subprocess
 import sys
@@ -57,6 +58,11 @@ def test_a_plan_over_nodes_needs_no_cluster_and_keeps_experts_with_their_blocks(
     assert not plan.placement.parts
     settings = model.settings.with_placement(plan.placement)
     assert llmlab.Settings.from_json(settings.to_json()) == settings
+
+
+def test_settings_that_name_a_node_have_the_version_that_can_read_them():
+    settings = tiny().settings.with_placement({"1": "ray:a/cpu"})
+    assert json.loads(settings.to_json())["version"] == 2
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf", ""])

@@ -168,10 +168,12 @@ def test_change_and_stop_in_mid_generation_then_save_and_close(nb, server):
                 return
         pytest.fail(f"{locator} did not appear")
 
+    expect(label(nb)).to_have_text("Checked")
     page.get_by_label("Check each run").click()  # whose passes would use up the gate
-    expect(label(nb)).to_have_text("Finite, not checked")
+    nb.answered()
     nb.type("New tokens", "100", "Enter")
     expect(status).to_have_text("100 tokens")
+    expect(label(nb)).to_have_text("Finite, not checked")
     nb.cell("gate = threading.Semaphore(1)")
     nb.button("Run").click()
     advance_until(status.filter(has_text="of 100"))

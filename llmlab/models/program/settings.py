@@ -24,6 +24,7 @@ from llmlab.placement.placement import (
     Placement,
     device_runs,
     experts_of,
+    nodes_of,
     simulated_of,
     updated_placement,
 )
@@ -32,8 +33,8 @@ from llmlab.placement.units import Selector, UnitMap, all_units, assign, runs, s
 
 V = TypeVar("V")
 
-# Version 2 adds experts, formats, caches, and the ops that are not in `_FIRST_OPS`. Settings that
-# need none of those are written as version 1, which every release reads.
+# Version 2 adds experts, formats, caches, Ray's devices, and the ops that are not in `_FIRST_OPS`.
+# Settings that need none of those are written as version 1, which every release reads.
 _FORMAT, _VERSION = "llmlab-settings", 2
 _KEYS = (
     "format",
@@ -129,7 +130,7 @@ class Settings:
             if any(row.values())
         }
         is_old = not mixtures and not quantised and all(choices == implied for choices in newer)
-        version = 1 if is_old else _VERSION
+        version = 1 if is_old and not nodes_of(self.placement) else _VERSION
         kernels = {
             op: dict(runs(choices))
             for op, choices in self.kernels.items()

@@ -1,5 +1,6 @@
 """A model over several nodes gives the bits that it gives in one process."""
 
+import functools
 import sys
 import threading
 
@@ -91,9 +92,21 @@ def test_neighbouring_nodes_hand_activations_to_each_other(monkeypatch):
     model, shapes = tiny(placement=ALL_AWAY), []
     model("Hello")
     opened = parcels._tensor
-    monkeypatch.setattr(parcels, "_tensor", lambda *a: shapes.append(a[0]) or opened(*a))
+
+    @functools.wraps(opened)  # so it is pickled by name, and the nodes use their own
+    def noting(shape, *rest):
+        shapes.append(shape)
+        return opened(shape, *rest)
+
+    monkeypatch.setattr(parcels, "_tensor", noting)
+    logits = model("Hello")
+    assert shapes == [logits.shape] == [(1, 5, 257)]
+
+    model.place({"1": "cpu"})  # now the notebook does get activations
+    shapes.clear()
     model("Hello")
-    assert shapes == [(1, 5, 257)]
+    width = model.weights["model.embed_tokens.weight"].shape[1]
+    assert shapes == [(1, 5, width), logits.shape]
 
 
 def test_settings_with_nodes_are_saved_and_applied():

@@ -129,8 +129,9 @@ class Settings:
             for name, row in (("formats", self.formats), ("caches", self.caches))
             if any(row.values())
         }
-        is_old = not mixtures and not quantised and all(choices == implied for choices in newer)
-        version = 1 if is_old and not nodes_of(self.placement) else _VERSION
+        has_new_kernels = any(choices != implied for choices in newer)
+        is_new = mixtures or quantised or nodes_of(self.placement) or has_new_kernels
+        version = _VERSION if is_new else 1
         kernels = {
             op: dict(runs(choices))
             for op, choices in self.kernels.items()

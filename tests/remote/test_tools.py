@@ -236,11 +236,29 @@ def test_repair_mends_an_overflow_on_a_node():
     assert llmlab.trace(away, "Hello there").onset is None
 
 
-def test_verify_audit_shrink_and_survey_take_a_model_on_nodes():
-    model = tiny(placement=SPLIT)
+def dump_of(model):
     run = llmlab.trace(model, "Hello", keep=["*.resid_post", "logits"])
     dump = {f"blocks.{b}.resid_post": run[f"blocks.{b}.resid_post"] for b in range(4)}
-    dump |= {"token_ids": torch.tensor([list(b"Hello")]), "logits": run["logits"]}
+    return dump | {"token_ids": torch.tensor([list(b"Hello")]), "logits": run["logits"]}
+
+
+def test_a_fault_in_a_nodes_library_shows_against_a_reference_from_elsewhere(add_node):
+    def spoil():
+        for owner in (torch, torch.Tensor):
+            owner.rsqrt = lambda x, right=owner.rsqrt: right(x) * 1.05
+
+    name, device = add_node()
+    model = tiny(placement={"2": device}, kernels="eager")
+    link_to(name).call(spoil)
+    assert "with that node's libraries" in str(llmlab.compare(model, "Hello"))
+    assert llmlab.verify(dump_of(model), model).first.site == "blocks.2.resid_post"
+    sound = llmlab.trace(tiny(kernels="eager"), "Hello", keep="*")
+    assert not llmlab.compare(model, "Hello", reference=sound).passed
+
+
+def test_verify_audit_shrink_and_survey_take_a_model_on_nodes():
+    model = tiny(placement=SPLIT)
+    dump = dump_of(model)
     assert llmlab.verify(dump, model).passed
     dump["blocks.2.resid_post"] = dump["blocks.2.resid_post"] * 1.1
     assert llmlab.verify(dump, model).first.site == "blocks.2.resid_post"

@@ -3,9 +3,12 @@
 It starts only under `python -m tests.remote.isolated`.
 """
 
+import contextlib
 import os
 import socket
 from pathlib import Path
+
+import psutil
 
 import llmlab
 from tests.remote.isolated import BOOTSTRAP, REASON, SETTINGS
@@ -128,7 +131,7 @@ class Cluster:
         return self.node_id(name)
 
     def crash(self, name):
-        """Kill a node without notice. Ray goes on listing it as alive until its checks fail."""
+        """Kill a node and its actors at once. Ray lists it as alive until its checks fail."""
         self._remove(name, graceful=False)
 
     def remove(self, name):
@@ -138,7 +141,16 @@ class Cluster:
     def _remove(self, name, graceful):
         if name == HEAD:
             raise ValueError("The head ends only with the cluster: use shutdown().")
-        self._cluster.remove_node(self._nodes.pop(name), allow_graceful=graceful)
+        node = self._nodes.pop(name)
+        # Ray ends only the node's own services. An actor would go on answering for some seconds.
+        [raylet] = node.all_processes["raylet"]
+        workers = psutil.Process(raylet.process.pid).children(recursive=True)
+        self._cluster.remove_node(node, allow_graceful=graceful)
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        if left := psutil.wait_procs(workers, timeout=120)[1]:
+            raise RuntimeError(f"The node {name!r} has left these behind: {left}")
 
     def connect(self, **options):
         """Make this process a driver. `options` go to `ray.init`."""

@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 import llmlab
+from llmlab.nodes.cluster import link_to
 from tests.remote import cluster as clusters
 from tests.remote import isolated
+from tests.support import tiny
 
 LAUNCH = [sys.executable, "-m", "tests.remote.isolated"]
 ROOT = Path(__file__).parents[2]
@@ -117,6 +119,16 @@ def test_the_nodes_are_up_on_loopback_with_token_authentication(cluster):
     on_b = NodeAffinitySchedulingStrategy(cluster.node_id("b"), soft=False)
     seen = ray.get(look.options(scheduling_strategy=on_b).remote(), timeout=120)
     assert seen == (alive["b"]["NodeID"], True, llmlab.__file__, isolated.__file__)
+
+
+def test_a_crash_has_ended_the_nodes_actor_when_it_returns(cluster, add_node):
+    node, device = add_node()
+    model = tiny(placement={"1": device}, kernels="eager")
+    actor = psutil.Process(link_to(node).call(os.getpid))
+    cluster.crash(node)
+    assert not actor.is_running()
+    with pytest.raises(llmlab.NodeError, match=f"'{node}' has died"):
+        model("Hello")
 
 
 def test_the_cluster_refuses_a_driver_with_another_token(cluster):

@@ -45,13 +45,6 @@ def is_gone(process):
         return True
 
 
-def crash(cluster, node):
-    """An actor outlives its node's own processes by a moment."""
-    actor = actor_of(node)
-    cluster.crash(node)
-    eventually(lambda: is_gone(actor))
-
-
 def ids(tokens):
     return [token.token_id for token in tokens]
 
@@ -63,7 +56,7 @@ def test_a_stream_goes_on_after_its_node_has_died(cluster, add_node, family):
     options = {"max_new_tokens": 10, "temperature": 1.0, "seed": 3, "stop_at_eos": False}
     stream = model.stream(["Hello there", "Hi"], **options)
     tokens = list(itertools.islice(stream, 8))
-    crash(cluster, node)
+    cluster.crash(node)
     for _ in range(2):  # until the blocks are moved
         with pytest.raises(llmlab.NodeError, match=f"'{node}'") as caught:
             next(stream)
@@ -99,7 +92,7 @@ def test_blocks_are_moved_off_a_node_that_died_unnoticed(cluster, add_node):
     model = tiny(placement={"1-": device})
     stream = model.stream("Hello", max_new_tokens=8)
     tokens = ids(itertools.islice(stream, 4))
-    crash(cluster, node)
+    cluster.crash(node)
     model.place("cpu")
     assert tokens + ids(stream) == tiny().generate("Hello", max_new_tokens=8).token_ids
 

@@ -52,15 +52,13 @@ def judgement(bench: Bench) -> Judgement:
     check = bench.check
     faults, notes = faults_of(trace, check), trace.notes() + [error] * bool(error)
     if trace.onset is not None:
-        also = [f"Also: {fault}." for fault in faults[:1]] + _more(faults)
+        also = [f"Also: {fault}." for fault in faults[:1]] + _more(faults) + _unfinished(check)
         return Judgement(
             "bad", _ONSETS.get(trace.onset.cause, "Onset"), trace.verdict(), also + notes
         )
     if faults:
-        absorbed = [f"{trace.verdict()}."] * bool(trace.onsets)
-        return Judgement(
-            "bad", _FAULTS[faults[0].cause], str(faults[0]), _more(faults) + absorbed + notes
-        )
+        also = _more(faults) + _unfinished(check) + [f"{trace.verdict()}."] * bool(trace.onsets)
+        return Judgement("bad", _FAULTS[faults[0].cause], str(faults[0]), also + notes)
     if not trace.complete:
         return Judgement("doubt", "No verdict", trace.verdict(), notes)
 
@@ -88,7 +86,7 @@ def outcome(trace: TraceRecord, check: Check | None) -> str:
     if faults := faults_of(trace, check):
         return f"wrong at {faults[0].site}"
     if not trace.complete:
-        return "kernel error"
+        return "cut short"
     so_far = " so far" * bool(trace.planned)
     if check is None or not check.done or check.differs:
         return f"finite{so_far}, not checked"
@@ -153,6 +151,12 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
 def _notes_of(check: Check) -> list[str]:
     """On the formats whose cost the KL has, on flipped choices of experts, and on untested ones."""
     return [f"{note.removesuffix('.')}." for note in check.notes]
+
+
+def _unfinished(check: Check | None) -> list[str]:
+    if check is None or not check.failure:
+        return []
+    return [f"The check failed, so there may be other faults. {check.failure}"]
 
 
 def _more(faults: Sequence[Fault]) -> list[str]:

@@ -13,6 +13,7 @@ from llmlab.inspect.comparing.checking import Checking
 from llmlab.inspect.tracing.trace import trace_record
 from llmlab.kernels import eager
 from llmlab.widgets.findings import findings_of
+from llmlab.widgets.judgement import outcome
 from tests.support import UP, overflow_qk, use
 from tests.widgets.page import act, fetch, paused_at, send, verdict_of
 
@@ -142,6 +143,29 @@ def test_a_check_that_fails_is_no_all_clear_and_can_be_tried_again(model, lab_of
     assert len(lab.trace.token_ids) == 3
     act(lab._verdict, "check", on=True)
     assert verdict_of(lab)["mood"] == "good"
+
+
+def test_a_check_that_fails_after_finding_a_fault_says_both(model, lab_of):
+    calls = count()
+    use(model, "rope", wrong_rope, 0)
+    lab = lab_of(model)
+    assert lab.wait()
+    use(model, "add", lambda a, b: a + b if next(calls) != 6 else 1 / 0, 2)  # the run makes six
+    shown = verdict_of(lab)
+    assert shown["sentence"].startswith("Wrong at blocks.0.attn.rot_q")
+    assert shown["notes"][0].startswith("The check failed, so there may be other faults.")
+    assert "ZeroDivisionError" in shown["notes"][0]
+
+
+def test_a_run_that_loses_its_node_is_not_put_down_to_a_kernel(model, lab_of):
+    def lose_node(x, site):
+        raise llmlab.NodeError("The Ray node 'a' has died.", "a")
+
+    lab = lab_of(model)
+    act(lab._verdict, "pin")
+    with model.hook("logits", lose_node):
+        assert verdict_of(lab)["label"] == "No verdict"
+        assert outcome(trace_record(lab.trace), None) == "cut short"
 
 
 def test_a_kernel_that_was_wrong_only_in_the_run_is_no_all_clear(model, lab_of):

@@ -41,7 +41,7 @@ class TraceRecord:
     seed: int | None
     token_texts: Mapping[int, str]  # by token id
     sizes: Mapping[Unit, UnitBytes]
-    complete: bool  # false if a kernel raised an error during the last pass
+    complete: bool  # false if a kernel or a node failed during the last pass
 
     @property
     def onset(self) -> Onset | None:

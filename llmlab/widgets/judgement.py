@@ -149,7 +149,7 @@ def _of_numbers(bench: Bench, trace: TraceRecord, check: Check | None) -> Judgem
 
 
 def _notes_of(check: Check) -> list[str]:
-    """On the formats whose cost the KL has, on flipped choices of experts, and on untested ones."""
+    """On the formats whose cost the KL has, on flipped experts, and on what was not tested."""
     return [f"{note.removesuffix('.')}." for note in check.notes]
 
 

@@ -34,6 +34,7 @@ def test_move_a_block_to_a_node_find_a_fault_there_and_outlive_the_node(cluster,
     cluster.add("doomed")
     nb.cell(CELL.format(address=cluster.address))
     expect(page.locator(".ll-said .ll-label")).to_contain_text("Checked")
+    expect(page.locator(".ll-said")).to_contain_text("with that node's libraries")
 
     def move_block_2(device):
         page.mouse.click(*nb.spot(".ll-split .ll-cells", 3.5 / 6))
@@ -46,8 +47,10 @@ def test_move_a_block_to_a_node_find_a_fault_there_and_outlive_the_node(cluster,
     nb.button("mine").click()
     expect(page.locator(".ll-sentence")).to_contain_text("mine on ray:doomed/cpu")
 
+    expect(page.locator(".ll-checked")).to_be_empty()  # or the check would be the one to fail
     cluster.crash("doomed")
     nb.type("Prompt", "Hello", "Enter")
+    expect(page.locator(".ll-said .ll-label")).to_contain_text("No verdict")
     expect(page.locator(".ll-said")).to_contain_text("The Ray node 'doomed'")
     move_block_2("ray:b/cpu")
     expect(page.locator(".ll-sentence")).to_contain_text("mine on ray:b/cpu")

@@ -199,18 +199,31 @@ def test_compare_against_a_trace_and_against_a_model_on_nodes():
         llmlab.compare(away, "Hello", reference=away.settings.with_placement({"1": B}))
 
 
-def test_a_run_that_moved_is_checked_and_zoomed_into():
-    model = tiny("qwen3_5_moe", placement=SPLIT)
-    with start_run(model, "Hello", 4, Sampling()) as run:
+def moved_and_checked(model, moves):
+    """The trace of a run with one move before each pass, and the Lab's check of it."""
+    with start_run(model, "Hello", len(moves), Sampling()) as run:
         tracing = Tracing(model, "Hello", run, None)
-        for move in ({}, {"*": A}, {"*": "cpu"}, ALL_AWAY):
+        for move in moves:
             model.place(move)
             tracing.advance()
     checking = Checking.of(model, trace_record(tracing.result()), lambda: None)
     while not checking.check.done:
         checking.advance()
-    assert (checking.check.faults, checking.check.differs) == ([], None)
-    assert llmlab.zoom(model, tracing.result(), 3).table.absmax.notna().any()
+    return tracing.result(), checking.check
+
+
+def test_a_run_that_moved_is_checked_and_zoomed_into():
+    model = tiny("qwen3_5_moe", placement=SPLIT)
+    run, check = moved_and_checked(model, [{}, {"*": A}, {"*": "cpu"}, ALL_AWAY])
+    assert (check.faults, check.differs) == ([], None)
+    assert llmlab.zoom(model, run, 3).table.absmax.notna().any()
+
+
+def test_the_labs_check_names_the_shared_libraries_of_a_node_that_the_run_has_left():
+    model = tiny(placement={"1": A})
+    _, check = moved_and_checked(model, [{}, "cpu"])
+    [note] = check.notes
+    assert note.startswith("For 1, the reference ran on the CPU of the unit's own Ray node")
 
 
 def test_zoom_headroom_and_scan_give_the_same_figures():

@@ -19,7 +19,7 @@ class Check:
     kls: list[float] = field(default_factory=list)  # by position
     flips: int = 0  # as a `Comparison` has them
     choices: int = 0  # of experts, one for each token and block
-    notes: list[str] = field(default_factory=list)  # on flips, and on experts that were not tested
+    notes: list[str] = field(default_factory=list)  # on flips, formats, and what was not tested
     formats: list[str] = field(default_factory=list)  # whose cost is in the KL: "weights in q4_0"
     differs: str | None = None  # a site that did not get the values that it had in the run
     failure: str = ""  # why the check could not go on

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from llmlab.inspect.comparing.costs import Formats, shared_formats
 from llmlab.inspect.comparing.examiner import Examiner
 from llmlab.inspect.comparing.log import Log
 from llmlab.inspect.comparing.references import default_reference
-from llmlab.inspect.comparing.scope import unused_experts
+from llmlab.inspect.comparing.scope import shared_machines, unused_experts
 from llmlab.inspect.comparing.window import Window, follows_on
 from llmlab.inspect.records import stats
 from llmlab.inspect.records.divergence import kl_by_token
@@ -63,6 +64,8 @@ class Checking:
         self._n_windows = len(self._windows)
         self._log, self._reference = Log(limit), default_reference(engine)
         self._reference.reset(limit)
+        shared = (shared_machines(window.program, self._reference) for window in self._windows)
+        self._shared_machines = list(dict.fromkeys(chain.from_iterable(shared)))
         self._examiner = Examiner(
             *(self._source, self._windows[0].program, self._reference, token_text_of(model)),
             pause=pause,
@@ -155,7 +158,7 @@ class Checking:
             check.notes.append(f"The KL includes the cost of {listed(check.formats)}: no fault")
         if not check.faults:
             check.notes += shared_formats(self._source, self._examiner.checkpoints)
-            check.notes += unused_experts(routing)
+            check.notes += unused_experts(routing) + self._shared_machines
         check.checked = whole.past + whole.ids.shape[1]
         self._depth, self._values = 0, []
 
